@@ -1,0 +1,12 @@
+// Lockstep plans distributed training so that no rank waits for another.
+package main
+
+import (
+	"os"
+
+	"github.com/lockstep/lockstep/internal/cli"
+)
+
+func main() {
+	os.Exit(cli.Main())
+}

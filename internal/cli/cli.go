@@ -1,0 +1,65 @@
+// Package cli is the lockstep command line, one file a command.
+//
+// Results go to standard output; progress, warnings and errors go to standard error.
+package cli
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/internal/hint"
+)
+
+const (
+	exitDone   = 0
+	exitFailed = 1
+	exitUsage  = 2
+)
+
+// Main runs the command in os.Args and returns its exit status.
+func Main() int {
+	root := &cobra.Command{
+		Use:           "lockstep",
+		Short:         "Plan distributed training so that no rank waits for another",
+		Example:       "  lockstep pack train.jsonl --ranks 8 --max-tokens 16384",
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.AddCommand()
+
+	cmd, err := root.ExecuteC()
+	if err == nil {
+		return exitDone
+	}
+	status, fix := exitFailed, hint.Of(err)
+	if _, ok := errors.AsType[failure](err); !ok {
+		status = exitUsage
+		if fix == "" {
+			fix = fmt.Sprintf("see '%s --help'", cmd.CommandPath())
+		}
+	}
+	cmd.PrintErrln("lockstep:", err)
+	if fix != "" {
+		cmd.PrintErrln("hint:", fix)
+	}
+	return status
+}
+
+// A failure is an error from a command's own work. Any other error comes from
+// parsing or validating the command line, and is wrong usage.
+type failure struct{ error }
+
+func (f failure) Unwrap() error { return f.error }
+
+// work adapts a command's body to cobra's RunE, marking its errors as failures.
+// Checks of the command line belong in Args or PreRunE.
+func work(body func(cmd *cobra.Command, args []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		if err := body(cmd, args); err != nil {
+			return failure{err}
+		}
+		return nil
+	}
+}
