@@ -27,7 +27,7 @@ func Main() int {
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand()
+	root.AddCommand(lengthsCommand())
 
 	cmd, err := root.ExecuteC()
 	if err == nil {

@@ -1,0 +1,24 @@
+// Package lengths reads the length of every sample in a tokenized data set.
+//
+// It reads JSON Lines, JSON arrays, CSV, plain numbers, Parquet, Arrow, .npy and Megatron
+// indexes, and tells them apart by content. Tokens are counted and never kept, so memory
+// grows with rows alone.
+//
+// # Words
+//
+//   - A row is one sample. Rows are numbered from 0 through all files, as Hugging Face's
+//     load_dataset numbers them.
+//   - A row's length is its number of tokens, padding left out.
+//   - A term is a column that adds to the length: a list of tokens, or a number.
+//   - A mask is a list beside a term's tokens, zero where they are padding.
+//   - A group is the rows that have one value in the group column.
+//   - A split is a named part of a folder's data, such as train or test.
+//   - A block is a run of one file's rows that one goroutine reads.
+//
+// # Stages
+//
+//	paths ─resolve→ files ─open, sniff→ a format's reader ─spawn→ blocks ─assemble→ Table
+//
+// Blocks finish in any order and are joined in the order of their rows. The table, and
+// which of several faults is reported, do not depend on the number of threads.
+package lengths

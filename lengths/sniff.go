@@ -1,0 +1,76 @@
+package lengths
+
+import (
+	"bytes"
+	"errors"
+	"path/filepath"
+	"strings"
+
+	"github.com/lockstep/lockstep/internal/hint"
+)
+
+// A reader turns an input of one format into a file's blocks.
+type reader func(*file, *input) error
+
+// sniff picks the reader from an input's first bytes. The name only breaks ties.
+func sniff(in *input, path string) reader {
+	switch {
+	case in.starts(npyMagic):
+		return readNpy
+	case in.starts(megatronMagic):
+		return readMegatron
+	case in.starts("version https://git-lfs"):
+		return refuse("this is a Git LFS pointer, not the data", "run git lfs pull")
+	case in.starts("\xfd7zXZ\x00"):
+		return refuse("xz compression is not supported", "decompress it on the way, as in <(xzcat FILE)")
+	case in.starts("\x04\x22\x4d\x18"):
+		return refuse("lz4 compression is not supported", "decompress it on the way, as in <(lz4cat FILE)")
+	case in.starts("PK\x03\x04"):
+		return refuse("this is a zip archive, such as .zip, .npz, .pt or .xlsx",
+			"unpack it, or save the lengths with numpy.save or as CSV")
+	}
+
+	in.decodeText()
+	text := bytes.TrimLeft(in.head, blanks)
+	first, rest, ended := bytes.Cut(text, []byte("\n"))
+	switch ext := extension(path); {
+	case isBinary(first):
+		return refuse("the format is not known",
+			"give JSON Lines, JSON, CSV, Parquet, Arrow, .npy, a Megatron .idx, or one length a line")
+	case len(text) == 0, isNumber(first):
+		return readPlain
+	case text[0] == '{':
+		return readJSONLines
+	case text[0] != '[':
+		return readPlain
+	case ended && closesList(first) && len(bytes.TrimLeft(rest, blanks)) > 0,
+		!ended && !in.whole && ext == ".jsonl" && !bytes.ContainsRune(first, '{'):
+		return readJSONLines // a list of tokens on each line
+	}
+	return readJSONArray
+}
+
+func refuse(cause, fix string) reader {
+	return func(*file, *input) error { return hint.With(errors.New(cause), "%s", fix) }
+}
+
+// extension returns the lower-case ending that names a file's format: .csv for a.CSV.gz.
+func extension(path string) string {
+	path = strings.ToLower(path)
+	switch ext := filepath.Ext(path); ext {
+	case ".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4":
+		return filepath.Ext(strings.TrimSuffix(path, ext))
+	default:
+		return ext
+	}
+}
+
+func isBinary(line []byte) bool {
+	return bytes.ContainsFunc(line[:min(len(line), 64)], func(r rune) bool { return r < '\t' })
+}
+
+// closesList reports whether a line is one whole JSON value.
+func closesList(line []byte) bool {
+	s := scanner{text: line}
+	return s.skipValue(0) == nil && s.atEnd()
+}
