@@ -27,7 +27,7 @@ func Main() int {
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(lengthsCommand())
+	root.AddCommand(packCommand(), lengthsCommand())
 
 	cmd, err := root.ExecuteC()
 	if err == nil {

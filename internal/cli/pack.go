@@ -1,0 +1,145 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/planfile"
+	"github.com/lockstep/lockstep/internal/report"
+	"github.com/lockstep/lockstep/lengths"
+	"github.com/lockstep/lockstep/pack"
+)
+
+type packFlags struct {
+	data       dataFlags
+	opts       pack.Options
+	groupsFile string
+	output     string
+	json       bool
+}
+
+func packCommand() *cobra.Command {
+	var f packFlags
+	cmd := &cobra.Command{
+		Use:   "pack DATA... --ranks N --max-tokens C",
+		Short: "Plan an epoch of packed, balanced batches",
+		Long: `Plan an epoch for all ranks at once: every sample once, in the fewest steps found, with
+each step's cost balanced across ranks. Without -o, only the summary is printed.
+
+DATA is anything that 'lockstep lengths' reads, or - for standard input.`,
+		Example: `  lockstep pack train.jsonl --ranks 8 --max-tokens 16384 -o plan.safetensors
+  seq 1 2000 | lockstep pack - --ranks 4 --max-tokens 4096`,
+		Args:    cobra.MinimumNArgs(1),
+		PreRunE: f.validate,
+		RunE:    work(f.run),
+	}
+	flags, o := cmd.Flags(), &f.opts
+	flags.SortFlags = false
+	flags.IntVar(&o.Ranks, "ranks", 0, "number of data-parallel ranks (required)")
+	flags.IntVar(&o.MaxTokens, "max-tokens", 0, "budget of one batch (required)")
+	flags.IntVar(&o.Accum, "accum", 1, "batches that each rank accumulates in a step")
+	flags.StringVar((*string)(&o.TooLong), "too-long", "error", "what to do with a sample over the budget: error, truncate, drop or split")
+	flags.StringVar((*string)(&o.Order), "order", "shuffled", "shuffled, or given to make each step a consecutive run of the input")
+	flags.Uint64Var(&o.Seed, "seed", 0, "seed of the shuffle")
+	flags.Uint64Var(&o.Epoch, "epoch", 0, "epoch to plan")
+	flags.BoolVar(&o.DropLast, "drop-last", false, "leave out what does not fill a whole step")
+	flags.StringVar((*string)(&o.Attention), "attention", "quadratic", "cost of a sample of length l: quadratic (6*hidden*l + l*l) or linear (l)")
+	flags.IntVar(&o.HiddenSize, "hidden-size", 4096, "the model's hidden size")
+	flags.IntVar(&o.Align, "align", 1, "pad each sample to a multiple of this")
+	flags.IntVar(&o.MaxSamples, "max-samples", 0, "most samples in a batch (default no limit)")
+	flags.IntVar(&o.GroupSize, "group-size", 0, "keep each so many consecutive samples in one batch")
+	flags.StringVar(&f.data.GroupColumn, "group-column", "", "keep samples with equal values in this column in one batch")
+	flags.StringVar(&f.groupsFile, "groups", "", "keep samples with equal numbers in this `file`, one a sample, in one batch")
+	f.data.register(cmd)
+	flags.StringVarP(&f.output, "output", "o", "", "write the plan to this safetensors `file`")
+	flags.BoolVar(&f.json, "json", false, "print the summary as JSON")
+	cmd.MarkFlagsMutuallyExclusive("group-size", "group-column", "groups")
+	return cmd
+}
+
+func (f *packFlags) validate(cmd *cobra.Command, _ []string) error {
+	for _, name := range []string{"ranks", "max-tokens"} {
+		if !cmd.Flags().Changed(name) {
+			return fmt.Errorf("--%s is required", name)
+		}
+	}
+	// The library reads a zero as "the default", which nobody who types one means.
+	for _, name := range []string{"accum", "hidden-size", "align", "max-samples", "group-size"} {
+		if n, _ := cmd.Flags().GetInt(name); n < 1 && cmd.Flags().Changed(name) {
+			return fmt.Errorf("--%s must be at least 1, not %d", name, n)
+		}
+	}
+	opts := f.opts
+	if f.groupsFile != "" || f.data.GroupColumn != "" {
+		opts.Groups = []int32{}
+	}
+	return opts.Validate()
+}
+
+func (f *packFlags) run(cmd *cobra.Command, args []string) error {
+	table, err := f.read(cmd, args)
+	if err != nil {
+		return err
+	}
+	f.opts.Groups = table.Groups
+	plan, err := pack.NewPlan(table.Lengths, f.opts)
+	if long, ok := errors.AsType[*pack.TooLongError](err); ok {
+		return hint.With(fmt.Errorf("%s: %s", table.Locate(long.Row), long.Reason()), "%s", hint.Of(err))
+	} else if err != nil {
+		return fmt.Errorf("%s: %w", describeFiles(args), err)
+	}
+
+	check := func() error {
+		if err := pack.Check(table.Lengths, f.opts, plan); err != nil {
+			return hint.With(err, "this is a bug in Lockstep; please report it with the lengths and the flags")
+		}
+		return nil
+	}
+	if f.output == "" {
+		err = check()
+	} else {
+		err = planfile.Save(f.output, func(w io.Writer) error { return planfile.EncodePack(w, plan, f.opts) }, check)
+	}
+	if err != nil {
+		return err
+	}
+
+	for _, warning := range report.PackWarnings(plan.Summary, f.opts) {
+		cmd.PrintErrln("warning:", warning)
+	}
+	if f.json {
+		return report.JSON(cmd.OutOrStdout(), plan.Summary)
+	}
+	_, err = fmt.Fprint(cmd.OutOrStdout(), report.Pack(plan, f.opts))
+	return err
+}
+
+// read returns the lengths with their groups, once it knows that -o names none of their files.
+func (f *packFlags) read(cmd *cobra.Command, args []string) (*lengths.Table, error) {
+	table, err := f.data.read(cmd, args)
+	if err != nil {
+		return nil, err
+	}
+	if f.groupsFile != "" {
+		labels, err := new(dataFlags).read(cmd, []string{f.groupsFile})
+		if err != nil {
+			return nil, err
+		}
+		table.Groups, table.Files = labels.Lengths, append(table.Files, labels.Files...)
+	}
+	return table, planfile.CheckPath(f.output, table.Files)
+}
+
+func describeFiles(args []string) string {
+	switch {
+	case len(args) > 1:
+		return fmt.Sprintf("%s and %d more", args[0], len(args)-1)
+	case args[0] == "-":
+		return "standard input"
+	}
+	return args[0]
+}

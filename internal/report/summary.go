@@ -1,0 +1,60 @@
+// Package report presents what planners found.
+package report
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+)
+
+// A Summary is a few labelled lines for a person to read.
+type Summary []Line
+
+// A Line is one fact of a summary.
+type Line struct{ Label, Text string }
+
+func (s *Summary) add(label, format string, args ...any) {
+	*s = append(*s, Line{label, fmt.Sprintf(format, args...)})
+}
+
+func (s Summary) String() string {
+	width := 0
+	for _, line := range s {
+		width = max(width, len(line.Label))
+	}
+	var b strings.Builder
+	for _, line := range s {
+		fmt.Fprintf(&b, "%-*s  %s\n", width, line.Label, line.Text)
+	}
+	return b.String()
+}
+
+// JSON writes a planner's figures for a program to read.
+func JSON(w io.Writer, figures any) error {
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(figures)
+}
+
+// number groups the digits of a count in threes.
+func number[T int | int64](n T) string {
+	digits := strconv.FormatInt(int64(n), 10)
+	for i := len(digits) - 3; i > 0; i -= 3 {
+		digits = digits[:i] + "," + digits[i:]
+	}
+	return digits
+}
+
+// count gives a number with its noun.
+func count[T int | int64](n T, noun string) string {
+	switch {
+	case n == 1:
+	case strings.HasSuffix(noun, "ch"):
+		noun += "es"
+	default:
+		noun += "s"
+	}
+	return number(n) + " " + noun
+}

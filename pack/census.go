@@ -1,0 +1,191 @@
+package pack
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/parallel"
+)
+
+// grain is the least work, in items or batches, that is worth a thread.
+const grain = 1 << 15
+
+// A census sorts the items of a data set into kinds.
+type census struct {
+	problem
+	keys  []int32 // one an item: its length, or for a group its kind
+	table []int32 // the kind of each key, or none; the last entry serves all larger keys
+	lost  Summary // what was left out or cut
+
+	// unfold turns batches of items into batches of rows. It may reuse its arguments.
+	unfold func(items, offsets []int32) (samples, starts, sampleOffsets []int32)
+}
+
+func (c *census) kindOf(key int32) int32 { return c.table[min(int(key), len(c.table)-1)] }
+
+func takeCensus(lengths []int32, o *Options) (*census, error) {
+	if len(lengths) > maxEntries {
+		return nil, errTooMany
+	}
+	t := tallyLengths(lengths, o)
+	if t.invalid != none {
+		return nil, invalidLength(t.invalid, lengths[t.invalid])
+	}
+
+	var (
+		c   *census
+		err error
+	)
+	switch {
+	case o.grouped():
+		c, err = countGroups(lengths, o)
+	case t.long == 0 || o.TooLong == TooLongTruncate || o.TooLong == TooLongDrop:
+		c = countSamples(lengths, t, o)
+	case o.TooLong == TooLongSplit:
+		c, err = countPieces(lengths, o)
+	default:
+		row := slices.IndexFunc(lengths, func(l int32) bool { return int(l) > o.limit() })
+		err = hint.With(&TooLongError{row, o.loadOf(int(lengths[row])).tokens, t.long, o.MaxTokens, "sample"},
+			"raise --max-tokens, or choose --too-long truncate, drop or split")
+	}
+	if err != nil {
+		return nil, err
+	}
+	c.lost.EmptySamples = t.counts[0]
+	return c, c.validate()
+}
+
+var errTooMany = hint.With(fmt.Errorf("more than %d samples", maxEntries), "plan the data set in parts")
+
+func invalidLength(row int, length int32) error {
+	if length < 0 {
+		return hint.With(fmt.Errorf("row %d: the length %d is negative", row, length), "give each sample's number of tokens")
+	}
+	return hint.With(fmt.Errorf("row %d: %d tokens exceed the limit of %d for one sample", row, length, maxItemTokens),
+		"lower --max-tokens to that limit and choose --too-long split")
+}
+
+func (c *census) validate() error {
+	switch {
+	case len(c.kinds) == 0 && c.lost.TooLongSamples > 0:
+		return hint.With(fmt.Errorf("all %d samples are too long, so none would be left", c.lost.TooLongSamples), "raise --max-tokens")
+	case len(c.kinds) == 0:
+		return hint.With(errors.New("no sample has any tokens"), "check that the data is tokenized and not empty")
+	}
+	spare := int64(1 << 62)
+	for _, k := range c.kinds {
+		if k.cost > spare/int64(k.count) {
+			return hint.With(errors.New("the cost of the epoch does not fit 62 bits"), "plan the data set in parts, or choose --attention linear")
+		}
+		spare -= k.cost * int64(k.count)
+	}
+	return nil
+}
+
+// A tally is a histogram of the lengths that fit a batch.
+type tally struct {
+	counts     []int
+	long       int // samples that do not fit
+	longTokens int64
+	invalid    int // the first row whose length is negative or beyond all limits, or none
+}
+
+func tallyLengths(lengths []int32, o *Options) tally {
+	parts := parallel.Map(parallel.Split(len(lengths), grain), func(span parallel.Span) tally {
+		t, limit := tally{invalid: none}, o.limit()
+		counts := []int{0}
+		for i, length := range lengths[span.Low:span.High] {
+			switch l := int(length); {
+			case uint(l) < uint(len(counts)):
+				counts[l]++
+			case l < 0 || min(l, limit) > maxItemTokens:
+				t.invalid = span.Low + i
+				return t
+			case l > limit:
+				t.long++
+				t.longTokens += int64(l)
+			default:
+				counts = extend(counts, l+1)
+				counts[l]++
+			}
+		}
+		t.counts = counts
+		return t
+	})
+	sum := tally{invalid: none}
+	for _, t := range parts {
+		if t.invalid != none {
+			return t
+		}
+		sum.counts = extend(sum.counts, len(t.counts))
+		for l, n := range t.counts {
+			sum.counts[l] += n
+		}
+		sum.long += t.long
+		sum.longTokens += t.longTokens
+	}
+	return sum
+}
+
+// extend pads s with zeros to at least n elements.
+func extend(s []int, n int) []int { return append(s, make([]int, max(0, n-len(s)))...) }
+
+// countSamples takes each sample as an item, truncating or dropping the long ones.
+func countSamples(lengths []int32, t tally, o *Options) *census {
+	c := &census{
+		problem: problem{Options: o},
+		keys:    lengths,
+		lost:    Summary{TooLongSamples: t.long, TooLongTokensLost: t.longTokens},
+		unfold:  func(items, offsets []int32) (_, _, _ []int32) { return items, nil, offsets },
+	}
+	truncate := t.long > 0 && o.TooLong == TooLongTruncate
+	if truncate {
+		t.counts = extend(t.counts, o.limit()+1)
+		t.counts[o.limit()] += t.long
+		c.lost.TooLongTokensLost -= int64(t.long) * int64(o.limit())
+	}
+	c.table = slices.Repeat([]int32{none}, len(t.counts))
+	for l, n := range t.counts {
+		if l > 0 && n > 0 {
+			c.table[l] = int32(len(c.kinds))
+			c.kinds = append(c.kinds, kind{o.loadOf(l), int64(l), n})
+		}
+	}
+	if !truncate {
+		c.table = append(c.table, none)
+	}
+	return c
+}
+
+// countPieces cuts long samples into pieces that fill a batch, and takes each as an item.
+func countPieces(lengths []int32, o *Options) (*census, error) {
+	limit, n, long := o.limit(), 0, 0
+	for _, l := range lengths {
+		if n += ceilDiv(int(l), limit); int(l) > limit {
+			long++
+		}
+	}
+	if n > maxEntries {
+		return nil, errTooMany
+	}
+	pieces, rows, starts := make([]int32, 0, n), make([]int32, 0, n), make([]int32, 0, n)
+	for row, l := range lengths {
+		for start := 0; start < int(l); start += limit {
+			pieces = append(pieces, int32(min(int(l)-start, limit)))
+			rows, starts = append(rows, int32(row)), append(starts, int32(start))
+		}
+	}
+
+	c := countSamples(pieces, tallyLengths(pieces, o), o)
+	c.lost.TooLongSamples = long
+	c.unfold = func(items, offsets []int32) (_, _, _ []int32) {
+		itemStarts := make([]int32, len(items))
+		for i, piece := range items {
+			items[i], itemStarts[i] = rows[piece], starts[piece]
+		}
+		return items, itemStarts, offsets
+	}
+	return c, nil
+}

@@ -1,0 +1,28 @@
+// Package pack plans an epoch of padding-free training for all ranks at once: the fewest
+// steps that it can find, then the least waiting within each step.
+//
+// # Words
+//
+//   - A sample is one row of the data set, known only by its length in tokens.
+//   - A batch is what one rank runs in one forward pass. Its budget is [Options.MaxTokens].
+//   - A round is one batch on every rank, and a step is [Options.Accum] rounds.
+//   - The cost of a sample of length l is 6·hidden·l + l², in proportion to a
+//     transformer's arithmetic. A step takes as long as its costliest rank.
+//   - An item is what the planner places: a sample, a piece of one, or a group.
+//   - A kind is a set of items that are interchangeable, usually those of one length.
+//   - A pattern is a list of kinds that fits the budget, with a number of copies.
+//     Each copy becomes one batch.
+//
+// # Stages
+//
+//	lengths ─ census ─▶ kinds ─ fill or deal ─▶ patterns ─ arrange ─▶ rounds ─┐
+//	              └───▶ items of each kind, shuffled by seed and epoch ───────┴─ assign ─▶ Plan
+//
+// The search sees kinds and patterns only, so its work follows the number of distinct
+// lengths and not the number of samples. The number of steps comes from a search that
+// ignores seed and epoch, which is why it never changes.
+//
+// Every decision uses integers and a fixed amount of work, so the same input gives the same
+// plan on any machine and any number of threads. [Check] verifies a plan without sharing
+// any code with the search.
+package pack

@@ -1,0 +1,65 @@
+package pack
+
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/parallel"
+)
+
+// nearBound is the gap to the lower bound, as one part in so many steps, at which the
+// search stops.
+const nearBound = 5000
+
+// fewestBatches returns the packing that sets the number of steps. It depends on neither
+// seed nor epoch.
+func (p problem) fewestBatches() []pattern {
+	const fixedSeed = 0
+	bound := p.steps(p.minBatches())
+	best := p.fill(usualStyle, fixedSeed)
+	steps := func() int { return p.steps(countBatches(best)) }
+	settled := func() bool { return steps() <= bound+bound/nearBound }
+	if settled() {
+		return best
+	}
+
+	// First-fit decreasing mixes lengths worst, so it comes last and wins no tie.
+	styles := append(slices.Clone(tightStyles), firstFitDecreasing)
+	for _, other := range parallel.Map(styles, func(how style) []pattern { return p.fill(how, fixedSeed) }) {
+		if p.steps(countBatches(other)) < steps() {
+			best = other
+		}
+	}
+
+	// Filling one batch at a time cannot see that a cap on samples will bind later on.
+	// Dealing to all batches at once does.
+	var d dealer
+	order := p.longestFirst()
+	for low, try := bound, steps()-1; !settled() && try >= low; try = (low + steps() - 1) / 2 {
+		if d.deal(p, try*p.batchesPerStep(), order, byTokens) {
+			best = d.patterns()
+		} else {
+			low = try + 1
+		}
+	}
+	return slices.DeleteFunc(best, func(b pattern) bool { return len(b.kinds) == 0 })
+}
+
+// dropLast removes the batches beyond the last whole step. They are chosen at random, so
+// that no length is always left out. It returns the problem of the items that remain.
+func (p problem) dropLast(patterns []pattern, rng *random) (problem, []pattern) {
+	p.kinds = slices.Clone(p.kinds)
+	batches := make([]kind, len(patterns))
+	for i, b := range patterns {
+		batches[i].count = b.copies
+	}
+	urn := newStock(batches)
+	for range urn.size % p.batchesPerStep() {
+		i := urn.nth(rng.below(urn.size))
+		urn.take(i, 1)
+		patterns[i].copies--
+		for _, k := range patterns[i].kinds {
+			p.kinds[k].count--
+		}
+	}
+	return p, slices.DeleteFunc(patterns, func(b pattern) bool { return b.copies == 0 })
+}

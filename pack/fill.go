@@ -1,0 +1,148 @@
+package pack
+
+import "slices"
+
+const (
+	// pairTries is how many random pairs compete to close a batch.
+	pairTries = 32
+	// A pattern takes at most 1/repeatShare of the items left. The stock then keeps its
+	// variety to the end, where exact fits are hardest to find.
+	repeatShare = 1024
+	// minRepeats is the fewest copies worth making. With fewer, the same samples would
+	// often meet again in the next epoch.
+	minRepeats = 8
+)
+
+// A style is one way to fill batches. No style is best on all data.
+type style struct {
+	// ample is the room, in percent of the median item, above which a batch takes items at
+	// random. Zero means never, and no pairs either, which is first-fit decreasing.
+	ample int64
+	// tolerance is the waste, in percent of the budget, at which one closing item is good
+	// enough. Settling for one saves short items for the batches that need them.
+	tolerance int64
+	// shortest is the percentage of the items that fit, shortest first, from which a
+	// closing pair draws its shorter one.
+	shortest int
+}
+
+var (
+	firstFitDecreasing = style{}
+
+	// usualStyle nearly always reaches the lower bound if batches hold four items or more.
+	usualStyle = style{250, 0, 100}
+	// tightStyles are for batches of two or three.
+	tightStyles = []style{{300, 0, 100}, {400, 2, 100}, {300, 8, 100}, {300, 12, 100}, {300, 8, 25}, {300, 12, 25}}
+)
+
+// fill packs all items into few batches, one pattern at a time. A pattern opens with the
+// longest item left, which is the hardest to place, takes random items while room is ample,
+// which keeps the stock varied, and closes with the one or two that fit best.
+func (p problem) fill(how style, rng random) []pattern {
+	f := filling{problem: p, style: how, stock: newStock(p.kinds), rng: rng}
+	var patterns []pattern
+	for f.stock.size > 0 {
+		f.open = pattern{kinds: f.open.kinds[:0]}
+		f.place(f.stock.longest(f.room()))
+		if how != firstFitDecreasing {
+			f.drawWhileAmple()
+			f.closeWithPair()
+		}
+		for f.place(f.stock.longest(f.room())) {
+			continue
+		}
+		patterns = append(patterns, f.repeat())
+	}
+	return patterns
+}
+
+type filling struct {
+	problem
+	style
+	stock *stock
+	rng   random
+	open  pattern
+}
+
+func (f *filling) room() int64 { return int64(f.MaxTokens) - f.open.tokens }
+
+// place moves an item of kind k from the stock to the open pattern, if it can.
+func (f *filling) place(k int32) bool {
+	if k == none || !f.fits(f.open.plus(f.kinds[k].load)) {
+		return false
+	}
+	f.add(&f.open, k)
+	f.stock.take(k, 1)
+	return true
+}
+
+func (f *filling) drawWhileAmple() {
+	if f.stock.size == 0 {
+		return
+	}
+	median := f.kinds[f.stock.nth(f.stock.size/2)]
+	for f.room() > f.ample*median.tokens/100 && f.open.samples+3*median.samples <= int64(f.MaxSamples) {
+		choices := f.stock.size
+		if limit := f.room() - median.tokens; limit < f.kinds[f.open.kinds[0]].tokens {
+			choices = f.stock.upTo(f.stock.longest(limit))
+		}
+		if choices == 0 || !f.place(f.stock.nth(f.rng.below(choices))) {
+			return
+		}
+	}
+}
+
+// closeWithPair places two items if they leave less room than the best single one.
+func (f *filling) closeWithPair() {
+	room, single := f.room(), f.stock.longest(f.room())
+	if single == none {
+		return
+	}
+	waste := room - f.kinds[single].tokens
+	if waste <= f.tolerance*int64(f.MaxTokens)/100 {
+		return
+	}
+	first, second := int32(none), int32(none)
+	choices := ceilDiv(f.stock.upTo(f.stock.longest(room/2))*f.shortest, 100)
+	for try := 0; try < min(pairTries, 2*choices) && waste > 0; try++ {
+		a := f.stock.nth(f.rng.below(choices))
+		b := f.stock.longest(room - f.kinds[a].tokens)
+		if b == a && f.stock.left[a] == 1 {
+			if b = f.stock.atOrBelow(a - 1); b == none {
+				continue
+			}
+		}
+		pair := f.kinds[a].plus(f.kinds[b].load)
+		if room-pair.tokens < waste && f.fits(f.open.plus(pair)) {
+			first, second, waste = a, b, room-pair.tokens
+		}
+	}
+	f.place(first)
+	f.place(second)
+}
+
+// repeat returns the open pattern with as many copies as the stock can spare.
+func (f *filling) repeat() pattern {
+	kinds := slices.Clone(f.open.kinds)
+	more := f.stock.size / len(kinds)
+	if f.style != firstFitDecreasing {
+		more /= repeatShare
+	}
+	if more < minRepeats {
+		return pattern{f.open.load, kinds, 1}
+	}
+	slices.Sort(kinds)
+	uses := 0
+	for i, k := range kinds {
+		if uses++; i+1 == len(kinds) || kinds[i+1] != k {
+			more, uses = min(more, f.stock.left[k]/uses), 0
+		}
+	}
+	if more < minRepeats {
+		return pattern{f.open.load, kinds, 1}
+	}
+	for _, k := range kinds {
+		f.stock.take(k, more)
+	}
+	return pattern{f.open.load, kinds, 1 + more}
+}

@@ -1,0 +1,157 @@
+package pack
+
+import (
+	"slices"
+	"sort"
+
+	"github.com/lockstep/lockstep/internal/parallel"
+)
+
+// evenWork is how many items the evening of one run may look at, for each that it holds.
+const evenWork = 64
+
+// planGiven cuts the items, in their order, into runs that each make a round.
+//
+// Each run is at least as long as the LPT rule can pack. That rule is monotone: it packs
+// any part of a run that it packs whole. So by induction these runs end no earlier than
+// those of any sampler that cuts by LPT, and there are no more of them.
+func planGiven(c *census) *epoch {
+	q := queue{problem: c.problem}
+	for item, key := range c.keys {
+		if k := c.kindOf(key); k != none {
+			q.items, q.kindOf = append(q.items, int32(item)), append(q.kindOf, k)
+		}
+	}
+	cuts := q.cut()
+	if q.DropLast {
+		if cuts = q.dropLast(cuts); len(cuts) == 1 {
+			return nil
+		}
+	} else {
+		cuts = q.evenTail(cuts)
+	}
+	return q.balance(cuts)
+}
+
+// A queue holds the items to be planned, in their given order.
+type queue struct {
+	problem
+	items  []int32
+	kindOf []int32 // parallel to items
+}
+
+func (q *queue) load(low, high int) (sum load) {
+	for _, k := range q.kindOf[low:high] {
+		sum = sum.plus(q.kinds[k].load)
+	}
+	return sum
+}
+
+// mayFit reports whether a load is within the budget of a whole round.
+func (q *queue) mayFit(l load) bool {
+	return l.tokens <= int64(q.Ranks*q.MaxTokens) && l.samples <= int64(q.Ranks*q.MaxSamples)
+}
+
+// cut makes each run as long as it can. Run i is [cuts[i], cuts[i+1]).
+func (q *queue) cut() []int {
+	cuts := []int{0}
+	var r run
+	for low := 0; low < len(q.items); low = cuts[len(cuts)-1] {
+		limit := low
+		for sum := (load{}); limit < len(q.items); limit++ {
+			if sum = sum.plus(q.load(limit, limit+1)); !q.mayFit(sum) {
+				break
+			}
+		}
+		r.open(q, low, limit)
+		high := limit - gallop(limit-low, func(n int) bool { return r.only(low, limit-n).deals(byTokens) })
+		if q.load(high, limit).tokens > int64(q.Ranks*q.MaxTokens)/100 {
+			high += gallop(limit-high, func(n int) bool { return r.only(low, high+n+1).firstFit() == nil })
+		}
+		cuts = append(cuts, high)
+	}
+	return cuts
+}
+
+// gallop is sort.Search for an answer that is probably small.
+func gallop(n int, found func(int) bool) int {
+	low := 0
+	for probe := 0; probe < n; low, probe = probe+1, 2*probe+1 {
+		if found(probe) {
+			n = probe
+			break
+		}
+	}
+	return low + sort.Search(n-low, func(i int) bool { return found(low + i) })
+}
+
+// dropLast keeps the whole steps. The last run is whole if it has no room for its shortest
+// item again.
+func (q *queue) dropLast(cuts []int) []int {
+	runs := len(cuts) - 1
+	shortest := q.kinds[slices.Min(q.kindOf[cuts[runs-1]:])]
+	if q.mayFit(q.load(cuts[runs-1], cuts[runs]).plus(shortest.load)) {
+		runs--
+	}
+	runs -= runs % q.Accum
+	q.kinds = slices.Clone(q.kinds)
+	for _, k := range q.kindOf[cuts[runs]:] {
+		q.kinds[k].count--
+	}
+	return cuts[:runs+1]
+}
+
+// evenTail adds runs up to a whole step, then moves the last cuts earlier until each run has
+// an item for every rank and, where that fits, nearly the mean number of tokens.
+func (q *queue) evenTail(cuts []int) []int {
+	n, runs := len(q.items), ceilDiv(len(cuts)-1, q.Accum)*q.Accum
+	for len(cuts) <= runs {
+		cuts = append(cuts, n)
+	}
+	if n < runs*q.Ranks {
+		for i := range cuts {
+			cuts[i] = i * n / runs
+		}
+		return cuts
+	}
+	mean := q.total().tokens / int64(runs)
+	var r run
+	for i := runs - 1; i > 0; i-- {
+		high := cuts[i+1]
+		low := min(cuts[i], high-q.Ranks)
+		wish := low
+		for tokens := q.load(low, high).tokens; tokens < mean-mean/8 && wish > i*q.Ranks; wish-- {
+			tokens += q.load(wish-1, wish).tokens
+		}
+		r.open(q, wish, high)
+		low = wish + gallop(low-wish, func(n int) bool { return r.only(wish+n, high).deals(byTokens) })
+		if low == cuts[i] {
+			break
+		}
+		cuts[i] = low
+	}
+	return cuts
+}
+
+// balance packs each run into a round of like costs.
+func (q *queue) balance(cuts []int) *epoch {
+	runs := len(cuts) - 1
+	s := &schedule{q.problem, make([]pattern, runs*q.Ranks), indices(runs * q.Ranks)}
+	parallel.Each(parallel.Split(runs, 64), func(_ int, span parallel.Span) {
+		var r run
+		for i := span.Low; i < span.High; i++ {
+			copy(s.patterns[i*q.Ranks:], r.round(q, cuts[i], cuts[i+1]))
+		}
+	})
+	s.levelRanks()
+
+	e := &epoch{problem: q.problem, offsets: []int32{0}, time: s.time(q.Accum)}
+	shortest := q.items[slices.Index(q.kindOf, slices.Min(q.kindOf))]
+	for b, i := range s.batches {
+		if e.items = append(e.items, s.patterns[i].kinds...); len(s.patterns[i].kinds) == 0 {
+			e.items, e.filler = append(e.items, shortest), append(e.filler, int32(b))
+		}
+		e.offsets = append(e.offsets, int32(len(e.items)))
+	}
+	return e
+}

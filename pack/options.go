@@ -1,0 +1,134 @@
+package pack
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/hint"
+)
+
+// Limits that keep row numbers within 32 bits and costs within 64.
+const (
+	maxItemTokens     = 1 << 24
+	maxHiddenSize     = 1 << 20
+	maxBatchesPerStep = 1 << 20
+	maxEntries        = math.MaxInt32 - maxBatchesPerStep
+)
+
+const defaultHiddenSize = 4096
+
+// Order says which samples may share a step.
+type Order string
+
+// The orders.
+const (
+	OrderShuffled Order = "shuffled" // any, drawn afresh for each seed and epoch
+	OrderGiven    Order = "given"    // each round is a consecutive run of the input
+)
+
+// TooLong says what becomes of a sample that exceeds the budget on its own.
+type TooLong string
+
+// The treatments of long samples. [Summary] counts what each one loses.
+const (
+	TooLongRefuse   TooLong = "error"    // fail with a [*TooLongError]
+	TooLongTruncate TooLong = "truncate" // keep its first tokens
+	TooLongDrop     TooLong = "drop"     // leave it out
+	TooLongSplit    TooLong = "split"    // cut it into pieces that fill a batch, and a rest
+)
+
+// Attention says how a sample's cost grows with its length.
+type Attention string
+
+// The cost models.
+const (
+	AttentionQuadratic Attention = "quadratic" // 6·hidden·l + l²
+	AttentionLinear    Attention = "linear"    // l
+)
+
+// Options describe a training job. MaxTokens and Ranks are required. Any other zero value
+// selects the default, which for the named types is their first constant.
+type Options struct {
+	MaxTokens int // the budget of one batch
+	Ranks     int // data-parallel ranks
+	Accum     int // batches that each rank runs in a step; default 1
+
+	Order    Order
+	Seed     uint64
+	Epoch    uint64
+	DropLast bool // leave out what does not fill a whole step
+	TooLong  TooLong
+
+	Attention  Attention
+	HiddenSize int // default 4096
+
+	Align      int // each sample takes up its length rounded up to a multiple of this
+	MaxSamples int // the most samples in a batch; default no limit
+
+	// Samples of one group share a batch. Groups holds a label for each sample, or else
+	// each GroupSize consecutive samples are a group. A group is never truncated or split.
+	Groups    []int32
+	GroupSize int
+}
+
+// Validate reports options that no data set could be planned with.
+func (o Options) Validate() error {
+	o = o.withDefaults()
+	err := cmp.Or(
+		within("max tokens", o.MaxTokens, 1, math.MaxInt32),
+		within("ranks", o.Ranks, 1, maxBatchesPerStep),
+		within("accum", o.Accum, 1, maxBatchesPerStep/max(o.Ranks, 1)),
+		within("hidden size", o.HiddenSize, 1, maxHiddenSize),
+		within("align", o.Align, 1, min(o.MaxTokens, maxItemTokens)),
+		within("max samples", o.MaxSamples, 1, math.MaxInt32),
+		within("group size", o.GroupSize, 0, o.MaxSamples),
+		oneOf("order", o.Order, OrderShuffled, OrderGiven),
+		oneOf("too long", o.TooLong, TooLongRefuse, TooLongTruncate, TooLongDrop, TooLongSplit),
+		oneOf("attention", o.Attention, AttentionQuadratic, AttentionLinear),
+	)
+	switch {
+	case err != nil:
+		return err
+	case o.Groups != nil && o.GroupSize > 0:
+		return hint.With(errors.New("groups are given both by label and by size"), "give only one of them")
+	case o.grouped() && (o.TooLong == TooLongTruncate || o.TooLong == TooLongSplit):
+		return hint.With(fmt.Errorf("cannot %s a group", o.TooLong),
+			"shorten the samples when you tokenize them, or choose --too-long error or drop")
+	}
+	return nil
+}
+
+func (o Options) withDefaults() Options {
+	o.Accum = cmp.Or(o.Accum, 1)
+	o.Order = cmp.Or(o.Order, OrderShuffled)
+	o.TooLong = cmp.Or(o.TooLong, TooLongRefuse)
+	o.Attention = cmp.Or(o.Attention, AttentionQuadratic)
+	o.HiddenSize = cmp.Or(o.HiddenSize, defaultHiddenSize)
+	o.Align = cmp.Or(o.Align, 1)
+	o.MaxSamples = cmp.Or(o.MaxSamples, math.MaxInt32)
+	return o
+}
+
+func (o *Options) grouped() bool { return o.Groups != nil || o.GroupSize > 1 }
+
+// limit is the length of the longest sample that fits a batch once aligned.
+func (o *Options) limit() int { return o.MaxTokens - o.MaxTokens%o.Align }
+
+func (o *Options) batchesPerStep() int { return o.Ranks * o.Accum }
+
+func within(name string, value, low, high int) error {
+	if value < low || value > high {
+		return fmt.Errorf("%s must be from %d to %d, not %d", name, low, high, value)
+	}
+	return nil
+}
+
+func oneOf[T ~string](name string, value T, choices ...T) error {
+	if !slices.Contains(choices, value) {
+		return fmt.Errorf("%s must be one of %v, not %q", name, choices, value)
+	}
+	return nil
+}

@@ -1,0 +1,97 @@
+package pack
+
+import (
+	"errors"
+	"sync"
+
+	"github.com/lockstep/lockstep/internal/hint"
+)
+
+// Labels of the random streams that an epoch's stages draw from.
+const (
+	streamBatches = iota
+	streamItems
+)
+
+// NewPlan plans one epoch over samples of the given lengths.
+//
+// Every sample with a token in it is planned exactly once, unless TooLong or DropLast
+// leaves it out. No batch is empty or over budget, and every rank has as many batches.
+func NewPlan(lengths []int32, opts Options) (*Plan, error) {
+	if err := opts.Validate(); err != nil {
+		return nil, err
+	}
+	opts = opts.withDefaults()
+	items, err := takeCensus(lengths, &opts)
+	if err != nil {
+		return nil, err
+	}
+
+	var (
+		wg    sync.WaitGroup
+		peers baselines
+	)
+	wg.Go(func() { peers = modelBaselines(items) })
+	plan := planShuffled
+	if opts.Order == OrderGiven {
+		plan = planGiven
+	}
+	e := plan(items)
+	wg.Wait()
+	if e == nil {
+		return nil, hint.With(errors.New("the samples do not fill one step, so none would be left"),
+			"leave out --drop-last, or lower --max-tokens")
+	}
+
+	p := &Plan{Ranks: opts.Ranks, Accum: opts.Accum, Filler: e.filler, Summary: summarize(items, e, peers)}
+	p.Samples, p.Starts, p.Offsets = items.unfold(e.items, e.offsets)
+	return p, nil
+}
+
+// An epoch is a plan in terms of items. The planners return nil for one without steps.
+type epoch struct {
+	problem // the items that are planned
+	items   []int32
+	offsets []int32
+	filler  []int32
+	time    int64 // the sum over steps of the costliest rank's cost
+}
+
+func planShuffled(items *census) *epoch {
+	rng := random(items.Seed).fork(items.Epoch)
+
+	var (
+		wg      sync.WaitGroup
+		shelved shelves
+	)
+	wg.Go(func() { shelved = shelve(items, rng.fork(streamItems)) })
+	s := items.schedule(rng.fork(streamBatches))
+	wg.Wait()
+	if s == nil {
+		return nil
+	}
+	return s.assign(shelved)
+}
+
+// schedule decides everything but which item of a kind goes where.
+func (p problem) schedule(rng random) *schedule {
+	tight := p.fewestBatches()
+	if p.DropLast {
+		if p, tight = p.dropLast(tight, &rng); len(tight) == 0 {
+			return nil
+		}
+	}
+	batches := p.steps(countBatches(tight)) * p.batchesPerStep()
+
+	s := p.dealEvenly(batches, &rng)
+	if s == nil {
+		patterns := p.spread(tight, batches, &rng)
+		p.remix(patterns, &rng)
+		s = p.arrange(patterns, bandIdle, &rng)
+		s.polish()
+	}
+	shuffleBlocks(&rng, s.batches, p.Ranks)
+	s.feedRunts()
+	s.levelRanks()
+	return s
+}

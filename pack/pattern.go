@@ -1,0 +1,114 @@
+package pack
+
+import "slices"
+
+// A load is what an item takes up, or the sum over several.
+type load struct {
+	tokens  int64 // aligned
+	samples int64
+	cost    int64
+}
+
+func (a load) plus(b load) load {
+	return load{a.tokens + b.tokens, a.samples + b.samples, a.cost + b.cost}
+}
+
+func (a load) minus(b load) load {
+	return load{a.tokens - b.tokens, a.samples - b.samples, a.cost - b.cost}
+}
+
+func (a load) times(n int) load {
+	return load{a.tokens * int64(n), a.samples * int64(n), a.cost * int64(n)}
+}
+
+// loadOf returns the load of one sample.
+func (o *Options) loadOf(length int) load {
+	l := int64(ceilDiv(length, o.Align) * o.Align)
+	if o.Attention == AttentionLinear {
+		return load{l, 1, l}
+	}
+	return load{l, 1, 6*int64(o.HiddenSize)*l + l*l}
+}
+
+func (o *Options) fits(l load) bool {
+	return l.tokens <= int64(o.MaxTokens) && l.samples <= int64(o.MaxSamples)
+}
+
+type kind struct {
+	load         // of one item
+	length int64 // its tokens before alignment
+	count  int   // of items
+}
+
+// A pattern with no kinds stands for filler.
+type pattern struct {
+	load   // of one copy
+	kinds  []int32
+	copies int
+}
+
+// A problem is a packing problem on kinds, which ascend by tokens.
+type problem struct {
+	*Options
+	kinds []kind
+}
+
+func (p problem) total() (sum load) {
+	for _, k := range p.kinds {
+		sum = sum.plus(k.times(k.count))
+	}
+	return sum
+}
+
+// steps returns how many steps it takes to run so many batches.
+func (p problem) steps(batches int) int { return ceilDiv(batches, p.batchesPerStep()) }
+
+func (p problem) add(to *pattern, k int32) {
+	to.kinds = append(to.kinds, k)
+	to.load = to.plus(p.kinds[k].load)
+}
+
+// remove takes the item at position i out of a pattern and returns its kind.
+func (p problem) remove(from *pattern, i int) int32 {
+	k := from.kinds[i]
+	from.kinds = slices.Delete(from.kinds, i, i+1)
+	from.load = from.minus(p.kinds[k].load)
+	return k
+}
+
+func countBatches(patterns []pattern) (n int) {
+	for _, b := range patterns {
+		n += b.copies
+	}
+	return n
+}
+
+// detach makes one copy of patterns[i] a pattern of its own, which may then be changed,
+// and returns its index.
+func detach(patterns *[]pattern, i int) int {
+	b := &(*patterns)[i]
+	if b.copies == 1 {
+		return i
+	}
+	b.copies--
+	*patterns = append(*patterns, pattern{b.load, slices.Clone(b.kinds), 1})
+	return len(*patterns) - 1
+}
+
+func ceilDiv[T int | int64](a, b T) T { return (a + b - 1) / b }
+
+// indices returns 0, 1, ..., n-1.
+func indices(n int) []int32 {
+	s := make([]int32, n)
+	for i := range s {
+		s[i] = int32(i)
+	}
+	return s
+}
+
+func (p problem) items() (n int) {
+	for _, k := range p.kinds {
+		n += k.count
+	}
+	return n
+}

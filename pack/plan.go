@@ -1,0 +1,75 @@
+package pack
+
+import "fmt"
+
+// A Plan is one epoch for all ranks. Its batches run by step, then micro-batch, then rank.
+type Plan struct {
+	Ranks, Accum int
+
+	// Batch b holds the rows Samples[Offsets[b]:Offsets[b+1]]. The rows of a group are
+	// adjacent and ascending.
+	Samples []int32
+	Offsets []int32
+
+	// Starts gives the token at which each entry of Samples begins in its row.
+	// It is nil unless a sample was split.
+	Starts []int32
+
+	// Filler lists, ascending, the batches that exist only because there were too few
+	// samples to go round. Each repeats a short sample and must add nothing to the loss.
+	Filler []int32
+
+	Summary Summary
+}
+
+// Batch returns the rows that rank runs as the given micro-batch of the given step.
+func (p *Plan) Batch(step, micro, rank int) []int32 {
+	b := (step*p.Accum+micro)*p.Ranks + rank
+	return p.Samples[p.Offsets[b]:p.Offsets[b+1]:p.Offsets[b+1]]
+}
+
+// A Summary says how good a plan is and what it leaves out.
+// Busy and the gains are modelled from costs, not measured.
+type Summary struct {
+	Samples  int     `json:"samples"`   // planned, counting each piece of a split sample
+	Tokens   int64   `json:"tokens"`    // planned, without alignment or filler
+	Steps    int     `json:"steps"`     // the same for every seed and epoch
+	MinSteps int     `json:"min_steps"` // no plan holds these samples in fewer
+	Fill     float64 `json:"fill"`      // Tokens over the budget of all batches
+	Busy     float64 `json:"busy"`      // the share of time that ranks work and do not wait
+
+	// GainOverPadded compares with shuffled batches of as many samples as always fit the
+	// budget, padded to their longest. GainOverUnbalanced compares with first-fit-decreasing
+	// packing dealt to ranks at random. Both are that epoch's time over this one's.
+	GainOverPadded     float64 `json:"gain_over_padded"`
+	GainOverUnbalanced float64 `json:"gain_over_unbalanced"`
+
+	FillerBatches     int   `json:"filler_batches"`
+	EmptySamples      int   `json:"empty_samples"`        // left out for having no tokens
+	TooLongSamples    int   `json:"too_long_samples"`     // truncated, dropped or split
+	TooLongTokensLost int64 `json:"too_long_tokens_lost"` // cut off or dropped with them
+	DropLastSamples   int   `json:"drop_last_samples"`    // left out by DropLast
+}
+
+// A TooLongError reports samples, or groups, that exceed the budget on their own.
+type TooLongError struct {
+	Row    int   // the first such sample, or the first row of the first such group
+	Tokens int64 // what it takes up, once aligned
+	Count  int   // how many there are
+
+	maxTokens int
+	noun      string
+}
+
+func (e *TooLongError) Error() string {
+	return fmt.Sprintf("row %d: %s", e.Row, e.Reason())
+}
+
+// Reason is the message without the row, for callers that know a better name for the place.
+func (e *TooLongError) Reason() string {
+	reason := fmt.Sprintf("a %s of %d tokens exceeds the budget of %d", e.noun, e.Tokens, e.maxTokens)
+	if e.Count > 1 {
+		reason += fmt.Sprintf(" (the first of %d such %ss)", e.Count, e.noun)
+	}
+	return reason
+}

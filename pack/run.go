@@ -1,0 +1,86 @@
+package pack
+
+import "slices"
+
+// A run is the packing problem of some consecutive items of a queue, on one round's batches.
+// Each item is a kind of its own. A run keeps its memory from one use to the next.
+type run struct {
+	problem
+	dealer
+	sorted []int64 // of each kind: the queue's kind in the high half, the position in the low
+	order  []int32
+}
+
+// open takes in the items at positions [low, high).
+func (r *run) open(q *queue, low, high int) {
+	r.Options, r.sorted, r.kinds, r.order = q.Options, r.sorted[:0], r.kinds[:0], r.order[:0]
+	for i := low; i < high; i++ {
+		r.sorted = append(r.sorted, int64(q.kindOf[i])<<32|int64(i))
+	}
+	slices.Sort(r.sorted)
+	for k, both := range r.sorted {
+		r.kinds = append(r.kinds, kind{load: q.kinds[both>>32].load, count: 1})
+		r.order = append(r.order, int32(len(r.sorted)-1-k))
+	}
+}
+
+func (r *run) position(k int32) int { return int(int32(r.sorted[k])) }
+
+// only leaves out the open items that lie outside [low, high).
+func (r *run) only(low, high int) *run {
+	for k := range r.kinds {
+		r.kinds[k].count = 0
+		if i := r.position(int32(k)); low <= i && i < high {
+			r.kinds[k].count = 1
+		}
+	}
+	return r
+}
+
+func (r *run) deals(weigh weight) bool { return r.deal(r.problem, r.Ranks, r.order, weigh) }
+
+// firstFit returns a first-fit-decreasing packing, or nil if that takes too many batches.
+func (r *run) firstFit() []pattern {
+	if patterns := r.fill(firstFitDecreasing, 0); len(patterns) <= r.Ranks {
+		return patterns
+	}
+	return nil
+}
+
+// round packs the items at [low, high) into one balanced batch for each rank. The patterns
+// that it returns list the queue's items in place of kinds.
+func (r *run) round(q *queue, low, high int) []pattern {
+	// First fit is not monotone: a run that lost its end to the next may pack only with
+	// that end put back. It is then taken out of the packing.
+	var patterns []pattern
+	for end := high; patterns == nil; end++ {
+		if r.open(q, low, end); r.deals(byCost) || r.deals(byTokens) {
+			patterns = r.patterns()
+		} else {
+			patterns = r.firstFit()
+		}
+	}
+	r.only(low, high)
+	for i := range patterns {
+		for j := len(patterns[i].kinds) - 1; j >= 0; j-- {
+			if r.position(patterns[i].kinds[j]) >= high {
+				r.remove(&patterns[i], j)
+			}
+		}
+	}
+
+	rng := random(low)
+	if len(patterns) < r.Ranks || slices.ContainsFunc(patterns, func(b pattern) bool { return len(b.kinds) == 0 }) {
+		patterns = r.spread(patterns, r.Ranks, &rng) // which leaves no pattern with copies
+	}
+	r.even(patterns, indices(r.Ranks), evenWork*(high-low))
+	shuffle(&rng, patterns) // or one rank would always get the longest sample
+
+	for _, b := range patterns {
+		for j, k := range b.kinds {
+			b.kinds[j] = q.items[r.position(k)]
+		}
+		slices.Sort(b.kinds)
+	}
+	return patterns
+}
