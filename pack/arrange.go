@@ -51,40 +51,74 @@ func (p problem) dealEvenly(batches int, rng *random) *schedule {
 // as it can be while its mean cost is within idle of its greatest, and batches are shuffled
 // within their band.
 func (p problem) arrange(patterns []pattern, idle int64, rng *random) *schedule {
-	byCost := make([]keyed, len(patterns))
+	sorted, copies := make([]keyed, len(patterns)), make([]int32, len(patterns))
 	for i, b := range patterns {
-		byCost[i] = keyed{-b.cost, i}
+		sorted[i] = keyed{-b.cost, i}
 	}
-	slices.SortFunc(byCost, keyed.compare)
+	slices.SortFunc(sorted, keyed.compare)
+	for i, b := range sorted {
+		copies[i] = int32(patterns[b.value].copies)
+	}
+	starts := runningSum(copies) // of each pattern, among the sorted batches
+	s := &schedule{p, patterns, hugepage.Make(int(starts[len(sorted)]))}
 
-	s := &schedule{p, patterns, hugepage.Make(countBatches(patterns))[:0]}
-	var (
-		band   int   // where the open band starts
-		floor  int64 // the least that its mean cost may be
-		credit int64 // by how much its costs exceed the floor in all
-		top    int64 // the cost of the open round's first batch
-		sum    int64 // the cost of the open round
-	)
-	for _, next := range byCost {
-		cost := -next.key
-		for range patterns[next.value].copies {
-			if len(s.batches)%p.Ranks == 0 {
-				top, sum = cost, 0
-			}
-			s.batches, sum = append(s.batches, int32(next.value)), sum+cost
-			if len(s.batches)%p.Ranks != 0 {
-				continue
-			}
-			round := len(s.batches) - p.Ranks
-			if credit += sum - floor*int64(p.Ranks); credit < 0 || round == 0 {
-				shuffle(rng, s.batches[band:round])
-				band, floor = round, top-perMille(top, idle)
-				credit = sum - floor*int64(p.Ranks)
-			}
+	// A large band is dealt into piles that can be shuffled in cache.
+	type pile struct {
+		batches       []int32
+		first, stride int // among the sorted batches
+	}
+	var piles []pile
+	free := s.batches
+	for _, band := range p.bands(sorted, copies, idle) {
+		n := ceilDiv(band.High-band.Low, cached)
+		for first := band.Low; first < band.Low+n; first++ {
+			size := ceilDiv(band.High-first, n)
+			piles, free = append(piles, pile{free[:size], first, n}), free[size:]
 		}
 	}
-	shuffle(rng, s.batches[band:])
+	seed := random(rng.next())
+	parallel.Each(parallel.Split(len(piles), 4), func(_ int, span parallel.Span) {
+		for _, pile := range piles[span.Low:span.High] {
+			at, _ := slices.BinarySearch(starts[1:], int32(pile.first))
+			for i := range pile.batches {
+				for int(starts[at+1]) <= pile.first+i*pile.stride {
+					at++
+				}
+				pile.batches[i] = int32(sorted[at].value)
+			}
+			own := seed.fork(uint64(pile.first))
+			shuffle(&own, pile.batches)
+		}
+	})
 	return s
+}
+
+// bands cuts batches into bands. They are given as patterns under their negated costs, sorted.
+func (p problem) bands(sorted []keyed, copies []int32, idle int64) []parallel.Span {
+	var (
+		bands  []parallel.Span
+		floor  int64 // the least that the last band's mean cost may be
+		credit int64 // by how much its costs exceed that in all
+		at     int   // the next batch is a copy of sorted[at],
+		used   int   // of which so many are taken
+	)
+	for low := 0; at < len(sorted); low += p.Ranks {
+		top, sum := -sorted[at].key, int64(0)
+		for need := p.Ranks; need > 0; {
+			n := min(need, int(copies[at])-used)
+			need, sum = need-n, sum-int64(n)*sorted[at].key
+			if used += n; used == int(copies[at]) {
+				at, used = at+1, 0
+			}
+		}
+		if credit += sum - floor*int64(p.Ranks); credit < 0 || low == 0 {
+			floor = top - perMille(top, idle)
+			credit = sum - floor*int64(p.Ranks)
+			bands = append(bands, parallel.Span{Low: low})
+		}
+		bands[len(bands)-1].High = low + p.Ranks
+	}
+	return bands
 }
 
 func perMille(x, parts int64) int64 { return x/1000*parts + x%1000*parts/1000 }

@@ -16,7 +16,10 @@ func Check(lengths []int32, opts Options, plan *Plan) error {
 	if err := opts.Validate(); err != nil {
 		return err
 	}
-	c := checker{Options: opts.withDefaults(), plan: plan, lengths: lengths}
+	c := checker{Options: opts.withDefaults(), plan: plan, lengths: lengths, longest: math.MaxInt}
+	if c.TooLong == TooLongTruncate || plan.Starts != nil {
+		c.longest = c.limit()
+	}
 	for _, check := range []func() error{c.shape, c.batches, c.groups, c.coverage, c.filler, c.order} {
 		if err := check(); err != nil {
 			return fmt.Errorf("invalid plan: %w", err)
@@ -29,6 +32,7 @@ type checker struct {
 	Options
 	plan    *Plan
 	lengths []int32
+	longest int // the most tokens that an entry serves
 
 	firstPiece []int    // by row, if samples are split; otherwise a row is its own piece
 	planned    []uint64 // a bit for each piece
@@ -90,8 +94,8 @@ func (c *checker) batches() error {
 		}
 		pieces = c.firstPiece[len(c.lengths)]
 	}
-	parts := parallel.Map(parallel.Split(c.count(), 1<<12), func(span parallel.Span) *checkedSpan {
-		part := &checkedSpan{planned: make([]uint64, pieces/64+1)}
+	parts := parallel.Map(parallel.Split(c.count(), 1<<12), func(span parallel.Span) checkedSpan {
+		part := checkedSpan{planned: make([]uint64, pieces/64+1)}
 		part.err = part.check(c, span)
 		return part
 	})
@@ -122,46 +126,69 @@ type checkedSpan struct {
 }
 
 func (s *checkedSpan) check(c *checker, span parallel.Span) error {
-	p, limit := c.plan, c.limit()
-	mayCut := c.TooLong == TooLongTruncate || p.Starts != nil
+	const ahead = 4096
+	var lengths []int32 // of the entries from the open batch on
+	buffer, end := make([]int32, ahead), c.plan.Offsets[span.High]
 	for b := span.Low; b < span.High; b++ {
-		low, high := int(p.Offsets[b]), int(p.Offsets[b+1])
-		counted := len(p.Filler) == 0 || !c.isFiller(b)
-		tokens, used := 0, 0
-		for i := low; i < high; i++ {
-			row := int(p.Samples[i])
-			if uint(row) >= uint(len(c.lengths)) {
-				return fmt.Errorf("batch %d holds row %d, which does not exist", b, row)
-			}
-			length, piece := int(c.lengths[row]), row
-			if p.Starts != nil {
-				start := int(p.Starts[i])
-				if start < 0 || start%limit != 0 {
-					return fmt.Errorf("batch %d cuts row %d at token %d", b, row, start)
-				}
-				length, piece = length-start, c.firstPiece[row]+start/limit
-			}
-			if length <= 0 {
-				return fmt.Errorf("batch %d holds no token of row %d", b, row)
-			}
-			if mayCut {
-				length = min(length, limit)
-			}
-			tokens, used = tokens+length, used+c.padded(length)
-			if counted {
-				word, bit := &s.planned[piece>>6], uint64(1)<<(piece&63)
-				if *word&bit != 0 {
-					return fmt.Errorf("row %d is planned twice", row)
-				}
-				*word |= bit
+		// Lengths are fetched ahead in a loop of their own, where cache misses overlap.
+		low, high := c.plan.Offsets[b], c.plan.Offsets[b+1]
+		if len(lengths) < int(high-low) {
+			rows := c.plan.Samples[low:][:min(end-low, max(high-low, ahead))]
+			buffer = slices.Grow(buffer[:0], len(rows))
+			lengths = buffer[:len(rows)]
+			if i := fetch(lengths, c.lengths, rows); i < len(rows) {
+				return fmt.Errorf("row %d does not exist", rows[i])
 			}
 		}
-		if used > c.MaxTokens || high-low > c.MaxSamples {
-			return fmt.Errorf("batch %d is over budget with %d tokens in %d samples", b, used, high-low)
+		if err := s.batch(c, b, lengths[:high-low]); err != nil {
+			return err
 		}
+		lengths = lengths[high-low:]
+	}
+	return nil
+}
+
+// fetch copies the lengths of rows up to the first that does not exist, and counts them.
+func fetch(to, lengths, rows []int32) int {
+	for i, row := range rows {
+		if uint(row) >= uint(len(lengths)) {
+			return i
+		}
+		to[i] = lengths[row]
+	}
+	return len(rows)
+}
+
+func (s *checkedSpan) batch(c *checker, b int, lengths []int32) error {
+	counted := len(c.plan.Filler) == 0 || !c.isFiller(b)
+	tokens, used := 0, 0
+	for i, row := range c.rows(b) {
+		length, piece := int(lengths[i]), int(row)
+		if c.plan.Starts != nil {
+			start := int(c.plan.Starts[int(c.plan.Offsets[b])+i])
+			if start < 0 || start%c.limit() != 0 {
+				return fmt.Errorf("batch %d cuts row %d at token %d", b, row, start)
+			}
+			length, piece = length-start, c.firstPiece[row]+start/c.limit()
+		}
+		if length <= 0 {
+			return fmt.Errorf("batch %d holds no token of row %d", b, row)
+		}
+		length = min(length, c.longest)
+		tokens, used = tokens+length, used+c.padded(length)
 		if counted {
-			s.samples, s.tokens = s.samples+high-low, s.tokens+int64(tokens)
+			word, bit := &s.planned[piece>>6], uint64(1)<<(piece&63)
+			if *word&bit != 0 {
+				return fmt.Errorf("row %d is planned twice", row)
+			}
+			*word |= bit
 		}
+	}
+	if used > c.MaxTokens || len(lengths) > c.MaxSamples {
+		return fmt.Errorf("batch %d is over budget with %d tokens in %d samples", b, used, len(lengths))
+	}
+	if counted {
+		s.samples, s.tokens = s.samples+len(lengths), s.tokens+int64(tokens)
 	}
 	return nil
 }

@@ -61,6 +61,7 @@ type filling struct {
 	style
 	stock *stock
 	rng   random
+	sweep random
 	open  pattern
 }
 
@@ -86,7 +87,7 @@ func (f *filling) drawWhileAmple() {
 		if limit := f.room() - median.tokens; limit < f.kinds[f.open.kinds[0]].tokens {
 			choices = f.stock.upTo(f.stock.longest(limit))
 		}
-		if choices == 0 || !f.place(f.stock.nth(f.rng.below(choices))) {
+		if choices == 0 || !f.place(f.stock.nth(f.sweep.spaced(choices))) {
 			return
 		}
 	}

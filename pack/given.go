@@ -146,11 +146,8 @@ func (q *queue) balance(cuts []int) *epoch {
 	s.levelRanks()
 
 	e := &epoch{problem: q.problem, offsets: []int32{0}, time: s.time(q.Accum)}
-	shortest := q.items[slices.Index(q.kindOf, slices.Min(q.kindOf))]
-	for b, i := range s.batches {
-		if e.items = append(e.items, s.patterns[i].kinds...); len(s.patterns[i].kinds) == 0 {
-			e.items, e.filler = append(e.items, shortest), append(e.filler, int32(b))
-		}
+	for _, b := range s.batches {
+		e.items = append(e.items, s.patterns[b].kinds...)
 		e.offsets = append(e.offsets, int32(len(e.items)))
 	}
 	return e

@@ -2,6 +2,7 @@ package pack
 
 import (
 	"errors"
+	"slices"
 	"sync"
 
 	"github.com/lockstep/lockstep/internal/hint"
@@ -43,7 +44,8 @@ func NewPlan(lengths []int32, opts Options) (*Plan, error) {
 			"leave out --drop-last, or lower --max-tokens")
 	}
 
-	p := &Plan{Ranks: opts.Ranks, Accum: opts.Accum, Filler: e.filler, Summary: summarize(items, e, peers)}
+	p := &Plan{Ranks: opts.Ranks, Accum: opts.Accum, Filler: e.addFiller(items), Summary: summarize(items, e, peers)}
+	p.Summary.FillerBatches = len(p.Filler)
 	p.Samples, p.Starts, p.Offsets = items.unfold(e.items, e.offsets)
 	return p, nil
 }
@@ -53,8 +55,25 @@ type epoch struct {
 	problem // the items that are planned
 	items   []int32
 	offsets []int32
-	filler  []int32
 	time    int64 // the sum over steps of the costliest rank's cost
+}
+
+// addFiller puts a shortest item into each empty batch, and returns which those were.
+func (e *epoch) addFiller(c *census) (filler []int32) {
+	batches := len(e.offsets) - 1
+	if len(e.items) >= batches {
+		return nil
+	}
+	shortest := int32(slices.IndexFunc(c.keys, func(key int32) bool { return c.kindOf(key) == 0 }))
+	items, offsets := make([]int32, 0, batches), []int32{0}
+	for b := range batches {
+		if items = append(items, e.items[e.offsets[b]:e.offsets[b+1]]...); e.offsets[b] == e.offsets[b+1] {
+			items, filler = append(items, shortest), append(filler, int32(b))
+		}
+		offsets = append(offsets, int32(len(items)))
+	}
+	e.items, e.offsets = items, offsets
+	return filler
 }
 
 func planShuffled(items *census) *epoch {

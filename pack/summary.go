@@ -19,7 +19,6 @@ func summarize(all *census, e *epoch, peers baselines) Summary {
 	s.Busy = float64(total.cost) / float64(e.time) / float64(e.Ranks)
 	s.GainOverPadded = peers.padded * float64(total.cost) / float64(e.time)
 	s.GainOverUnbalanced = peers.unbalanced * float64(total.cost) / float64(e.time)
-	s.FillerBatches = len(e.filler)
 	s.DropLastSamples = int(all.total().samples - total.samples)
 	return s
 }
