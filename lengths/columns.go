@@ -36,7 +36,7 @@ func selectColumns(columns []string, opts Options) (selection, error) {
 	var sel selection
 	wanted := []string{opts.Column}
 	if opts.Column == "" {
-		name, err := usualColumn(columns, opts.GroupColumn)
+		name, err := usualColumn(columns)
 		if err != nil {
 			return sel, err
 		}
@@ -105,7 +105,7 @@ func errTwice(column string) error {
 }
 
 // usualColumn finds the column when none is named.
-func usualColumn(columns []string, group string) (string, error) {
+func usualColumn(columns []string) (string, error) {
 	find := func(names []string) string {
 		for _, name := range names {
 			if len(matches(columns, name)) > 0 {
@@ -116,9 +116,6 @@ func usualColumn(columns []string, group string) (string, error) {
 	}
 	if name := cmp.Or(find(tokenNames), find(lengthNames)); name != "" {
 		return name, nil
-	}
-	if len(columns) == 1 && columns[0] != "" && group == "" {
-		return columns[0], nil
 	}
 	var parts []string
 	for _, c := range columns {

@@ -61,6 +61,7 @@ const (
 	aNestedList content = "nested lists"
 	aRecord     content = "a record"
 	aBoolean    content = "true or false"
+	aOtherType  content = "values of an unusual type"
 )
 
 // subject names a column in a message. Rows that are bare values have no column name.

@@ -35,7 +35,7 @@ func (f *file) read() {
 	in, err := f.open()
 	if err == nil {
 		defer in.close()
-		err = sniff(in, f.path)(f, in)
+		err = f.sniff(in)(f, in)
 	}
 	if err != nil {
 		f.fail(f.newBlock(), err)

@@ -81,6 +81,12 @@ func (in *input) readFrom(r io.Reader) {
 
 func (in *input) starts(magic string) bool { return bytes.HasPrefix(in.head, []byte(magic)) }
 
+// skip moves past n bytes of the head.
+func (in *input) skip(n int) {
+	in.head = in.head[n:]
+	_, _ = in.stream.Discard(n) // they are buffered
+}
+
 func (in *input) decompress() error {
 	var r io.Reader
 	switch {

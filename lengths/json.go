@@ -45,7 +45,11 @@ func readJSONLines(f *file, in *input) error {
 
 // readJSONArray reads a JSON array with an item for each row.
 func readJSONArray(f *file, in *input) error {
-	_, _ = in.stream.Discard(bytes.IndexByte(in.head, '[') + 1) // the head is buffered
+	s := scanner{text: in.head}
+	if !s.take('[') {
+		return s.unexpected("[")
+	}
+	in.skip(s.pos)
 	var layout *layout
 	for p, err := range pieces(in.stream, wholeItems) {
 		if err != nil {

@@ -39,7 +39,7 @@ func readNpy(f *file, in *input) error {
 	if err != nil {
 		return err
 	}
-	_, _ = in.stream.Discard(end) // the head is buffered
+	in.skip(end)
 	if err := readPacked(f, in, int64(end), rows, d); err != nil {
 		return err
 	}

@@ -3,21 +3,11 @@ package lengths
 import (
 	"encoding/binary"
 	"io"
-	"math"
 	"slices"
 	"unsafe"
 
 	"github.com/lockstep/lockstep/internal/hugepage"
 )
-
-// A dtype is a kind of fixed-size number, described as NumPy does.
-type dtype struct {
-	kind      byte // i, u or f
-	size      int
-	bigEndian bool
-}
-
-var nativeInt32 = dtype{'i', 4, binary.NativeEndian.Uint16([]byte{0, 1}) == 1}
 
 // readPacked reads rows numbers, from byte offset on, as the file's lengths. Its blocks
 // are adjacent parts of one slice, so that joining them copies nothing.
@@ -97,24 +87,4 @@ func (d dtype) convertCommon(lengths []int32, raw []byte) bool {
 		return all <= maxLength
 	}
 	return false
-}
-
-// length converts the number that starts raw.
-func (d dtype) length(raw []byte) (int32, error) {
-	var bits uint64
-	for i, b := range raw[:d.size] {
-		if d.bigEndian {
-			i = d.size - 1 - i
-		}
-		bits |= uint64(b) << (8 * i)
-	}
-	switch unused := 64 - 8*d.size; {
-	case d.kind == 'u':
-		return toLength(bits)
-	case d.kind == 'i':
-		return toLength(int64(bits<<unused) >> unused)
-	case d.size == 4:
-		return toLength(float64(math.Float32frombits(uint32(bits))))
-	}
-	return toLength(math.Float64frombits(bits))
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"path/filepath"
 	"strings"
+	"unicode"
 
 	"github.com/lockstep/lockstep/internal/hint"
 )
@@ -13,8 +14,12 @@ import (
 type reader func(*file, *input) error
 
 // sniff picks the reader from an input's first bytes. The name only breaks ties.
-func sniff(in *input, path string) reader {
+func (f *file) sniff(in *input) reader {
 	switch {
+	case in.starts(parquetMagic):
+		return readParquet
+	case in.starts(arrowFileMagic), in.starts(arrowStreamMagic):
+		return readArrow
 	case in.starts(npyMagic):
 		return readNpy
 	case in.starts(megatronMagic):
@@ -31,24 +36,48 @@ func sniff(in *input, path string) reader {
 	}
 
 	in.decodeText()
-	text := bytes.TrimLeft(in.head, blanks)
-	first, rest, ended := bytes.Cut(text, []byte("\n"))
-	switch ext := extension(path); {
+	return sniffText(in, extension(f.path), f.Column != "")
+}
+
+func sniffText(in *input, ext string, named bool) reader {
+	first, rest := firstLine(in.head)
+	isTable := ext == ".csv" || ext == ".tsv"
+	switch {
 	case isBinary(first):
 		return refuse("the format is not known",
 			"give JSON Lines, JSON, CSV, Parquet, Arrow, .npy, a Megatron .idx, or one length a line")
-	case len(text) == 0, isNumber(first):
+	case len(first) == 0:
 		return readPlain
-	case text[0] == '{':
+	case isTable && named:
+		return readCSV
+	case isTable && string(first) == "0":
+		return refuse("the first line, 0, may be a length or the name that pandas gives a column",
+			"pass --column 0 if it is a name, or end the file's name in .txt if it is a length")
+	case isNumber(first):
+		return readPlain
+	case first[0] == '{':
 		return readJSONLines
-	case text[0] != '[':
-		return readPlain
-	case ended && closesList(first) && len(bytes.TrimLeft(rest, blanks)) > 0,
-		!ended && !in.whole && ext == ".jsonl" && !bytes.ContainsRune(first, '{'):
+	case first[0] != '[', isTable && bytes.ContainsFunc(first, unicode.IsLetter):
+		return readCSV
+	case closesList(first) && len(bytes.TrimLeft(rest, blanks)) > 0,
+		rest == nil && !in.whole && ext == ".jsonl" && !bytes.ContainsRune(first, '{'):
 		return readJSONLines // a list of tokens on each line
 	}
 	return readJSONArray
 }
+
+// firstLine returns the first line that is neither blank nor a comment, and the text after it.
+func firstLine(text []byte) (line, rest []byte) {
+	for rest = text; len(rest) > 0; {
+		if line, rest = nextLine(rest); len(line) > 0 && !isComment(line) {
+			return line, rest
+		}
+	}
+	return nil, nil
+}
+
+// isComment recognises the header lines of numpy.savetxt.
+func isComment(line []byte) bool { return bytes.HasPrefix(line, []byte("# ")) }
 
 func refuse(cause, fix string) reader {
 	return func(*file, *input) error { return hint.With(errors.New(cause), "%s", fix) }

@@ -15,6 +15,7 @@ import (
 const (
 	blanks    = " \t\r\n"
 	bom       = "\ufeff"
+	dosEnd    = "\x1a"    // ^Z, which DOS programs end a file with
 	pieceSize = 512 << 10 // stays in a core's cache between being read and parsed
 )
 
@@ -24,8 +25,7 @@ func (in *input) decodeText() {
 		in.readFrom(enc.NewDecoder().Reader(in.stream))
 	}
 	for in.starts(bom) {
-		in.head = in.head[len(bom):]
-		_, _ = in.stream.Discard(len(bom)) // the head is buffered
+		in.skip(len(bom))
 	}
 	if bytes.IndexByte(in.head, '\n') < 0 && bytes.IndexByte(bytes.TrimRight(in.head, "\r"), '\r') >= 0 {
 		in.readFrom(carriageReturns{in.stream})
@@ -140,9 +140,12 @@ func eachLine(p piece, b *block, parse func(line []byte) error) error {
 		if line, text = nextLine(text); len(line) == 0 {
 			continue
 		}
-		b.lines.note(len(b.lengths), number)
+		row := len(b.lengths)
 		if err := parse(line); err != nil {
 			return at(number, err)
+		}
+		if len(b.lengths) > row {
+			b.lines.note(row, number)
 		}
 	}
 	if len(b.lengths) < cap(b.lengths)-1 {
@@ -152,14 +155,14 @@ func eachLine(p piece, b *block, parse func(line []byte) error) error {
 }
 
 // nextLine returns the first line, less the blanks around it, and the text after it.
-// Files joined by cat have byte-order marks at the starts of lines, and DOS ends one with ^Z.
+// Files joined by cat have byte-order marks at the starts of lines.
 func nextLine(text []byte) (line, rest []byte) {
 	line = text
 	if end := bytes.IndexByte(text, '\n'); end >= 0 {
 		line, rest = text[:end], text[end+1:]
 	}
 	if n := len(line); n > 0 && (line[0] <= ' ' || line[0] == bom[0] || line[n-1] <= ' ') {
-		line = bytes.Trim(line, blanks+bom+"\x1a")
+		line = bytes.Trim(line, blanks+bom+dosEnd)
 	}
 	return line, rest
 }
@@ -176,6 +179,9 @@ func readPlain(f *file, in *input) error {
 		if err == nil {
 			err = f.spawn(func(b *block) error {
 				return eachLine(p, b, func(line []byte) error {
+					if isComment(line) {
+						return nil
+					}
 					length, err := parseCell(line)
 					b.lengths = append(b.lengths, length)
 					return err
