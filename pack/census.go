@@ -47,7 +47,7 @@ func takeCensus(lengths []int32, o *Options) (*census, error) {
 		c, err = countPieces(lengths, o)
 	default:
 		row := slices.IndexFunc(lengths, func(l int32) bool { return int(l) > o.limit() })
-		err = hint.With(&TooLongError{row, o.loadOf(int(lengths[row])).tokens, t.long, o.MaxTokens, "sample"},
+		err = hint.With(&TooLongError{row, int64(lengths[row]), t.long, o.MaxTokens, o.Align, "sample"},
 			"raise --max-tokens, or choose --too-long truncate, drop or split")
 	}
 	if err != nil {

@@ -1,10 +1,10 @@
 package pack
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"math"
+	"math/bits"
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/parallel"
@@ -100,22 +100,27 @@ func (c *checker) batches() error {
 		return part
 	})
 
-	all := parts[0]
-	for _, part := range parts[1:] {
-		all.err = cmp.Or(all.err, part.err)
-		all.samples, all.tokens = all.samples+part.samples, all.tokens+part.tokens
+	c.planned = parts[0].planned
+	samples, distinct, tokens := 0, 0, int64(0)
+	for _, part := range parts {
+		if part.err != nil {
+			return part.err
+		}
+		samples, tokens = samples+part.samples, tokens+part.tokens
 		for i, word := range part.planned {
-			if all.planned[i]&word != 0 {
-				return errors.New("a sample is planned twice")
-			}
-			all.planned[i] |= word
+			c.planned[i] |= word
 		}
 	}
-	c.planned = all.planned
-	if s := c.plan.Summary; all.err == nil && (all.samples != s.Samples || all.tokens != s.Tokens) {
-		return fmt.Errorf("it holds %d samples and %d tokens, but its summary says %d and %d", all.samples, all.tokens, s.Samples, s.Tokens)
+	for _, word := range c.planned {
+		distinct += bits.OnesCount64(word)
 	}
-	return all.err
+	if distinct != samples {
+		return errors.New("a sample is planned twice")
+	}
+	if s := c.plan.Summary; samples != s.Samples || tokens != s.Tokens {
+		return fmt.Errorf("it holds %d samples and %d tokens, but its summary says %d and %d", samples, tokens, s.Samples, s.Tokens)
+	}
+	return nil
 }
 
 type checkedSpan struct {
@@ -160,37 +165,45 @@ func fetch(to, lengths, rows []int32) int {
 }
 
 func (s *checkedSpan) batch(c *checker, b int, lengths []int32) error {
-	counted := len(c.plan.Filler) == 0 || !c.isFiller(b)
+	pieces, err := c.rows(b), error(nil)
+	if c.plan.Starts != nil {
+		if pieces, err = c.pieces(b, lengths); err != nil {
+			return err
+		}
+	}
 	tokens, used := 0, 0
-	for i, row := range c.rows(b) {
-		length, piece := int(lengths[i]), int(row)
-		if c.plan.Starts != nil {
-			start := int(c.plan.Starts[int(c.plan.Offsets[b])+i])
-			if start < 0 || start%c.limit() != 0 {
-				return fmt.Errorf("batch %d cuts row %d at token %d", b, row, start)
-			}
-			length, piece = length-start, c.firstPiece[row]+start/c.limit()
-		}
+	for i, length := range lengths {
 		if length <= 0 {
-			return fmt.Errorf("batch %d holds no token of row %d", b, row)
+			return fmt.Errorf("batch %d holds no token of row %d", b, c.rows(b)[i])
 		}
-		length = min(length, c.longest)
-		tokens, used = tokens+length, used+c.padded(length)
-		if counted {
-			word, bit := &s.planned[piece>>6], uint64(1)<<(piece&63)
-			if *word&bit != 0 {
-				return fmt.Errorf("row %d is planned twice", row)
-			}
-			*word |= bit
-		}
+		served := min(int(length), c.longest)
+		tokens, used = tokens+served, used+c.padded(served)
 	}
 	if used > c.MaxTokens || len(lengths) > c.MaxSamples {
 		return fmt.Errorf("batch %d is over budget with %d tokens in %d samples", b, used, len(lengths))
 	}
-	if counted {
-		s.samples, s.tokens = s.samples+len(lengths), s.tokens+int64(tokens)
+	if len(c.plan.Filler) > 0 && c.isFiller(b) {
+		return nil
+	}
+	s.samples, s.tokens = s.samples+len(lengths), s.tokens+int64(tokens)
+	for _, piece := range pieces {
+		s.planned[piece>>6] |= 1 << (piece & 63)
 	}
 	return nil
+}
+
+// pieces numbers the entries of a batch, and shortens their rows' lengths by where they start.
+func (c *checker) pieces(b int, lengths []int32) ([]int32, error) {
+	pieces := slices.Clone(c.rows(b))
+	for i, row := range pieces {
+		start := c.plan.Starts[int(c.plan.Offsets[b])+i]
+		if start < 0 || int(start)%c.limit() != 0 {
+			return nil, fmt.Errorf("batch %d cuts row %d at token %d", b, row, start)
+		}
+		lengths[i] -= start
+		pieces[i] = int32(c.firstPiece[row] + int(start)/c.limit())
+	}
+	return pieces, nil
 }
 
 // label names a row's group, which without groups is the row alone.

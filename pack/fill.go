@@ -7,7 +7,7 @@ const (
 	pairTries = 32
 	// A pattern takes at most 1/repeatShare of the items left. The stock then keeps its
 	// variety to the end, where exact fits are hardest to find.
-	repeatShare = 1024
+	repeatShare = 256
 	// minRepeats is the fewest copies worth making. With fewer, the same samples would
 	// often meet again in the next epoch.
 	minRepeats = 8
@@ -61,7 +61,7 @@ type filling struct {
 	style
 	stock *stock
 	rng   random
-	sweep random
+	sweep random // for draws that are spread over all lengths, so that batches come out alike
 	open  pattern
 }
 
@@ -82,12 +82,14 @@ func (f *filling) drawWhileAmple() {
 		return
 	}
 	median := f.kinds[f.stock.nth(f.stock.size/2)]
-	for f.room() > f.ample*median.tokens/100 && f.open.samples+3*median.samples <= int64(f.MaxSamples) {
-		choices := f.stock.size
-		if limit := f.room() - median.tokens; limit < f.kinds[f.open.kinds[0]].tokens {
-			choices = f.stock.upTo(f.stock.longest(limit))
+	for f.stock.size > 0 && f.room() > f.ample*median.tokens/100 && f.open.samples+3*median.samples <= int64(f.MaxSamples) {
+		// A draw must leave room for a median item, or the batch would be hard to close.
+		limit := f.room() - median.tokens
+		k := f.stock.nth(f.sweep.spaced(f.stock.size))
+		if f.kinds[k].tokens > limit {
+			k = f.stock.nth(f.sweep.spaced(f.stock.upTo(f.stock.longest(limit))))
 		}
-		if choices == 0 || !f.place(f.stock.nth(f.sweep.spaced(choices))) {
+		if f.kinds[k].tokens > limit || !f.place(k) {
 			return
 		}
 	}
@@ -125,10 +127,7 @@ func (f *filling) closeWithPair() {
 // repeat returns the open pattern with as many copies as the stock can spare.
 func (f *filling) repeat() pattern {
 	kinds := slices.Clone(f.open.kinds)
-	more := f.stock.size / len(kinds)
-	if f.style != firstFitDecreasing {
-		more /= repeatShare
-	}
+	more := min(f.stock.size/len(kinds)/repeatShare, f.stock.left[kinds[0]])
 	if more < minRepeats {
 		return pattern{f.open.load, kinds, 1}
 	}

@@ -8,7 +8,7 @@ import (
 )
 
 // evenWork is how many items the evening of one run may look at, for each that it holds.
-const evenWork = 64
+const evenWork = 16
 
 // planGiven cuts the items, in their order, into runs that each make a round.
 //

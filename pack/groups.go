@@ -38,7 +38,7 @@ func countGroups(lengths []int32, o *Options) (*census, error) {
 			return nil, hint.With(fmt.Errorf("row %d: a group of %d samples exceeds the limit of %d in a batch", rows[0], len(rows), o.MaxSamples),
 				"raise --max-samples")
 		case !o.fits(k.load):
-			long = cmp.Or(long, &TooLongError{int(rows[0]), k.tokens, 0, o.MaxTokens, "group"})
+			long = cmp.Or(long, &TooLongError{int(rows[0]), k.length, 0, o.MaxTokens, o.Align, "group"})
 			long.Count++
 			c.lost.TooLongSamples += len(rows)
 			c.lost.TooLongTokensLost += k.length

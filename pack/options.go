@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/lockstep/lockstep/internal/hint"
 )
@@ -74,20 +75,21 @@ type Options struct {
 	GroupSize int
 }
 
-// Validate reports options that no data set could be planned with.
+// Validate reports options that no data set could be planned with. Its errors name an option
+// as the command line does: --max-tokens for MaxTokens.
 func (o Options) Validate() error {
 	o = o.withDefaults()
 	err := cmp.Or(
-		within("max tokens", o.MaxTokens, 1, math.MaxInt32),
-		within("ranks", o.Ranks, 1, maxBatchesPerStep),
-		within("accum", o.Accum, 1, maxBatchesPerStep/max(o.Ranks, 1)),
-		within("hidden size", o.HiddenSize, 1, maxHiddenSize),
-		within("align", o.Align, 1, min(o.MaxTokens, maxItemTokens)),
-		within("max samples", o.MaxSamples, 1, math.MaxInt32),
-		within("group size", o.GroupSize, 0, o.MaxSamples),
-		oneOf("order", o.Order, OrderShuffled, OrderGiven),
-		oneOf("too long", o.TooLong, TooLongRefuse, TooLongTruncate, TooLongDrop, TooLongSplit),
-		oneOf("attention", o.Attention, AttentionQuadratic, AttentionLinear),
+		within("--max-tokens", o.MaxTokens, 1, math.MaxInt32),
+		within("--ranks", o.Ranks, 1, maxBatchesPerStep),
+		within("--accum", o.Accum, 1, maxBatchesPerStep/max(o.Ranks, 1)),
+		within("--hidden-size", o.HiddenSize, 1, maxHiddenSize),
+		within("--align", o.Align, 1, min(o.MaxTokens, maxItemTokens)),
+		within("--max-samples", o.MaxSamples, 1, math.MaxInt32),
+		within("--group-size", o.GroupSize, 0, o.MaxSamples),
+		oneOf("--order", o.Order, OrderShuffled, OrderGiven),
+		oneOf("--too-long", o.TooLong, TooLongRefuse, TooLongTruncate, TooLongDrop, TooLongSplit),
+		oneOf("--attention", o.Attention, AttentionQuadratic, AttentionLinear),
 	)
 	switch {
 	case err != nil:
@@ -128,7 +130,12 @@ func within(name string, value, low, high int) error {
 
 func oneOf[T ~string](name string, value T, choices ...T) error {
 	if !slices.Contains(choices, value) {
-		return fmt.Errorf("%s must be one of %v, not %q", name, choices, value)
+		names := make([]string, len(choices))
+		for i, choice := range choices {
+			names[i] = string(choice)
+		}
+		last := len(names) - 1
+		return fmt.Errorf("%s must be %s or %s, not %q", name, strings.Join(names[:last], ", "), names[last], value)
 	}
 	return nil
 }

@@ -91,26 +91,3 @@ func planShuffled(items *census) *epoch {
 	}
 	return s.assign(shelved)
 }
-
-// schedule decides everything but which item of a kind goes where.
-func (p problem) schedule(rng random) *schedule {
-	tight := p.fewestBatches()
-	if p.DropLast {
-		if p, tight = p.dropLast(tight, &rng); len(tight) == 0 {
-			return nil
-		}
-	}
-	batches := p.steps(countBatches(tight)) * p.batchesPerStep()
-
-	s := p.dealEvenly(batches, &rng)
-	if s == nil {
-		patterns := p.spread(tight, batches, &rng)
-		p.remix(patterns, &rng)
-		s = p.arrange(patterns, bandIdle, &rng)
-		s.polish()
-	}
-	shuffleBlocks(&rng, s.batches, p.Ranks)
-	s.feedRunts()
-	s.levelRanks()
-	return s
-}

@@ -54,11 +54,11 @@ type Summary struct {
 // A TooLongError reports samples, or groups, that exceed the budget on their own.
 type TooLongError struct {
 	Row    int   // the first such sample, or the first row of the first such group
-	Tokens int64 // what it takes up, once aligned
+	Tokens int64 // its length
 	Count  int   // how many there are
 
-	maxTokens int
-	noun      string
+	maxTokens, align int
+	noun             string
 }
 
 func (e *TooLongError) Error() string {
@@ -68,6 +68,9 @@ func (e *TooLongError) Error() string {
 // Reason is the message without the row, for callers that know a better name for the place.
 func (e *TooLongError) Reason() string {
 	reason := fmt.Sprintf("a %s of %d tokens exceeds the budget of %d", e.noun, e.Tokens, e.maxTokens)
+	if e.align > 1 {
+		reason += fmt.Sprintf(" when aligned to %d", e.align)
+	}
 	if e.Count > 1 {
 		reason += fmt.Sprintf(" (the first of %d such %ss)", e.Count, e.noun)
 	}

@@ -1,7 +1,6 @@
 package pack_test
 
 import (
-	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -157,16 +156,20 @@ func TestGainsOnAKnownCase(t *testing.T) {
 }
 
 func BenchmarkNewPlan(b *testing.B) {
-	lengths := logNormal(10_000_000, 2000, 1, 2048)
-	for _, opts := range []pack.Options{
-		{MaxTokens: 32768, Ranks: 8, Order: pack.OrderShuffled},
-		{MaxTokens: 4096, Ranks: 8, Order: pack.OrderShuffled},
-		{MaxTokens: 32768, Ranks: 512, Order: pack.OrderShuffled},
-		{MaxTokens: 32768, Ranks: 8, Order: pack.OrderGiven},
+	chat, longTail := logNormal(10_000_000, 2000, 1, 2048), logNormal(10_000_000, 400, 1.4, 131072)
+	for _, c := range []struct {
+		name    string
+		lengths []int32
+		opts    pack.Options
+	}{
+		{"roomy", chat, pack.Options{MaxTokens: 32768, Ranks: 8}},
+		{"tight", chat, pack.Options{MaxTokens: 4096, Ranks: 8}},
+		{"long tail", longTail, pack.Options{MaxTokens: 131072, Ranks: 64}},
+		{"given order", chat, pack.Options{MaxTokens: 32768, Ranks: 8, Order: pack.OrderGiven}},
 	} {
-		b.Run(fmt.Sprintf("%s/%dx%d", opts.Order, opts.MaxTokens, opts.Ranks), func(b *testing.B) {
+		b.Run(c.name, func(b *testing.B) {
 			for b.Loop() {
-				mustPlan(b, lengths, opts)
+				mustPlan(b, c.lengths, c.opts)
 			}
 		})
 	}

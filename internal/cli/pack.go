@@ -57,7 +57,6 @@ DATA is anything that 'lockstep lengths' reads, or - for standard input.`,
 	f.data.register(cmd)
 	flags.StringVarP(&f.output, "output", "o", "", "write the plan to this safetensors `file`")
 	flags.BoolVar(&f.json, "json", false, "print the summary as JSON")
-	cmd.MarkFlagsMutuallyExclusive("group-size", "group-column", "groups")
 	return cmd
 }
 
@@ -75,7 +74,10 @@ func (f *packFlags) validate(cmd *cobra.Command, _ []string) error {
 	}
 	opts := f.opts
 	if f.groupsFile != "" || f.data.GroupColumn != "" {
-		opts.Groups = []int32{}
+		if f.groupsFile != "" && f.data.GroupColumn != "" || opts.GroupSize > 0 {
+			return errors.New("give only one of --group-size, --group-column and --groups")
+		}
+		opts.Groups = []int32{} // not read yet, but they rule out some other options
 	}
 	return opts.Validate()
 }

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+
+# Optional inputs of `make bench`; docs/benchmarks.md says where to get them.
+REFERENCE ?=
+CASES ?=
+
+VENV := .venv/bin
+export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
+
+.PHONY: build demo test lint bench clean
+
+build:
+	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
+
+demo: build .venv/.demo
+	$(VENV)/torchrun --standalone --nproc-per-node 2 examples/train.py $(ARGS)
+
+test: build .venv/.dev
+	go test -race ./...
+	$(VENV)/pytest
+
+lint: bin/golangci-lint .venv/.dev
+	bin/golangci-lint run
+	go mod tidy -diff
+	$(VENV)/ruff check
+	$(VENV)/ruff format --check
+	$(VENV)/mypy
+
+bench: build .venv/.bench
+	$(VENV)/python bench/pack_quality.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
+	$(VENV)/python bench/pack_speed.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
+	$(VENV)/python bench/train_time.py $(if $(REFERENCE),--reference $(REFERENCE))
+	$(VENV)/python bench/lengths.py
+
+clean:
+	rm -rf .venv bin dist python/lockstep/bin
+
+$(VENV)/pip:
+	$(PYTHON) -m venv .venv
+
+# .venv/.NAME records that the package is installed with its extra NAME.
+.venv/.%: pyproject.toml | $(VENV)/pip
+	$(VENV)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+bin/golangci-lint: Makefile
+	GOBIN=$(CURDIR)/bin go install $(GOLANGCI_LINT)
+	touch $@
