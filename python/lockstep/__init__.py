@@ -1,0 +1,54 @@
+"""Packed, balanced batches for distributed PyTorch training.
+
+The bundled ``lockstep`` binary decides which samples each rank gets; this package carries
+the plan out. Its words:
+
+row
+    An item of the data set.
+piece
+    The stretch of a row that is served when the row is truncated or split.
+batch
+    What one rank runs through the model at once: at most ``max_tokens`` tokens.
+step
+    The batches of one optimizer update: ``gradient_accumulation_steps`` on every rank.
+filler
+    A batch that repeats a sample only to keep its rank in step. It adds nothing to the loss.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lockstep._collator import PackedCollator as PackedCollator
+    from lockstep._dataset import PackedDataset as PackedDataset
+    from lockstep._epoch import PackedBatch as PackedBatch
+    from lockstep._epoch import Piece as Piece
+    from lockstep._isolation import check_isolation as check_isolation
+    from lockstep._loader import PackedLoader as PackedLoader
+    from lockstep._multipack import (
+        MultipackDistributedBatchSampler as MultipackDistributedBatchSampler,
+    )
+    from lockstep._sampler import PackedSampler as PackedSampler
+    from lockstep._trainer import PackedTrainer as PackedTrainer
+else:
+    # Names load on first use, so that the command line does not wait for torch, and only
+    # PackedTrainer needs transformers.
+    _MODULES = {
+        "MultipackDistributedBatchSampler": "_multipack",
+        "PackedBatch": "_epoch",
+        "PackedCollator": "_collator",
+        "PackedDataset": "_dataset",
+        "PackedLoader": "_loader",
+        "PackedSampler": "_sampler",
+        "PackedTrainer": "_trainer",
+        "Piece": "_epoch",
+        "check_isolation": "_isolation",
+    }
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__():
+        return [*globals(), *_MODULES]

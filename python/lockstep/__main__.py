@@ -1,0 +1,20 @@
+"""The ``lockstep`` command: this process becomes the binary."""
+
+import os
+import signal
+import sys
+
+from lockstep._binary import find_binary
+
+
+def main() -> None:
+    try:
+        binary = find_binary()
+    except FileNotFoundError as error:
+        sys.exit(f"lockstep: {error}")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
+    os.execv(binary, ["lockstep", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()

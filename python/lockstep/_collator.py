@@ -1,0 +1,66 @@
+"""Joins samples into one sequence, with the boundaries that keep them apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lockstep._rows import IGNORE_INDEX, read_row
+
+
+@dataclass(frozen=True)
+class PackedCollator:
+    """Collates rows into keyword arguments for a causal language model, without padding.
+
+    ``input_ids``, ``labels``, ``position_ids`` and ``seq_idx`` have shape ``[1, tokens]``.
+    ``cu_seq_lens_q``, ``cu_seq_lens_k``, ``max_length_q`` and ``max_length_k`` are for flash
+    attention. ``use_cache`` is false and there is no ``attention_mask``, because with either
+    transformers lets attention cross from one sample to the next.
+
+    Args:
+        align: Pad each sample at its end to a multiple of this many tokens.
+    """
+
+    align: int = 1
+
+    def __post_init__(self) -> None:
+        if self.align < 1:
+            raise ValueError(f"align is {self.align}, but must be at least 1")
+
+    def __call__(self, features: Sequence[Any]) -> dict[str, Any]:
+        rows = [read_row(row, f"sample {i} of the batch") for i, row in enumerate(features)]
+        rows = [row for row in rows if len(row["input_ids"])]
+        if not rows:
+            raise ValueError("the batch has no tokens")
+        lengths = np.array([len(row["input_ids"]) for row in rows])
+        sizes = -(-lengths // self.align) * self.align
+        bounds = np.concatenate([[0], np.cumsum(sizes)])
+        sample = np.repeat(np.arange(len(rows)), sizes)
+        positions = np.arange(bounds[-1]) - bounds[sample]
+        real = positions < lengths[sample]
+
+        input_ids = np.zeros(bounds[-1], np.int64)
+        input_ids[real] = np.concatenate([row["input_ids"] for row in rows])
+        labels = np.full(bounds[-1], IGNORE_INDEX)
+        labels[real] = np.concatenate([row["labels"] for row in rows])
+        labels[bounds[:-1]] = IGNORE_INDEX  # or the sample before would be trained to predict it
+
+        # Padding follows its sample, so causal attention hides it. It repeats the last position:
+        # counting on could overrun a learned table or rescale dynamic RoPE for the real tokens,
+        # and position 0 would mark a new sample.
+        positions = np.minimum(positions, np.maximum(lengths - 1, 1)[sample])
+
+        cu_seq_lens = torch.from_numpy(bounds.astype(np.int32))
+        return {
+            "input_ids": torch.from_numpy(input_ids[None]),
+            "labels": torch.from_numpy(labels[None]),
+            "position_ids": torch.from_numpy(positions[None]),
+            "seq_idx": torch.from_numpy(sample.astype(np.int32)[None]),
+            "cu_seq_lens_q": cu_seq_lens,
+            "cu_seq_lens_k": cu_seq_lens,
+            "max_length_q": int(sizes.max()),
+            "max_length_k": int(sizes.max()),
+            "use_cache": False,
+        }

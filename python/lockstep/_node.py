@@ -1,0 +1,107 @@
+"""Shares files between the processes of one user on one node.
+
+The first process to ask for a key builds its folder while the others wait on a file lock.
+Every user of the folder holds a shared lock on it, and whoever finds a folder unlocked deletes
+it. The kernel drops a dead process's locks, so nobody waits for a rank that died, and what a
+killed job leaves is deleted by the next. No step is a collective operation.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from multiprocessing.util import Finalize
+from pathlib import Path
+
+
+class SharedFolder:
+    """A folder that ``build`` fills once per node, and that lasts while anyone holds it."""
+
+    def __init__(self, key: str, build: Callable[[Path], None]) -> None:
+        # Locks do not reach across nodes, but a temporary folder can.
+        prefix = f"lockstep-{os.getuid()}-{socket.gethostname()}-plan-"
+        root = Path(tempfile.gettempdir())
+        try:
+            home = root / (prefix + key)
+            lease = _lease(home)
+        except OSError:
+            # Another user took the name, or the file system has no locks: work alone.
+            home = Path(tempfile.mkdtemp(prefix="lockstep-"))
+            self._finalize(shutil.rmtree, home, True)
+            self.path = _build_once(home, build)
+            return
+        self._finalize(_release, lease, root, prefix)
+        try:
+            _sweep(root, prefix)
+            with _turn(home):
+                self.path = _build_once(home, build)
+        except BaseException:
+            self.close()
+            raise
+
+    def _finalize(self, clean: Callable[..., None], *args: object) -> None:
+        # Unlike weakref.finalize, this runs when a multiprocessing child exits, and never in a
+        # forked DataLoader worker that merely inherited the object.
+        self.close = Finalize(self, clean, args, exitpriority=0)
+
+
+def _build_once(home: Path, build: Callable[[Path], None]) -> Path:
+    ready = home / "ready"
+    if not ready.exists():
+        # A fresh draft, since a killed builder's subprocess may still be writing to its own.
+        draft = Path(tempfile.mkdtemp(dir=home))
+        build(draft)
+        draft.rename(ready)
+    return ready
+
+
+@contextlib.contextmanager
+def _turn(home: Path) -> Iterator[None]:
+    with open(home / "turn", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if another thread forked
+
+
+def _lock(folder: Path, operation: int) -> int:
+    """Lock a folder of this user's, and return the descriptor that holds the lock."""
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        status = os.fstat(fd)
+        if status.st_uid != os.getuid() or status.st_mode & 0o022:
+            raise PermissionError(f"another user can write to {folder}")
+        fcntl.flock(fd, operation)
+        if not os.path.samestat(status, folder.lstat()):
+            raise FileNotFoundError(f"{folder} was deleted before it was locked")
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _lease(home: Path) -> int:
+    while True:
+        with contextlib.suppress(FileExistsError):
+            home.mkdir(mode=0o700)
+        with contextlib.suppress(FileNotFoundError):  # lost a race with a sweep
+            return _lock(home, fcntl.LOCK_SH)
+
+
+def _release(lease: int, root: Path, prefix: str) -> None:
+    fcntl.flock(lease, fcntl.LOCK_UN)  # also for the workers that inherited the descriptor
+    os.close(lease)
+    _sweep(root, prefix)
+
+
+def _sweep(root: Path, prefix: str) -> None:
+    """Delete the folders that nobody holds."""
+    for folder in root.glob(f"{prefix}*"):
+        with contextlib.suppress(OSError):  # held, or deleted by another sweep
+            fd = _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder, ignore_errors=True)
+            os.close(fd)

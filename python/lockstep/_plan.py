@@ -1,0 +1,122 @@
+"""Has ``lockstep pack`` plan some segments, and maps the plan."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import safe_open
+
+from lockstep._arrays import Ints, checksum
+from lockstep._binary import RefusedError, find_binary, run
+from lockstep._node import SharedFolder
+from lockstep._segments import Segments
+
+FORMAT, VERSION = "lockstep.pack", "1"
+
+_RENAMED = {"ranks": "num_replicas", "accum": "gradient_accumulation_steps"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """PackedSampler's arguments, as far as they shape the plan."""
+
+    max_tokens: int
+    num_replicas: int
+    seed: int
+    gradient_accumulation_steps: int
+    shuffle: bool
+    drop_last: bool
+    too_long: str
+    align: int
+    max_samples: int | None
+    hidden_size: int
+    attention: str
+
+    def flags(self) -> list[str]:
+        flag_of = {name: flag for flag, name in _RENAMED.items()}
+        values = {flag_of.get(name, name): value for name, value in vars(self).items()}
+        values["order"] = "shuffled" if values.pop("shuffle") else "given"
+        return [f"--{k.replace('_', '-')}={v}" for k, v in values.items() if v is not None]
+
+
+class Plan:
+    """An epoch's batches for all ranks, mapped from a file that the node's ranks share.
+
+    Batch ``b`` holds the segments ``samples[offsets[b]:offsets[b + 1]]``. Batches run by step,
+    then micro-batch, then rank. ``starts`` is there only if something was split.
+    """
+
+    def __init__(
+        self, segments: Segments, groups: Ints | None, settings: Settings, epoch: int
+    ) -> None:
+        flags = [*settings.flags(), f"--epoch={epoch}"]
+        binary = find_binary().stat()
+        inputs = (segments.checksum, groups is not None and checksum(groups), flags)
+        key = repr((binary.st_dev, binary.st_ino, binary.st_mtime_ns, inputs))
+        self._folder = SharedFolder(
+            hashlib.sha256(key.encode()).hexdigest()[:32], partial(_pack, segments, groups, flags)
+        )
+
+        # The numpy backend would copy the tensors; the torch backend maps them.
+        with safe_open(self._folder.path / "plan", "pt") as file:
+            metadata = file.metadata() or {}
+            names = file.keys()
+            tensors = {name: file.get_tensor(name).numpy() for name in names}
+        found = metadata.get("format"), metadata.get("version")
+        if found != (FORMAT, VERSION):
+            raise RuntimeError(
+                f"{find_binary()} wrote a plan in format {found}, not {(FORMAT, VERSION)}\n"
+                "hint: unset LOCKSTEP_BINARY, or point it at the same release as this package"
+            )
+        self.samples: Ints = tensors["samples"]
+        self.offsets: Ints = tensors["offsets"]
+        self.starts: Ints | None = tensors.get("starts")
+        self.filler = frozenset(tensors["filler"].tolist())
+        self.limit = settings.max_tokens - settings.max_tokens % settings.align
+        self.summary: dict[str, Any] = json.loads(metadata["summary"])
+        self.warnings: list[str] = json.loads((self._folder.path / "warnings").read_text())
+
+    @cached_property
+    def checksum(self) -> str:
+        return checksum(self.samples, self.offsets)
+
+
+def _pack(segments: Segments, groups: Ints | None, flags: list[str], folder: Path) -> None:
+    args = ["pack", "lengths.npy", *flags, "-o", "plan"]
+    np.save(folder / "lengths.npy", segments.lengths)
+    if groups is not None:
+        np.save(folder / "groups.npy", groups)
+        args.append("--groups=groups.npy")
+    try:
+        warnings = [in_python_terms(warning, segments) for warning in run(args, cwd=folder)]
+    except RefusedError as error:
+        raise ValueError(in_python_terms(str(error), segments)) from None
+    (folder / "warnings").write_text(json.dumps(warnings))
+    for array in folder.glob("*.npy"):
+        array.unlink()
+
+
+def in_python_terms(message: str, segments: Segments) -> str:
+    """Reword a message of the binary's with argument names and the data set's row numbers."""
+
+    def row(match: re.Match[str]) -> str:
+        number = int(match[1].replace(",", ""))
+        return f"row {number if segments.rows is None else segments.rows[number]}"
+
+    def choices(match: re.Match[str]) -> str:
+        return f"--{match[1]}=" + re.sub(r"\b(?!or\b)\w+", r"'\g<0>'", match[2])
+
+    choice = "(?:error|truncate|drop|split|quadratic|linear)"
+    message = re.sub(r"(?:lengths|groups)\.npy: |\nhint: see '.* --help'", "", message)
+    message = re.sub(r"\brow (\d+(?:,\d{3})*)", row, message)
+    message = re.sub(
+        rf"--(too-long|attention) ({choice}(?:(?:, | or ){choice})*)\b", choices, message
+    )
+    message = re.sub(r"^\w+(?: \w+)?(?= must be)", lambda m: "--" + m[0].replace(" ", "-"), message)
+    message = message.replace("--order given", "shuffle=False")
+    return re.sub(r"--([a-z-]+)", lambda m: _RENAMED.get(m[1], m[1].replace("-", "_")), message)

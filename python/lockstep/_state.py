@@ -1,0 +1,103 @@
+"""Saves a position in an epoch, and finds it again under any settings and any planner."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lockstep._epoch import Epoch, Job
+from lockstep._segments import WHOLE, Consumed
+
+FORMAT, VERSION = "lockstep.state", 1
+
+_FIELDS = {
+    "rows": int,
+    "lengths_checksum": str,
+    "epoch": int,
+    "step": int,
+    "finished": bool,
+    # One entry for each plan that has served part of the epoch.
+    "piece_sizes": list,
+    "consumed": list,
+}
+
+
+@dataclass
+class Position:
+    """The point after ``step`` steps of an epoch's plan."""
+
+    epoch: Epoch
+    step: int = 0
+
+    @property
+    def steps_left(self) -> int:
+        return self.epoch.steps - self.step
+
+
+def save(position: Position) -> dict[str, Any]:
+    epoch = position.epoch
+    history = [*epoch.history, epoch.consumed(position.step)]
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "rows": len(epoch.job.rows.lengths),
+        "lengths_checksum": epoch.job.rows.checksum,
+        "epoch": epoch.number,
+        "step": position.step,
+        "finished": position.steps_left == 0,
+        "piece_sizes": [consumed.piece_size for consumed in history],
+        "consumed": [consumed.bits for consumed in history],
+    }
+
+
+def restore(job: Job, state: Mapping[str, Any]) -> Position:
+    check(job, state)
+    number, step = state["epoch"], state["step"]
+    if state["finished"]:
+        epoch = Epoch(job, number)
+        return Position(epoch, epoch.steps)
+
+    # The saved step is only a guess at where today's plan has consumed the same. Where it is
+    # right the run continues identically; anywhere else, what is left gets a plan of its own.
+    *earlier, last = map(Consumed, state["piece_sizes"], state["consumed"])
+    epoch = Epoch(job, number, tuple(earlier))
+    if step == 0 or (step <= epoch.steps and epoch.consumed(step) == last):
+        return Position(epoch, step)
+    return Position(Epoch(job, number, (*earlier, last)))
+
+
+def check(job: Job, state: Mapping[str, Any]) -> None:
+    """Refuse a state that is malformed, or not about this job's rows."""
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise ValueError(
+            "this is not the state of a PackedSampler or PackedLoader\n"
+            "hint: pass what its state_dict() returned"
+        )
+    if state.get("version") != VERSION:
+        raise ValueError(
+            f"the state has version {state.get('version')}, but this release reads {VERSION}\n"
+            "hint: upgrade lockstep-torch"
+        )
+    for name, kind in _FIELDS.items():
+        if type(state.get(name)) is not kind or (kind is int and state[name] < 0):
+            raise ValueError(f"the state is damaged: {name!r} is missing or invalid")
+    sizes, bitmaps = state["piece_sizes"], state["consumed"]
+    if not (
+        0 < len(sizes) == len(bitmaps)
+        and all(type(size) is int and 0 < size <= WHOLE for size in sizes)
+        and all(type(bits) is bytes for bits in bitmaps)
+        and (state["step"] > 0) == any(bitmaps[-1])
+    ):
+        raise ValueError("the state is damaged: its record of consumed samples is invalid")
+
+    rows = len(job.rows.lengths)
+    if state["rows"] != rows:
+        raise another_data_set(f"it had {state['rows']:,} rows, and this one has {rows:,}")
+    if state["lengths_checksum"] != job.rows.checksum:
+        raise another_data_set("the rows differ in length or in order")
+
+
+def another_data_set(difference: str) -> ValueError:
+    return ValueError(
+        f"the state is from another data set: {difference}\n"
+        "hint: tokenize, filter and shuffle as the saved run did, or start without its state"
+    )

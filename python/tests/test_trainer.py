@@ -1,0 +1,204 @@
+"""PackedTrainer, alone and mixed into TRL's SFTTrainer, on two real ranks and resumed on one."""
+
+import pytest
+import torch
+from datasets import Dataset
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast, TrainerCallback, TrainingArguments
+from trl import SFTConfig, SFTTrainer
+
+import ranks
+from lockstep import PackedTrainer
+from support import VOCABULARY, backward_unpacked, make_model, make_rows, rows_in, weights
+
+ROWS = make_rows(72)
+KINDS = ["trainer", "sft"]
+RATE = 0.5
+
+
+class PackedSFTTrainer(PackedTrainer, SFTTrainer):
+    pass
+
+
+def make_trainer(kind, folder, rows=ROWS, model=None, max_tokens=48, arguments=None, **options):
+    arguments = {
+        "output_dir": str(folder),
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 2,
+        "save_steps": 1,
+        "disable_tqdm": True,
+        "report_to": [],
+        **(arguments or {}),
+    }
+    options.update(max_tokens=max_tokens, train_dataset=Dataset.from_list(rows))
+    if kind == "trainer":
+        return PackedTrainer(model or make_model(), TrainingArguments(**arguments), **options)
+    words = models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="0")
+    config = SFTConfig(**arguments)
+    return PackedSFTTrainer(model or make_model(), config, processing_class=tokenizer, **options)
+
+
+def train(trainer, checkpoint=None):
+    """Return the rows that this rank trained on in each step, and the final weights."""
+    steps, training_step = {}, trainer.training_step
+
+    def record(model, inputs, *args):
+        step = steps.setdefault(trainer.state.global_step, [])
+        step += rows_in(inputs) if (inputs["labels"] != -100).any() else []
+        return training_step(model, inputs, *args)
+
+    trainer.training_step = record
+    trainer.train(checkpoint and str(checkpoint))
+    return {"steps": steps, "weights": weights(trainer.model), "state": trainer.state}
+
+
+def with_dropout():
+    return make_model(attention_dropout=0.2)
+
+
+def scenarios(folder):
+    results = {"folder": folder}
+    plain_sgd = {"optim": "sgd", "learning_rate": RATE, "max_grad_norm": 0, "max_steps": 1}
+    for kind in KINDS:
+        for name, rows in {"step": ROWS, "filler": ROWS[:3]}.items():
+            trainer = make_trainer(kind, folder / "step", rows, arguments=plain_sgd)
+            results[kind, name] = train(trainer)
+        whole = results[kind, "whole"] = train(
+            make_trainer(kind, folder / kind, model=with_dropout())
+        )
+        torch.distributed.barrier()
+        epoch = len(whole["steps"]) // 2
+        for name, step in {"first": 2, "between": epoch, "second": epoch + 2}.items():
+            trainer = make_trainer(kind, folder / "resumed", model=with_dropout())
+            results[kind, name] = train(trainer, folder / kind / f"checkpoint-{step}")
+    return results
+
+
+if __name__ == "__main__":
+    ranks.run(scenarios)
+
+
+@pytest.fixture(scope="module")
+def results(on_ranks):
+    return on_ranks(2, __file__)
+
+
+def merged(results, key):
+    """Return the rows of each step, over both ranks."""
+    first, second = (r[key]["steps"] for r in results)
+    return [first[step] + second[step] for step in first]
+
+
+def assert_epochs(steps, count):
+    """Assert that the steps make up whole epochs, each with every row once."""
+    rows = [row for step in steps for row in step]
+    epochs = [rows[start : start + len(ROWS)] for start in range(0, len(rows), len(ROWS))]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(len(ROWS)))] * count
+    assert len(set(map(tuple, epochs))) == count
+
+
+@pytest.mark.parametrize("kind", KINDS)
+class TestOnTwoRanks:
+    def test_each_sample_is_seen_once_an_epoch(self, results, kind):
+        assert_epochs(merged(results, (kind, "whole")), 2)
+
+    @pytest.mark.parametrize("name", ["step", "filler"])
+    def test_a_step_equals_the_unpacked_one(self, results, kind, name):
+        model = make_model()
+        (rows,) = merged(results, (kind, name))
+        assert name == "step" or sorted(rows) == [0, 1, 2]
+        backward_unpacked(model, [ROWS[row] for row in rows])
+        torch.optim.SGD(model.parameters(), RATE).step()
+        for r in results:
+            torch.testing.assert_close(r[kind, name]["weights"], weights(model), rtol=0, atol=1e-6)
+
+    @pytest.mark.parametrize("name", ["first", "between", "second"])
+    def test_a_resume_gives_bit_identical_weights(self, results, kind, name):
+        for r in results:
+            resumed, whole = r[kind, name], r[kind, "whole"]
+            assert 0 < len(resumed["steps"]) < len(whole["steps"])
+            assert resumed["steps"].items() < whole["steps"].items()
+            assert torch.equal(resumed["weights"], whole["weights"])
+
+    @pytest.mark.parametrize("max_tokens", [24, 200])
+    def test_one_rank_takes_over_and_is_resumed_in_turn(self, results, kind, max_tokens, tmp_path):
+        before = merged(results, (kind, "whole"))[:2]
+        checkpoint = results[0]["folder"] / kind / "checkpoint-2"
+        alone = train(make_trainer(kind, tmp_path, max_tokens=max_tokens), checkpoint)
+        assert_epochs(before + list(alone["steps"].values()), 2)
+        assert (alone["state"].epoch, alone["state"].global_step) == (2, alone["state"].max_steps)
+
+        trainer = make_trainer(kind, tmp_path / "again", max_tokens=70)
+        again = train(trainer, tmp_path / "checkpoint-3")
+        assert_epochs([*before, alone["steps"][2], *again["steps"].values()], 2)
+
+
+def test_max_steps_is_reached_when_epochs_have_become_shorter(results, tmp_path):
+    trainer = make_trainer("trainer", tmp_path, max_tokens=300, arguments={"max_steps": 9})
+    resumed = train(trainer, results[0]["folder"] / "trainer" / "checkpoint-2")
+    assert list(resumed["steps"]) == list(range(2, 9))
+
+
+def test_a_checkpoint_in_the_middle_of_a_step_does_not_count_that_step(tmp_path):
+    class SaveBeforeTheUpdate(TrainerCallback):  # as enable_jit_checkpoint does on a signal
+        def on_pre_optimizer_step(self, args, state, control, **kwargs):
+            if state.global_step == 3:
+                trainer._save_checkpoint(trainer.model, trial=None)
+
+    arguments = {"save_strategy": "no", "num_train_epochs": 1, "dataloader_num_workers": 2}
+    trainer = make_trainer("trainer", tmp_path, arguments=arguments)
+    trainer.add_callback(SaveBeforeTheUpdate())
+    whole = train(trainer)
+    resumed = make_trainer("trainer", tmp_path, arguments=arguments)
+    resumed.train(resume_from_checkpoint=True)
+    assert torch.equal(weights(resumed.model), whole["weights"])
+
+
+def test_a_checkpoint_without_the_loaders_state_is_refused_unless_told(tmp_path):
+    train(make_trainer("trainer", tmp_path, arguments={"max_steps": 1}))
+    (tmp_path / "checkpoint-1" / "lockstep_state.pt").unlink()
+    with pytest.raises(FileNotFoundError, match="set ignore_data_skip=True"):
+        make_trainer("trainer", tmp_path).train(resume_from_checkpoint=True)
+    told = make_trainer("trainer", tmp_path, arguments={"ignore_data_skip": True, "max_steps": 2})
+    assert told.train(resume_from_checkpoint=True).global_step == 2
+
+
+def test_a_step_without_labels_leaves_the_weights_finite(tmp_path):
+    rows = [{"input_ids": [1, 2, 3], "labels": [-100] * 3}] * 2
+    trainer = make_trainer("trainer", tmp_path, rows, arguments={"logging_nan_inf_filter": False})
+    assert trainer.train().training_loss == 0
+    assert weights(trainer.model).isfinite().all()
+
+
+def test_a_model_that_leaks_is_stopped_before_training(tmp_path):
+    trainer = make_trainer("trainer", tmp_path, model=make_model("bloom"))
+    with pytest.raises(RuntimeError, match="BloomForCausalLM lets packed samples see each other"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_trls_own_packing_is_refused(tmp_path):
+    trainer = make_trainer("sft", tmp_path, arguments={"packing": True, "max_length": 32})
+    with pytest.raises(ValueError, match="set packing=False"):
+        trainer.train()
+
+
+def test_a_model_that_averages_each_batch_is_refused(tmp_path):
+    model = make_model()
+    model.accepts_loss_kwargs = False
+    with pytest.raises(ValueError, match="does not take num_items_in_batch"):
+        make_trainer("trainer", tmp_path, model=model)
+
+
+def test_inputs_that_packing_passes_over_are_warned_of(tmp_path):
+    def masks_prompts(rows):
+        raise AssertionError("not for training")
+
+    with pytest.warns(UserWarning, match="masks_prompts is used for evaluation only"):
+        make_trainer("trainer", tmp_path, data_collator=masks_prompts).get_train_dataloader()
+    rows = [{**row, "token_type_ids": row["input_ids"], "source": "web"} for row in ROWS]
+    with pytest.warns(UserWarning, match=r"leave out \['token_type_ids'\]"):
+        make_trainer("trainer", tmp_path, rows, make_model("gpt2")).get_train_dataloader()
