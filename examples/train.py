@@ -1,0 +1,217 @@
+"""Train a language model on Python's standard library, on packed and then on padded batches.
+
+    torchrun --standalone --nproc-per-node 2 examples/train.py
+    torchrun --standalone --nproc-per-node 2 examples/train.py --model distilbert/distilgpt2 \\
+        --max-tokens 512 --steps 20 --padded-steps 5
+
+By default this trains a small Llama and its tokenizer from scratch, and downloads nothing.
+"""
+
+import argparse
+import ast
+import itertools
+import os
+import sysconfig
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tokenizers import ByteLevelBPETokenizer
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, DistributedSampler
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+import lockstep
+
+VOCABULARY = 2048
+LONGEST = 1024  # tokens kept of each function
+
+Batch = dict[str, Any]
+
+
+def main() -> None:
+    args = parse_args()
+    device = join_ranks()
+    dataset = load_dataset(args.model, min(LONGEST, args.max_tokens))
+    tokens = sum(map(len, dataset))
+    say(f"{len(dataset):,} functions, {tokens:,} tokens, {dist.get_world_size()} ranks on {device}")
+
+    model = load_model(args.model, device)
+    lockstep.check_isolation(model)
+    packed = lockstep.PackedLoader(
+        dataset, args.max_tokens, hidden_size=model.config.hidden_size, device=device
+    )
+    say(f"\npacked batches of up to {args.max_tokens:,} tokens")
+    packed_speed = train(model, packed_batches(packed), args.steps, args.learning_rate)
+
+    # As many samples a step on average, so that an epoch takes as many steps either way.
+    batch_size = max(round(len(dataset) / len(packed) / packed.num_replicas), 1)
+    say(f"\npadded batches of {batch_size} samples")
+    padded = padded_batches(dataset, batch_size, device)
+    model = load_model(args.model, device)
+    padded_speed = train(model, padded, args.padded_steps, args.learning_rate)
+
+    say(f"\nuseful tokens a second: packed {packed_speed:,.0f}, padded {padded_speed:,.0f}")
+    say(f"packed is {packed_speed / padded_speed:.1f} times as fast")
+    dist.destroy_process_group()
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", help="a hub model or folder to fine-tune")
+    parser.add_argument("--max-tokens", type=int, default=2048, help="tokens in a packed batch")
+    parser.add_argument("--steps", type=int, default=80, help="steps on packed batches")
+    parser.add_argument("--padded-steps", type=int, default=15, help="steps on padded batches")
+    parser.add_argument("--learning-rate", type=float, help="2e-3, or 5e-5 with --model")
+    args = parser.parse_args()
+    if min(args.steps, args.padded_steps) < 2:
+        parser.error("each run needs at least 2 steps, since the first is not timed")
+    if "RANK" not in os.environ:
+        parser.error("start this script with torchrun, as --help shows")
+    args.learning_rate = args.learning_rate or (5e-5 if args.model else 2e-3)
+    return args
+
+
+def train(model: torch.nn.Module, batches: Iterator[Batch], steps: int, rate: float) -> float:
+    """Train, printing the loss, and return the useful tokens a second over all ranks."""
+    model = DistributedDataParallel(model.train())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
+    started, tokens, losses = 0.0, 0, []
+    for step, batch in enumerate(itertools.islice(batches, steps), 1):
+        loss = model(**batch).loss  # this rank's share of the step's mean loss
+        (loss * dist.get_world_size()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+        losses.append(over_ranks(loss.detach()).item())
+        if step == 1:  # warm-up
+            started = time.perf_counter()
+        else:
+            tokens += int(batch["num_items_in_batch"])
+        if step in (1, steps) or step % 10 == 0:
+            say(f"  step {step:3}  loss {sum(losses) / len(losses):.3f}")
+            losses.clear()
+    return tokens / (time.perf_counter() - started)
+
+
+def packed_batches(loader: lockstep.PackedLoader) -> Iterator[Batch]:
+    for epoch in itertools.count():
+        loader.set_epoch(epoch)
+        yield from loader
+
+
+def padded_batches(dataset: Any, batch_size: int, device: torch.device) -> Iterator[Batch]:
+    """Yield the usual batches: random samples, padded to the longest among them."""
+    sampler: DistributedSampler[int] = DistributedSampler(dataset)
+    for epoch in itertools.count():
+        sampler.set_epoch(epoch)
+        for rows in DataLoader(dataset, batch_size, sampler=sampler, collate_fn=list):
+            samples = [torch.tensor(row) for row in rows]
+            labels = pad_sequence(samples, batch_first=True, padding_value=-100).to(device)
+            # Causal attention never sees padding on the right, and is faster without a mask.
+            yield {
+                "input_ids": labels.clamp(min=0),
+                "labels": labels,
+                "num_items_in_batch": over_ranks((labels[:, 1:] != -100).sum()),
+                "use_cache": False,
+            }
+
+
+def load_dataset(model_name: str | None, longest: int) -> list[list[int]]:
+    """Tokenize the standard library's functions on rank 0, and hand them to every rank."""
+    shared: list[list[list[int]]] = [[]]
+    if dist.get_rank() == 0:
+        texts = list(functions())
+        if model_name:
+            tokenizer = AutoTokenizer.from_pretrained(model_name)
+            rows = tokenizer(texts, truncation=True, max_length=longest)["input_ids"]
+        else:
+            bpe = ByteLevelBPETokenizer()
+            bpe.train_from_iterator(texts, vocab_size=VOCABULARY, show_progress=False)
+            rows = [encoding.ids[:longest] for encoding in bpe.encode_batch(texts)]
+        shared = [rows]
+    dist.broadcast_object_list(shared)
+    return shared[0]
+
+
+def functions() -> Iterator[str]:
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        source = path.read_text(encoding="utf-8", errors="replace")
+        lines = source.split("\n")
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.FunctionDef):
+                yield "\n".join(lines[node.lineno - 1 : node.end_lineno])
+
+
+def load_model(name: str | None, device: torch.device) -> Any:
+    torch.manual_seed(0)
+    AttentionInterface.register("per_sample", attend_per_sample)
+    options = {"attn_implementation": "per_sample", "dtype": torch.float32}
+    model: Any
+    if name:
+        model = AutoModelForCausalLM.from_pretrained(name, **options)
+    else:
+        config = LlamaConfig(
+            vocab_size=VOCABULARY,
+            hidden_size=128,
+            intermediate_size=384,
+            num_hidden_layers=3,
+            num_attention_heads=4,
+            max_position_embeddings=LONGEST,
+        )
+        model = AutoModelForCausalLM.from_config(config, **options)
+    return model.to(device)
+
+
+def attend_per_sample(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    cu_seq_lens_q: torch.Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """Run causal attention on each sample by itself, as flash attention does on a GPU.
+
+    transformers' default is also correct, but scores every pair of tokens in a packed batch
+    and then masks most of them.
+    """
+    sizes = [query.shape[2]] if cu_seq_lens_q is None else cu_seq_lens_q.diff().tolist()
+    if max(sizes) > (kwargs.get("sliding_window") or LONGEST):
+        raise ValueError("a sample is longer than the model's sliding window: lower --max-tokens")
+    samples = zip(*(states.split(sizes, dim=2) for states in (query, key, value)), strict=True)
+    outputs = [sdpa_attention_forward(module, q, k, v, None, **kwargs)[0] for q, k, v in samples]
+    return torch.cat(outputs, dim=1), None
+
+
+def join_ranks() -> torch.device:
+    if not torch.cuda.is_available():
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", device_id=device)
+    return device
+
+
+def over_ranks(value: torch.Tensor) -> torch.Tensor:
+    dist.all_reduce(value)
+    return value
+
+
+def say(message: str) -> None:
+    if dist.get_rank() == 0:
+        print(message, flush=True)
+
+
+if __name__ == "__main__":
+    main()
