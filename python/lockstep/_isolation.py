@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from lockstep._collator import PackedCollator
 
@@ -132,3 +133,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.train(training)
+            # FSDP2 keeps some weights gathered until the backward pass. An optimizer that was
+            # made now would hold those copies, and train nothing.
+            if isinstance(module, FSDPModule):
+                module.reshard()

@@ -24,6 +24,7 @@ class SharedFolder:
         # Locks do not reach across nodes, but a temporary folder can.
         prefix = f"lockstep-{os.getuid()}-{socket.gethostname()}-plan-"
         root = Path(tempfile.gettempdir())
+        _sweep(root, prefix)
         try:
             home = root / (prefix + key)
             lease = _lease(home)
@@ -35,7 +36,6 @@ class SharedFolder:
             return
         self._finalize(_release, lease, root, prefix)
         try:
-            _sweep(root, prefix)
             with _turn(home):
                 self.path = _build_once(home, build)
         except BaseException:

@@ -41,7 +41,7 @@ class PackedSampler(Sampler[PackedBatch]):
         seed: Chooses the shuffle, together with the epoch. The same on all ranks.
         gradient_accumulation_steps: Batches per rank in one optimizer step.
         shuffle: If false, each step is a consecutive run of rows.
-        drop_last: Leave out the samples of a last step that would not be full.
+        drop_last: Leave out the samples beyond the last whole step, with a warning.
         too_long: What to do with a row over ``max_tokens``. "truncate" and "drop" lose tokens,
             and warn how many; "split" serves the row in pieces.
         align: Budget each sample as its length rounded up to a multiple of this.

@@ -58,6 +58,7 @@ class PackedTrainer(Trainer):
         super().__init__(*args, **kwargs)
         self.max_tokens = max_tokens
         self.packing_kwargs = dict(packing_kwargs or {})
+        self._saved: dict[str, Any] | None = None  # from the checkpoint that is being resumed
         if check_isolation:
             self.add_callback(_IsolationCheck(self))
         self._refuse_inexact_setups()

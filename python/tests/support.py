@@ -62,7 +62,10 @@ def backward_unpacked(model, rows):
 
 
 def gradients(model):
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    grads = [parameter.grad for parameter in model.parameters()]
+    return torch.cat(
+        [(g.full_tensor() if hasattr(g, "full_tensor") else g).flatten() for g in grads]
+    )
 
 
 def weights(model):

@@ -62,6 +62,10 @@ def with_dropout():
 def scenarios(folder):
     results = {"folder": folder}
     plain_sgd = {"optim": "sgd", "learning_rate": RATE, "max_grad_norm": 0, "max_steps": 1}
+    # accelerate refuses real tensor parallelism on a CPU. To the loss, two replicas are the same.
+    peers = make_trainer("trainer", folder / "step", arguments=plain_sgd)
+    peers.get_tp_size = lambda: 2
+    results["peers"] = train(peers)
     for kind in KINDS:
         for name, rows in {"step": ROWS, "filler": ROWS[:3]}.items():
             trainer = make_trainer(kind, folder / "step", rows, arguments=plain_sgd)
@@ -100,6 +104,13 @@ def assert_epochs(steps, count):
     assert len(set(map(tuple, epochs))) == count
 
 
+def assert_unpacked_step(trained, rows):
+    model = make_model()
+    backward_unpacked(model, [ROWS[row] for row in rows])
+    torch.optim.SGD(model.parameters(), RATE).step()
+    torch.testing.assert_close(trained, weights(model), rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 class TestOnTwoRanks:
     def test_each_sample_is_seen_once_an_epoch(self, results, kind):
@@ -107,13 +118,10 @@ class TestOnTwoRanks:
 
     @pytest.mark.parametrize("name", ["step", "filler"])
     def test_a_step_equals_the_unpacked_one(self, results, kind, name):
-        model = make_model()
         (rows,) = merged(results, (kind, name))
         assert name == "step" or sorted(rows) == [0, 1, 2]
-        backward_unpacked(model, [ROWS[row] for row in rows])
-        torch.optim.SGD(model.parameters(), RATE).step()
         for r in results:
-            torch.testing.assert_close(r[kind, name]["weights"], weights(model), rtol=0, atol=1e-6)
+            assert_unpacked_step(r[kind, name]["weights"], rows)
 
     @pytest.mark.parametrize("name", ["first", "between", "second"])
     def test_a_resume_gives_bit_identical_weights(self, results, kind, name):
@@ -134,6 +142,12 @@ class TestOnTwoRanks:
         trainer = make_trainer(kind, tmp_path / "again", max_tokens=70)
         again = train(trainer, tmp_path / "checkpoint-3")
         assert_epochs([*before, alone["steps"][2], *again["steps"].values()], 2)
+
+
+def test_tensor_parallel_peers_train_on_the_same_batches(results):
+    first, second = (r["peers"] for r in results)
+    assert first["steps"] == second["steps"]
+    assert_unpacked_step(first["weights"], first["steps"][0])
 
 
 def test_max_steps_is_reached_when_epochs_have_become_shorter(results, tmp_path):
