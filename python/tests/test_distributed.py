@@ -8,13 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ranks
-from lockstep import PackedLoader, PackedSampler
+from lockstep import PackedLoader, PackedSampler, check_isolation
 from support import backward_unpacked, gradients, make_lengths, make_model, make_rows, rows_in
 
-README = Path(__file__).parents[2] / "README.md"
+ROOT = Path(__file__).parents[2]
 LENGTHS = make_lengths(100)
 
 
@@ -38,7 +39,8 @@ class Recorder:
         model.register_forward_pre_hook(self.see, with_kwargs=True)
 
     def see(self, model, args, batch):
-        self.rows += rows_in(batch)
+        if "labels" in batch:  # and so not the isolation check's
+            self.rows += rows_in(batch)
 
     def step(self):
         self.steps.append((self.rows, gradients(self.model)))
@@ -48,13 +50,28 @@ class Recorder:
         self.model.zero_grad()
 
 
-def run_readme(family, data):
-    (code,) = re.findall(r"```python\n((?:(?!```).)*loader\.steps.*?)```", README.read_text(), re.S)
-    model = DistributedDataParallel(make_model(family))
+def run_loop(page, model, data, **given):
+    """Execute the first training loop on a page of the documentation."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    code = next(block for block in blocks if "loader.steps()" in block)
     optimizer = Recorder(model)
-    given = {"model": model, "optimizer": optimizer, "dataset": DATA[data]}
-    exec(code, {**given, "max_tokens": 32, "epochs": 2})
+    given.update(model=model, optimizer=optimizer, dataset=DATA[data], max_tokens=32, epochs=2)
+    exec(code, given)
     return optimizer.steps
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def check_leaves_weights_sharded():
+    model = sharded(make_model())
+    before = list(map(id, model.parameters()))
+    check_isolation(model)
+    return list(map(id, model.parameters())) == before
 
 
 def disagreements(rank):
@@ -95,7 +112,7 @@ def through_accelerate(folder):
         loader = PackedLoader(DATA["masked prompts"], max_tokens, device=accelerator.device)
         return accelerator.prepare(loader)
 
-    seen = [row for batch in prepare(32) for row in rows_in(batch)]
+    steps = run_loop("docs/trainers.md", make_model(), "masked prompts", accelerator=accelerator)
     accelerator.free_memory()
     before = rows_in(next(iter(prepare(32))))
     accelerator.save_state(folder / "accelerate")
@@ -103,18 +120,24 @@ def through_accelerate(folder):
     accelerator.free_memory()
     loader = prepare(48)
     accelerator.load_state(folder / "accelerate")
-    return seen, before + [row for batch in loader for row in rows_in(batch)]
+    after = [row for batch in loader for row in rows_in(batch)]
+    return {("llama", "accelerate"): steps, "saved by accelerate": before + after}
 
 
 def scenarios(folder):
     warnings.simplefilter("ignore")
     rank = dist.get_rank()
-    results = {case: run_readme(*case) for case in CASES}
+    results = {
+        (family, data): run_loop("README.md", DistributedDataParallel(make_model(family)), data)
+        for family, data in CASES
+    }
+    results["llama", "fsdp"] = run_loop("README.md", sharded(make_model()), "masked prompts")
+    results["still sharded"] = check_leaves_weights_sharded()
     if rank == 1:
         results["alone"] = list(PackedSampler(LENGTHS, 64, 2, 1))
     results["default"] = list(PackedSampler(LENGTHS, 64))
     results["errors"] = disagreements(rank)
-    results["accelerate"] = through_accelerate(folder)
+    results.update(through_accelerate(folder))
     results["no labels"] = [
         make_model()(**batch).loss.item()
         for batch in PackedLoader(without_labels(make_rows(4)), 64)
@@ -146,9 +169,9 @@ def results(on_ranks):
     return on_ranks(2, __file__)
 
 
-@pytest.mark.parametrize(("family", "data"), CASES)
-def test_the_readmes_loop_gives_the_gradients_of_the_unpacked_step(results, family, data):
-    model, dataset, seen = make_model(family), DATA[data], []
+@pytest.mark.parametrize(("family", "data"), [*CASES, ("llama", "fsdp"), ("llama", "accelerate")])
+def test_the_documented_loop_gives_the_gradients_of_the_unpacked_step(results, family, data):
+    model, dataset, seen = make_model(family), DATA.get(data, DATA["masked prompts"]), []
     for (rows, gradient), (more, same) in zip(*(r[family, data] for r in results), strict=True):
         step = sorted({*rows, *more})  # filler repeats a row, and must not count
         model.zero_grad()
@@ -194,9 +217,12 @@ def test_ranks_that_disagree_all_get_an_error(results, case, message):
     assert [message in r["errors"][case] for r in results] == [True, True], results[0]["errors"]
 
 
-def test_accelerate_does_not_shard_again_and_saves_the_place(results):
-    for first, second in zip(*(r["accelerate"] for r in results), strict=True):
-        assert sorted(first + second) == list(range(40))
+def test_accelerate_saves_and_loads_the_place(results):
+    assert sorted(row for r in results for row in r["saved by accelerate"]) == list(range(40))
+
+
+def test_the_isolation_check_leaves_a_sharded_model_sharded(results):
+    assert [r["still sharded"] for r in results] == [True, True]
 
 
 def test_tensor_parallel_peers_get_the_same_batches(on_ranks):
