@@ -83,5 +83,3 @@ func (p problem) bands(sorted []keyed, copies []int32, idle int64) []parallel.Sp
 	}
 	return bands
 }
-
-func perMille(x, parts int64) int64 { return x/1000*parts + x%1000*parts/1000 }

@@ -50,5 +50,16 @@ func (s *schedule) assign(from shelves) *epoch {
 			}
 		}
 	})
-	return &epoch{problem: s.problem, items: items, offsets: offsets, time: s.time(s.Accum)}
+
+	// The shelves are spent, and their memory takes the lengths.
+	lengths := from.items[:len(items)]
+	for i, k := range kinds {
+		kinds[i] = int32(s.kinds[k].length)
+	}
+	parallel.Each(spans, func(_ int, span parallel.Span) {
+		for b := span.Low; b < span.High; b++ {
+			copy(lengths[offsets[b]:], kinds[first[s.batches[b]]:first[s.batches[b]+1]])
+		}
+	})
+	return &epoch{s.problem, items, lengths, offsets, s.time(s.Accum)}
 }

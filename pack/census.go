@@ -19,8 +19,8 @@ type census struct {
 	table []int32 // the kind of each key, or none; the last entry serves all larger keys
 	lost  Summary // what was left out or cut
 
-	// unfold turns batches of items into batches of rows. It may reuse its arguments.
-	unfold func(items, offsets []int32) (samples, starts, sampleOffsets []int32)
+	// unfold turns a plan that lists items into one that lists rows.
+	unfold func(*Plan)
 }
 
 func (c *census) kindOf(key int32) int32 { return c.table[min(int(key), len(c.table)-1)] }
@@ -138,7 +138,7 @@ func countSamples(lengths []int32, t tally, o *Options) *census {
 		problem: problem{Options: o},
 		keys:    lengths,
 		lost:    Summary{TooLongSamples: t.long, TooLongTokensLost: t.longTokens},
-		unfold:  func(items, offsets []int32) (_, _, _ []int32) { return items, nil, offsets },
+		unfold:  func(*Plan) {},
 	}
 	truncate := t.long > 0 && o.TooLong == TooLongTruncate
 	if truncate {
@@ -180,12 +180,11 @@ func countPieces(lengths []int32, o *Options) (*census, error) {
 
 	c := countSamples(pieces, tallyLengths(pieces, o), o)
 	c.lost.TooLongSamples = long
-	c.unfold = func(items, offsets []int32) (_, _, _ []int32) {
-		itemStarts := make([]int32, len(items))
-		for i, piece := range items {
-			items[i], itemStarts[i] = rows[piece], starts[piece]
+	c.unfold = func(p *Plan) {
+		p.Starts = make([]int32, len(p.Samples))
+		for i, piece := range p.Samples {
+			p.Samples[i], p.Starts[i] = rows[piece], starts[piece]
 		}
-		return items, itemStarts, offsets
 	}
 	return c, nil
 }

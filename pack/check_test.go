@@ -21,6 +21,7 @@ func validJob() *job {
 		plan: pack.Plan{
 			Ranks: 2, Accum: 1,
 			Samples: []int32{0, 1, 2, 3, 5, 6, 7},
+			Lengths: []int32{6, 4, 5, 5, 9, 3, 3},
 			Offsets: []int32{0, 2, 4, 5, 7},
 			Summary: pack.Summary{Steps: 2, Samples: 7, Tokens: 35},
 		},
@@ -28,8 +29,14 @@ func validJob() *job {
 }
 
 func (j *job) loseLast() {
-	j.plan.Samples, j.plan.Offsets[4] = j.plan.Samples[:6], 6
+	j.plan.Samples, j.plan.Lengths, j.plan.Offsets[4] = j.plan.Samples[:6], j.plan.Lengths[:6], 6
 	j.plan.Summary.Samples, j.plan.Summary.Tokens = 6, 32
+}
+
+func (j *job) swap(a, b int) {
+	for _, s := range [][]int32{j.plan.Samples, j.plan.Lengths} {
+		s[a], s[b] = s[b], s[a]
+	}
 }
 
 func (j *job) split(starts ...int32) { j.opts.TooLong, j.plan.Starts = pack.TooLongSplit, starts }
@@ -49,29 +56,34 @@ func TestCheckFindsEachFault(t *testing.T) {
 		{"batch 2 is empty", func(j *job) { j.plan.Offsets[3] = 4 }},
 		{"row 8 does not exist", func(j *job) { j.plan.Samples[3] = 8 }},
 		{"row -1 does not exist", func(j *job) { j.plan.Samples[0] = -1 }},
-		{"no token of row 4", func(j *job) { j.plan.Samples[6] = 4 }},
+		{"row 4 has no piece", func(j *job) { j.plan.Samples[6] = 4 }},
 		{"planned twice", func(j *job) { j.plan.Samples[6] = 6 }},
-		{"batch 0 is over budget", func(j *job) { j.plan.Samples[1], j.plan.Samples[2] = 2, 1 }},
+		{"batch 0 is over budget", func(j *job) { j.swap(1, 2) }},
+		{"row 2 does not have the length 4", func(j *job) { j.plan.Samples[1], j.plan.Samples[2] = 2, 1 }},
+		{"lengths do not belong", func(j *job) { j.plan.Lengths = nil }},
 		{"batch 1 is over budget", func(j *job) { j.opts.Align = 2 }},
 		{"batch 0 is over budget", func(j *job) { j.opts.MaxSamples = 1 }},
-		{"batch 2 is over budget", func(j *job) { j.lengths[5] = 11 }},
+		{"row 5 does not have the length 9", func(j *job) { j.lengths[5] = 11 }},
 		{"summary says 7 and 36", func(j *job) { j.plan.Summary.Tokens++ }},
 		{"row 7 is lost", (*job).loseLast},
-		{"leaves out 1 samples", func(j *job) { j.opts.DropLast = true; j.loseLast() }},
+		{"miscounts what is left out", func(j *job) { j.opts.DropLast = true; j.loseLast() }},
 		{"row 4 is lost", func(j *job) { j.lengths[4], j.opts.TooLong = 11, pack.TooLongTruncate }},
-		{"row 5 is lost", func(j *job) { j.split(0, 0, 0, 0, 0, 0, 0); j.lengths[5], j.plan.Summary.Tokens = 11, 36 }},
-		{"cuts row 5 at token 1", func(j *job) { j.split(0, 0, 0, 0, 1, 0, 0) }},
-		{"no token of row 7", func(j *job) { j.split(0, 0, 0, 0, 0, 0, 1000) }},
+		{"row 5 is lost", func(j *job) {
+			j.split(0, 0, 0, 0, 0, 0, 0)
+			j.lengths[5], j.plan.Lengths[4], j.plan.Summary.Tokens = 11, 10, 36
+		}},
+		{"row 5 has no piece to plan at token 1", func(j *job) { j.split(0, 0, 0, 0, 1, 0, 0) }},
+		{"row 7 has no piece", func(j *job) { j.split(0, 0, 0, 0, 0, 0, 1000) }},
 		{"starts do not belong", func(j *job) { j.split(0) }},
 		{"group of row 0", func(j *job) { j.opts.GroupSize = 4 }},
 		{"group of row 1", func(j *job) { j.opts.Groups = []int32{0, 1, 2, 3, 4, 5, 6, 1} }},
-		{"group of row 1", func(j *job) { j.opts.GroupSize, j.plan.Samples[0], j.plan.Samples[1] = 2, 1, 0 }},
+		{"group of row 1", func(j *job) { j.opts.GroupSize = 2; j.swap(0, 1) }},
 		{"labels do not belong", func(j *job) { j.opts.Groups = []int32{0} }},
-		{"row 5 out of order", func(j *job) { j.opts.Order, j.plan.Samples[1], j.plan.Samples[5] = pack.OrderGiven, 6, 1 }},
+		{"row 5 out of order", func(j *job) { j.opts.Order = pack.OrderGiven; j.swap(1, 5) }},
 		{"miscounts filler", func(j *job) { j.plan.Filler = []int32{2} }},
 		{"ascending list", func(j *job) { j.plan.Filler, j.plan.Summary.FillerBatches = []int32{4}, 1 }},
 		{"samples to spare", func(j *job) {
-			j.lengths[5], j.plan.Samples[4], j.plan.Filler = 0, 6, []int32{2}
+			j.lengths[5], j.plan.Samples[4], j.plan.Lengths[4], j.plan.Filler = 0, 6, 3, []int32{2}
 			j.plan.Summary = pack.Summary{Steps: 2, Samples: 6, Tokens: 26, FillerBatches: 1}
 		}},
 	} {
@@ -83,7 +95,7 @@ func TestCheckFindsEachFault(t *testing.T) {
 	}
 }
 
-// Threads check the two halves of a large plan, so neither sees both copies.
+// The repeat changes no length and no count, and lies in another thread's share.
 func TestCheckFindsARepeatFarAway(t *testing.T) {
 	lengths, opts := logNormal(50_000, 1e6, 0, 8), pack.Options{MaxTokens: 16, Ranks: 2}
 	plan := mustPlan(t, lengths, opts)

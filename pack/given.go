@@ -147,7 +147,9 @@ func (q *queue) balance(cuts []int) *epoch {
 
 	e := &epoch{problem: q.problem, offsets: []int32{0}, time: s.time(q.Accum)}
 	for _, b := range s.batches {
-		e.items = append(e.items, s.patterns[b].kinds...)
+		for _, i := range s.patterns[b].kinds {
+			e.items, e.lengths = append(e.items, q.items[i]), append(e.lengths, int32(q.kinds[q.kindOf[i]].length))
+		}
 		e.offsets = append(e.offsets, int32(len(e.items)))
 	}
 	return e

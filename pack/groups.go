@@ -21,7 +21,8 @@ func countGroups(lengths []int32, o *Options) (*census, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &census{problem: problem{Options: o}, keys: make([]int32, g.len()), unfold: g.unfold}
+	c := &census{problem: problem{Options: o}, keys: make([]int32, g.len())}
+	c.unfold = func(p *Plan) { g.unfold(p, lengths) }
 
 	var long *TooLongError
 	keyOf := map[kind]int32{}
@@ -104,22 +105,16 @@ func findGroups(lengths []int32, o *Options) (groups, error) {
 	return g, nil
 }
 
-func (g groups) unfold(items, offsets []int32) (samples, starts, sampleOffsets []int32) {
-	samples, sampleOffsets = make([]int32, 0, len(g.rows)), make([]int32, len(offsets))
+func (g groups) unfold(p *Plan, lengths []int32) {
+	rows, offsets := make([]int32, 0, len(g.rows)), make([]int32, len(p.Offsets))
 	for b := 1; b < len(offsets); b++ {
-		for _, i := range items[offsets[b-1]:offsets[b]] {
-			samples = append(samples, g.members(int(i))...)
+		for _, i := range p.Samples[p.Offsets[b-1]:p.Offsets[b]] {
+			rows = append(rows, g.members(int(i))...)
 		}
-		sampleOffsets[b] = int32(len(samples))
+		offsets[b] = int32(len(rows))
 	}
-	return samples, nil, sampleOffsets
-}
-
-// runningSum returns the sums of the first 0, 1, ..., len(s) elements.
-func runningSum(s []int32) []int32 {
-	sums := make([]int32, len(s)+1)
-	for i, n := range s {
-		sums[i+1] = sums[i] + n
+	p.Samples, p.Lengths, p.Offsets = rows, make([]int32, len(rows)), offsets
+	for i, row := range rows {
+		p.Lengths[i] = lengths[row]
 	}
-	return sums
 }

@@ -44,9 +44,13 @@ func NewPlan(lengths []int32, opts Options) (*Plan, error) {
 			"leave out --drop-last, or lower --max-tokens")
 	}
 
-	p := &Plan{Ranks: opts.Ranks, Accum: opts.Accum, Filler: e.addFiller(items), Summary: summarize(items, e, peers)}
-	p.Summary.FillerBatches = len(p.Filler)
-	p.Samples, p.Starts, p.Offsets = items.unfold(e.items, e.offsets)
+	p := &Plan{
+		Ranks: opts.Ranks, Accum: opts.Accum,
+		Samples: e.items, Lengths: e.lengths, Offsets: e.offsets,
+		Summary: summarize(items, e, peers),
+	}
+	p.addFiller(items)
+	items.unfold(p)
 	return p, nil
 }
 
@@ -54,26 +58,9 @@ func NewPlan(lengths []int32, opts Options) (*Plan, error) {
 type epoch struct {
 	problem // the items that are planned
 	items   []int32
+	lengths []int32 // parallel to items
 	offsets []int32
 	time    int64 // the sum over steps of the costliest rank's cost
-}
-
-// addFiller puts a shortest item into each empty batch, and returns which those were.
-func (e *epoch) addFiller(c *census) (filler []int32) {
-	batches := len(e.offsets) - 1
-	if len(e.items) >= batches {
-		return nil
-	}
-	shortest := int32(slices.IndexFunc(c.keys, func(key int32) bool { return c.kindOf(key) == 0 }))
-	items, offsets := make([]int32, 0, batches), []int32{0}
-	for b := range batches {
-		if items = append(items, e.items[e.offsets[b]:e.offsets[b+1]]...); e.offsets[b] == e.offsets[b+1] {
-			items, filler = append(items, shortest), append(filler, int32(b))
-		}
-		offsets = append(offsets, int32(len(items)))
-	}
-	e.items, e.offsets = items, offsets
-	return filler
 }
 
 func planShuffled(items *census) *epoch {
@@ -90,4 +77,24 @@ func planShuffled(items *census) *epoch {
 		return nil
 	}
 	return s.assign(shelved)
+}
+
+// addFiller puts a shortest item into each empty batch. If one is empty, none has two items.
+func (p *Plan) addFiller(c *census) {
+	batches := len(p.Offsets) - 1
+	if len(p.Samples) >= batches {
+		return
+	}
+	shortest := int32(slices.IndexFunc(c.keys, func(key int32) bool { return c.kindOf(key) == 0 }))
+	items, lengths := make([]int32, batches), make([]int32, batches)
+	for b := range batches {
+		if i := p.Offsets[b]; i < p.Offsets[b+1] {
+			items[b], lengths[b] = p.Samples[i], p.Lengths[i]
+		} else {
+			items[b], lengths[b] = shortest, int32(c.kinds[0].length)
+			p.Filler = append(p.Filler, int32(b))
+		}
+	}
+	p.Samples, p.Lengths, p.Offsets = items, lengths, indices(batches+1)
+	p.Summary.FillerBatches = len(p.Filler)
 }

@@ -60,6 +60,13 @@ func (p problem) total() (sum load) {
 	return sum
 }
 
+func (p problem) items() (n int) {
+	for _, k := range p.kinds {
+		n += k.count
+	}
+	return n
+}
+
 // steps returns how many steps it takes to run so many batches.
 func (p problem) steps(batches int) int { return ceilDiv(batches, p.batchesPerStep()) }
 
@@ -93,22 +100,4 @@ func detach(patterns *[]pattern, i int) int {
 	b.copies--
 	*patterns = append(*patterns, pattern{b.load, slices.Clone(b.kinds), 1})
 	return len(*patterns) - 1
-}
-
-func ceilDiv[T int | int64](a, b T) T { return (a + b - 1) / b }
-
-// indices returns 0, 1, ..., n-1.
-func indices(n int) []int32 {
-	s := make([]int32, n)
-	for i := range s {
-		s[i] = int32(i)
-	}
-	return s
-}
-
-func (p problem) items() (n int) {
-	for _, k := range p.kinds {
-		n += k.count
-	}
-	return n
 }

@@ -11,9 +11,10 @@ type Plan struct {
 	Samples []int32
 	Offsets []int32
 
-	// Starts gives the token at which each entry of Samples begins in its row.
-	// It is nil unless a sample was split.
-	Starts []int32
+	// Entry i of Samples stands for Lengths[i] tokens of its row, from Starts[i] on.
+	// Starts is nil, for all zeros, unless a sample was split.
+	Lengths []int32
+	Starts  []int32
 
 	// Filler lists, ascending, the batches that exist only because there were too few
 	// samples to go round. Each repeats a short sample and must add nothing to the loss.

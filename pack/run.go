@@ -48,7 +48,7 @@ func (r *run) firstFit() []pattern {
 }
 
 // round packs the items at [low, high) into one balanced batch for each rank. The patterns
-// that it returns list the queue's items in place of kinds.
+// that it returns list positions in the queue in place of kinds.
 func (r *run) round(q *queue, low, high int) []pattern {
 	// First fit is not monotone: a run that lost its end to the next may pack only with
 	// that end put back. It is then taken out of the packing.
@@ -78,7 +78,7 @@ func (r *run) round(q *queue, low, high int) []pattern {
 
 	for _, b := range patterns {
 		for j, k := range b.kinds {
-			b.kinds[j] = q.items[r.position(k)]
+			b.kinds[j] = int32(r.position(k))
 		}
 		slices.Sort(b.kinds)
 	}

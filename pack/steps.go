@@ -81,14 +81,3 @@ func (s *schedule) feedRunts() {
 		}
 	}
 }
-
-// extreme points at the first element with the greatest key.
-func extreme(s []int32, key func(int32) int64) *int32 {
-	best := &s[0]
-	for i := range s {
-		if key(s[i]) > key(*best) {
-			best = &s[i]
-		}
-	}
-	return best
-}

@@ -1,0 +1,35 @@
+package pack
+
+func ceilDiv[T int | int64](a, b T) T { return (a + b - 1) / b }
+
+// indices returns 0, 1, ..., n-1.
+func indices(n int) []int32 {
+	s := make([]int32, n)
+	for i := range s {
+		s[i] = int32(i)
+	}
+	return s
+}
+
+// runningSum returns the sums of the first 0, 1, ..., len(s) elements.
+func runningSum(s []int32) []int32 {
+	sums := make([]int32, len(s)+1)
+	for i, n := range s {
+		sums[i+1] = sums[i] + n
+	}
+	return sums
+}
+
+// extreme points at the first element with the greatest key.
+func extreme(s []int32, key func(int32) int64) *int32 {
+	best := &s[0]
+	for i := range s {
+		if key(s[i]) > key(*best) {
+			best = &s[i]
+		}
+	}
+	return best
+}
+
+// perMille returns x*parts/1000 without overflow.
+func perMille(x, parts int64) int64 { return x/1000*parts + x%1000*parts/1000 }
