@@ -62,8 +62,8 @@ func (r *run) round(q *queue, low, high int) []pattern {
 	}
 	r.only(low, high)
 	for i := range patterns {
-		for j := len(patterns[i].kinds) - 1; j >= 0; j-- {
-			if r.position(patterns[i].kinds[j]) >= high {
+		for j, k := range slices.Backward(patterns[i].kinds) {
+			if r.position(k) >= high {
 				r.remove(&patterns[i], j)
 			}
 		}

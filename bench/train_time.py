@@ -1,0 +1,134 @@
+"""Measured training time of padded batches, Multipack V2 and Lockstep, beside the cost model's.
+
+Two ranks run live under DDP. For eight, each batch is timed alone and a step takes as long as
+its slowest. Every rank has one CPU thread.
+"""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import common
+import numpy as np
+import torch
+import torch.distributed as dist
+from common import Batches, Case
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+HIDDEN_SIZE, HEADS, LAYERS, VOCABULARY = 64, 2, 2, 256
+CASE = Case("long-tailed", common.log_normal(4000, 150, 1.3, 4096), max_tokens=8192, ranks=2)
+
+Shapes = list[list[int]]
+"""The lengths that the model runs in each batch, padding included."""
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        h = HIDDEN_SIZE
+        self.qkv = nn.Sequential(nn.LayerNorm(h), nn.Linear(h, 3 * h))
+        self.out = nn.Linear(h, h)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(h), nn.Linear(h, 4 * h), nn.GELU(), nn.Linear(4 * h, h)
+        )
+
+    def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
+        attended = []
+        for sample in self.qkv(x).split(lengths):
+            q, k, v = sample.view(1, len(sample), 3, HEADS, -1).permute(2, 0, 3, 1, 4)
+            heads = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+            attended.append(heads[0].transpose(0, 1).flatten(1))
+        x = x + self.out(torch.cat(attended))
+        result: Tensor = x + self.mlp(x)
+        return result
+
+
+class Transformer(nn.Module):
+    """Attention runs on each sample alone, as in a variable-length kernel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, HIDDEN_SIZE)
+        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
+        self.head = nn.Linear(HIDDEN_SIZE, VOCABULARY)
+
+    def forward(self, lengths: list[int]) -> Tensor:
+        tokens = torch.randint(VOCABULARY, (sum(lengths),))
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x, lengths)
+        return functional.cross_entropy(self.head(x), tokens.roll(-1))
+
+
+def time_batches(model: nn.Module, shapes: Shapes) -> Iterator[float]:
+    for lengths in shapes[:3]:  # to warm up
+        model(lengths).backward()
+    for lengths in shapes:
+        start = time.perf_counter()
+        model(lengths).backward()
+        model.zero_grad()
+        yield time.perf_counter() - start
+
+
+def run_rank(rank: int, ranks: int, shapes: Shapes, scratch: Path) -> None:
+    torch.set_num_threads(1)
+    store = (scratch / "store").as_uri()
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
+    seconds = sum(time_batches(DistributedDataParallel(Transformer()), shapes[rank::ranks]))
+    (scratch / f"{rank}.seconds").write_text(str(seconds))
+    dist.destroy_process_group()
+
+
+def time_live(shapes: Shapes, ranks: int) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.multiprocessing.spawn(run_rank, (ranks, shapes, Path(scratch)), nprocs=ranks)
+        return max(float(path.read_text()) for path in Path(scratch).glob("*.seconds"))
+
+
+def time_alone(shapes: Shapes, ranks: int) -> float:
+    torch.set_num_threads(1)
+    seconds = np.fromiter(time_batches(Transformer(), shapes), float)
+    return float(common.by_step(seconds, ranks).max(axis=1).sum())
+
+
+def padded_batches(case: Case) -> Batches:
+    """As many samples a batch as always fit the budget."""
+    size = case.max_tokens // case.lengths.max()
+    rows = np.arange(len(case.lengths))
+    return list(rows[: len(rows) - len(rows) % (size * case.ranks)].reshape(-1, size))
+
+
+def compare(case: Case, reference: Path | None) -> Iterator[list[object]]:
+    plans = {"padded": padded_batches(case)}
+    if reference:
+        plans["Multipack V2"] = common.reference_batches(common.load_reference(reference), case)
+    plans["Lockstep"] = common.lockstep_batches(case, "--hidden-size", str(HIDDEN_SIZE))
+
+    padded = None
+    for name, batches in plans.items():
+        lengths = [case.lengths[batch] for batch in batches]
+        tokens = sum(batch.sum() for batch in lengths)
+        if name == "padded":
+            lengths = [np.full_like(batch, batch.max()) for batch in lengths]
+        costs = np.array([common.cost(batch, HIDDEN_SIZE).sum() for batch in lengths])
+        measure = time_live if case.ranks == 2 else time_alone
+        measured = tokens / measure([batch.tolist() for batch in lengths], case.ranks)
+        modelled = tokens / common.by_step(costs, case.ranks).max(axis=1).sum()
+        padded = padded or (measured, modelled)
+        gains = f"{measured / padded[0]:.2f}x", f"{modelled / padded[1]:.2f}x"
+        yield [case.ranks, name, len(batches) // case.ranks, f"{measured:,.0f}", *gains]
+
+
+def main() -> None:
+    reference = common.parser(__doc__, cases=False).parse_args().reference
+    header = ["Ranks", "Batches", "Steps", "Useful tokens/s", "Measured gain", "Modelled gain"]
+    cases = [CASE, replace(CASE, ranks=8)]
+    common.print_table(header, (row for case in cases for row in compare(case, reference)))
+
+
+if __name__ == "__main__":
+    main()
