@@ -74,7 +74,7 @@ func arrowBatches(messages iter.Seq2[*arrowMessage, error], columns []*arrowColu
 			case err != nil:
 			case m.kind == messageRecordBatch:
 				one, err = newArrowBatch(m, columns, known)
-			case m.kind != messageDictionary:
+			case m.kind != messageDictionary || !hasDictionary(columns, m.header.int64(dictionaryID)):
 				err = damaged("an Arrow message of type %d is out of place", m.kind)
 			case encoded[m.header.int64(dictionaryID)] != nil:
 				known, err = known.with(m, encoded[m.header.int64(dictionaryID)])
@@ -84,6 +84,12 @@ func arrowBatches(messages iter.Seq2[*arrowMessage, error], columns []*arrowColu
 			}
 		}
 	}
+}
+
+func hasDictionary(columns []*arrowColumn, id int64) bool {
+	return slices.ContainsFunc(columns, func(c *arrowColumn) bool {
+		return c.index != nil && c.dictionary == id || hasDictionary(c.children, id)
+	})
 }
 
 // dictionaries holds the values of dictionary-encoded columns, by id.

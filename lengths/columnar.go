@@ -89,9 +89,8 @@ func (f *file) readBatches(p *projection, batches iter.Seq2[batch, error]) error
 	flush := func() error {
 		all, size := pending, sum
 		pending, sum = nil, batch{}
-		return f.spawn(func(b *block) (err error) {
+		return f.spawn(func(b *block) error {
 			defer f.advance(size.bytes)
-			defer guard(&err)
 			b.lengths = make([]int32, 0, size.rows)
 			for _, one := range all {
 				if err := p.read(one, b, &f.groups); err != nil {
@@ -138,9 +137,11 @@ func (p *projection) read(one batch, b *block, groups *groupNumbers) error {
 	b.lengths = b.lengths[:first+one.rows]
 	sums := b.lengths[first:]
 
-	scan := func(column int, zeros bool, visit func(row int, c *cell) error) error {
+	scan := func(column int, zeros bool, visit func(row int, c *cell) error) (err error) {
 		row := 0
-		err := one.scan(column, zeros, func(c *cell) error {
+		defer func() { err = at(first+row, err) }()
+		defer guard(&err)
+		err = one.scan(column, zeros, func(c *cell) error {
 			if row == one.rows {
 				return damaged("%s has more rows than its batch", subject(p.fields[column].name))
 			}
@@ -153,7 +154,7 @@ func (p *projection) read(one batch, b *block, groups *groupNumbers) error {
 		if err == nil && row < one.rows {
 			err = damaged("%s has fewer rows than its batch", subject(p.fields[column].name))
 		}
-		return at(first+row, err)
+		return err
 	}
 
 	for i, t := range p.terms {

@@ -134,7 +134,7 @@ func usualColumn(columns []string) (string, error) {
 func isTokens(column string) bool {
 	name := canonical(column)
 	return strings.Contains(name, "input_ids") || strings.HasSuffix(name, "token_ids") ||
-		slices.Contains([]string{"prompt_ids", "completion_ids", "chosen_ids", "rejected_ids"}, name)
+		slices.Contains([]string{"ids", "prompt_ids", "completion_ids", "chosen_ids", "rejected_ids"}, name)
 }
 
 // maskName follows the tokenizers' convention: chosen_attention_mask masks chosen_input_ids.

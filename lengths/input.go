@@ -46,7 +46,7 @@ func (f *file) open() (*input, error) {
 		}
 		source = disk
 	} else if source == nil {
-		return nil, errors.New("Options.Stdin is nil")
+		return nil, errors.New("there is none: Options.Stdin is nil")
 	}
 	in.readFrom(metered{source, f})
 	if err := in.decompress(); err != nil {

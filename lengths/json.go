@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/lockstep/lockstep/internal/hint"
 )
@@ -89,6 +90,7 @@ func wholeItems(text []byte) (end int) {
 			}
 		case '[', '{':
 			depth++
+			i += flatWords(text[i+1:])
 		case ']', '}':
 			if depth--; depth < 0 && len(bytes.TrimLeft(text[i+1:], blanks)) > 0 {
 				return len(text) // for the scanner to refuse
@@ -98,9 +100,20 @@ func wholeItems(text []byte) (end int) {
 	return end
 }
 
+// scratchLengths hold a block's rows until their number is known. Growing a new slice for
+// each block would leave more garbage than there are lengths.
+var scratchLengths = sync.Pool{New: func() any { return new([]int32) }}
+
 // eachItem fills a block from a piece of an array.
 func eachItem(p piece, b *block, rows *rowParser) error {
 	defer p.release()
+	scratch := scratchLengths.Get().(*[]int32)
+	b.lengths = (*scratch)[:0]
+	defer func() {
+		*scratch, b.lengths = b.lengths, slices.Clone(b.lengths)
+		scratchLengths.Put(scratch)
+	}()
+
 	s := scanner{text: p.text}
 	for p.last || !s.atEnd() {
 		row := len(b.lengths)
@@ -114,7 +127,6 @@ func eachItem(p piece, b *block, rows *rowParser) error {
 			return at(row, s.unexpected("a comma or ]"))
 		}
 	}
-	b.lengths = slices.Clone(b.lengths) // without the room that append left
 	return afterArray(&s)
 }
 
@@ -159,7 +171,8 @@ func (r *rowParser) json(s *scanner, b *block) error {
 	clear(r.values)
 	err := s.object(func(key []byte) error {
 		v, err := s.value(1)
-		if i := slices.Index(r.columns, string(unquote(key))); i >= 0 && err == nil {
+		key = unquote(key)
+		if i := slices.IndexFunc(r.columns, func(c string) bool { return c == string(key) }); i >= 0 && err == nil {
 			if r.values[i].content != "" {
 				return errTwice(r.columns[i])
 			}

@@ -246,9 +246,11 @@ func isHex(c byte) bool { return isDigit(c) || (c|0x20)-'a' < 6 }
 
 // unquote returns the content of a string that the scanner has checked.
 func unquote(quoted []byte) []byte {
-	var s string
-	if bytes.IndexByte(quoted, '\\') < 0 || json.Unmarshal(quoted, &s) != nil {
-		return quoted[1 : len(quoted)-1]
+	if bytes.IndexByte(quoted, '\\') >= 0 {
+		var s string
+		if json.Unmarshal(quoted, &s) == nil {
+			return []byte(s)
+		}
 	}
-	return []byte(s)
+	return quoted[1 : len(quoted)-1]
 }

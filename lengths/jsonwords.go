@@ -58,6 +58,18 @@ func countIntegers(text []byte, t *tally) int {
 // count is the size of a set: the multiplication sums all bytes into the top one.
 func count(set uint64) int { return int((set >> 7) * ones >> 56) }
 
+// flatWords returns how many bytes, in whole words, start text with no quote or bracket.
+func flatWords(text []byte) int {
+	n := 0
+	for ; n+8 <= len(text); n += 8 {
+		ascii := binary.LittleEndian.Uint64(text[n:]) &^ tops
+		if atLeast(ascii, '[')|equal(ascii, '"') != 0 {
+			break
+		}
+	}
+	return n
+}
+
 // plainBytes returns how many bytes start text that are no quote, backslash or control.
 func plainBytes(text []byte) int {
 	n := 0

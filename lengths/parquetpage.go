@@ -134,7 +134,8 @@ func (r *pageReader) version2(h *format.DataPageHeaderV2, stored []byte, size in
 	return r.newPage(int(h.NumValues), repetitions, definitions, h.Encoding, data)
 }
 
-func (r *pageReader) newPage(count int, repetitions, definitions []byte, e format.Encoding, data []byte) (_ *page, err error) {
+func (r *pageReader) newPage(count int, repetitions, definitions []byte, e format.Encoding, data []byte) (*page, error) {
+	var err error
 	p := &page{
 		count:       count,
 		repetitions: newRuns(repetitions, min(r.itemLevel, 1)),

@@ -145,7 +145,7 @@ func decodeValues(data []byte, e format.Encoding, d dtype, count int, dictionary
 		return values{vector: booleans, indices: new(newRuns(data[4:], 1))}, nil
 	case e == format.Plain:
 		return values{vector: plainVector(data, d)}, nil
-	case e == format.RLEDictionary, e == format.PlainDictionary:
+	case e == format.RLEDictionary, e == format.PlainDictionary: //nolint:staticcheck // older files have it
 		if dictionary == nil || data[0] > 32 {
 			return values{}, damaged("a page does not fit its dictionary")
 		}

@@ -123,6 +123,24 @@ func TestCutFilesAreRefused(t *testing.T) {
 	}
 }
 
+// Damage to a count or a kind must not drop or add rows. Damage to a value can go unseen.
+func TestDamageKeepsTheNumberOfRows(t *testing.T) {
+	const rows = 4
+	for _, f := range allFixtures {
+		if !slices.Contains([]string{"v1.parquet", "stream.arrow", "int64.npy"}, f.name) {
+			continue
+		}
+		data := f.encode(someSamples(rows, 6))
+		for i := range data {
+			data[i] ^= 1
+			if table, err := readBytes(t, data, Options{}); err == nil && len(table.Lengths) != rows {
+				t.Errorf("%s has %d rows with byte %d changed, want %d or an error", f.name, len(table.Lengths), i, rows)
+			}
+			data[i] ^= 1
+		}
+	}
+}
+
 // These files span many blocks. Each has a blank line after every seventh row.
 func TestManyBlocks(t *testing.T) {
 	const rows = 150_000

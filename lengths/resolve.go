@@ -125,7 +125,8 @@ func (l *listing) check() error {
 		case seen[filepath.Clean(path)]:
 			l.warnings = append(l.warnings, path+": named twice, so its rows count twice")
 		case isCache && len(l.files) > 1 && exists(filepath.Join(filepath.Dir(path), stateFile)):
-			l.warnings = append(l.warnings, path+": a cache left by Dataset.map, not a shard; name the folder to leave it out")
+			l.warnings = append(l.warnings,
+				path+": a cache left by Dataset.map, not a shard; name the folder to leave it out")
 		}
 		seen[filepath.Clean(path)] = true
 	}

@@ -86,6 +86,9 @@ func (r *rowParser) termLength(t *layoutTerm, b *block, parse func([]byte) (int3
 		return 0, errMissing(t.name)
 	case v.content == aNumber && t.ifNumber != nil:
 		return 0, t.ifNumber
+	case v.content == aText && t.ifList != nil: // a column of lengths, some of them in quotes
+		length, err := parseCell(v.text)
+		return int(length), err
 	case v.content == aNumber:
 		length, err := parse(v.text)
 		return int(length), err

@@ -55,13 +55,16 @@ func sniffText(in *input, ext string, named bool) reader {
 			"pass --column 0 if it is a name, or end the file's name in .txt if it is a length")
 	case isNumber(first):
 		return readPlain
-	case first[0] == '{':
+	case first[0] == '{', first[0] != '[' && formats[ext] == "JSON":
 		return readJSONLines
 	case first[0] != '[', isTable && bytes.ContainsFunc(first, unicode.IsLetter):
 		return readCSV
 	case closesList(first) && len(bytes.TrimLeft(rest, blanks)) > 0,
 		rest == nil && !in.whole && ext == ".jsonl" && !bytes.ContainsRune(first, '{'):
 		return readJSONLines // a list of tokens on each line
+	case ext == ".jsonl" && closesList(first) && !bytes.ContainsAny(first[1:], "[{\""):
+		return refuse("its only line may be one row's tokens, or the lengths of all rows",
+			`end the file's name in .json if they are lengths, or write {"input_ids": [...]}`)
 	}
 	return readJSONArray
 }
@@ -75,9 +78,6 @@ func firstLine(text []byte) (line, rest []byte) {
 	}
 	return nil, nil
 }
-
-// isComment recognises the header lines of numpy.savetxt.
-func isComment(line []byte) bool { return bytes.HasPrefix(line, []byte("# ")) }
 
 func refuse(cause, fix string) reader {
 	return func(*file, *input) error { return hint.With(errors.New(cause), "%s", fix) }

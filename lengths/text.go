@@ -157,40 +157,9 @@ func eachLine(p piece, b *block, parse func(line []byte) error) error {
 // nextLine returns the first line, less the blanks around it, and the text after it.
 // Files joined by cat have byte-order marks at the starts of lines.
 func nextLine(text []byte) (line, rest []byte) {
-	line = text
-	if end := bytes.IndexByte(text, '\n'); end >= 0 {
-		line, rest = text[:end], text[end+1:]
-	}
+	line, rest, _ = bytes.Cut(text, []byte("\n"))
 	if n := len(line); n > 0 && (line[0] <= ' ' || line[0] == bom[0] || line[n-1] <= ' ') {
 		line = bytes.Trim(line, blanks+bom+dosEnd)
 	}
 	return line, rest
-}
-
-// readPlain reads one length a line.
-func readPlain(f *file, in *input) error {
-	if len(in.head) > 0 {
-		if err := f.bare(); err != nil {
-			return err
-		}
-	}
-	f.lined = true
-	for p, err := range pieces(in.stream, wholeLines) {
-		if err == nil {
-			err = f.spawn(func(b *block) error {
-				return eachLine(p, b, func(line []byte) error {
-					if isComment(line) {
-						return nil
-					}
-					length, err := parseCell(line)
-					b.lengths = append(b.lengths, length)
-					return err
-				})
-			})
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
 }

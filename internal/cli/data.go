@@ -50,11 +50,8 @@ type lateBar struct {
 
 func (b *lateBar) show(done, total int64) {
 	if b.bar == nil {
-		if time.Now().Before(b.due) {
-			return
-		}
 		b.bar = progressbar.NewOptions64(total,
-			progressbar.OptionSetWriter(b.out),
+			progressbar.OptionSetWriter(b),
 			progressbar.OptionSetDescription("reading"),
 			progressbar.OptionShowBytes(true),
 			progressbar.OptionShowCount(),
@@ -64,6 +61,14 @@ func (b *lateBar) show(done, total int64) {
 		)
 	}
 	_ = b.bar.Set64(done)
+}
+
+// Write drops the frames that are drawn before the bar is due.
+func (b *lateBar) Write(frame []byte) (int, error) {
+	if time.Now().Before(b.due) {
+		return len(frame), nil
+	}
+	return b.out.Write(frame)
 }
 
 func (b *lateBar) erase() {
