@@ -19,6 +19,7 @@ from lockstep._segments import Segments
 FORMAT, VERSION = "lockstep.pack", "1"
 
 _RENAMED = {"ranks": "num_replicas", "accum": "gradient_accumulation_steps"}
+_CHOICE = r"\b(?:error|truncate|drop|split|quadratic|linear)\b"
 
 
 @dataclass(frozen=True)
@@ -93,30 +94,28 @@ def _pack(segments: Segments, groups: Ints | None, flags: list[str], folder: Pat
         np.save(folder / "groups.npy", groups)
         args.append("--groups=groups.npy")
     try:
-        warnings = [in_python_terms(warning, segments) for warning in run(args, cwd=folder)]
+        warnings = [_in_python_terms(warning, segments) for warning in run(args, cwd=folder)]
     except RefusedError as error:
-        raise ValueError(in_python_terms(str(error), segments)) from None
+        raise ValueError(_in_python_terms(str(error), segments)) from None
     (folder / "warnings").write_text(json.dumps(warnings))
     for array in folder.glob("*.npy"):
         array.unlink()
 
 
-def in_python_terms(message: str, segments: Segments) -> str:
+def _in_python_terms(message: str, segments: Segments) -> str:
     """Reword a message of the binary's with argument names and the data set's row numbers."""
 
     def row(match: re.Match[str]) -> str:
         number = int(match[1].replace(",", ""))
         return f"row {number if segments.rows is None else segments.rows[number]}"
 
-    def choices(match: re.Match[str]) -> str:
-        return f"--{match[1]}=" + re.sub(r"\b(?!or\b)\w+", r"'\g<0>'", match[2])
+    def quoted(match: re.Match[str]) -> str:
+        return f"--{match[1]}=" + re.sub(_CHOICE, r"'\g<0>'", match[2])
 
-    choice = "(?:error|truncate|drop|split|quadratic|linear)"
+    def argument(match: re.Match[str]) -> str:
+        return _RENAMED.get(match[1], match[1].replace("-", "_"))
+
     message = re.sub(r"(?:lengths|groups)\.npy: |\nhint: see '.* --help'", "", message)
     message = re.sub(r"\brow (\d+(?:,\d{3})*)", row, message)
-    message = re.sub(
-        rf"--(too-long|attention) ({choice}(?:(?:, | or ){choice})*)\b", choices, message
-    )
-    message = re.sub(r"^\w+(?: \w+)?(?= must be)", lambda m: "--" + m[0].replace(" ", "-"), message)
-    message = message.replace("--order given", "shuffle=False")
-    return re.sub(r"--([a-z-]+)", lambda m: _RENAMED.get(m[1], m[1].replace("-", "_")), message)
+    message = re.sub(rf"--([a-z-]+) ({_CHOICE}(?:(?:, | or ){_CHOICE})*)", quoted, message)
+    return re.sub(r"--([a-z-]+)", argument, message)

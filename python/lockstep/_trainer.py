@@ -65,25 +65,31 @@ class PackedTrainer(Trainer):
 
     def _refuse_inexact_setups(self) -> None:
         args = self.args
-        problems = {
-            "nn.DataParallel cannot split a packed batch\n"
-            "hint: launch one process a GPU with torchrun": args.n_gpu > 1,
-            "Trainer's context and sequence parallelism do not keep packed samples apart\n"
-            "hint: turn them off": self.get_cp_size() * self.get_sp_size() > 1,
-            "auto_find_batch_size cannot shrink a packed batch\n"
-            "hint: turn it off and lower max_tokens": args.auto_find_batch_size,
-            "ranks hold different numbers of labels, so a mean on each would be biased\n"
-            "hint: set average_tokens_across_devices=True": (
-                args.world_size > 1 and not args.average_tokens_across_devices
-            ),
-            "the model does not take num_items_in_batch, so batches would be weighted unevenly\n"
-            "hint: pass a compute_loss_func that divides the summed loss by it": not (
-                self.model_accepts_loss_kwargs or self.compute_loss_func
-            ),
-        }
-        for message, applies in problems.items():
-            if applies:
-                raise ValueError(message)
+        if args.n_gpu > 1:
+            raise ValueError(
+                "nn.DataParallel cannot split a packed batch\n"
+                "hint: launch one process a GPU with torchrun"
+            )
+        if self.get_cp_size() * self.get_sp_size() > 1:
+            raise ValueError(
+                "PackedTrainer cannot keep samples apart under context or sequence parallelism\n"
+                "hint: turn it off, or use PackedLoader with align in a loop of your own"
+            )
+        if args.auto_find_batch_size:
+            raise ValueError(
+                "auto_find_batch_size cannot shrink a packed batch\n"
+                "hint: turn it off and lower max_tokens"
+            )
+        if args.world_size > 1 and not args.average_tokens_across_devices:
+            raise ValueError(
+                "ranks hold different numbers of labels, so a mean on each would be biased\n"
+                "hint: set average_tokens_across_devices=True"
+            )
+        if not (self.model_accepts_loss_kwargs or self.compute_loss_func):
+            raise ValueError(
+                "the model does not take num_items_in_batch, so batches would weigh unevenly\n"
+                "hint: pass a compute_loss_func that divides the summed loss by it"
+            )
 
     def get_train_dataloader(self) -> PackedLoader:
         if self.train_dataset is None:

@@ -66,6 +66,10 @@ def scenarios(folder):
     peers = make_trainer("trainer", folder / "step", arguments=plain_sgd)
     peers.get_tp_size = lambda: 2
     results["peers"] = train(peers)
+    local_mean = {"average_tokens_across_devices": False}
+    results["local mean"] = ranks.error_of(
+        lambda: make_trainer("trainer", folder, arguments=local_mean)
+    )
     for kind in KINDS:
         for name, rows in {"step": ROWS, "filler": ROWS[:3]}.items():
             trainer = make_trainer(kind, folder / "step", rows, arguments=plain_sgd)
@@ -200,7 +204,10 @@ def test_trls_own_packing_is_refused(tmp_path):
         trainer.train()
 
 
-def test_a_model_that_averages_each_batch_is_refused(tmp_path):
+def test_setups_that_would_train_wrongly_are_refused(results, tmp_path):
+    assert "set average_tokens_across_devices=True" in results[0]["local mean"]
+    with pytest.raises(ValueError, match="cannot shrink a packed batch"):
+        make_trainer("trainer", tmp_path, arguments={"auto_find_batch_size": True})
     model = make_model()
     model.accepts_loss_kwargs = False
     with pytest.raises(ValueError, match="does not take num_items_in_batch"):
