@@ -8,7 +8,7 @@ CASES ?=
 VENV := .venv/bin
 export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 
-.PHONY: build demo test lint bench clean
+.PHONY: build demo test test-cluster lint bench clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
@@ -19,6 +19,13 @@ demo: build .venv/.demo
 test: build .venv/.dev
 	go test -race ./...
 	$(VENV)/pytest
+
+# Needs root. docs/testbed.md describes the clusters.
+test-cluster:
+	cluster/testbed/install
+	CGO_ENABLED=0 go test -c -o bin/ ./cluster/ray ./cluster/slurm
+	cd cluster/slurm && ../testbed/run slurm -- ../../bin/slurm.test -test.timeout 10m
+	cd cluster/ray && ../testbed/run --token ray -- ../../bin/ray.test -test.timeout 10m
 
 lint: bin/golangci-lint .venv/.dev
 	bin/golangci-lint run
@@ -34,7 +41,7 @@ bench: build .venv/.bench
 	$(VENV)/python bench/lengths.py
 
 clean:
-	rm -rf .venv bin dist python/lockstep/bin
+	rm -rf .venv .venv-ray bin dist python/lockstep/bin
 
 $(VENV)/pip:
 	$(PYTHON) -m venv .venv
