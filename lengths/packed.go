@@ -5,8 +5,6 @@ import (
 	"io"
 	"slices"
 	"unsafe"
-
-	"github.com/lockstep/lockstep/internal/hugepage"
 )
 
 // readPacked reads rows numbers, from byte offset on, as the file's lengths. Its blocks
@@ -16,7 +14,7 @@ func readPacked(f *file, in *input, offset int64, rows int, d dtype) error {
 	if in.disk != nil && in.size-offset < int64(rows)*size {
 		return at(int((in.size-offset)/size), errCut)
 	}
-	lengths := hugepage.Make(rows)
+	lengths := make([]int32, rows)
 	if in.disk == nil {
 		if err := d.read(lengths, in.stream); err != nil {
 			return err

@@ -6,7 +6,6 @@ import (
 	"sort"
 
 	"github.com/lockstep/lockstep/internal/hint"
-	"github.com/lockstep/lockstep/internal/hugepage"
 )
 
 // A Table holds one entry for each row of a data set.
@@ -116,7 +115,7 @@ func noRows(files []*file) error {
 func join(parts [][]int32, total int) []int32 {
 	whole := parts[0][:0]
 	if cap(whole) < total {
-		whole = hugepage.Make(total)[:0]
+		whole = make([]int32, total)[:0]
 	}
 	for _, part := range parts {
 		n := len(whole)

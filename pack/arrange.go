@@ -3,7 +3,6 @@ package pack
 import (
 	"slices"
 
-	"github.com/lockstep/lockstep/internal/hugepage"
 	"github.com/lockstep/lockstep/internal/parallel"
 )
 
@@ -23,7 +22,7 @@ func (p problem) arrange(patterns []pattern, idle int64, rng *random) *schedule 
 		copies[i] = int32(patterns[b.value].copies)
 	}
 	starts := runningSum(copies) // of each pattern, among the sorted batches
-	s := &schedule{p, patterns, hugepage.Make(int(starts[len(sorted)]))}
+	s := &schedule{p, patterns, make([]int32, int(starts[len(sorted)]))}
 
 	// A large band is dealt into piles that can be shuffled in cache.
 	type pile struct {

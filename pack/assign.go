@@ -1,7 +1,6 @@
 package pack
 
 import (
-	"github.com/lockstep/lockstep/internal/hugepage"
 	"github.com/lockstep/lockstep/internal/parallel"
 )
 
@@ -33,7 +32,7 @@ func (s *schedule) assign(from shelves) *epoch {
 	})
 	countsToCursors(cursors, append(from.starts, 0))
 
-	items, offsets := hugepage.Make(s.items()), hugepage.Make(len(s.batches)+1)
+	items, offsets := make([]int32, s.items()), make([]int32, len(s.batches)+1)
 	parallel.Each(spans, func(n int, span parallel.Span) {
 		at := cursors[n][output]
 		for b := span.Low; b < span.High; {

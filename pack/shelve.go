@@ -4,7 +4,6 @@ import (
 	"math/bits"
 	"slices"
 
-	"github.com/lockstep/lockstep/internal/hugepage"
 	"github.com/lockstep/lockstep/internal/parallel"
 )
 
@@ -66,7 +65,7 @@ func shelve(c *census, rng random) shelves {
 	starts := runningSum(sizes)
 	countsToCursors(cursors, starts[:bins])
 
-	items := hugepage.Make(len(c.keys))
+	items := make([]int32, len(c.keys))
 	parallel.Each(spans, func(n int, span parallel.Span) {
 		inBlocks(span, func(first int, bins []int32) {
 			advance(bins, cursors[n])

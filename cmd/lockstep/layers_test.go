@@ -19,7 +19,6 @@ var layers = []string{
 	"pack",
 	"internal/safetensors",
 	"internal/parallel",
-	"internal/hugepage",
 	"internal/hint",
 }
 
