@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
@@ -20,6 +21,7 @@ const (
 
 // Main runs the command in os.Args and returns its exit status.
 func Main() int {
+	cluster.Init()
 	root := &cobra.Command{
 		Use:           "lockstep",
 		Short:         "Plan distributed training so that no rank waits for another",
@@ -27,7 +29,7 @@ func Main() int {
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(packCommand(), lengthsCommand())
+	root.AddCommand(packCommand(), lengthsCommand(), nodesCommand(), execCommand())
 
 	cmd, err := root.ExecuteC()
 	if err == nil {

@@ -1,0 +1,124 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Exit codes that shells use.
+const (
+	codeCannotRun = 126
+	codeNotFound  = 127
+	codeSignal    = 128
+)
+
+func (s *server) run(ctx context.Context, c Command, send func(Event) error) error {
+	var mu sync.Mutex
+	sendLocked := func(e Event) {
+		mu.Lock()
+		defer mu.Unlock()
+		_ = send(e) // if the driver is gone, ctx says so
+	}
+	p, err := s.spawn(c, nil,
+		func(b []byte) { sendLocked(Event{Stdout: b}) },
+		func(b []byte) { sendLocked(Event{Stderr: b}) })
+	if err != nil {
+		return send(Event{Ended: true, Exit: exitOfError(err)})
+	}
+	defer context.AfterFunc(ctx, func() { s.family.kill(p.child) })()
+	return send(Event{Ended: true, Exit: p.wait()})
+}
+
+// A process is a child whose output is being passed on.
+type process struct {
+	*child
+	outputs [2]*output
+}
+
+// spawn starts a command as the leader of a process group. A socket, if given, is descriptor 3.
+func (s *server) spawn(c Command, socket *os.File, stdout, stderr func([]byte)) (*process, error) {
+	cmd := exec.Cmd{Env: append(os.Environ(), c.Env...)}
+	if c.Dir != "" {
+		if info, err := os.Stat(c.Dir); err != nil || !info.IsDir() {
+			return nil, fmt.Errorf("there is no folder %s to run in", c.Dir)
+		}
+		dir, err := filepath.Abs(c.Dir)
+		if err != nil {
+			return nil, err
+		}
+		cmd.Env = append(cmd.Env, "PWD="+dir)
+	}
+	env := cmd.Environ() // the last value of each name
+	path, err := lookPath(c.Args[0], env)
+	if err != nil {
+		return nil, err
+	}
+	null, err := os.Open(os.DevNull)
+	if err != nil {
+		return nil, err
+	}
+	defer null.Close()
+
+	p, files := new(process), []*os.File{null, nil, nil, socket}
+	for i, pass := range []func([]byte){stdout, stderr} {
+		if p.outputs[i], files[1+i], err = newOutput(pass); err != nil {
+			return nil, err
+		}
+		defer files[1+i].Close()
+	}
+	attr := &os.ProcAttr{Dir: c.Dir, Env: env, Files: files, Sys: &syscall.SysProcAttr{Setpgid: true}}
+	p.child, err = s.family.start(path, c.Args, attr)
+	return p, err
+}
+
+// wait returns once the process has ended and all that it wrote has been passed on.
+func (p *process) wait() Exit {
+	status := <-p.exited
+	for _, output := range p.outputs {
+		output.finish()
+	}
+	switch {
+	case status.Signaled():
+		return Exit{codeSignal + int(status.Signal()), "was killed by " + unix.SignalName(status.Signal())}
+	case status.ExitStatus() != 0:
+		return Exit{status.ExitStatus(), fmt.Sprintf("exited with status %d", status.ExitStatus())}
+	}
+	return Exit{}
+}
+
+func exitOfError(err error) Exit {
+	code := codeCannotRun
+	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
+		code = codeNotFound
+	}
+	if e, ok := errors.AsType[*fs.PathError](err); ok {
+		err = e.Err
+	}
+	return Exit{code, "could not start: " + err.Error()}
+}
+
+// lookPath finds a program by the command's own PATH, which exec.LookPath cannot.
+func lookPath(name string, env []string) (string, error) {
+	if strings.Contains(name, "/") {
+		return name, nil
+	}
+	if i := slices.IndexFunc(env, func(pair string) bool { return strings.HasPrefix(pair, "PATH=") }); i >= 0 {
+		for _, dir := range filepath.SplitList(strings.TrimPrefix(env[i], "PATH=")) {
+			if path, err := exec.LookPath(filepath.Join(dir, name)); err == nil && filepath.IsAbs(dir) {
+				return path, nil
+			}
+		}
+	}
+	return "", exec.ErrNotFound
+}

@@ -1,0 +1,83 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os/signal"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/cluster/local"
+)
+
+// engineFlags are the flags of every command that talks to a cluster.
+type engineFlags struct {
+	name                       string
+	binary, partition, account string
+	time                       time.Duration
+}
+
+func (e *engineFlags) register(cmd *cobra.Command) {
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	flags.StringVar(&e.name, "engine", "local", "local, ray (at RAY_ADDRESS) or slurm")
+	flags.StringVar(&e.binary, "binary", "", "ray, slurm: the `file` of a lockstep built for the nodes (default this one)")
+	flags.StringVar(&e.partition, "partition", "", "slurm: the partition to use")
+	flags.StringVar(&e.account, "account", "", "slurm: the account to charge")
+	flags.DurationVar(&e.time, "time", 0, "slurm: the time limit to ask for, such as 90m")
+	cmd.PreRunE = func(*cobra.Command, []string) error { return e.validate() }
+}
+
+func (e *engineFlags) validate() error {
+	switch {
+	case e.name != "local" && e.name != "ray" && e.name != "slurm":
+		return fmt.Errorf("--engine must be local, ray or slurm, not %q", e.name)
+	case e.name != "slurm" && (e.partition != "" || e.account != "" || e.time != 0):
+		return errors.New("--partition, --account and --time need --engine slurm")
+	case e.name == "local" && e.binary != "":
+		return errors.New("--binary needs --engine ray or slurm")
+	}
+	return nil
+}
+
+func (e *engineFlags) engine() cluster.Engine {
+	return new(local.Engine)
+}
+
+// nodeFlags are the flags of every command that works on a choice of nodes.
+type nodeFlags struct {
+	engineFlags
+	selection cluster.Selection
+}
+
+func (n *nodeFlags) register(cmd *cobra.Command) {
+	flags := cmd.Flags()
+	flags.StringSliceVar(&n.selection.Nodes, "nodes", nil, "only these nodes, as comma-separated `names` or addresses")
+	flags.BoolVar(&n.selection.ExcludeHead, "exclude-head", false, "leave out Ray's head node, or Slurm's first")
+	flags.DurationVar(&n.selection.Timeout, "timeout", 10*time.Minute, "how long to wait for the nodes to be granted")
+	n.engineFlags.register(cmd)
+}
+
+// onNodes runs body with a worker on each chosen node. A signal ends body's context, and in any
+// case nothing is left running.
+func (n *nodeFlags) onNodes(cmd *cobra.Command, body func(context.Context, *cluster.Job) error) error {
+	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+	defer stop()
+	context.AfterFunc(ctx, stop) // a second signal ends the process
+
+	var once sync.Once
+	selection := n.selection
+	selection.Waiting = func(reason string) {
+		once.Do(func() { cmd.PrintErrf("waiting up to %v: %s\n", selection.Timeout, reason) })
+	}
+	job, err := cluster.StartOnNodes(ctx, n.engine(), selection)
+	if err != nil {
+		return err
+	}
+	return errors.Join(body(ctx, job), job.Close())
+}

@@ -1,0 +1,51 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/internal/label"
+)
+
+func execCommand() *cobra.Command {
+	var nodes nodeFlags
+	cmd := &cobra.Command{
+		Use:   "exec [flags] -- CMD [ARGS...]",
+		Short: "Run a command on every node",
+		Long: `Run a command on every node at once, even while jobs hold all the CPUs. Each line of output
+is labelled with its node, and each failure is listed at the end.
+
+No shell reads the arguments. For pipes or variables, run sh -c '...'.`,
+		Example: `  lockstep exec --engine ray -- nvidia-smi -L
+  lockstep exec --engine slurm --nodes gpu1,gpu2 -- df -h /scratch`,
+		Args: cobra.MinimumNArgs(1),
+		RunE: work(func(cmd *cobra.Command, args []string) error {
+			return nodes.onNodes(cmd, func(ctx context.Context, job *cluster.Job) error {
+				var out label.Output
+				err := cluster.RunAll(ctx, job.Workers, func(w *cluster.Worker) cluster.Command {
+					return cluster.Command{
+						Args:   args,
+						Stdout: out.Writer(cmd.OutOrStdout(), w.Node.Name),
+						Stderr: out.Writer(cmd.ErrOrStderr(), w.Node.Name),
+					}
+				})
+				return errors.Join(out.Flush(), countFailures(err, len(job.Workers)))
+			})
+		}),
+	}
+	cmd.Flags().SetInterspersed(false) // flags after CMD are its own
+	nodes.register(cmd)
+	return cmd
+}
+
+// countFailures heads a joined error, which lists a failure a line, with their number.
+func countFailures(err error, nodes int) error {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok && nodes > 1 {
+		return fmt.Errorf("%d of %d nodes failed:\n%w", len(joined.Unwrap()), nodes, err)
+	}
+	return err
+}
