@@ -20,7 +20,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 HIDDEN_SIZE, HEADS, LAYERS, VOCABULARY = 64, 2, 2, 256
-CASE = Case("long-tailed", common.log_normal(4000, 150, 1.3, 4096), max_tokens=8192, ranks=2)
+CASE = Case("long-tailed", common.log_normal(2400, 150, 1.3, 4096), max_tokens=8192, ranks=2)
 
 Shapes = list[list[int]]
 """The lengths that the model runs in each batch, padding included."""

@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/signal"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 )
@@ -14,7 +15,7 @@ import (
 type family struct {
 	mu       sync.Mutex
 	children map[int]*child
-	ended    bool
+	ended    atomic.Bool
 }
 
 type child struct {
@@ -40,7 +41,7 @@ func newFamily() (*family, error) {
 func (f *family) start(path string, args []string, attr *os.ProcAttr) (*child, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.ended {
+	if f.ended.Load() {
 		return nil, errors.New("the job is ending")
 	}
 	process, err := os.StartProcess(path, args, attr)
@@ -86,9 +87,7 @@ func (f *family) kill(c *child) {
 // in the next round. It gives up on a process that the kernel will not let die.
 func (f *family) killAll(session int) {
 	const patience = 10 * time.Second
-	f.mu.Lock()
-	f.ended = true
-	f.mu.Unlock()
+	f.ended.Store(true) // reap takes the lock, so a start that missed this is over by then
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
 		f.reap()
 		pids := descendants(session)

@@ -59,6 +59,7 @@ func (s *server) call(ctx context.Context, in Invocation) (Outcome, error) {
 	}
 	h.kill() // in case it only broke the connection
 	<-h.dead
+	s.holdIfEnding(ctx)
 	return Outcome{Died: &h.exit}, nil
 }
 

@@ -35,10 +35,9 @@ type Command struct {
 	Dir  string
 }
 
-// An Event is some output of a command, or its end.
+// An Event is some output of a command or, last of all, its exit.
 type Event struct {
 	Stdout, Stderr []byte
-	Ended          bool
 	Exit           Exit
 }
 

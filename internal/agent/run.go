@@ -34,10 +34,20 @@ func (s *server) run(ctx context.Context, c Command, send func(Event) error) err
 		func(b []byte) { sendLocked(Event{Stdout: b}) },
 		func(b []byte) { sendLocked(Event{Stderr: b}) })
 	if err != nil {
-		return send(Event{Ended: true, Exit: exitOfError(err)})
+		return send(Event{Exit: exitOfError(err)})
 	}
 	defer context.AfterFunc(ctx, func() { s.family.kill(p.child) })()
-	return send(Event{Ended: true, Exit: p.wait()})
+	exit := p.wait()
+	s.holdIfEnding(ctx)
+	return send(Event{Exit: exit})
+}
+
+// holdIfEnding keeps back the news of a death that the agent's own end has caused. The driver
+// then sees that end, and does not blame the command.
+func (s *server) holdIfEnding(ctx context.Context) {
+	if s.family.ended.Load() {
+		<-ctx.Done()
+	}
 }
 
 // A process is a child whose output is being passed on.
