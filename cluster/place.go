@@ -42,12 +42,12 @@ func (s share) with(role int, need Resources) (share, bool) {
 		s.gpus[i], taken.gpus = s.gpus[i]+part, append(taken.gpus, i)
 	}
 	s.used, s.seats = s.used.plus(need, 1), append(s.seats, taken)
-	return s, s.room.covers(s.bundle()) && s.room.covers(s.used)
+	return s, s.room.covers(s.bundle())
 }
 
 // bundle returns what the engine must reserve for the share.
 func (s share) bundle() Resources {
-	r := s.used
+	r := s.used.rounded()
 	if r.GPUs = min(r.GPUs, 1); len(s.gpus) > 1 {
 		r.GPUs = float64(len(s.gpus))
 	}

@@ -9,8 +9,10 @@ import (
 	"strings"
 )
 
-// tolerance absorbs the rounding in sums of fractions. It is below Ray's unit of 1/10,000.
-const tolerance = 1e-6
+const (
+	parts     = 10_000 // into which a unit of any resource divides, as on Ray
+	tolerance = 1e-6   // absorbs the rounding in sums of fractions
+)
 
 // Resources are amounts to reserve. Nothing enforces them, but for the GPUs that a worker sees.
 type Resources struct {
@@ -21,16 +23,16 @@ type Resources struct {
 
 // String lists the amounts that are not zero, as in "4 CPUs, 1 GPU, 2 ssd".
 func (r Resources) String() string {
-	var parts []string
+	var amounts []string
 	for name, amount := range r.all {
 		if amount != 0 {
-			parts = append(parts, quantity(amount, name))
+			amounts = append(amounts, quantity(amount, name))
 		}
 	}
-	if parts == nil {
+	if amounts == nil {
 		return "nothing"
 	}
-	return strings.Join(parts, ", ")
+	return strings.Join(amounts, ", ")
 }
 
 // plus returns r with n times more added. Neither argument changes.
@@ -43,6 +45,15 @@ func (r Resources) plus(more Resources, n float64) Resources {
 		sum.Custom[name] += n * amount
 	}
 	return sum
+}
+
+// rounded returns r in whole parts, so that ten tenths are one again.
+func (r Resources) rounded() Resources {
+	r = Resources{round(r.CPUs), round(r.GPUs), maps.Clone(r.Custom)}
+	for name, amount := range r.Custom {
+		r.Custom[name] = round(amount)
+	}
+	return r
 }
 
 // The names of the built-in resources, which are Ray's too.
@@ -85,7 +96,7 @@ func (r Resources) covers(need Resources) bool {
 
 func (r Resources) validate() error {
 	for name, amount := range r.all {
-		if !(amount >= 0) || math.IsInf(amount, 0) {
+		if !(amount >= 0) || math.IsInf(amount, 0) || amount > 0 && round(amount) == 0 {
 			return fmt.Errorf("%v is not an amount of %s", amount, name)
 		}
 	}
@@ -101,8 +112,10 @@ func (r Resources) validate() error {
 }
 
 func quantity(amount float64, name string) string {
-	if amount != 1 && (name == cpu || name == gpu) {
+	if amount = round(amount); amount != 1 && (name == cpu || name == gpu) {
 		name += "s"
 	}
-	return strconv.FormatFloat(math.Round(amount*1e4)/1e4, 'f', -1, 64) + " " + name
+	return strconv.FormatFloat(amount, 'f', -1, 64) + " " + name
 }
+
+func round(amount float64) float64 { return math.Round(amount*parts) / parts }

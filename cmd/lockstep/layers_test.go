@@ -12,6 +12,7 @@ const module = "github.com/lockstep/lockstep/"
 // layers lists the packages from the top down. Each may import only those after it.
 var layers = []string{
 	"cmd/lockstep",
+	"examples",
 	"internal/cli",
 	"internal/report",
 	"internal/planfile",
