@@ -13,6 +13,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/lockstep/lockstep/internal/mirror"
 )
 
 // attachTimeout is how long an agent waits for a driver that may have died meanwhile.
@@ -108,7 +110,7 @@ func (s *server) handler(c config) http.Handler {
 	Call.handle(mux, s.call)
 	FreePort.handle(mux, s.freePort)
 	peers := NewClient(s.id, (&net.Dialer{Timeout: c.LostAfter}).DialContext, c.LostAfter)
-	_ = peers // mount the mirror handler here
+	mux.Handle("/mirror/", mirror.Handler(peers))
 	return mux
 }
 

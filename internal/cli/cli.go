@@ -29,7 +29,7 @@ func Main() int {
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(packCommand(), lengthsCommand(), nodesCommand(), execCommand())
+	root.AddCommand(packCommand(), lengthsCommand(), nodesCommand(), execCommand(), cpCommand())
 
 	cmd, err := root.ExecuteC()
 	if err == nil {

@@ -135,7 +135,7 @@ func call(ctx context.Context, client *http.Client, s step, dst string, route []
 		if err != nil {
 			answers = make([]answer, 1)
 			answers[0].fail(hint.With(fmt.Errorf("lost while copying %s: %w", dst, err),
-				"check the node, then copy again: files that arrived are skipped"))
+				"check that it is up and that the other nodes can reach it, then copy again"))
 		}
 		done <- answers
 	}()

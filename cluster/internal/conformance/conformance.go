@@ -41,7 +41,9 @@ func Run(t *testing.T, setup Setup) {
 	t.Run("Fractions", s.testFractions)
 	t.Run("Busy", s.testBusy)
 	t.Run("Workers", s.testWorkers)
+	t.Run("Copy", s.testCopy)
 	if !s.Outside {
+		t.Run("CopyFaults", s.testCopyFaults)
 		t.Run("Stranger", s.testStranger)
 		t.Run("Close", s.testClose)
 		t.Run("KillAgent", s.testKillAgent)
