@@ -177,6 +177,11 @@ func (d *destination) writeFile(ctx context.Context, e entry, r io.Reader) error
 		return err
 	}
 	defer draft.discard()
+	if e.Size > blockSize {
+		if err := reserve(draft.File, e.Size); err != nil {
+			return err
+		}
+	}
 
 	got, err := pump(ctx, draft, r, e.Size)
 	if err != nil {

@@ -38,13 +38,22 @@ func (s *sender) request(ctx context.Context, st step, nodes []*node, p payload)
 	for _, n := range nodes {
 		route, o.Files = append(route, n.Target), append(o.Files, n.files)
 	}
-	body, answers := call(ctx, s.client, st, s.dst, route)
-	err := o.write(ctx, io.MultiWriter(body, counter(func(n int64) { s.sent += n })), p)
+	body, answered := call(ctx, s.client, st, s.dst, route)
+	unanswered, stop := context.WithCancel(ctx)
+	defer stop()
+	var answers []answer
+	var waiting sync.WaitGroup
+	waiting.Go(func() {
+		answers = <-answered
+		stop()
+	})
+	err := o.write(unanswered, io.MultiWriter(body, counter(func(n int64) { s.sent += n })), p)
 	body.CloseWithError(err)
-	if errors.Is(err, io.ErrClosedPipe) {
+	if errors.Is(err, io.ErrClosedPipe) || errors.Is(err, context.Canceled) {
 		err = nil // The route wants no more, and its answers say why.
 	}
-	return <-answers, err
+	waiting.Wait()
+	return answers, err
 }
 
 func (o order) write(ctx context.Context, w io.Writer, p payload) error {

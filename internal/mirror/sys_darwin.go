@@ -20,3 +20,5 @@ func onNetwork(path string) bool {
 func createNameless(*os.File) (file *os.File, path string, err error) {
 	return nil, "", errors.ErrUnsupported
 }
+
+func reserve(*os.File, int64) error { return nil }

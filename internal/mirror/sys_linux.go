@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"syscall"
@@ -42,4 +43,14 @@ func createNameless(folder *os.File) (file *os.File, path string, err error) {
 		return nil, "", err
 	}
 	return os.NewFile(uintptr(fd), path), path, nil
+}
+
+// reserve sets aside room for a file, where the file system can. Writing is then faster, and
+// a disk that is too small says so before the data is sent.
+func reserve(file *os.File, size int64) error {
+	err := unix.Fallocate(int(file.Fd()), unix.FALLOC_FL_KEEP_SIZE, 0, size)
+	if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
+		return err
+	}
+	return nil
 }
