@@ -1,0 +1,165 @@
+package ray
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/lockstep/lockstep/internal/hint"
+)
+
+// patience is how long the dashboard may keep failing, or take to begin an answer.
+const patience = 30 * time.Second
+
+var client = &http.Client{Transport: &http.Transport{
+	Proxy:                 http.ProxyFromEnvironment,
+	ResponseHeaderTimeout: patience,
+	TLSHandshakeTimeout:   patience,
+	IdleConnTimeout:       patience,
+	MaxIdleConnsPerHost:   4,
+	DisableCompression:    true, // A proxy that compresses a followed log holds it back.
+}}
+
+// A dashboard is a client of Ray's HTTP API.
+type dashboard struct {
+	url   *url.URL
+	token string
+}
+
+func (d *dashboard) String() string { return "the Ray dashboard at " + d.url.Redacted() }
+
+// connect finds the dashboard and checks that it will serve this client. It tries without a
+// token first, because a cluster that needs none refuses requests that have one.
+func connect(ctx context.Context, address, token string) (*dashboard, error) {
+	u, err := findAddress(address)
+	if err != nil {
+		return nil, err
+	}
+	d := &dashboard{url: u}
+	var version struct {
+		Ray string `json:"ray_version"`
+	}
+	err = d.call(ctx, http.MethodGet, "/api/version", nil, &version)
+	if unauthorized(err) {
+		if d.token, err = findToken(token); err != nil {
+			return nil, hint.With(err, tokenHint)
+		}
+		if d.token == "" {
+			return nil, hint.With(fmt.Errorf("%v needs a token", d), tokenHint)
+		}
+		err = d.call(ctx, http.MethodGet, "/api/version", nil, &version)
+	}
+	switch {
+	case ctx.Err() != nil:
+		return nil, context.Cause(ctx)
+	case unauthorized(err):
+		return nil, hint.With(fmt.Errorf("%v refused the token", d), tokenHint)
+	case err != nil:
+		return nil, hint.With(err, addressHint)
+	case version.Ray == "":
+		return nil, hint.With(fmt.Errorf("%s is not a Ray dashboard", u.Redacted()), addressHint)
+	}
+	return d, nil
+}
+
+// A refusal is a response other than 200.
+type refusal struct {
+	status int
+	reason string
+}
+
+func (r refusal) Error() string {
+	return strings.TrimSuffix(fmt.Sprintf("%d %s: %s", r.status, http.StatusText(r.status), r.reason), ": ")
+}
+
+// status returns the HTTP status that err reports, or 0.
+func status(err error) int {
+	r, _ := errors.AsType[refusal](err)
+	return r.status
+}
+
+func unauthorized(err error) bool {
+	return status(err) == http.StatusUnauthorized || status(err) == http.StatusForbidden
+}
+
+// open sends a request and returns the body of its response. The target may have a query.
+func (d *dashboard) open(ctx context.Context, method, target string, body []byte) (io.ReadCloser, error) {
+	path, query, _ := strings.Cut(target, "?")
+	u := d.url.JoinPath(path)
+	u.RawQuery = query
+	request, err := http.NewRequestWithContext(ctx, method, u.String(), bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	if d.token != "" {
+		request.Header.Set("Authorization", "Bearer "+d.token)
+	}
+	response, err := client.Do(request)
+	if err != nil {
+		return nil, fmt.Errorf("no answer from %v: %w", d, errors.Unwrap(err)) // less the URL
+	}
+	if response.StatusCode != http.StatusOK {
+		defer response.Body.Close()
+		text, _ := io.ReadAll(io.LimitReader(response.Body, 1<<16))
+		return nil, fmt.Errorf("%v: %s %s: %w", d, method, path, refusal{response.StatusCode, lastLine(string(text))})
+	}
+	return response.Body, nil
+}
+
+// call sends a request and decodes its JSON response into reply, unless that is nil.
+func (d *dashboard) call(ctx context.Context, method, target string, body []byte, reply any) error {
+	response, err := d.open(ctx, method, target, body)
+	if err != nil {
+		return err
+	}
+	defer response.Close()
+	if reply == nil {
+		_, err = io.Copy(io.Discard, response)
+	} else {
+		err = json.NewDecoder(response).Decode(reply)
+	}
+	if err != nil {
+		return fmt.Errorf("%v: reading the response to %s %s: %w", d, method, target, err)
+	}
+	return nil
+}
+
+// insist is call for a request that is safe to repeat. It outlasts a short outage.
+func (d *dashboard) insist(ctx context.Context, method, target string, body []byte, reply any) error {
+	for start := time.Now(); ; {
+		err := d.call(ctx, method, target, body, reply)
+		if err == nil || !transient(err) || time.Since(start) > patience/2 || sleep(ctx, retryInterval) != nil {
+			return err
+		}
+	}
+}
+
+const retryInterval = 100 * time.Millisecond
+
+// transient reports whether a request that failed with err may succeed if it is sent again.
+func transient(err error) bool {
+	s := status(err)
+	return s == 0 || s == http.StatusTooManyRequests || s >= http.StatusInternalServerError
+}
+
+// lastLine returns the end of a text, which is where a Python traceback names its cause.
+func lastLine(text string) string {
+	text = strings.TrimSpace(text)
+	return text[strings.LastIndexByte(text, '\n')+1:]
+}
+
+func sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}

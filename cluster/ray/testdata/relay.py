@@ -1,0 +1,23 @@
+"""The shim's link and relay without Ray: python3 -m testdata.relay FOLDER JOB LAPSE PORT..."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from lockstep_shim import link, relay
+
+folder, job, lapse, *ports = sys.argv[1:]
+
+
+def take(number: int) -> bytes | None:
+    path = Path(folder, f"{job}-{number}.zip")
+    if not path.exists():
+        return None
+    parcel = path.read_bytes()
+    path.unlink()
+    return parcel
+
+
+link.LAPSE = float(lapse)
+agents = [("127.0.0.1", int(port)) for port in ports]
+asyncio.run(relay.relay(link.Link(Path(folder, job), take), agents))
