@@ -18,7 +18,7 @@ from safetensors.numpy import load_file
 
 BINARY = os.environ.get("LOCKSTEP_BINARY", str(Path(__file__).parent.parent / "bin/lockstep"))
 
-Ints = NDArray[np.int64]
+Ints = NDArray[np.integer[Any]]
 Batches = list[Ints]
 """The rows of each batch, by step and then rank."""
 

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -78,14 +79,14 @@ CASES = {
 
 
 def with_pyarrow(read: Callable[[Path], pa.Table], path: Path) -> np.ndarray:
-    return pc.list_value_length(read(path)["input_ids"]).to_numpy()
+    return np.asarray(pc.list_value_length(read(path)["input_ids"]))
 
 
 def with_lockstep(path: Path) -> bytes:
     return subprocess.run([BINARY, "lengths", path], stdout=subprocess.PIPE, check=True).stdout
 
 
-def best_time(run: Callable, repeats: int) -> tuple[float, object]:
+def best_time(run: Callable[[], Any], repeats: int) -> tuple[float, Any]:
     times = []
     for _ in range(repeats):
         start = time.perf_counter()

@@ -9,7 +9,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 from common import Batches, Case
-from trl import pack_dataset
+from trl.data_utils import pack_dataset
 
 HIDDEN_SIZE = 4096
 TRL_MAX_TOKENS = 2**31  # TRL packs the tokens themselves, so it is spared larger data sets

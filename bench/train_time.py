@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from common import Batches, Case
 from torch import Tensor, nn
+from torch.multiprocessing.spawn import spawn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
@@ -85,7 +86,7 @@ def run_rank(rank: int, ranks: int, shapes: Shapes, scratch: Path) -> None:
 
 def time_live(shapes: Shapes, ranks: int) -> float:
     with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(run_rank, (ranks, shapes, Path(scratch)), nprocs=ranks)
+        spawn(run_rank, (ranks, shapes, Path(scratch)), nprocs=ranks)
         return max(float(path.read_text()) for path in Path(scratch).glob("*.seconds"))
 
 

@@ -68,13 +68,27 @@ type filling struct {
 func (f *filling) room() int64 { return int64(f.MaxTokens) - f.open.tokens }
 
 // place moves an item of kind k from the stock to the open pattern, if it can.
-func (f *filling) place(k int32) bool {
-	if k == none || !f.fits(f.open.plus(f.kinds[k].load)) {
+func (f *filling) place(k int32) bool { return k != none && f.placeMany(k, 1) }
+
+func (f *filling) placeMany(k int32, n int) bool {
+	if !f.fits(f.open.plus(f.kinds[k].times(n))) {
 		return false
 	}
-	f.add(&f.open, k)
-	f.stock.take(k, 1)
+	for range n {
+		f.add(&f.open, k)
+	}
+	f.stock.take(k, n)
 	return true
+}
+
+// handful is how many items of a kind to take in one draw. Several are quicker, and mix as
+// well if the kind is plentiful and they are a small part of the batch.
+func (f *filling) handful(k int32) int {
+	const several, plentiful, smallPart = 8, 512, 8
+	if f.stock.left[k] < plentiful || !f.fits(f.open.plus(f.kinds[k].times(several*smallPart))) {
+		return 1
+	}
+	return several
 }
 
 func (f *filling) drawWhileAmple() {
@@ -89,7 +103,7 @@ func (f *filling) drawWhileAmple() {
 		if f.kinds[k].tokens > limit {
 			k = f.stock.nth(f.sweep.spaced(f.stock.upTo(f.stock.longest(limit))))
 		}
-		if f.kinds[k].tokens > limit || !f.place(k) {
+		if f.kinds[k].tokens > limit || !f.placeMany(k, f.handful(k)) {
 			return
 		}
 	}

@@ -90,6 +90,14 @@ func countBatches(patterns []pattern) (n int) {
 	return n
 }
 
+// countSlots returns the size of some patterns as the search sees them, without their copies.
+func countSlots(patterns []pattern) (n int) {
+	for _, b := range patterns {
+		n += len(b.kinds)
+	}
+	return n
+}
+
 // detach makes one copy of patterns[i] a pattern of its own, which may then be changed,
 // and returns its index.
 func detach(patterns *[]pattern, i int) int {

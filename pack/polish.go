@@ -9,7 +9,7 @@ import (
 
 const (
 	// polishWork is the number of items that polishing a schedule may look at in all.
-	polishWork = 1 << 23
+	polishWork = 1 << 22
 	// A round is worth polishing if its waiting is over 1/worthPolishing of the epoch's time.
 	worthPolishing = 200_000
 	// A round is even if its costliest batch is within 1/evenEnough of its mean.

@@ -23,10 +23,17 @@ func (p problem) schedule(rng random) *schedule {
 	}
 	batches := p.steps(countBatches(tight)) * p.batchesPerStep()
 
-	s := p.balanceBothTerms(batches, &rng)
+	// A fresh deal makes batches most alike, but may not fit. It also takes as long as the
+	// tight packing did, and adds little where that is huge.
+	const hugeSlots = 1 << 21
+	var s *schedule
+	if countSlots(tight) < hugeSlots {
+		s = p.dealAfresh(batches, &rng)
+	}
 	if s == nil {
-		s = p.arrange(p.vary(tight, batches, &rng), p.idleForMixing(batches), &rng)
-		s.polish()
+		patterns := p.spread(tight, batches, &rng)
+		p.remix(patterns, &rng)
+		s = p.balance(patterns, &rng)
 	}
 	shuffleBlocks(&rng, s.batches, p.Ranks)
 	s.feedRunts()
@@ -34,42 +41,36 @@ func (p problem) schedule(rng random) *schedule {
 	return s
 }
 
-// balanceBothTerms deals by the attention term alone. Where batches hold many items and none
-// is huge, that evens out tokens too, and steps are balanced for any hidden size and any
-// kernel. It returns nil unless the result is also all but perfect in cost.
-func (p problem) balanceBothTerms(batches int, rng *random) *schedule {
+// dealAfresh returns a schedule of so many dealt batches, or nil if the deal does not fit.
+func (p problem) dealAfresh(batches int, rng *random) *schedule {
+	var d dealer
+
+	// Where batches hold many items and none is huge, evening out the attention term evens out
+	// tokens too. Steps are then balanced for any hidden size and any kernel.
 	const manyItems, maxIdle = 8, 2 // in a batch; in thousandths
-	var d dealer
-	if p.Attention == AttentionLinear || p.items() < manyItems*batches ||
-		!d.deal(p, batches, p.roughlyLongestFirst(rng), p.bySquares) {
+	if p.Attention == AttentionQuadratic && p.items() >= manyItems*batches &&
+		d.deal(p, batches, p.roughlyLongestFirst(rng), p.bySquares) {
+		s := p.arrange(d.patterns(), 0, rng)
+		if ideal := p.total().cost / int64(p.Ranks); s.time(1)-ideal <= perMille(ideal, maxIdle) {
+			return s
+		}
+	}
+
+	if !d.deal(p, batches, p.roughlyLongestFirst(rng), byCost) {
 		return nil
 	}
-	s := p.arrange(d.patterns(), 0, rng)
-	if ideal := p.total().cost / int64(p.Ranks); s.time(1)-ideal > perMille(ideal, maxIdle) {
-		return nil
+	return p.balance(d.patterns(), rng)
+}
+
+// balance makes rounds of batches, giving up a little time to keep them mixed.
+func (p problem) balance(patterns []pattern, rng *random) *schedule {
+	idle := int64(6) // thousandths
+	if p.items() >= 16*countBatches(patterns) {
+		idle = 1 // a batch of so many items is a mix in itself
 	}
+	s := p.arrange(patterns, idle, rng)
+	s.polish()
 	return s
-}
-
-// vary returns this epoch's packing into so many batches. A fresh deal makes them most alike,
-// but may not fit. The tight packing always does, and is loosened and remixed.
-func (p problem) vary(tight []pattern, batches int, rng *random) []pattern {
-	var d dealer
-	if d.deal(p, batches, p.roughlyLongestFirst(rng), byCost) {
-		return d.patterns()
-	}
-	patterns := p.spread(tight, batches, rng)
-	p.remix(patterns, rng)
-	return patterns
-}
-
-// idleForMixing is the share of time, in thousandths, that may go to keeping steps mixed.
-// A batch of very many items is a mix in itself, and needs little.
-func (p problem) idleForMixing(batches int) int64 {
-	if p.items() >= 16*batches {
-		return 1
-	}
-	return 6
 }
 
 // sum returns the load of some batches.

@@ -77,26 +77,19 @@ func (p problem) longestGift(donor, taker pattern, floor int64) int {
 // random, but a length that occurs once would keep its company for ever. The sweep runs from
 // short to long, so the room that one swap frees is at hand for the next.
 func (p problem) remix(patterns []pattern, rng *random) {
-	const reach = 8
-	type slot struct{ pattern, position int32 }
-	counts := make([]int32, len(p.kinds))
-	for _, b := range patterns {
-		if b.copies == 1 {
-			for _, k := range b.kinds {
-				counts[k]++
-			}
-		}
-	}
-	next := runningSum(counts)
-	slots := make([]slot, next[len(counts)])
+	const reach, common = 8, 64
+	type slot struct{ kind, pattern, position int32 }
+	var slots []slot
 	for i, b := range patterns {
-		if b.copies == 1 {
-			for position, k := range b.kinds {
-				slots[next[k]] = slot{int32(i), int32(position)}
-				next[k]++
+		for position, k := range b.kinds {
+			if b.copies == 1 && p.kinds[k].count < common {
+				slots = append(slots, slot{k, int32(i), int32(position)})
 			}
 		}
 	}
+	slices.SortFunc(slots, func(a, b slot) int {
+		return int(cmp.Or(a.kind-b.kind, a.pattern-b.pattern, a.position-b.position))
+	})
 
 	for i := range slots {
 		j := i + rng.below(min(reach, len(slots)-i))

@@ -11,7 +11,7 @@ type stock struct {
 	left  []int
 	size  int   // the sum of left
 	tree  []int // a Fenwick tree over left
-	below []int32
+	below []int32 // each kind itself, or once it has run out, one further down
 }
 
 func newStock(kinds []kind) *stock {
@@ -53,7 +53,11 @@ func (s *stock) atOrBelow(k int32) int32 {
 
 // longest returns the kind of the longest item with at most so many tokens, or none.
 func (s *stock) longest(tokens int64) int32 {
-	low, high := 0, len(s.kinds)
+	last := s.atOrBelow(int32(len(s.kinds) - 1))
+	if last == none || s.kinds[last].tokens <= tokens {
+		return last
+	}
+	low, high := 0, int(last)
 	for low < high {
 		if mid := (low + high) / 2; s.kinds[mid].tokens <= tokens {
 			low = mid + 1
