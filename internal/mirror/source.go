@@ -19,7 +19,7 @@ const readOnly = os.O_RDONLY | syscall.O_NONBLOCK
 type source struct {
 	path     string
 	manifest manifest
-	scanned  []fs.FileInfo // by position in the manifest
+	scanned  []state // by position in the manifest
 }
 
 // scan lists everything at path. It follows path itself if that is a link, and no other.
@@ -58,7 +58,7 @@ func (s *source) add(path string, found fs.DirEntry, err error) error {
 		return hint.With(fmt.Errorf("%s is a %s", path, kind(e.Mode)),
 			"only files, folders and symbolic links can be copied; move it away, or copy the rest by name")
 	}
-	s.manifest, s.scanned = append(s.manifest, e), append(s.scanned, info)
+	s.manifest, s.scanned = append(s.manifest, e), append(s.scanned, stateOf(info))
 	return nil
 }
 
@@ -76,7 +76,7 @@ func (s *source) read(ctx context.Context, i int, w io.Writer) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	if versionOf(now) != versionOf(s.scanned[i]) {
+	if stateOf(now) != s.scanned[i] {
 		return nil, hint.With(fmt.Errorf("%s changed while it was being copied", file.Name()),
 			"wait for whatever writes it to finish, then copy again")
 	}

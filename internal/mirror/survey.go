@@ -23,25 +23,25 @@ func (v *visit) survey(context.Context) (answer, error) {
 	a := answer{Stamp: v.manifest.stamp(v.dst, found)}
 	// The stamp sees through a link at the top, which may lead to the source. Nothing else does.
 	if info, err := os.Lstat(v.dst); err == nil {
-		found[0] = info
+		found[0] = stateOf(info)
 	}
 	for i, e := range v.manifest {
-		if found[i] == nil {
+		if !found[i].exists {
 			continue
 		}
-		if err := v.conflict(e, found[i].Mode()); err != nil {
+		if err := v.conflict(e, found[i].mode); err != nil {
 			return a, err
 		}
-		if e.Mode.IsRegular() && found[i].Mode().IsRegular() && found[i].Size() == e.Size {
+		if e.Mode.IsRegular() && found[i].mode.IsRegular() && found[i].size == e.Size {
 			a.Matches.add(i)
 		}
 	}
 	return a, nil
 }
 
-// look returns what is now at each entry's path, or nil. It looks inside real folders only.
-func (v *visit) look() ([]fs.FileInfo, error) {
-	found := make([]fs.FileInfo, len(v.manifest))
+// look returns what is now at each entry's path. It looks inside real folders only.
+func (v *visit) look() ([]state, error) {
+	found := make([]state, len(v.manifest))
 	folders := map[string]bool{}
 	for i, e := range v.manifest {
 		stat := os.Lstat
@@ -56,7 +56,7 @@ func (v *visit) look() ([]fs.FileInfo, error) {
 		} else if err != nil {
 			return nil, fileError(v.path(e), err)
 		}
-		found[i] = info
+		found[i] = stateOf(info)
 		if info.IsDir() {
 			folders[e.Path] = true
 		}
