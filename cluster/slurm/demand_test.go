@@ -24,7 +24,7 @@ func TestFit(t *testing.T) {
 	ssd := cluster.Bundle{Resources: cluster.Resources{Custom: map[string]float64{"ssd": 0.5, "none": 0}}}
 
 	for want, bundles := range map[string][]cluster.Bundle{
-		"--cpus-per-task=1 --gres=none on [small unbooted], not [arm]":       {{}, {}},
+		"--cpus-per-task=1 --gres=none on [busy small], not [arm]":           {{}, {}},
 		"--cpus-per-task=1 --gres=gpu:1 on [small], not [arm]":               {bundle("", 0, 0.25)},
 		"--cpus-per-task=3 --gres=gpu:2,ssd:1 on [unbooted busy], not [arm]": {bundle("", 2.5, 2), ssd},
 		"--cpus-per-task=8 --gres=none on [busy], not []":                    {bundle("busy", 8, 0)},
