@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/url"
 	"strings"
@@ -15,17 +16,25 @@ import (
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
-// patience is how long the dashboard may keep failing, or take to begin an answer.
-const patience = 30 * time.Second
+const (
+	patience      = 30 * time.Second // how long the dashboard may take to begin an answer
+	outage        = 15 * time.Second // how long it may keep failing
+	retryInterval = 100 * time.Millisecond
+)
 
-var client = &http.Client{Transport: &http.Transport{
-	Proxy:                 http.ProxyFromEnvironment,
-	ResponseHeaderTimeout: patience,
-	TLSHandshakeTimeout:   patience,
-	IdleConnTimeout:       patience,
-	MaxIdleConnsPerHost:   4,
-	DisableCompression:    true, // A proxy that compresses a followed log holds it back.
-}}
+var client = &http.Client{
+	Transport: &http.Transport{
+		Proxy:                 http.ProxyFromEnvironment,
+		DialContext:           (&net.Dialer{Timeout: patience / 3}).DialContext,
+		TLSHandshakeTimeout:   patience / 3,
+		ResponseHeaderTimeout: patience,
+		IdleConnTimeout:       patience,
+		MaxIdleConnsPerHost:   4,
+		DisableCompression:    true, // A proxy that compresses a followed log holds it back.
+	},
+	// Following a redirect would turn a submission into a GET that seems to succeed.
+	CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+}
 
 // A dashboard is a client of Ray's HTTP API.
 type dashboard struct {
@@ -135,13 +144,11 @@ func (d *dashboard) call(ctx context.Context, method, target string, body []byte
 func (d *dashboard) insist(ctx context.Context, method, target string, body []byte, reply any) error {
 	for start := time.Now(); ; {
 		err := d.call(ctx, method, target, body, reply)
-		if err == nil || !transient(err) || time.Since(start) > patience/2 || sleep(ctx, retryInterval) != nil {
+		if err == nil || !transient(err) || time.Since(start) > outage || sleep(ctx, retryInterval) != nil {
 			return err
 		}
 	}
 }
-
-const retryInterval = 100 * time.Millisecond
 
 // transient reports whether a request that failed with err may succeed if it is sent again.
 func transient(err error) bool {

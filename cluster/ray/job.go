@@ -43,11 +43,7 @@ func (j *job) start(ctx context.Context, uri string) error {
 	submission, err := json.Marshal(map[string]any{
 		"submission_id": j.id,
 		"entrypoint":    "exec python3 -m lockstep_shim " + j.id,
-		"runtime_env": map[string]any{
-			"working_dir": uri,
-			// Some versions hide a node's GPUs from an actor that asks for none.
-			"env_vars": map[string]string{"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"},
-		},
+		"runtime_env": map[string]string{"working_dir": uri},
 	})
 	if err != nil {
 		return err
@@ -79,7 +75,7 @@ func (j *job) check(ctx context.Context) (r record, err error) {
 		err = context.Cause(ctx)
 	case err != nil:
 	case r.Status == "FAILED":
-		err = hint.With(fmt.Errorf("%v failed: %s", j, lastLine(r.Message)), "`ray job logs %s` tells more", j.id)
+		err = hint.With(fmt.Errorf("%v failed: %s", j, lastLine(r.Message)), "'ray job logs %s' tells more", j.id)
 	case r.Status == "STOPPED":
 		err = fmt.Errorf("%v was stopped", j)
 	case r.ended():

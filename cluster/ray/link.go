@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"net/http"
 	"time"
 
@@ -139,7 +140,7 @@ func (l *link) follow(ctx context.Context, handle func(frame) error) error {
 			continue
 		}
 		failures++
-		if errors.Is(broken, errGarbled) || !transient(broken) || failures > int(patience/retryInterval) {
+		if errors.Is(broken, errGarbled) || !transient(broken) || failures > int(outage/retryInterval) {
 			return fmt.Errorf("following the log of %v: %w", l.job, broken)
 		}
 		if err := sleep(ctx, retryInterval); err != nil {
@@ -149,7 +150,7 @@ func (l *link) follow(ctx context.Context, handle func(frame) error) error {
 }
 
 // rest yields the unread frames of the current page as they are written, and at last an error.
-func (l *link) rest(ctx context.Context) func(yield func(frame, error) bool) {
+func (l *link) rest(ctx context.Context) iter.Seq2[frame, error] {
 	return func(yield func(frame, error) bool) {
 		body, err := l.job.open(ctx, http.MethodGet, fmt.Sprintf(
 			"/api/v0/logs/stream?node_id=%s&filename=%s/%d&lines=-1&interval=%s",

@@ -43,6 +43,8 @@ type Engine struct {
 
 var _ cluster.Engine = (*Engine)(nil)
 
+const nodesHint = "'lockstep nodes' lists the nodes and their resources"
+
 // directTimeout is how long a node has to answer before the driver takes the tunnel instead.
 const directTimeout = 500 * time.Millisecond
 
@@ -117,8 +119,7 @@ func encodeClaim(claim cluster.Claim, members roster) ([]byte, error) {
 		}
 		m, ok := members.named(b.Node)
 		if !ok {
-			return nil, hint.With(fmt.Errorf("the Ray cluster has no live node %q", b.Node),
-				"lockstep nodes lists them")
+			return nil, hint.With(fmt.Errorf("the Ray cluster has no live node %q", b.Node), nodesHint)
 		}
 		bundles[i].Node = m.id
 	}
@@ -129,9 +130,9 @@ func encodeClaim(claim cluster.Claim, members roster) ([]byte, error) {
 type answer struct {
 	Agents []struct{ Node, Greeting string }
 
-	Error      string
-	Node       string // on which the error arose, if on one
-	Unrunnable bool   // the node's kernel refused the binary
+	Error string
+	Node  string // on which the error arose, if on one
+	Cause string // "binary", "size", or "" for any other
 }
 
 // negotiate sends the shim an encoded claim and waits for its agents.
@@ -186,8 +187,11 @@ func (a answer) failure(members roster) error {
 	if m, ok := members.withID(a.Node); ok {
 		err = fmt.Errorf("%s: %w", m.Name, err)
 	}
-	if a.Unrunnable {
+	switch a.Cause {
+	case "binary":
 		return hint.With(err, binaryHint)
+	case "size":
+		return hint.With(fmt.Errorf("%w: %w", cluster.ErrNeverFits, err), nodesHint)
 	}
 	return err
 }

@@ -172,8 +172,13 @@ func TestWaitingClaims(t *testing.T) {
 
 	// A driver that is cancelled cleans up before it returns.
 	claim := claimOf(t, gpus(1, busy))
-	waiting, cancel := context.WithCancel(ctx)
-	claim.Waiting = func(string) { cancel() }
+	untilItWaits := func() context.Context {
+		ctx, cancel := context.WithCancel(ctx)
+		t.Cleanup(cancel)
+		claim.Waiting = func(string) { cancel() }
+		return ctx
+	}
+	waiting := untilItWaits()
 	_, err = engine.Allocate(waiting, claim)
 	if left := leftovers(ctx, t, d); !errors.Is(err, context.Canceled) || len(left) != len(before) {
 		t.Errorf("got %v; there is %q, and was %q", err, left, before)
@@ -191,7 +196,7 @@ func TestWaitingClaims(t *testing.T) {
 	must(t, err)
 	j := newJob(d)
 	must(t, j.start(ctx, uri))
-	waiting, cancel = context.WithCancel(ctx)
+	waiting = untilItWaits()
 	_, err = negotiate(waiting, newTunnel(newLink(j)), request, members, claim.Waiting)
 	wantError(t, err, "canceled", "")
 	for err = nil; err == nil; time.Sleep(200 * time.Millisecond) {

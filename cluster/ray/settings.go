@@ -17,7 +17,7 @@ import (
 
 const (
 	addressHint = "set RAY_ADDRESS to the dashboard's URL, such as http://HEAD:8265, or to a port forwarded to it"
-	tokenHint   = "put what `ray get-auth-token` prints on the head in RAY_AUTH_TOKEN or ~/.ray/auth_token"
+	tokenHint   = "put what 'ray get-auth-token' prints on the head in RAY_AUTH_TOKEN or ~/.ray/auth_token"
 )
 
 // findAddress returns the dashboard's URL: the given one, or else the environment's.

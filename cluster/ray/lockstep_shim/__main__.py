@@ -27,8 +27,8 @@ async def main(job: str) -> None:
     try:
         await race(serve(link, allocation), stopped.wait())
     finally:
-        link.close()
         await allocation.release()
+        link.close()
         internal_kv._internal_kv_del(f"gcs://{job}-", del_by_prefix=True)
 
 

@@ -16,6 +16,13 @@ from .holder import Holder
 
 POLL_INTERVAL = 0.05
 
+HOLDER_ENVIRONMENT = {
+    # At Ray's usual 15, an agent on a busy node is slow to start and to answer its driver.
+    "RAY_worker_niceness": "0",
+    # Some versions hide a node's GPUs from an actor that asks for none.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+
 
 class Bundle(TypedDict):
     resources: dict[str, float]
@@ -76,7 +83,7 @@ class Allocation:
             if table["state"] == "REMOVED":
                 raise Refusal({"error": "the placement group was removed while it waited"})
             if state == "INFEASIBLE":
-                raise Refusal({"error": "Ray finds the claim infeasible on its present nodes"})
+                raise Refusal({"error": "Ray calls it infeasible", "cause": "size"})
             if state == "NO_RESOURCES" and not told:
                 waiting("other Ray jobs hold the resources")
                 told = True
@@ -89,10 +96,15 @@ class Allocation:
     ) -> dict[str, str]:
         custom = dict(bundle["resources"])
         cpus, gpus = custom.pop("CPU", 0), custom.pop("GPU", 0)
-        actor = ray.remote(max_concurrency=2, max_restarts=0)(Holder)
-        holder = actor.options(
-            num_cpus=cpus, num_gpus=gpus, resources=custom, scheduling_strategy=strategy
-        ).remote()
+        holder = ray.remote(
+            num_cpus=cpus,
+            num_gpus=gpus,
+            resources=custom,
+            scheduling_strategy=strategy,
+            runtime_env={"env_vars": HOLDER_ENVIRONMENT},
+            max_concurrency=2,
+            max_restarts=0,
+        )(Holder).remote()
         self._holders.append(holder)
         all_gpus = None if bundle["resources"] else int(node["Resources"].get("GPU", 0))
         try:

@@ -83,5 +83,6 @@ def refusal(error: OSError) -> dict[str, Any]:
         errno.ENOEXEC: f"it is not built for this node's processor, {platform.machine()}",
         errno.ENOENT: "it is linked against a C library that this node lacks",
     }
-    cause = causes.get(error.errno)
-    return {"error": f"cannot run the binary: {cause or error}", "unrunnable": cause is not None}
+    if error.errno in causes:
+        return {"error": f"cannot run the binary: {causes[error.errno]}", "cause": "binary"}
+    return {"error": f"cannot start the agent: {error}"}
