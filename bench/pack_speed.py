@@ -53,7 +53,8 @@ def seconds(function: Callable[[], object]) -> float:
 
 def time_seqpacker(case: Case) -> float:
     packers = (seqpacker.Packer(capacity=case.max_tokens, strategy=s) for s in ("obfd", "obfdp"))
-    return min(seconds(partial(packer.pack_flat, case.lengths)) for packer in packers)
+    lengths = case.lengths.astype(np.int64)
+    return min(seconds(partial(packer.pack_flat, lengths)) for packer in packers)
 
 
 def time_lightbinpack(case: Case) -> float:

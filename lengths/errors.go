@@ -20,7 +20,8 @@ const (
 
 const (
 	fixCopy     = "copy or write the file again"
-	fixTokenize = "tokenize the data first, as in dataset.map(lambda row: tokenizer(row[\"text\"])), " +
+	fixTokenize = "tokenize the data first, as in dataset.map(lambda row: tokenizer(row[\"text\"])) " +
+		"or with apply_chat_template for messages, " +
 		"or name a column of token ids or lengths with --column"
 )
 

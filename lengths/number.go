@@ -70,7 +70,7 @@ func parseCell(text []byte) (int32, error) {
 	text = bytes.Trim(bytes.TrimSpace(text), `"`)
 	if thousands().Match(text) {
 		return 0, hint.With(fmt.Errorf("%s is ambiguous: it has a thousands separator or decimals", excerpt(text)),
-			"write lengths as bare digits")
+			"write lengths as bare digits, or if these are columns, add a header line that names them")
 	}
 	if whole, decimals, ok := bytes.Cut(text, []byte(",")); ok && (string(decimals) == "0" || string(decimals) == "00") {
 		text = whole

@@ -48,7 +48,7 @@ func takeCensus(lengths []int32, o *Options) (*census, error) {
 	default:
 		row := slices.IndexFunc(lengths, func(l int32) bool { return int(l) > o.limit() })
 		err = hint.With(&TooLongError{row, int64(lengths[row]), t.long, o.MaxTokens, o.Align, "sample"},
-			"raise --max-tokens, or choose --too-long truncate, drop or split")
+			"raise --max-tokens to %d, or choose --too-long truncate, drop or split", o.loadOf(int(slices.Max(lengths))).tokens)
 	}
 	if err != nil {
 		return nil, err

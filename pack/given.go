@@ -85,12 +85,13 @@ func gallop(n int, found func(int) bool) int {
 	return low + sort.Search(n-low, func(i int) bool { return found(low + i) })
 }
 
-// dropLast keeps the whole steps. The last run is whole if it has no room for its shortest
-// item again.
+// dropLast keeps the whole steps. The last run is whole unless its shortest item could be dealt
+// once more.
 func (q *queue) dropLast(cuts []int) []int {
 	runs := len(cuts) - 1
-	shortest := q.kinds[slices.Min(q.kindOf[cuts[runs-1]:])]
-	if q.mayFit(q.load(cuts[runs-1], cuts[runs]).plus(shortest.load)) {
+	var last run
+	last.open(q, cuts[runs-1], cuts[runs])
+	if last.kinds[0].count++; last.deals(byTokens) {
 		runs--
 	}
 	runs -= runs % q.Accum
@@ -114,10 +115,9 @@ func (q *queue) evenTail(cuts []int) []int {
 		}
 		return cuts
 	}
-	mean := q.total().tokens / int64(runs)
 	var r run
-	for i := runs - 1; i > 0; i-- {
-		high := cuts[i+1]
+	for i, left := runs-1, q.total().tokens; i > 0; i-- {
+		high, mean := cuts[i+1], left/int64(i+1) // of this run and those before, which must not starve
 		low := min(cuts[i], high-q.Ranks)
 		wish := low
 		for tokens := q.load(low, high).tokens; tokens < mean-mean/8 && wish > i*q.Ranks; wish-- {
@@ -128,7 +128,7 @@ func (q *queue) evenTail(cuts []int) []int {
 		if low == cuts[i] {
 			break
 		}
-		cuts[i] = low
+		cuts[i], left = low, left-q.load(low, high).tokens
 	}
 	return cuts
 }

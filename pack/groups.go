@@ -24,7 +24,10 @@ func countGroups(lengths []int32, o *Options) (*census, error) {
 	c := &census{problem: problem{Options: o}, keys: make([]int32, g.len())}
 	c.unfold = func(p *Plan) { g.unfold(p, lengths) }
 
-	var long *TooLongError
+	var (
+		long    *TooLongError
+		longest int64
+	)
 	keyOf := map[kind]int32{}
 	counts := []int{0} // by key; key 0 is for groups that are left out
 	for i := range g.len() {
@@ -41,6 +44,7 @@ func countGroups(lengths []int32, o *Options) (*census, error) {
 		case !o.fits(k.load):
 			long = cmp.Or(long, &TooLongError{int(rows[0]), k.length, 0, o.MaxTokens, o.Align, "group"})
 			long.Count++
+			longest = max(longest, k.tokens)
 			c.lost.TooLongSamples += len(rows)
 			c.lost.TooLongTokensLost += k.length
 		default:
@@ -52,7 +56,7 @@ func countGroups(lengths []int32, o *Options) (*census, error) {
 		}
 	}
 	if long != nil && o.TooLong == TooLongRefuse {
-		return nil, hint.With(long, "raise --max-tokens, or choose --too-long drop")
+		return nil, hint.With(long, "raise --max-tokens to %d, or choose --too-long drop", longest)
 	}
 
 	c.kinds = slices.SortedFunc(maps.Keys(keyOf), func(a, b kind) int {

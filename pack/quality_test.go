@@ -145,6 +145,18 @@ func TestNoRankGetsMoreThanItsShare(t *testing.T) {
 	}
 }
 
+// Filling up the last step must not empty the first.
+func TestGivenOrderStarvesNoStep(t *testing.T) {
+	var lengths []int32
+	for l := range int32(1000) {
+		lengths = append(lengths, l+1)
+	}
+	plan := mustPlan(t, lengths, pack.Options{MaxTokens: 1000, Ranks: 1, Accum: 32, Order: pack.OrderGiven})
+	if tokens := stepTokens(lengths, plan); slices.Min(tokens) < 32*500 {
+		t.Errorf("the steps have %v tokens", tokens)
+	}
+}
+
 func TestGainsOnAKnownCase(t *testing.T) {
 	// Padded batches hold one sample each, so eight ranks need 250 steps, nearly all of which
 	// hold a long one. Packed batches all cost the same, however they are dealt, and need 150.

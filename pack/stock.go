@@ -9,8 +9,8 @@ const none = -1
 type stock struct {
 	kinds []kind
 	left  []int
-	size  int   // the sum of left
-	tree  []int // a Fenwick tree over left
+	size  int     // the sum of left
+	tree  []int   // a Fenwick tree over left
 	below []int32 // each kind itself, or once it has run out, one further down
 }
 

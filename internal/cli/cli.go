@@ -30,6 +30,8 @@ func Main() int {
 		SilenceUsage:  true,
 	}
 	root.AddCommand(packCommand(), lengthsCommand(), nodesCommand(), execCommand(), cpCommand())
+	root.SetGlobalNormalizationFunc(hyphenate)
+	root.SetFlagErrorFunc(explainFlagError)
 
 	cmd, err := root.ExecuteC()
 	if err == nil {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -72,6 +73,9 @@ func (f *packFlags) validate(cmd *cobra.Command, _ []string) error {
 			return fmt.Errorf("--%s must be at least 1, not %d", name, n)
 		}
 	}
+	if f.output == "-" {
+		return errors.New("the plan cannot go to standard output, which has the summary; give -o a file")
+	}
 	opts := f.opts
 	if f.groupsFile != "" || f.data.GroupColumn != "" {
 		if f.groupsFile != "" && f.data.GroupColumn != "" || opts.GroupSize > 0 {
@@ -133,7 +137,7 @@ func (f *packFlags) read(cmd *cobra.Command, args []string) (*lengths.Table, err
 		}
 		table.Groups, table.Files = labels.Lengths, append(table.Files, labels.Files...)
 	}
-	return table, planfile.CheckPath(f.output, table.Files)
+	return table, planfile.CheckPath(f.output, slices.Concat(args, table.Files))
 }
 
 func describeFiles(args []string) string {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"os"
 	"path/filepath"
 
 	"github.com/google/renameio/v2"
@@ -14,24 +13,6 @@ import (
 
 	"github.com/lockstep/lockstep/internal/hint"
 )
-
-// CheckPath reports a path that a plan must not replace: one of its own inputs, or anything
-// but a regular file.
-func CheckPath(path string, inputs []string) error {
-	target, err := os.Stat(path)
-	if err != nil {
-		return nil //nolint:nilerr // nothing to replace; Save reports a path that it cannot write
-	}
-	if !target.Mode().IsRegular() {
-		return hint.With(fmt.Errorf("%s: not a regular file", path), "give -o the name of a file, such as plan.safetensors")
-	}
-	for _, input := range inputs {
-		if source, err := os.Stat(input); err == nil && os.SameFile(source, target) {
-			return hint.With(fmt.Errorf("%s: the plan would replace its own input", path), "give -o another name")
-		}
-	}
-	return nil
-}
 
 // Save puts what encode writes at path, whole or not at all. It runs check meanwhile, and
 // leaves path as it was unless check passes.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lockstep._rows import IGNORE_INDEX, read_row
+from lockstep._rows import IGNORE_INDEX, Rows, read_row
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,14 @@ class PackedCollator:
     transformers lets attention cross from one sample to the next.
 
     Args:
-        align: Pad each sample at its end to a multiple of this many tokens.
+        align: Pad each sample at its end to a multiple of this many tokens. By default,
+            as the sampler planned if the rows come straight from a ``PackedDataset``.
     """
 
-    align: int = 1
+    align: int | None = None
 
     def __post_init__(self) -> None:
-        if self.align < 1:
+        if self.align is not None and self.align < 1:
             raise ValueError(f"align is {self.align}, but must be at least 1")
 
     def __call__(self, features: Sequence[Any]) -> dict[str, Any]:
@@ -35,7 +36,8 @@ class PackedCollator:
         if not rows:
             raise ValueError("the batch has no tokens")
         lengths = np.array([len(row["input_ids"]) for row in rows])
-        sizes = -(-lengths // self.align) * self.align
+        align = self.align or (features.align if isinstance(features, Rows) else 1)
+        sizes = -(-lengths // align) * align
         bounds = np.concatenate([[0], np.cumsum(sizes)])
         sample = np.repeat(np.arange(len(rows)), sizes)
         positions = np.arange(bounds[-1]) - bounds[sample]

@@ -6,7 +6,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from lockstep._epoch import PackedBatch, Piece
-from lockstep._rows import IGNORE_INDEX, keep_tokens, read_row
+from lockstep._rows import IGNORE_INDEX, Rows, keep_tokens, read_row
 
 
 class PackedDataset(Dataset[dict[str, Any]]):
@@ -46,7 +46,9 @@ class PackedDataset(Dataset[dict[str, Any]]):
                     )
                 if batch.filler:
                     row["labels"] = np.full(planned, IGNORE_INDEX)
-        return [
+        served = Rows(
             keep_tokens(row, slice(entry.start, entry.stop)) if isinstance(entry, Piece) else row
             for entry, row in zip(batch, rows, strict=True)
-        ]
+        )
+        served.align = batch.align if isinstance(batch, PackedBatch) else 1
+        return served

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -23,11 +23,13 @@ class Piece:
     start: int
     stop: int
 
-    def __index__(self) -> int:
+    def __index__(self, *_: object) -> NoReturn:
         raise TypeError(
             f"{self} is part of a row, not an index\n"
             "hint: wrap the data set in lockstep.PackedDataset, or use lockstep.PackedLoader"
         )
+
+    __lt__ = __gt__ = __index__  # data sets check an index's range first
 
 
 class PackedBatch(list[int | Piece]):
@@ -37,10 +39,18 @@ class PackedBatch(list[int | Piece]):
         filler: Whether the batch only keeps this rank in step. Its rows are also served
             elsewhere, so it must add nothing to the loss.
         lengths: The length that each whole row was planned with.
+        align: The multiple that each sample's length was rounded up to.
     """
 
     filler: bool
     lengths: list[int]
+    align: int
+
+    def __int__(self) -> NoReturn:
+        raise TypeError(
+            "a PackedSampler yields whole batches, not indices\n"
+            "hint: pass it to DataLoader as batch_sampler, not as sampler"
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +115,7 @@ class Epoch:
             batch[i] = Piece(int(rows[i]), int(starts[i]), int(starts[i] + sizes[i]))
         batch.filler = number in plan.filler
         batch.lengths = lengths.tolist()
+        batch.align = self.job.settings.align
         return batch
 
     def consumed(self, steps: int) -> Consumed:

@@ -78,7 +78,7 @@ class PackedLoader(DataLoader[Any]):
         super().__init__(
             PackedDataset(dataset),
             batch_sampler=sampler,
-            collate_fn=collate_fn or PackedCollator(sampler._job.settings.align),
+            collate_fn=collate_fn or PackedCollator(),
             **kwargs,
         )
         self.device = device

@@ -13,13 +13,20 @@ IGNORE_INDEX = -100
 LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 
+class Rows(list[dict[str, Any]]):
+    """The rows of a batch, which tell the collator the alignment that they were planned with."""
+
+    align: int
+
+
 def read_row(row: Any, place: str) -> dict[str, Any]:
     """Return a row as a dict without padding, whose ``input_ids`` and ``labels`` are arrays."""
     columns = dict(row) if isinstance(row, Mapping) else {"input_ids": row}
     if "input_ids" not in columns:
         raise ValueError(
             f"{place} has no input_ids, only {', '.join(map(str, columns))}\n"
-            "hint: tokenize the data set first"
+            "hint: tokenize the data set first; to have TRL do it, subclass both PackedTrainer "
+            "and SFTTrainer"
         )
     if "seq_lengths" in columns:
         raise ValueError(

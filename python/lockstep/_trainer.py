@@ -169,9 +169,12 @@ class PackedTrainer(Trainer):
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
-        epochs, epoch_steps, *others, max_steps = super().set_initial_training_values(
-            args, dataloader
-        )
+        values = super().set_initial_training_values(args, dataloader)
+        epochs, epoch_steps, rows, samples, _, epoch_batches, max_steps = values
+        # Trainer reports speed from a batch size that packing replaces.
+        batch_size = round(rows / epoch_steps)
+        if args.max_steps > 0:
+            samples = rows * max_steps // epoch_steps
         if self._saved is not None:
             dataloader.load_state_dict(self._saved["loader"])
             steps_left = len(dataloader) // args.gradient_accumulation_steps
@@ -184,7 +187,7 @@ class PackedTrainer(Trainer):
             if steps_left == 0:
                 dataloader.set_epoch(dataloader.epoch + 1)
         self._loader: PackedLoader = dataloader
-        return epochs, epoch_steps, *others, max_steps
+        return epochs, epoch_steps, rows, samples, batch_size, epoch_batches, max_steps
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         place = super()._init_training_state(*args, **kwargs)

@@ -56,7 +56,7 @@ def run_loop(page, model, data, **given):
     code = next(block for block in blocks if "loader.steps()" in block)
     optimizer = Recorder(model)
     given.update(model=model, optimizer=optimizer, dataset=DATA[data], max_tokens=32, epochs=2)
-    exec(code, given)
+    exec(code, {"device": "cpu", **given})
     return optimizer.steps
 
 

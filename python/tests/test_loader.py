@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset, DatasetDict, Features, LargeList, List, Value, concatenate_datasets
+from torch.utils.data import DataLoader
 
-from lockstep import PackedCollator, PackedLoader
+from lockstep import PackedCollator, PackedLoader, PackedSampler
 from support import backward_unpacked, gradients, make_model, make_rows, rows_in
 
 ROWS = make_rows(60)
@@ -29,6 +30,20 @@ def test_workers_change_nothing(context):
         plain.set_epoch(epoch)
         workers.set_epoch(epoch)
         torch.testing.assert_close(list(workers), list(plain), rtol=0, atol=0)
+
+
+def test_a_wrapped_collator_keeps_the_alignment():
+    wrapped = PackedLoader(ROWS, 64, align=8, collate_fn=lambda rows: PackedCollator()(rows))
+    assert {length % 8 for length in map(len, served(wrapped))} == {0}
+    assert any(len(row["input_ids"]) % 8 for row in ROWS)
+
+
+def test_a_misused_sampler_says_what_to_do():
+    dataset, lengths = Dataset.from_list(ROWS), [len(row["input_ids"]) for row in ROWS]
+    with pytest.raises(TypeError, match="wrap the data set"):
+        list(DataLoader(dataset, batch_sampler=PackedSampler(lengths, 4, too_long="split")))
+    with pytest.raises(TypeError, match="as batch_sampler"):
+        list(DataLoader(dataset, sampler=PackedSampler(lengths, 64)))
 
 
 def test_steps_are_the_batches_in_groups_with_their_label_count():

@@ -103,7 +103,7 @@ def test_is_unaffected_by_later_changes_to_the_callers_array():
             [4, 11, 4, 12],
             {},
             "^row 1: .*11 tokens.* 2 such samples.*\n"
-            "hint: raise max_tokens, or choose too_long='truncate', 'drop' or 'split'$",
+            "hint: raise max_tokens to \\d+, or choose too_long='truncate', 'drop' or 'split'$",
         ),
         ([4], {"too_long": "wrap"}, "^too_long must be .*not .wrap"),
         ([4], {"gradient_accumulation_steps": 0}, "^gradient_accumulation_steps must be at least"),

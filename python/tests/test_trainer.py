@@ -223,3 +223,11 @@ def test_inputs_that_packing_passes_over_are_warned_of(tmp_path):
     rows = [{**row, "token_type_ids": row["input_ids"], "source": "web"} for row in ROWS]
     with pytest.warns(UserWarning, match=r"leave out \['token_type_ids'\]"):
         make_trainer("trainer", tmp_path, rows, make_model("gpt2")).get_train_dataloader()
+
+
+def test_speed_counts_packed_samples_and_not_the_batch_size(tmp_path):
+    arguments = {"max_steps": 2, "per_device_train_batch_size": 1000, "save_strategy": "no"}
+    trainer = make_trainer("trainer", tmp_path, arguments=arguments)
+    metrics, steps = trainer.train().metrics, len(trainer.get_train_dataloader()) // 2
+    per_step = metrics["train_samples_per_second"] / metrics["train_steps_per_second"]
+    assert per_step == pytest.approx(len(ROWS) / steps, abs=0.6)
