@@ -30,7 +30,6 @@ var client = &http.Client{
 		ResponseHeaderTimeout: patience,
 		IdleConnTimeout:       patience,
 		MaxIdleConnsPerHost:   4,
-		DisableCompression:    true, // A proxy that compresses a followed log holds it back.
 	},
 	// Following a redirect would turn a submission into a GET that seems to succeed.
 	CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
@@ -85,7 +84,7 @@ type refusal struct {
 }
 
 func (r refusal) Error() string {
-	return strings.TrimSuffix(fmt.Sprintf("%d %s: %s", r.status, http.StatusText(r.status), r.reason), ": ")
+	return strings.TrimSuffix(fmt.Sprintf("%d %s: %.300s", r.status, http.StatusText(r.status), r.reason), ": ")
 }
 
 // status returns the HTTP status that err reports, or 0.
@@ -98,44 +97,36 @@ func unauthorized(err error) bool {
 	return status(err) == http.StatusUnauthorized || status(err) == http.StatusForbidden
 }
 
-// open sends a request and returns the body of its response. The target may have a query.
-func (d *dashboard) open(ctx context.Context, method, target string, body []byte) (io.ReadCloser, error) {
+// call sends a request to a path, which may have a query. It stores the response in reply: as it
+// is in a *[]byte, decoded from JSON in any other pointer, and not at all in nil.
+func (d *dashboard) call(ctx context.Context, method, target string, body []byte, reply any) error {
 	path, query, _ := strings.Cut(target, "?")
 	u := d.url.JoinPath(path)
 	u.RawQuery = query
 	request, err := http.NewRequestWithContext(ctx, method, u.String(), bytes.NewReader(body))
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if d.token != "" {
 		request.Header.Set("Authorization", "Bearer "+d.token)
 	}
 	response, err := client.Do(request)
 	if err != nil {
-		return nil, fmt.Errorf("no answer from %v: %w", d, errors.Unwrap(err)) // less the URL
+		return fmt.Errorf("no answer from %v: %w", d, errors.Unwrap(err)) // less the URL
 	}
-	if response.StatusCode != http.StatusOK {
-		defer response.Body.Close()
-		text, _ := io.ReadAll(io.LimitReader(response.Body, 1<<16))
-		return nil, fmt.Errorf("%v: %s %s: %w", d, method, path, refusal{response.StatusCode, lastLine(string(text))})
-	}
-	return response.Body, nil
-}
+	defer response.Body.Close()
 
-// call sends a request and decodes its JSON response into reply, unless that is nil.
-func (d *dashboard) call(ctx context.Context, method, target string, body []byte, reply any) error {
-	response, err := d.open(ctx, method, target, body)
-	if err != nil {
-		return err
-	}
-	defer response.Close()
-	if reply == nil {
-		_, err = io.Copy(io.Discard, response)
-	} else {
-		err = json.NewDecoder(response).Decode(reply)
+	text, err := io.ReadAll(response.Body)
+	switch raw, isRaw := reply.(*[]byte); {
+	case response.StatusCode != http.StatusOK:
+		err = refusal{response.StatusCode, lastLine(string(text))}
+	case isRaw:
+		*raw = text
+	case err == nil && reply != nil:
+		err = json.Unmarshal(text, reply)
 	}
 	if err != nil {
-		return fmt.Errorf("%v: reading the response to %s %s: %w", d, method, target, err)
+		return fmt.Errorf("%v: %s %s: %w", d, method, path, err)
 	}
 	return nil
 }

@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/google/renameio/v2"
 )
@@ -41,7 +40,7 @@ func newFake(t *testing.T) *fake {
 		})
 	}
 	mux.HandleFunc("GET /api/version", func(w http.ResponseWriter, _ *http.Request) {
-		io.WriteString(w, `{"version": "4", "ray_version": "2.61.0"}`)
+		_, _ = io.WriteString(w, `{"version": "4", "ray_version": "2.61.0"}`)
 	})
 	mux.Handle("GET "+packages, http.StripPrefix(packages, http.FileServer(http.Dir(f.folder))))
 	mux.HandleFunc("PUT "+packages+"{name}", func(w http.ResponseWriter, r *http.Request) {
@@ -55,7 +54,7 @@ func newFake(t *testing.T) *fake {
 		f.with(func() { f.job.Status = cmp.Or(f.job.Status, "PENDING") })
 	})
 	mux.HandleFunc("GET /api/jobs/{id}", func(w http.ResponseWriter, _ *http.Request) {
-		f.with(func() { json.NewEncoder(w).Encode(f.job) })
+		f.with(func() { _ = json.NewEncoder(w).Encode(f.job) })
 	})
 	mux.HandleFunc("POST /api/jobs/{id}/stop", func(http.ResponseWriter, *http.Request) {
 		f.with(func() {
@@ -64,7 +63,13 @@ func newFake(t *testing.T) *fake {
 			}
 		})
 	})
-	mux.HandleFunc("GET /api/v0/logs/stream", f.follow)
+	mux.HandleFunc("GET /api/v0/logs/file", func(w http.ResponseWriter, r *http.Request) {
+		log, err := os.ReadFile(filepath.Join(f.folder, r.FormValue("filename")))
+		if err != nil {
+			w.WriteHeader(http.StatusInternalServerError)
+		}
+		_, _ = w.Write(log)
+	})
 
 	f.Server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var token string
@@ -86,19 +91,4 @@ func (f *fake) with(do func()) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	do()
-}
-
-func (f *fake) follow(w http.ResponseWriter, r *http.Request) {
-	log, err := os.Open(filepath.Join(f.folder, r.FormValue("filename")))
-	if err != nil {
-		http.Error(w, err.Error(), http.StatusInternalServerError)
-		return
-	}
-	defer log.Close()
-	for sleep(r.Context(), time.Millisecond) == nil {
-		if _, err := io.Copy(w, log); err != nil {
-			return
-		}
-		w.(http.Flusher).Flush()
-	}
 }

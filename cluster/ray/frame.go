@@ -1,9 +1,8 @@
 package ray
 
 import (
+	"bytes"
 	"encoding/binary"
-	"errors"
-	"io"
 )
 
 // A frame is one message on the link. Its encoding is its kind, its number and the length of
@@ -17,7 +16,7 @@ type frame struct {
 
 const (
 	kindBeat    = 'b' // up: the driver lives
-	kindTurn    = 't' // down: this page of the log is full; up: it has been read
+	kindTurn    = 't' // down: this page ends here; up: it has been read
 	kindClaim   = 'c' // up: the claim, as JSON
 	kindWaiting = 'w' // down: why the claim waits
 	kindAnswer  = 'a' // down: the answer, as JSON
@@ -27,12 +26,7 @@ const (
 	kindClose   = 'x' // a stream has ended; down, with the reason if it failed
 )
 
-const (
-	headerSize = 9
-	maxPayload = 16 << 20
-)
-
-var errGarbled = errors.New("the log is garbled")
+const headerSize = 9
 
 func (f frame) appendTo(b []byte) []byte {
 	b = append(b, f.kind)
@@ -41,16 +35,20 @@ func (f frame) appendTo(b []byte) []byte {
 	return append(b, f.payload...)
 }
 
-func readFrame(r io.Reader) (frame, error) {
-	var header [headerSize]byte
-	if _, err := io.ReadFull(r, header[:]); err != nil {
-		return frame{}, err
+// parsePage returns the frames of a page, without the turn that ends it. A page that lacks one
+// is a placeholder, or was cut short on the way.
+func parsePage(page []byte) (frames []frame, complete bool) {
+	for len(page) >= headerSize {
+		kind, number, size := page[0], binary.BigEndian.Uint32(page[1:]), binary.BigEndian.Uint32(page[5:])
+		if page = page[headerSize:]; uint64(size) > uint64(len(page)) {
+			break
+		}
+		if kind == kindTurn {
+			return frames, true
+		}
+		// A copy, or one frame of a stalled stream would keep its whole page in memory.
+		frames = append(frames, frame{kind, number, bytes.Clone(page[:size])})
+		page = page[size:]
 	}
-	size := binary.BigEndian.Uint32(header[5:])
-	if size > maxPayload {
-		return frame{}, errGarbled
-	}
-	f := frame{header[0], binary.BigEndian.Uint32(header[1:]), make([]byte, size)}
-	_, err := io.ReadFull(r, f.payload)
-	return f, err
+	return nil, false
 }

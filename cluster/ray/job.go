@@ -43,7 +43,7 @@ func (j *job) start(ctx context.Context, uri string) error {
 	submission, err := json.Marshal(map[string]any{
 		"submission_id": j.id,
 		"entrypoint":    "exec python3 -m lockstep_shim " + j.id,
-		"runtime_env": map[string]string{"working_dir": uri},
+		"runtime_env":   map[string]string{"working_dir": uri},
 	})
 	if err != nil {
 		return err

@@ -1,12 +1,9 @@
 package ray
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"iter"
 	"net/http"
 	"time"
 
@@ -14,9 +11,9 @@ import (
 )
 
 const (
-	beatInterval = 2 * time.Second // well within the shim's LAPSE
-	parcelSize   = 2 << 20         // a parcel takes no more frames once it is this large
-	logInterval  = "0.005"         // seconds between Ray's looks at the end of the log
+	beatInterval = 2 * time.Second        // well within the shim's LAPSE
+	parcelSize   = 2 << 20                // a parcel takes no more frames once it is this large
+	longestLull  = 250 * time.Millisecond // between two looks for the next page
 )
 
 // errHangUp is how a handler of frames ends a run without an error.
@@ -25,20 +22,21 @@ var errHangUp = errors.New("hang up")
 // A link exchanges frames with a job's shim, in order and each once.
 //
 // Frames go up in numbered parcels, uploaded as if they were packages, which the shim takes
-// out of Ray's key-value store. They come down in a log, which the shim writes in numbered
-// pages and deletes as they are read. Either direction can resume after a failed request.
+// out of Ray's key-value store. They come down in numbered pages, fetched as if they were logs,
+// which the shim deletes once they have been read. Any request can safely be repeated.
 type link struct {
-	job    *job
-	outbox chan frame
+	job     *job
+	outbox  chan frame
+	stirred chan struct{} // a parcel has gone up that may get a reply
 
 	parcel  []byte // the one being uploaded
 	parcels int    // how many have been uploaded
-
-	page   uint32
-	offset int64 // in the page, of the next frame
+	page    uint32 // the next to read
 }
 
-func newLink(j *job) *link { return &link{job: j, outbox: make(chan frame, window)} }
+func newLink(j *job) *link {
+	return &link{job: j, outbox: make(chan frame, window), stirred: make(chan struct{}, 1)}
+}
 
 // send queues a frame, unless ctx ends while the queue is full.
 func (l *link) send(ctx context.Context, f frame) {
@@ -53,7 +51,7 @@ func (l *link) send(ctx context.Context, f frame) {
 func (l *link) run(ctx context.Context, handle func(frame) error) error {
 	g, running := errgroup.WithContext(ctx)
 	g.Go(func() error { return l.upload(running) })
-	g.Go(func() error { return l.follow(running, handle) })
+	g.Go(func() error { return l.download(running, handle) })
 	g.Go(func() error { return l.beat(running) })
 	switch err := g.Wait(); {
 	case ctx.Err() != nil:
@@ -97,6 +95,12 @@ func (l *link) upload(ctx context.Context) error {
 		if err := l.job.insist(ctx, http.MethodPut, l.parcelPath(l.parcels), l.parcel, nil); err != nil {
 			return err
 		}
+		if len(l.parcel) > headerSize { // more than a beat
+			select {
+			case l.stirred <- struct{}{}:
+			default:
+			}
+		}
 		l.parcel = nil
 		l.parcels++
 	}
@@ -117,58 +121,36 @@ func (l *link) sweep(ctx context.Context) error {
 	return nil
 }
 
-// follow hands over the frames of the log.
-func (l *link) follow(ctx context.Context, handle func(frame) error) error {
-	for failures := 0; ; {
-		var broken error
-		for f, err := range l.rest(ctx) {
-			if broken = err; err != nil {
-				break
+// download hands over the frames of each page as it appears. It has to poll, and does so often
+// during an exchange and seldom in a lull.
+//
+// The dashboard can also follow a log, but it misses that a client has left until it has more to
+// send. Each such request would hold one of the state API's 100 places for ever.
+func (l *link) download(ctx context.Context, handle func(frame) error) error {
+	for active := time.Now(); ; {
+		var page []byte
+		target := fmt.Sprintf("/api/v0/logs/file?node_id=%s&filename=%s/%d&lines=-1", l.job.node, l.job.id, l.page)
+		if err := l.job.insist(ctx, http.MethodGet, target, nil, &page); err != nil {
+			return err
+		}
+		frames, complete := parsePage(page)
+		if !complete {
+			select {
+			case <-time.After(min(time.Since(active)/4, longestLull)):
+			case <-l.stirred:
+				active = time.Now()
+			case <-ctx.Done():
+				return context.Cause(ctx)
 			}
-			failures = 0
-			l.offset += int64(headerSize + len(f.payload))
-			if f.kind == kindTurn {
-				l.page, l.offset = l.page+1, 0
-				l.send(ctx, f)
-				break
-			}
+			continue
+		}
+		l.send(ctx, frame{kind: kindTurn, number: l.page})
+		l.page++
+		for _, f := range frames {
 			if err := handle(f); err != nil {
 				return err
 			}
 		}
-		if broken == nil {
-			continue
-		}
-		failures++
-		if errors.Is(broken, errGarbled) || !transient(broken) || failures > int(outage/retryInterval) {
-			return fmt.Errorf("following the log of %v: %w", l.job, broken)
-		}
-		if err := sleep(ctx, retryInterval); err != nil {
-			return err
-		}
-	}
-}
-
-// rest yields the unread frames of the current page as they are written, and at last an error.
-func (l *link) rest(ctx context.Context) iter.Seq2[frame, error] {
-	return func(yield func(frame, error) bool) {
-		body, err := l.job.open(ctx, http.MethodGet, fmt.Sprintf(
-			"/api/v0/logs/stream?node_id=%s&filename=%s/%d&lines=-1&interval=%s",
-			l.job.node, l.job.id, l.page, logInterval), nil)
-		if err != nil {
-			yield(frame{}, err)
-			return
-		}
-		defer body.Close()
-		r := bufio.NewReaderSize(body, 64<<10)
-		if _, err := io.CopyN(io.Discard, r, l.offset); err != nil {
-			yield(frame{}, err)
-			return
-		}
-		for {
-			if f, err := readFrame(r); !yield(f, err) || err != nil {
-				return
-			}
-		}
+		active = time.Now()
 	}
 }

@@ -8,7 +8,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 	"os/exec"
@@ -53,16 +52,6 @@ func fromOutside(ctx context.Context, pattern string) *exec.Cmd {
 	return cmd
 }
 
-func get(ctx context.Context, t *testing.T, d *dashboard, target string) string {
-	t.Helper()
-	body, err := d.open(ctx, http.MethodGet, target, nil)
-	must(t, err)
-	defer body.Close()
-	text, err := io.ReadAll(body)
-	must(t, err)
-	return string(text)
-}
-
 // leftovers lists the jobs, placement groups and link logs that exist.
 func leftovers(ctx context.Context, t *testing.T, d *dashboard) (left []string) {
 	t.Helper()
@@ -86,6 +75,14 @@ func leftovers(ctx context.Context, t *testing.T, d *dashboard) (left []string) 
 	}
 	logs, err := filepath.Glob("/tmp/ray/session_latest/logs/lockstep-*")
 	must(t, err)
+	// Ray holds on to a log for as long as a request for it is under way.
+	descriptors, err := filepath.Glob("/proc/[0-9]*/fd/*")
+	must(t, err)
+	for _, descriptor := range descriptors {
+		if path, _ := os.Readlink(descriptor); strings.Contains(path, "/logs/lockstep-") {
+			left = append(left, "an open "+path)
+		}
+	}
 	return append(left, logs...)
 }
 
@@ -267,7 +264,12 @@ func TestNoSecrets(t *testing.T) {
 	job, err := cluster.StartOnNodes(ctx, &Engine{}, cluster.Selection{})
 	must(t, err)
 	defer job.Close()
-	shown := get(ctx, t, d, "/api/jobs/") + get(ctx, t, d, "/api/v0/runtime_envs?detail=1")
+	var shown string
+	for _, target := range []string{"/api/jobs/", "/api/v0/runtime_envs?detail=1"} {
+		var text []byte
+		must(t, d.call(ctx, http.MethodGet, target, nil, &text))
+		shown += string(text)
+	}
 	for _, w := range job.Workers {
 		var out bytes.Buffer
 		must(t, w.Run(ctx, cluster.Command{

@@ -11,7 +11,7 @@ import (
 )
 
 // Each end of a stream may have a window of data frames under way, of at most chunkSize bytes
-// each. That bounds memory and the log, and keeps a stalled stream from holding up the others.
+// each. That bounds memory, and keeps a stalled stream from holding up the others.
 const (
 	window    = 256
 	chunkSize = 32 << 10

@@ -101,8 +101,8 @@ func TestTunnelSurvivesBrokenRequestsAndKeepsItsLogShort(t *testing.T) {
 
 	pages, err := os.ReadDir(filepath.Join(r.folder, r.tunnel.link.job.id))
 	must(t, err)
-	if len(pages) > 2 || pages[0].Name() == "0" {
-		t.Errorf("the log still has the pages %v", pages)
+	if len(pages) > 4 || pages[0].Name() == "0" {
+		t.Errorf("the log still has the pages %v", pages) // two unread, a placeholder and a draft
 	}
 }
 
@@ -169,14 +169,20 @@ func TestStreamsTellThatTheJobWasStopped(t *testing.T) {
 	wantError(t, err, r.tunnel.link.job.id+" was stopped", "")
 }
 
-func FuzzReadFrame(f *testing.F) {
-	f.Add(frame{kindData, 7, []byte("payload")}.appendTo(nil))
+func FuzzParsePage(f *testing.F) {
+	f.Add(frame{kind: kindTurn}.appendTo(frame{kindData, 7, []byte("payload")}.appendTo(nil)))
 	f.Add([]byte("Traceback (most recent call last):"))
-	f.Fuzz(func(t *testing.T, log []byte) {
-		r := bytes.NewReader(log)
-		got, err := readFrame(r)
-		if read := log[:len(log)-r.Len()]; err == nil && !bytes.Equal(got.appendTo(nil), read) {
-			t.Errorf("read %q as %+v", read, got)
+	f.Fuzz(func(t *testing.T, page []byte) {
+		frames, complete := parsePage(page)
+		var again []byte
+		for _, f := range frames {
+			again = f.appendTo(again)
+		}
+		if complete && !bytes.HasPrefix(page, append(again, kindTurn)) {
+			t.Errorf("read %q as %+v", page, frames)
+		}
+		if _, complete := parsePage(again); complete {
+			t.Errorf("%q is complete without a turn", again)
 		}
 	})
 }

@@ -43,9 +43,13 @@ async def serve(link: Link, allocation: Allocation) -> None:
         link.send(ANSWER, payload=json.dumps(refusal.args[0]).encode())
         await watch(link)  # The driver stops the job once it has read that.
     link.send(ANSWER, payload=json.dumps({"agents": agents}).encode())
-    await race(
-        allocation.wait(), relay(link, [(a["address"], port(a["greeting"])) for a in agents])
-    )
+    ports = [(agent["address"], port(agent["greeting"])) for agent in agents]
+    await race(outlast(allocation), relay(link, ports))
+
+
+async def outlast(allocation: Allocation) -> None:
+    await allocation.wait()
+    await asyncio.sleep(1)  # for the last agent's last words to pass the tunnel
 
 
 async def watch(link: Link) -> NoReturn:

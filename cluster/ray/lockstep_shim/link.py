@@ -14,7 +14,9 @@ BEAT, TURN, CLAIM, WAITING, ANSWER = b"b", b"t", b"c", b"w", b"a"
 OPEN, DATA, CREDIT, CLOSE = b"o", b"d", b"+", b"x"
 
 HEADER = struct.Struct(">cII")
-PAGE_SIZE = 8 << 20
+PAGE_SIZE = 2 << 20
+UNREAD_PAGES = 2
+PLACEHOLDER = b"-"  # for the next page: the dashboard logs an error for a file that is missing
 LAPSE = 15.0  # seconds of silence after which the driver counts as gone
 
 
@@ -35,29 +37,42 @@ class Link:
     """
 
     def __init__(self, folder: Path, take: Callable[[int], bytes | None]) -> None:
-        folder.mkdir()
         self._folder = folder
-        self._page = 0
-        self._log = (folder / "0").open("wb")
+        self._outbox: deque[bytes] = deque()
+        self._written = self._read = 0  # pages
         self._take = take
-        self._parcels = 0
         self._inbox: deque[Frame] = deque()
+        self._parcels = 0
         self._heard = time.monotonic()
-        self.send(BEAT)  # The dashboard answers a request for a log only once it has a byte.
+        self._closed = False
+        folder.mkdir()
+        self._write(0, PLACEHOLDER)
 
     def close(self) -> None:
+        self._closed = True
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def send(self, kind: bytes, number: int = 0, payload: bytes = b"") -> None:
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(HEADER.pack(kind, number, len(payload)) + payload)
+
+    def _flush(self) -> None:
+        """Writes pages. Each costs the driver a request, so frames gather while it is behind."""
+        while self._outbox and self._written - self._read < UNREAD_PAGES and not self._closed:
+            page = bytearray()
+            while self._outbox and len(page) < PAGE_SIZE:
+                page += self._outbox.popleft()
+            self._write(self._written + 1, PLACEHOLDER)
+            self._write(self._written, bytes(page) + HEADER.pack(TURN, self._written, 0))
+            self._written += 1
+
+    def _write(self, number: int, page: bytes) -> None:
+        draft = self._folder / "draft"
         try:
-            if self._log.tell() >= PAGE_SIZE:
-                following = (self._folder / str(self._page + 1)).open("wb")
-                self._log.write(HEADER.pack(TURN, self._page, 0))
-                self._log.close()
-                self._page, self._log = self._page + 1, following
-            self._log.write(HEADER.pack(kind, number, len(payload)) + payload)
-            self._log.flush()
-        except OSError as error:  # No frame can follow half a frame.
+            draft.write_bytes(page)
+            draft.replace(self._folder / str(number))
+        except OSError as error:  # asyncio would only log any other exception.
             sys.exit(f"cannot write to {self._folder}: {error.strerror}")
 
     async def receive(self) -> Frame:
@@ -68,6 +83,8 @@ class Link:
             frame = self._inbox.popleft()
             if frame.kind == TURN:
                 (self._folder / str(frame.number)).unlink(missing_ok=True)
+                self._read += 1
+                self._flush()
             elif frame.kind != BEAT:
                 return frame
 
