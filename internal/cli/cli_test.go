@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/rogpeppe/go-internal/testscript"
@@ -17,11 +18,34 @@ func TestMain(m *testing.M) {
 }
 
 // TestScripts runs each script in testdata against the real command line.
-func TestScripts(t *testing.T) {
+func TestScripts(t *testing.T) { runScripts(t, "testdata") }
+
+// TestClusterScripts runs those in testdata/cluster, if this is a node of cluster/testbed.
+func TestClusterScripts(t *testing.T) {
+	if os.Getenv("LOCKSTEP_TESTBED") == "" {
+		t.Skip("needs a test cluster; see make test-cluster")
+	}
+	env := []string{"ENGINE=slurm"}
+	if os.Getenv("RAY_ADDRESS") != "" {
+		env = []string{"ENGINE=ray"}
+	}
+	for _, pair := range os.Environ() {
+		if prefix, _, _ := strings.Cut(pair, "_"); prefix == "RAY" || prefix == "SLURM" || prefix == "LOCKSTEP" {
+			env = append(env, pair)
+		}
+	}
+	runScripts(t, "testdata/cluster", env...)
+}
+
+func runScripts(t *testing.T, dir string, env ...string) {
 	testscript.Run(t, testscript.Params{
-		Dir:                 "testdata",
+		Dir:                 dir,
 		RequireExplicitExec: true,
 		Cmds:                map[string]func(*testscript.TestScript, bool, []string){"status": status},
+		Setup: func(e *testscript.Env) error {
+			e.Vars = append(e.Vars, env...)
+			return nil
+		},
 	})
 }
 

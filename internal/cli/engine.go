@@ -13,6 +13,8 @@ import (
 
 	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/cluster/local"
+	"github.com/lockstep/lockstep/cluster/ray"
+	"github.com/lockstep/lockstep/cluster/slurm"
 )
 
 // engineFlags are the flags of every command that talks to a cluster.
@@ -46,7 +48,13 @@ func (e *engineFlags) validate() error {
 }
 
 func (e *engineFlags) engine() cluster.Engine {
-	return new(local.Engine)
+	switch e.name {
+	case "ray":
+		return &ray.Engine{Binary: e.binary}
+	case "slurm":
+		return &slurm.Engine{Partition: e.partition, Account: e.account, Time: e.time, Binary: e.binary}
+	}
+	return &local.Engine{}
 }
 
 // nodeFlags are the flags of every command that works on a choice of nodes.
