@@ -101,17 +101,14 @@ func (d demand) shortfall(found int) error {
 
 func (d demand) nothing() bool { return d.each.CPUs == 0 }
 
-// stepNodes names the nodes for a step, unless Slurm may take any of the job's.
-func (d demand) stepNodes() (names []string) {
-	if d.unsuited {
-		for _, n := range d.suitable[:d.count] {
-			names = append(names, n.Name)
-		}
+func (d demand) chosen() (names []string) {
+	for _, n := range d.suitable[:d.count] {
+		names = append(names, n.Name)
 	}
 	return names
 }
 
-// byGPUs chooses the nodes, and groups them by their number of GPUs.
+// byGPUs groups the chosen nodes by their number of GPUs.
 func (d demand) byGPUs() map[float64][]string {
 	groups := map[float64][]string{}
 	for _, n := range d.suitable[:d.count] {

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	_ "embed"
 	"fmt"
+	"io"
 	"math"
 	"regexp"
 	"strconv"
@@ -78,6 +79,8 @@ func (j *job) squeue(ctx context.Context, options ...string) (string, error) {
 func (j *job) release(ctx context.Context) error {
 	if j.id == "" {
 		_, _ = run(ctx, "scancel", "--name="+j.name) // the holder does so too, but later
+	} else {
+		_, _ = io.WriteString(j.salloc.input, "done\n") // unless the job has ended already
 	}
 	j.salloc.stop()
 	var state string

@@ -126,7 +126,9 @@ func subtractSteps(ctx context.Context, job string, nodes []node) error {
 		if err != nil {
 			return err
 		}
-		each := withCPUs(parseGRES(s["TresPerNode"]), s.number("CPUs")/max(s.number("Nodes"), 1))
+		count := max(s.number("Nodes"), 1)
+		each := withCPUs(parseGRES(s["TresPerNode"]), s.number("CPUs")/count)
+		each.GPUs = max(each.GPUs, parseGRES(s["TresPerStep"]).GPUs/count)
 		for name := range strings.FieldsSeq(names) {
 			if i := slices.IndexFunc(nodes, func(n node) bool { return n.Name == name }); i >= 0 {
 				nodes[i].Free = minus(nodes[i].Free, each)

@@ -60,11 +60,12 @@ func parseGRES(list string) (r cluster.Resources) {
 		if suffix := match[3]; suffix != "" {
 			count *= float64(uint64(1024) << (10 * strings.Index("KMGTP", suffix)))
 		}
-		if name == "gpu" {
+		switch {
+		case name == "gpu":
 			r.GPUs += count
-		} else if r.Custom == nil {
+		case r.Custom == nil:
 			r.Custom = map[string]float64{name: count}
-		} else {
+		default:
 			r.Custom[name] += count
 		}
 	}

@@ -90,11 +90,12 @@ func bothWays(t *testing.T, test func(context.Context, *testing.T)) {
 	}
 }
 
-// leftovers lists the engine's jobs, steps, clients and files.
+// leftovers lists the engine's jobs, steps, clients and files. Slurm goes on listing a step that
+// gave up waiting, but without a number or resources.
 func leftovers(t *testing.T) string {
 	t.Helper()
 	script := `squeue --noheader --format=%j | grep lockstep; ps -eo args | grep -E '^(salloc|srun|sbcast) .*lockstep' | cut -c-70
-		[ -z "$SLURM_JOB_ID" ] || scontrol show step "$SLURM_JOB_ID" | grep -o '^StepId=[^ ]*'
+		[ -z "$SLURM_JOB_ID" ] || scontrol show step "$SLURM_JOB_ID" | grep -oE '^StepId=[0-9]+[.][0-9]+'
 		for n in 0 1 2; do "$LOCKSTEP_TESTBED" on node$n find /tmp "$LOCKSTEP_TESTBED_SMALL" -maxdepth 1 -name 'lockstep-*'; done`
 	return output(t, "sh", "-c", script)
 }
@@ -195,6 +196,10 @@ func TestJobOptions(t *testing.T) {
 func TestPartOfTheCluster(t *testing.T) {
 	ctx, e := needCluster(t), &Engine{}
 	job := enterJob(t, "--nodelist=node1,node2", "--ntasks=4", "--gpus=3", "--mem=1G")
+	t.Run("more GPUs than the other node has", func(t *testing.T) {
+		wantEqual(t, hold(ctx, t, e, bundle("", 1, 2)), "node1:0,1")
+		wantEqual(t, listed(ctx, t, e)[0], "node1*: 1 CPU of 2 CPUs, 2 GPUs")
+	})
 	wantEqual(t, hold(ctx, t, e, bundle("node1", 1, 1)), "node1:0")
 	wantEqual(t, hold(ctx, t, e, bundle("node1", 1, 1)), "node1:1")
 	wantEqual(t, hold(ctx, t, e, bundle("node2", 0, 0), bundle("node1", 0, 0)), "node2:0 node1:0,1")
@@ -319,12 +324,18 @@ func TestKillDriver(t *testing.T) {
 	})
 }
 
+// TestLoseNodes leaves the cluster broken, so it comes last.
 func TestLoseNodes(t *testing.T) {
-	bothWays(t, func(_ context.Context, t *testing.T) {
-		t.Cleanup(func() {
-			output(t, testbed, "restore", "node1")
-			output(t, testbed, "restore", "node2")
-		})
-		conformance.RunLast(t, conformance.Setup{Engine: &Engine{}, Nodes: 3})
+	needCluster(t)
+	setup := conformance.Setup{Engine: &Engine{}, Nodes: 3}
+	t.Run("outside", func(t *testing.T) { conformance.RunLast(t, setup) })
+
+	// Slurm is slow to end the job on one node while it cannot reach the other.
+	output(t, "sh", "-c", `"$0" restore node1 & "$0" restore node2 && wait $!`, testbed)
+	awaitLeftovers(t, "")
+
+	t.Run("inside", func(t *testing.T) {
+		enterJob(t, wholeCluster...)
+		conformance.RunLast(t, setup)
 	})
 }
