@@ -10,10 +10,12 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
+	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/cli"
 )
 
 func TestMain(m *testing.M) {
+	cluster.Init() // for the nodes, to which this program is shipped under any name
 	testscript.Main(m, map[string]func(){"lockstep": func() { os.Exit(cli.Main()) }})
 }
 
