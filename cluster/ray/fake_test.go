@@ -24,6 +24,7 @@ type fake struct {
 	job     record // of any job, once Status is set
 	deaf    int    // how many more requests to stop it ignores
 	uploads int
+	leased  []string // the packages that were asked for
 }
 
 func newFake(t *testing.T) *fake {
@@ -42,7 +43,10 @@ func newFake(t *testing.T) *fake {
 	mux.HandleFunc("GET /api/version", func(w http.ResponseWriter, _ *http.Request) {
 		_, _ = io.WriteString(w, `{"version": "4", "ray_version": "2.61.0"}`)
 	})
-	mux.Handle("GET "+packages, http.StripPrefix(packages, http.FileServer(http.Dir(f.folder))))
+	mux.HandleFunc("GET "+packages+"{name}", func(w http.ResponseWriter, r *http.Request) {
+		f.with(func() { f.leased = append(f.leased, r.PathValue("name")) })
+		http.ServeFile(w, r, filepath.Join(f.folder, r.PathValue("name")))
+	})
 	mux.HandleFunc("PUT "+packages+"{name}", func(w http.ResponseWriter, r *http.Request) {
 		body, err := io.ReadAll(r.Body)
 		if err != nil || renameio.WriteFile(filepath.Join(f.folder, r.PathValue("name")), body, 0o644) != nil {

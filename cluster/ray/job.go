@@ -12,8 +12,10 @@ import (
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
-// pollInterval separates the looks at a job that is starting or stopping.
-const pollInterval = 50 * time.Millisecond
+const (
+	pollInterval  = 50 * time.Millisecond // between looks at a job that is starting or stopping
+	watchInterval = 2 * time.Second       // and at one that runs
+)
 
 // A job is a Ray job that runs the shim.
 type job struct {
@@ -82,6 +84,16 @@ func (j *job) check(ctx context.Context) (r record, err error) {
 		err = fmt.Errorf("%v has ended", j)
 	}
 	return r, err
+}
+
+// watch returns when the job or ctx has ended, with the reason.
+func (j *job) watch(ctx context.Context) (err error) {
+	for err == nil {
+		if err = sleep(ctx, watchInterval); err == nil {
+			_, err = j.check(ctx)
+		}
+	}
+	return err
 }
 
 // stop ends the job, if there is one, and waits until it has ended. It keeps asking, because

@@ -52,7 +52,8 @@ func (l *link) run(ctx context.Context, handle func(frame) error) error {
 	g, running := errgroup.WithContext(ctx)
 	g.Go(func() error { return l.upload(running) })
 	g.Go(func() error { return l.download(running, handle) })
-	g.Go(func() error { return l.beat(running) })
+	g.Go(func() error { l.beat(running); return nil })
+	g.Go(func() error { return l.job.watch(running) })
 	switch err := g.Wait(); {
 	case ctx.Err() != nil:
 		return context.Cause(ctx)
@@ -63,16 +64,10 @@ func (l *link) run(ctx context.Context, handle func(frame) error) error {
 	}
 }
 
-// beat tells the shim that the driver lives, and finds out whether the shim does.
-func (l *link) beat(ctx context.Context) error {
-	for {
-		if err := sleep(ctx, beatInterval); err != nil {
-			return err
-		}
+// beat tells the shim that the driver lives.
+func (l *link) beat(ctx context.Context) {
+	for sleep(ctx, beatInterval) == nil {
 		l.send(ctx, frame{kind: kindBeat})
-		if _, err := l.job.check(ctx); err != nil {
-			return err
-		}
 	}
 }
 
@@ -109,7 +104,7 @@ func (l *link) upload(ctx context.Context) error {
 // sweep has Ray collect the parcels that the shim did not live to take. The dashboard cannot
 // delete a package, but asking for one gives it a lease, at the end of which Ray does.
 func (l *link) sweep(ctx context.Context) error {
-	for n := l.parcels; n >= 0; n-- {
+	for n := l.parcels; n >= 0; n-- { // An interrupted upload may have arrived too.
 		err := l.job.call(ctx, http.MethodGet, l.parcelPath(n), nil, nil)
 		switch {
 		case status(err) != http.StatusNotFound && err != nil:

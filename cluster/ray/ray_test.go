@@ -52,7 +52,7 @@ func fromOutside(ctx context.Context, pattern string) *exec.Cmd {
 	return cmd
 }
 
-// leftovers lists the jobs, placement groups and link logs that exist.
+// leftovers lists the jobs, placement groups and pages that exist.
 func leftovers(ctx context.Context, t *testing.T, d *dashboard) (left []string) {
 	t.Helper()
 	var jobs []record
@@ -196,10 +196,7 @@ func TestWaitingClaims(t *testing.T) {
 	waiting = untilItWaits()
 	_, err = negotiate(waiting, newTunnel(newLink(j)), request, members, claim.Waiting)
 	wantError(t, err, "canceled", "")
-	for err = nil; err == nil; time.Sleep(200 * time.Millisecond) {
-		_, err = j.check(ctx)
-	}
-	wantError(t, err, "heard nothing from its driver", "")
+	wantError(t, j.watch(ctx), "heard nothing from its driver", "")
 
 	must(t, held.Release(ctx))
 	if left := leftovers(ctx, t, d); left != nil {

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -84,7 +85,7 @@ func exchange(t *testing.T, a, b net.Conn, size int) {
 	must(t, g.Wait())
 }
 
-func TestTunnelSurvivesBrokenRequestsAndKeepsItsLogShort(t *testing.T) {
+func TestTunnelSurvivesBrokenRequestsAndKeepsFewPages(t *testing.T) {
 	r := newRig(t, "60")
 	driver, agent := r.connect(t)
 	done := make(chan struct{})
@@ -102,7 +103,7 @@ func TestTunnelSurvivesBrokenRequestsAndKeepsItsLogShort(t *testing.T) {
 	pages, err := os.ReadDir(filepath.Join(r.folder, r.tunnel.link.job.id))
 	must(t, err)
 	if len(pages) > 4 || pages[0].Name() == "0" {
-		t.Errorf("the log still has the pages %v", pages) // two unread, a placeholder and a draft
+		t.Errorf("there are still the pages %v", pages) // two unread, a placeholder and a draft
 	}
 }
 
@@ -167,6 +168,23 @@ func TestStreamsTellThatTheJobWasStopped(t *testing.T) {
 	r.with(func() { r.job.Status = "STOPPED" })
 	_, err := driver.Read(make([]byte, 1))
 	wantError(t, err, r.tunnel.link.job.id+" was stopped", "")
+}
+
+func TestSweepLeasesTheParcelsThatWereNotTaken(t *testing.T) {
+	f := newFake(t)
+	d, err := connect(t.Context(), f.URL, "")
+	must(t, err)
+	l := newLink(&job{dashboard: d, id: "job"})
+	l.parcels = 100
+	for _, name := range []string{"job-98.zip", "job-99.zip"} {
+		must(t, os.WriteFile(filepath.Join(f.folder, name), nil, 0o600))
+	}
+	must(t, l.sweep(t.Context()))
+	f.with(func() {
+		if want := []string{"job-100.zip", "job-99.zip", "job-98.zip", "job-97.zip"}; !slices.Equal(f.leased, want) {
+			t.Errorf("it asked for %q, want %q", f.leased, want)
+		}
+	})
 }
 
 func FuzzParsePage(f *testing.F) {
