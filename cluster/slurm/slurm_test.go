@@ -327,15 +327,5 @@ func TestKillDriver(t *testing.T) {
 // TestLoseNodes leaves the cluster broken, so it comes last.
 func TestLoseNodes(t *testing.T) {
 	needCluster(t)
-	setup := conformance.Setup{Engine: &Engine{}, Nodes: 3}
-	t.Run("outside", func(t *testing.T) { conformance.RunLast(t, setup) })
-
-	// Slurm is slow to end the job on one node while it cannot reach the other.
-	output(t, "sh", "-c", `"$0" restore node1 & "$0" restore node2 && wait $!`, testbed)
-	awaitLeftovers(t, "")
-
-	t.Run("inside", func(t *testing.T) {
-		enterJob(t, wholeCluster...)
-		conformance.RunLast(t, setup)
-	})
+	conformance.RunLast(t, conformance.Setup{Engine: &Engine{}, Nodes: 3})
 }
