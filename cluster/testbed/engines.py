@@ -96,4 +96,5 @@ class Slurm:
 
     def sees(self, node: Host, since: float) -> bool:
         command = ["sinfo", "--noheader", f"--nodes={node.name}", "--format=%T"]
-        return set(self.head.run(command, os.environ | self.environment).split()) == {"idle"}
+        states = set(self.head.run(command, os.environ | self.environment).split())
+        return bool(states) and states <= {"idle", "mixed", "completing"}  # an old job may linger
