@@ -1,6 +1,6 @@
 """Times `lockstep cp` beside upload_file_to_all_nodes, inside the Ray test cluster.
 
-    cluster/testbed/run ray -- python bench/cp.py --reference ray_cluster_util.py
+    cluster/testbed/run --token ray -- python bench/cp.py --reference ray_cluster_util.py
 
 Both send one file of random bytes from the head to the other two nodes, in turns, and every
 copy is checked. The exit status is 1 if cp misses a target.
@@ -46,12 +46,12 @@ def processes() -> set[Path]:
 
 
 def watch() -> None:
-    """Prints the peak memory of this node's new processes and Ray workers when input ends."""
-    idle = {p for p in processes() if not read(p / "cmdline").startswith("ray::")}
+    """When input ends, prints the peak memory of new processes and spare Ray workers here."""
+    others = {p for p in processes() if read(p / "cmdline").rstrip("\0 ") != "ray::IDLE"}
     peaks = {"lockstep": 0, "python": 0}
     print(flush=True)
     while not select.select([sys.stdin], [], [], 0.05)[0]:
-        for process in processes() - idle:
+        for process in processes() - others:
             with suppress(OSError, IndexError):  # It has ended.
                 program = (process / "exe").readlink().name
                 kib = int(read(process / "status").split("VmHWM:")[1].split()[0])
@@ -160,6 +160,8 @@ def benchmark(reference: Path | None, mib: int, repeats: int) -> bool:
     for _ in range(repeats):
         for name, command in commands.items():
             results[name].append(measure(command, file, fresh="unchanged" not in name))
+            load = os.getloadavg()[0]
+            print(f"{name}: {results[name][-1].copy:.1f} s at load {load:.1f}", file=sys.stderr)
     return report(results)
 
 
