@@ -23,9 +23,13 @@ test: build .venv/.dev
 # Needs root. docs/testbed.md describes the clusters.
 test-cluster:
 	cluster/testbed/install
-	CGO_ENABLED=0 go test -c -o bin/ ./cluster/ray ./cluster/slurm
-	cd cluster/slurm && ../testbed/run slurm -- ../../bin/slurm.test -test.timeout 10m
-	cd cluster/ray && ../testbed/run --token ray -- ../../bin/ray.test -test.timeout 10m
+	CGO_ENABLED=0 go test -c -o bin/ ./internal/cli ./cluster/ray ./cluster/slurm
+	cluster/testbed/run slurm -- sh -c '$(call on-cluster,slurm)'
+	cluster/testbed/run --token ray -- sh -c '$(call on-cluster,ray)'
+
+# The engine's tests come last, since they kill nodes.
+on-cluster = (cd internal/cli && ../../bin/cli.test -test.run Cluster) && \
+	cd cluster/$(1) && ../../bin/$(1).test -test.timeout 15m
 
 lint: bin/golangci-lint .venv/.dev
 	bin/golangci-lint run

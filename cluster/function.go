@@ -23,7 +23,7 @@ var functions sync.Map // of encodedFunc, by name
 // Arguments and results travel by encoding/gob. Each worker runs its calls in a process of its
 // own, which starts with the first, so package-level variables are that worker's state.
 func Register[In, Out any](name string, f func(context.Context, In) (Out, error)) Func[In, Out] {
-	var encoded encodedFunc = func(ctx context.Context, argument []byte) ([]byte, error) {
+	encoded := func(ctx context.Context, argument []byte) ([]byte, error) {
 		in, err := decode[In](argument)
 		if err != nil {
 			return nil, err

@@ -248,7 +248,7 @@ func TestShipping(t *testing.T) {
 		refused(crash, "Exited with exit code 1", "")
 
 		t.Setenv("LOCKSTEP_SLURM_TMPDIR", os.Getenv("LOCKSTEP_TESTBED_SMALL"))
-		refused(claimOf(t, others...), "node1", "need room")
+		refused(claimOf(t, others...), "node1", "room for the binary")
 
 		partial := filepath.Join(os.Getenv("LOCKSTEP_TESTBED_SCRATCH"), "only-node1")
 		output(t, testbed, "on", "node1", "mkdir", "-p", partial)

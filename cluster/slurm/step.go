@@ -30,8 +30,8 @@ const (
 //go:embed loader.sh
 var loader string
 
-const folderHint = "the nodes need room for the binary in /tmp, and the right to run it there; " +
-	"LOCKSTEP_SLURM_TMPDIR names another folder, which they must not share"
+const folderHint = "each node needs a %s of its own, with room for the binary and the right to run it; " +
+	"LOCKSTEP_SLURM_TMPDIR names another folder, and --binary must be a build of this program"
 
 // A step is one srun, with one task on each of its nodes.
 type step struct {
@@ -99,7 +99,7 @@ func (s *step) explain(ctx context.Context, err error) error {
 	if err == nil || ctx.Err() != nil || s.id == "" && !strings.Contains(err.Error(), s.folder) {
 		return err
 	}
-	return hint.With(err, folderHint)
+	return hint.With(err, folderHint, path.Dir(s.folder))
 }
 
 var taskEnded = regexp.MustCompile(`^srun: error: (\S+: tasks? \d|Node failure on )`)

@@ -25,6 +25,7 @@ class Ray:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled:",
             "PYTHONPATH": str(HERE / "site"),
+            "RAY_AUTH_MODE": "disabled",
             "LOCKSTEP_TESTBED_BRIDGE": BRIDGE,
         }
         if token:

@@ -6,11 +6,14 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"regexp"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/internal/report"
 )
 
@@ -28,7 +31,7 @@ DST names the copy itself, and defaults to the absolute path of SRC. End it with
 copy into that folder.`,
 		Example: `  lockstep cp --engine ray data/train.parquet
   lockstep cp --engine slurm checkpoints/step-9000 /scratch/model`,
-		Args: cobra.RangeArgs(1, 2),
+		Args: checkCopyArgs,
 		RunE: work(func(cmd *cobra.Command, args []string) error {
 			c := cluster.Copy{Src: args[0]}
 			if len(args) == 2 {
@@ -52,6 +55,20 @@ copy into that folder.`,
 	nodes.register(cmd)
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print the summary as JSON")
 	return cmd
+}
+
+// remotePath matches scp's HOST:PATH.
+var remotePath = regexp.MustCompile(`^[\w.@-]+:(/|~|$)`)
+
+func checkCopyArgs(_ *cobra.Command, args []string) error {
+	switch {
+	case len(args) < 1 || len(args) > 2:
+		return errors.New("give one SRC, which may be a folder, and at most one DST")
+	case slices.ContainsFunc(args, remotePath.MatchString):
+		return hint.With(errors.New("a path cannot name a node"),
+			"SRC is on this machine, and --nodes chooses where DST is; start a path that has a colon with ./")
+	}
+	return nil
 }
 
 func printCopy(w io.Writer, copied *cluster.CopyReport, took time.Duration, asJSON bool) error {

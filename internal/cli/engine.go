@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"os/signal"
 	"sync"
 	"syscall"
@@ -47,14 +48,28 @@ func (e *engineFlags) validate() error {
 	return nil
 }
 
-func (e *engineFlags) engine() cluster.Engine {
+func (e *engineFlags) engine(cmd *cobra.Command) cluster.Engine {
 	switch e.name {
 	case "ray":
 		return &ray.Engine{Binary: e.binary}
 	case "slurm":
 		return &slurm.Engine{Partition: e.partition, Account: e.account, Time: e.time, Binary: e.binary}
 	}
+	if near := nearbyEngine(); near != "" && !cmd.Flags().Changed("engine") {
+		cmd.PrintErrf("warning: using this machine alone; choose --engine %s for the cluster, or --engine local\n", near)
+	}
 	return &local.Engine{}
+}
+
+// nearbyEngine names an engine that is set up here, and that the user may have meant.
+func nearbyEngine() string {
+	switch {
+	case os.Getenv("RAY_ADDRESS") != "":
+		return "ray"
+	case os.Getenv("SLURM_JOB_ID") != "" || os.Getenv("SLURM_CONF") != "":
+		return "slurm"
+	}
+	return ""
 }
 
 // nodeFlags are the flags of every command that works on a choice of nodes.
@@ -83,7 +98,9 @@ func (n *nodeFlags) onNodes(cmd *cobra.Command, body func(context.Context, *clus
 	selection.Waiting = func(reason string) {
 		once.Do(func() { cmd.PrintErrf("waiting up to %v: %s\n", selection.Timeout, reason) })
 	}
-	job, err := cluster.StartOnNodes(ctx, n.engine(), selection)
+	slow := time.AfterFunc(5*time.Second, func() { cmd.PrintErrf("starting on %s's nodes...\n", n.name) })
+	job, err := cluster.StartOnNodes(ctx, n.engine(cmd), selection)
+	slow.Stop()
 	if err != nil {
 		return err
 	}

@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/internal/label"
 )
 
@@ -33,7 +35,12 @@ No shell reads the arguments. For pipes or variables, run sh -c '...'.`,
 						Stderr: out.Writer(cmd.ErrOrStderr(), w.Node.Name),
 					}
 				})
-				return errors.Join(out.Flush(), countFailures(err, len(job.Workers)))
+				err = errors.Join(out.Flush(), countFailures(err, len(job.Workers)))
+				const notFound = 127
+				if exit, ok := errors.AsType[*cluster.ExitError](err); ok && exit.Code == notFound && strings.Contains(args[0], " ") {
+					return hint.With(err, "no shell splits the command: leave out the quotes, or put sh -c before them")
+				}
+				return err
 			})
 		}),
 	}

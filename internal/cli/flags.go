@@ -19,9 +19,12 @@ func hyphenate(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 
 // explainFlagError rewords the flag parser's errors where they would leave a user guessing.
 func explainFlagError(cmd *cobra.Command, err error) error {
-	if invalid, ok := errors.AsType[*pflag.InvalidValueError](err); ok && errors.Is(err, strconv.ErrSyntax) {
-		if flag := invalid.GetFlag(); strings.Contains(flag.Value.Type(), "int") {
+	if invalid, ok := errors.AsType[*pflag.InvalidValueError](err); ok {
+		switch flag := invalid.GetFlag(); {
+		case strings.Contains(flag.Value.Type(), "int") && errors.Is(err, strconv.ErrSyntax):
 			return fmt.Errorf("--%s must be a whole number in digits, not %q", flag.Name, invalid.GetValue())
+		case flag.Value.Type() == "duration":
+			return fmt.Errorf("--%s must be a duration such as 45s, 30m or 2h, not %q", flag.Name, invalid.GetValue())
 		}
 	}
 	if unknown, ok := errors.AsType[*pflag.NotExistError](err); ok && unknown.GetSpecifiedShortnames() == "" {

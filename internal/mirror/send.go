@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -82,13 +83,19 @@ func Send(ctx context.Context, client *http.Client, targets []Target, c Copy) (*
 
 func (c Copy) destination() (string, error) {
 	src, err := filepath.Abs(c.Src)
-	switch {
-	case err != nil || c.Dst == "":
+	if err != nil || c.Dst == "" {
 		return src, err
-	case strings.HasSuffix(c.Dst, "/"):
-		return filepath.Abs(filepath.Join(c.Dst, filepath.Base(src)))
 	}
-	return filepath.Abs(c.Dst)
+	dst := c.Dst
+	if strings.HasSuffix(dst, "/") {
+		dst = filepath.Join(dst, filepath.Base(src))
+	}
+	if dst, err = filepath.Abs(dst); err == nil && strings.HasPrefix(dst, src+"/") {
+		if info, err := os.Stat(src); err == nil && info.IsDir() {
+			return "", hint.With(fmt.Errorf("cannot copy %s into itself, at %s", src, dst), "choose a DST outside SRC")
+		}
+	}
+	return dst, err
 }
 
 // A sender is the source's side of one copy.
