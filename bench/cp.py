@@ -50,7 +50,7 @@ def watch() -> None:
     others = {p for p in processes() if read(p / "cmdline").rstrip("\0 ") != "ray::IDLE"}
     peaks = {"lockstep": 0, "python": 0}
     print(flush=True)
-    while not select.select([sys.stdin], [], [], 0.05)[0]:
+    while not select.select([sys.stdin], [], [], 0.2)[0]:
         for process in processes() - others:
             with suppress(OSError, IndexError):  # It has ended.
                 program = (process / "exe").readlink().name

@@ -2,11 +2,11 @@ package mirror
 
 import (
 	"context"
-	"crypto/sha256"
 	"io"
 	"runtime"
 	"sync"
 
+	"github.com/zeebo/xxh3"
 	"golang.org/x/sync/errgroup"
 )
 
@@ -16,12 +16,15 @@ const blockSize = 256 << 10
 
 var blocks = sync.Pool{New: func() any { return new([blockSize]byte) }}
 
-// pump copies exactly size bytes and returns their SHA-256. It hashes each block while it
-// writes it.
+// checksumSize is that of XXH3-128. It only has to catch accidents, as TLS authenticates the
+// data, and SHA-256 would take over a third of a copy's processor time.
+const checksumSize = 16
+
+// pump copies exactly size bytes and returns their checksum.
 func pump(ctx context.Context, w io.Writer, r io.Reader, size int64) ([]byte, error) {
 	buffer := blocks.Get().(*[blockSize]byte)
 	defer blocks.Put(buffer)
-	hash := sha256.New()
+	hash := xxh3.New()
 	for ; size > 0; size -= blockSize {
 		if err := ctx.Err(); err != nil {
 			return nil, err
@@ -30,15 +33,12 @@ func pump(ctx context.Context, w io.Writer, r io.Reader, size int64) ([]byte, er
 		if _, err := io.ReadFull(r, block); err != nil {
 			return nil, err
 		}
-		var hashing sync.WaitGroup
-		hashing.Go(func() { hash.Write(block) })
-		_, err := w.Write(block)
-		hashing.Wait()
-		if err != nil {
+		if _, err := io.MultiWriter(hash, w).Write(block); err != nil {
 			return nil, err
 		}
 	}
-	return hash.Sum(nil), nil
+	sum := hash.Sum128().Bytes()
+	return sum[:], nil
 }
 
 // checksums calls sum for the given files, a few at a time, and returns the results by

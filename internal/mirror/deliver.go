@@ -4,7 +4,6 @@ import (
 	"archive/tar"
 	"bytes"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"io"
 	"io/fs"
@@ -187,7 +186,7 @@ func (d *destination) writeFile(ctx context.Context, e entry, r io.Reader) error
 	if err != nil {
 		return err
 	}
-	want := make([]byte, sha256.Size)
+	want := make([]byte, checksumSize)
 	if _, err := io.ReadFull(r, want); err != nil {
 		return err
 	}

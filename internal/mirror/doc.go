@@ -10,8 +10,8 @@
 // the manifest, which lists the files, folders and links.
 //
 //	survey   Which files are there already, with the right size?
-//	compare  Which of those have the right SHA-256? The source and the nodes read at once.
-//	deliver  Here is each file that some node needs, followed by its SHA-256.
+//	compare  Which of those have the right checksum? The source and the nodes read at once.
+//	deliver  Here is each file that some node needs, followed by its checksum.
 //
 // A node writes a file as a draft, which nobody can see, and publishes it once the checksum
 // agrees. A node that fails goes on passing data. One that is lost cuts the route, and the

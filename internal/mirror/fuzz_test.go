@@ -3,7 +3,6 @@ package mirror
 import (
 	"archive/tar"
 	"bytes"
-	"crypto/sha256"
 	"encoding/gob"
 	"io/fs"
 	"net/http"
@@ -14,6 +13,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/zeebo/xxh3"
 )
 
 // FuzzNode hands a node an entry of any kind, then a file, then any bytes as the archive. It
@@ -21,7 +22,7 @@ import (
 func FuzzNode(f *testing.F) {
 	const content = "content"
 	var valid bytes.Buffer
-	archive, sum := tar.NewWriter(&valid), sha256.Sum256([]byte(content))
+	archive, sum := tar.NewWriter(&valid), xxh3.HashString128(content).Bytes()
 	must(f, archive.WriteHeader(&tar.Header{Name: memberName(2), Size: int64(len(content) + len(sum))}))
 	_, err := archive.Write(append([]byte(content), sum[:]...))
 	must(f, err)
@@ -85,7 +86,7 @@ func FuzzNode(f *testing.F) {
 				return err
 			}
 			got, err := os.ReadFile(path)
-			if sum := sha256.Sum256(got); path != filepath.Join(dst, second) || !bytes.Contains(payload, sum[:]) {
+			if sum := xxh3.Hash128(got).Bytes(); path != filepath.Join(dst, second) || !bytes.Contains(payload, sum[:]) {
 				t.Errorf("%s was published with %q", path, got)
 			}
 			return err

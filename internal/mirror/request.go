@@ -4,7 +4,6 @@ import (
 	"archive/tar"
 	"bufio"
 	"context"
-	"crypto/sha256"
 	"encoding/gob"
 	"errors"
 	"io"
@@ -89,7 +88,7 @@ func (s *sender) writeArchive(ctx context.Context, w io.Writer, files set) error
 		if !files.has(i) {
 			continue
 		}
-		if err := archive.WriteHeader(&tar.Header{Name: memberName(i), Size: e.Size + sha256.Size}); err != nil {
+		if err := archive.WriteHeader(&tar.Header{Name: memberName(i), Size: e.Size + checksumSize}); err != nil {
 			return err
 		}
 		sum, err := s.source.read(ctx, i, content)
