@@ -23,7 +23,7 @@ import seqpacker
 from common import Case
 
 SAMPLES = 10_000_000
-REPEATS = 5
+REPEATS = 3
 
 # A child's peak memory counts its parent's at the fork, so a small process starts it.
 MEASURE = """
@@ -58,8 +58,8 @@ def time_seqpacker(case: Case) -> float:
 
 
 def time_lightbinpack(case: Case) -> float:
-    pack = partial(lightbinpack.pack, case.lengths.tolist(), case.max_tokens)
-    return min(seconds(partial(pack, strategy=s)) for s in ("obfd", "obfdp"))
+    lengths, packers = case.lengths.tolist(), (lightbinpack.obfd, lightbinpack.obfdp)
+    return min(seconds(partial(pack, lengths, case.max_tokens)) for pack in packers)
 
 
 def time_reference(sampler: Callable[..., Any], case: Case) -> float:

@@ -4,6 +4,7 @@ Two ranks run live under DDP. For eight, each batch is timed alone and a step ta
 its slowest. Every rank has one CPU thread.
 """
 
+import json
 import tempfile
 import time
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 HIDDEN_SIZE, HEADS, LAYERS, VOCABULARY = 64, 2, 2, 256
+PROCESSES = 2
 CASE = Case("long-tailed", common.log_normal(2400, 150, 1.3, 4096), max_tokens=8192, ranks=2)
 
 Shapes = list[list[int]]
@@ -65,35 +67,36 @@ class Transformer(nn.Module):
         return functional.cross_entropy(self.head(x), tokens.roll(-1))
 
 
-def time_batches(model: nn.Module, shapes: Shapes) -> Iterator[float]:
-    for lengths in shapes[:3]:  # to warm up
-        model(lengths).backward()
-    for lengths in shapes:
-        start = time.perf_counter()
-        model(lengths).backward()
-        model.zero_grad()
-        yield time.perf_counter() - start
-
-
-def run_rank(rank: int, ranks: int, shapes: Shapes, scratch: Path) -> None:
+def run_process(process: int, live: bool, plans: list[Shapes], scratch: Path) -> None:
+    """Time this process's batches. The plans take turns, so that a slow spell hits all alike."""
     torch.set_num_threads(1)
     store = (scratch / "store").as_uri()
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
-    seconds = sum(time_batches(DistributedDataParallel(Transformer()), shapes[rank::ranks]))
-    (scratch / f"{rank}.seconds").write_text(str(seconds))
+    dist.init_process_group("gloo", init_method=store, rank=process, world_size=PROCESSES)
+    model = DistributedDataParallel(Transformer()) if live else Transformer()
+    own = [shapes[process::PROCESSES] for shapes in plans]
+    for shapes in own:  # to warm up
+        model(shapes[0]).backward()
+
+    seconds: list[list[float]] = [[] for _ in plans]
+    turns = ((i / len(shapes), p, i) for p, shapes in enumerate(own) for i in range(len(shapes)))
+    for _, p, i in sorted(turns):
+        start = time.perf_counter()
+        model(own[p][i]).backward()
+        model.zero_grad()
+        seconds[p].append(time.perf_counter() - start)
+    (scratch / f"{process}.json").write_text(json.dumps(seconds))
+    dist.barrier()
     dist.destroy_process_group()
 
 
-def time_live(shapes: Shapes, ranks: int) -> float:
+def time_epochs(plans: list[Shapes], ranks: int) -> Iterator[float]:
+    live = ranks == PROCESSES
     with tempfile.TemporaryDirectory() as scratch:
-        spawn(run_rank, (ranks, shapes, Path(scratch)), nprocs=ranks)
-        return max(float(path.read_text()) for path in Path(scratch).glob("*.seconds"))
-
-
-def time_alone(shapes: Shapes, ranks: int) -> float:
-    torch.set_num_threads(1)
-    seconds = np.fromiter(time_batches(Transformer(), shapes), float)
-    return float(common.by_step(seconds, ranks).max(axis=1).sum())
+        spawn(run_process, (live, plans, Path(scratch)), nprocs=PROCESSES)
+        results = [json.loads(Path(scratch, f"{n}.json").read_text()) for n in range(PROCESSES)]
+    for by_process in zip(*results, strict=True):
+        steps = np.transpose(by_process).reshape(-1, ranks)
+        yield float(steps.sum(axis=0).max() if live else steps.max(axis=1).sum())
 
 
 def padded_batches(case: Case) -> Batches:
@@ -109,19 +112,19 @@ def compare(case: Case, reference: Path | None) -> Iterator[list[object]]:
         plans["Multipack V2"] = common.reference_batches(common.load_reference(reference), case)
     plans["Lockstep"] = common.lockstep_batches(case, "--hidden-size", str(HIDDEN_SIZE))
 
-    padded = None
-    for name, batches in plans.items():
-        lengths = [case.lengths[batch] for batch in batches]
-        tokens = sum(batch.sum() for batch in lengths)
-        if name == "padded":
-            lengths = [np.full_like(batch, batch.max()) for batch in lengths]
-        costs = np.array([common.cost(batch, HIDDEN_SIZE).sum() for batch in lengths])
-        measure = time_live if case.ranks == 2 else time_alone
-        measured = tokens / measure([batch.tolist() for batch in lengths], case.ranks)
-        modelled = tokens / common.by_step(costs, case.ranks).max(axis=1).sum()
-        padded = padded or (measured, modelled)
-        gains = f"{measured / padded[0]:.2f}x", f"{modelled / padded[1]:.2f}x"
-        yield [case.ranks, name, len(batches) // case.ranks, f"{measured:,.0f}", *gains]
+    shapes = {name: [case.lengths[b].tolist() for b in batches] for name, batches in plans.items()}
+    tokens = np.array([sum(map(sum, batches)) for batches in shapes.values()])
+    shapes["padded"] = [[max(batch)] * len(batch) for batch in shapes["padded"]]
+
+    def modelled_time(batches: Shapes) -> float:
+        costs = np.array([common.cost(np.array(batch), HIDDEN_SIZE).sum() for batch in batches])
+        return float(common.by_step(costs, case.ranks).max(axis=1).sum())
+
+    measured = tokens / np.array(list(time_epochs(list(shapes.values()), case.ranks)))
+    modelled = tokens / np.array([modelled_time(batches) for batches in shapes.values()])
+    for i, (name, batches) in enumerate(shapes.items()):
+        gains = f"{measured[i] / measured[0]:.2f}x", f"{modelled[i] / modelled[0]:.2f}x"
+        yield [case.ranks, name, len(batches) // case.ranks, f"{measured[i]:,.0f}", *gains]
 
 
 def main() -> None:

@@ -74,7 +74,7 @@ func (s *suite) testTogether(t *testing.T) {
 			t.Errorf("the workers are %v", job.Workers)
 		}
 		got := []string{visible(t, first), visible(t, second), visible(t, logger)}
-		if want := append(cluster.GPUsByNode(job.Workers)[want], ""); len(want) != 3 || !slices.Equal(got, want) {
+		if want := slices.Concat(cluster.GPUsByNode(job.Workers)[want], []string{""}); len(want) != 3 || !slices.Equal(got, want) {
 			t.Errorf("the workers see GPUs %q, want %q", got, want)
 		}
 		if err := job.Close(); err != nil {
