@@ -29,7 +29,12 @@ func Main() int {
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(packCommand(), lengthsCommand(), nodesCommand(), execCommand(), cpCommand())
+	root.AddCommand(
+		packCommand(), lengthsCommand(),
+		nodesCommand(), execCommand(), cpCommand(),
+		scheduleCommand(), reshardCommand(),
+		offloadCommand(),
+	)
 	root.SetGlobalNormalizationFunc(hyphenate)
 	root.SetFlagErrorFunc(explainFlagError)
 

@@ -28,8 +28,11 @@ if TYPE_CHECKING:
     from lockstep._multipack import (
         MultipackDistributedBatchSampler as MultipackDistributedBatchSampler,
     )
+    from lockstep._offload import offload as offload
+    from lockstep._offload import offload_pretrained as offload_pretrained
     from lockstep._sampler import PackedSampler as PackedSampler
     from lockstep._trainer import PackedTrainer as PackedTrainer
+    from lockstep._weightsync import WeightSync as WeightSync
 else:
     # Names load on first use, so that the command line does not wait for torch, and only
     # PackedTrainer needs transformers.
@@ -42,7 +45,10 @@ else:
         "PackedSampler": "_sampler",
         "PackedTrainer": "_trainer",
         "Piece": "_epoch",
+        "WeightSync": "_weightsync",
         "check_isolation": "_isolation",
+        "offload": "_offload",
+        "offload_pretrained": "_offload",
     }
 
     def __getattr__(name):
