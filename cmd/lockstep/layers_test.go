@@ -31,6 +31,7 @@ var layers = []string{
 	"collective",
 	"chunk",
 	"pack",
+	"internal/jsonfile",
 	"internal/safetensors",
 	"internal/parallel",
 	"internal/hint",
