@@ -1,7 +1,123 @@
 package cli
 
-import "github.com/spf13/cobra"
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/planfile"
+	"github.com/lockstep/lockstep/internal/report"
+	"github.com/lockstep/lockstep/offload"
+)
+
+type offloadFlags struct {
+	opts     offload.Options
+	prefetch string
+	output   string
+	json     bool
+}
 
 func offloadCommand() *cobra.Command {
-	return &cobra.Command{Use: "offload", Hidden: true}
+	f := offloadFlags{opts: offload.Options{Align: 1, Bandwidth: 2e9}}
+	cmd := &cobra.Command{
+		Use:   "offload TRACE.json --budget BYTES",
+		Short: "Plan loads and evictions for weights that do not fit",
+		Long: `Plan one iteration of a loop in a fixed arena: what stays resident, what is loaded and
+evicted at each step, and where it lies. Without -o, only the summary is printed.
+
+TRACE.json, or - for standard input, has each tensor's bytes and what each step reads:
+
+  {"tensors": {"a": 40, "b": 30, "c": 30}, "steps": [["a"], ["b"], ["c"]]}`,
+		Example: `  lockstep offload trace.json --budget 2GiB -o plan.json
+  lockstep offload trace.json --budget 500MB --bandwidth 7GB --compute 120ms`,
+		Args:    cobra.ExactArgs(1),
+		PreRunE: f.validate,
+		RunE:    work(f.run),
+	}
+	flags, o := cmd.Flags(), &f.opts
+	flags.SortFlags = false
+	flags.Var((*byteSize)(&o.Budget), "budget", "size of the arena: bytes, or such as 2GiB or 500MB (required)")
+	flags.StringVar(&f.prefetch, "prefetch", "auto", "`steps` by which a load leads its read: 0 for on demand, auto for the least modelled time")
+	flags.StringVar((*string)(&o.Policy), "policy", "best", "what stays resident: best, belady or fifo")
+	flags.Var((*byteSize)(&o.Align), "align", "place each tensor at a multiple of this")
+	flags.Var((*byteSize)(&o.Bandwidth), "bandwidth", "bytes loaded in a second, for the modelled time")
+	flags.DurationVar(&o.Compute, "compute", 0, "time of an iteration with all weights in memory (default 0.1s for each GB read)")
+	flags.StringVarP(&f.output, "output", "o", "", "write the plan to this JSON `file`")
+	flags.BoolVar(&f.json, "json", false, "print the summary as JSON")
+	return cmd
+}
+
+func (f *offloadFlags) validate(cmd *cobra.Command, _ []string) error {
+	switch {
+	case !cmd.Flags().Changed("budget"):
+		return errors.New("--budget is required")
+	case f.output == "-":
+		return errors.New("the plan cannot go to standard output, which has the summary; give -o a file")
+	// The library reads a zero as "the default", which nobody who types one means.
+	case f.opts.Align == 0:
+		return errors.New("--align must be at least 1 byte")
+	case f.opts.Bandwidth == 0:
+		return errors.New("--bandwidth must be at least 1 byte a second")
+	case f.opts.Compute == 0 && cmd.Flags().Changed("compute"):
+		return errors.New("--compute must be more than 0")
+	}
+	f.opts.Prefetch = offload.AutoPrefetch
+	if f.prefetch != "auto" {
+		steps, err := strconv.Atoi(f.prefetch)
+		if err != nil || steps < 0 {
+			return fmt.Errorf("--prefetch must be auto or a number of steps, not %q", f.prefetch)
+		}
+		f.opts.Prefetch = steps
+	}
+	return f.opts.Validate()
+}
+
+func (f *offloadFlags) run(cmd *cobra.Command, args []string) error {
+	var trace offload.Trace
+	var in io.Reader = os.Stdin
+	if args[0] != "-" {
+		file, err := os.Open(args[0])
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		in = file
+	}
+	if err := json.NewDecoder(in).Decode(&trace); err != nil {
+		return fmt.Errorf("%s: %w", describeFiles(args), err)
+	}
+	if err := planfile.CheckPath(f.output, args); err != nil {
+		return err
+	}
+	plan, err := offload.NewPlan(trace, f.opts)
+	if err != nil {
+		return fmt.Errorf("%s: %w", describeFiles(args), err)
+	}
+
+	check := func() error {
+		if err := offload.Check(trace, f.opts, plan); err != nil {
+			return hint.With(err, "this is a bug in Lockstep; please report it with the trace and the flags")
+		}
+		return nil
+	}
+	if f.output == "" {
+		err = check()
+	} else {
+		err = planfile.Save(f.output, func(w io.Writer) error { return planfile.EncodeOffload(w, plan, f.opts) }, check)
+	}
+	if err != nil {
+		return err
+	}
+
+	if f.json {
+		return report.JSON(cmd.OutOrStdout(), plan.Summary)
+	}
+	_, err = fmt.Fprint(cmd.OutOrStdout(), report.Offload(plan, f.opts))
+	return err
 }

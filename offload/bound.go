@@ -1,0 +1,40 @@
+package offload
+
+import "slices"
+
+// boundWork is the number of reads and steps that the lower bound replays on a short trace.
+const boundWork = 1 << 19
+
+// lowerBound returns bytes that every plan loads in an iteration.
+//
+// If any part of a tensor may stay, each byte is a page and Belady's rule is optimal from any
+// state. Say that in k iterations it loads c bytes and ends up holding d bytes that it did not
+// hold before. Those can save at most d later on, so no endless run averages below (c-d)/k.
+// Once a state repeats d is zero, and this is the optimum of the linear programme. The earlier
+// state is renewed at powers of two, as in Brent's cycle detection.
+func (m *model) lowerBound() (bound int64) {
+	tensors := make([]group, len(m.tensors))
+	for i, t := range m.tensors {
+		tensors[i] = group{bytes: t.bytes, size: t.bytes, reads: t.reads}
+	}
+	r := newProblem(m, tensors, 0).newReplay(PolicyBelady)
+	r.divisible = true
+
+	before, since := slices.Clone(r.held), 0
+	for i := 1; i <= min(max(boundWork/(len(r.gaps)+m.steps()), 4), 2048); i++ {
+		r.iterate()
+		var gained int64
+		for c, held := range r.held {
+			gained += max(0, held-before[c])
+		}
+		bound = max(bound, ceilDiv(r.loaded-gained, int64(i-since)))
+		if slices.Equal(before, r.held) {
+			break
+		}
+		if i&(i-1) == 0 {
+			copy(before, r.held)
+			since, r.loaded = i, 0
+		}
+	}
+	return bound
+}

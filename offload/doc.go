@@ -1,0 +1,26 @@
+// Package offload plans how a model whose weights do not fit runs in a fixed arena: what
+// stays resident, what is loaded and evicted at each step, and where it lies.
+//
+// # Words
+//
+//   - A trace is one iteration of a loop: the tensors that each step reads. Time is a
+//     circle, on which the first step follows the last.
+//   - A chunk is what moves as one: a tensor, or a group of small ones.
+//   - A gap is the time between one read of a chunk and the next. Either the chunk is kept
+//     through it, or it is loaded again. A chunk that is kept through all its gaps is pinned.
+//   - The lead of a load is the number of steps by which it precedes the read.
+//   - The room of a step is the budget less what the step reads and what is being loaded.
+//   - A stay lasts from a load to the eviction that follows, and has one place in the arena.
+//
+// # Stages
+//
+//	trace ─ group ─▶ chunks ─ lead ─▶ gaps ─ keep ─▶ kept gaps ─ place ─▶ stays ─ issue ─▶ Plan
+//
+// Keeping a gap saves the chunk's size once, and takes that much room at every step of the
+// gap. To choose the gaps is a knapsack problem at every step at once, and to place the stays
+// is dynamic storage allocation. Both are NP-hard, so each is done greedily in a few orders.
+// If part of a chunk could be kept, Belady's rule would be optimal: that gives the lower bound.
+//
+// Every decision uses integers and a fixed amount of work, so the same input gives the same
+// plan on any machine. [Check] verifies a plan without sharing any code with the search.
+package offload

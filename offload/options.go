@@ -1,0 +1,77 @@
+package offload
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+)
+
+// Limits that keep bytes and modelled time within 64 bits, and the work near-linear.
+const (
+	maxReadBytes = 1 << 50 // over all steps
+	maxAlign     = 1 << 30
+	maxPrefetch  = 1024
+	maxBandwidth = 10e12
+	maxCompute   = time.Hour
+)
+
+// In bytes a second.
+const (
+	defaultBandwidth   = 2e9
+	defaultComputeRate = 10e9
+)
+
+// A Policy chooses what stays resident.
+type Policy string
+
+// The policies.
+const (
+	PolicyBest   Policy = "best"   // never loads more than the others, or than static pinning
+	PolicyBelady Policy = "belady" // evict what is read again last
+	PolicyFIFO   Policy = "fifo"   // evict what became evictable first
+)
+
+// AutoPrefetch as [Options.Prefetch] chooses the lead with the least modelled time.
+const AutoPrefetch = -1
+
+// Options describe the memory and the machine. Only Budget is required.
+type Options struct {
+	Budget int64  // the size of the arena in bytes
+	Align  int64  // each tensor takes up its size rounded up to a multiple of this; default 1
+	Policy Policy // default PolicyBest
+
+	// Prefetch is the number of steps by which a load leads its read, where the arena has
+	// room for that. Zero loads on demand, which moves the fewest bytes and overlaps nothing.
+	Prefetch int
+
+	// The model of time has one reader, and steps that take time in proportion to their bytes.
+	Bandwidth int64         // bytes loaded in a second; default 2 GB
+	Compute   time.Duration // of an iteration that never waits; by default steps get through 10 GB a second
+}
+
+// Validate reports options that no trace could be planned with. Its errors name an option
+// as the command line does: --budget for Budget.
+func (o Options) Validate() error {
+	switch o = o.withDefaults(); {
+	case o.Budget < 1:
+		return fmt.Errorf("--budget must be at least 1 byte, not %d", o.Budget)
+	case o.Align < 1 || o.Align > maxAlign:
+		return fmt.Errorf("--align must be from 1 byte to 1GiB, not %d", o.Align)
+	case o.Policy != PolicyBest && o.Policy != PolicyBelady && o.Policy != PolicyFIFO:
+		return fmt.Errorf("--policy must be best, belady or fifo, not %q", o.Policy)
+	case o.Prefetch < AutoPrefetch || o.Prefetch > maxPrefetch:
+		return fmt.Errorf("--prefetch must be auto or from 0 to %d, not %d", maxPrefetch, o.Prefetch)
+	case o.Bandwidth < 1 || o.Bandwidth > maxBandwidth:
+		return fmt.Errorf("--bandwidth must be from 1 byte to 10TB a second, not %d", o.Bandwidth)
+	case o.Compute < 0 || o.Compute > maxCompute:
+		return fmt.Errorf("--compute must be from 0 to 1h, not %v", o.Compute)
+	}
+	return nil
+}
+
+func (o Options) withDefaults() Options {
+	o.Align = cmp.Or(o.Align, 1)
+	o.Policy = cmp.Or(o.Policy, PolicyBest)
+	o.Bandwidth = cmp.Or(o.Bandwidth, defaultBandwidth)
+	return o
+}

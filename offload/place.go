@@ -1,0 +1,155 @@
+package offload
+
+import (
+	"cmp"
+	"slices"
+)
+
+// A stay covers consecutive reads of one chunk.
+type stay struct {
+	chunk  int
+	first  int // the gap after its first read
+	reads  int
+	lead   int
+	pinned bool
+	offset int64
+}
+
+// A layout is a plan in terms of stays.
+type layout struct {
+	*problem
+	stays  []stay
+	loaded int64
+}
+
+func (p *problem) due(s stay) int      { return p.gaps[s.first].from }
+func (p *problem) lastRead(s stay) int { return p.gaps[p.after(s.first, s.reads-1)].from }
+
+func (p *problem) extent(s stay) extent { return extent{s.offset, s.offset + p.chunks[s.chunk].size} }
+
+func (p *problem) during(s stay) arc {
+	if s.pinned {
+		return arc{0, p.steps()}
+	}
+	return arc{p.due(s) - s.lead, s.lead + (p.lastRead(s)-p.due(s)+p.steps())%p.steps() + 1}
+}
+
+// stayAfter returns the stay of so many reads that begins when a gap ends.
+func (p *problem) stayAfter(gap, reads int) stay {
+	return stay{chunk: p.gaps[gap].chunk, first: p.after(gap, 1), reads: reads, lead: p.gaps[gap].lead}
+}
+
+func (c *choice) stays() (stays []stay) {
+	for i, first := range c.first {
+		reads := len(c.chunks[i].reads)
+		if !slices.Contains(c.kept[first:first+reads], false) {
+			stays = append(stays, stay{chunk: i, first: first, reads: reads, pinned: true})
+		}
+		for gap := first; gap < first+reads; gap++ {
+			if !c.kept[gap] {
+				n := 1
+				for c.kept[c.after(gap, n)] {
+					n++
+				}
+				stays = append(stays, c.stayAfter(gap, n))
+			}
+		}
+	}
+	return stays
+}
+
+// A weight says how early to place a stay of some length and size.
+type weight func(length int, size int64) int64
+
+// longestFirst stacks nested stays, such as those of a forward and a backward pass, without a hole.
+func longestFirst(length int, _ int64) int64 { return int64(length) }
+
+// largestFirst suits many short stays that overlap, as under a long prefetch.
+func largestFirst(length int, size int64) int64 { return int64(length) * (size>>10 + 1) }
+
+// place gives each stay the lowest offset that is free, pinned chunks first. A stay that finds
+// none gives up its lead, and then is cut in two, at the price of another load.
+//
+// That always ends well, because at each step the top of the arena is reserved for the reads
+// that have no place yet. A stay of one read can at worst take its own reservation.
+func (c *choice) place(by weight) *layout {
+	type entry struct {
+		stay
+		weight int64
+	}
+	stays := c.stays()
+	queue := make([]entry, len(stays))
+	for i, s := range stays {
+		queue[i] = entry{s, by(c.during(s).length, c.chunks[s.chunk].size)}
+		if s.pinned {
+			queue[i].weight = maxReadBytes << 12
+		}
+	}
+	slices.SortFunc(queue, func(a, b entry) int {
+		return cmp.Or(cmp.Compare(b.weight, a.weight), cmp.Compare(c.size(b.first), c.size(a.first)),
+			cmp.Compare(c.due(a.stay), c.due(b.stay)), cmp.Compare(a.first, b.first))
+	})
+	p := placer{
+		layout: &layout{problem: c.problem, stays: stays[:0]},
+		arena:  newArena(c.steps()), ceiling: newProfile(c.model.room(c.chunks)),
+	}
+	for _, e := range queue {
+		p.put(e.stay)
+	}
+	return p.layout
+}
+
+type placer struct {
+	*layout
+	arena   *arena
+	ceiling profile // by step, where the reservation begins
+}
+
+func (p *placer) put(s stay) {
+	size := p.chunks[s.chunk].size
+	p.raiseCeiling(s, size)
+	for {
+		during := p.during(s)
+		if s.offset = p.arena.lowest(during, size); s.offset+size <= p.ceiling.min(during) {
+			p.arena.take(during, p.extent(s))
+			p.stays = append(p.stays, s)
+			if !s.pinned {
+				p.loaded += p.chunks[s.chunk].bytes
+			}
+			return
+		}
+		if s.lead == 0 {
+			break
+		}
+		s.lead /= 2
+	}
+	p.raiseCeiling(s, -size)
+	p.cut(s)
+}
+
+func (p *placer) raiseCeiling(s stay, amount int64) {
+	for i := range s.reads {
+		p.ceiling.add(arc{p.gaps[p.after(s.first, i)].from, 1}, amount)
+	}
+}
+
+// cut opens a stay at its longest gap. It spares the ends, so that cuts nest only logarithmically.
+func (p *placer) cut(s stay) {
+	low, high := s.reads/8, s.reads-1-s.reads/8
+	if s.pinned {
+		low, high = 0, s.reads
+	}
+	at := low
+	for i := low; i < high; i++ {
+		if p.gaps[p.after(s.first, i)].idle().length > p.gaps[p.after(s.first, at)].idle().length {
+			at = i
+		}
+	}
+	gap := p.after(s.first, at)
+	if s.pinned {
+		p.put(p.stayAfter(gap, s.reads))
+		return
+	}
+	p.put(p.stayAfter(p.after(s.first, -1), at+1))
+	p.put(p.stayAfter(gap, s.reads-at-1))
+}
