@@ -12,6 +12,17 @@
 //   - An actor's load is the sum of its tasks' costs. The bottleneck has the largest.
 //   - A wave is a set of tasks that share no actor. A barrier follows each wave.
 //
+// # Stages
+//
+//	         ┌─ greedy waves ────────┐
+//	tasks ───┼─ longest-first waves ─┼─ the best ─ refit ─ retry ─ exact search ─▶ Plan
+//	         └─ dispatch ────────────┘
+//
+// The three drafts take one pass each. Waves suit tasks with many actors, and the dispatch suits
+// pairs. The later stages improve on the best draft until it meets the lower bound or their work
+// is spent; the exact search is for small problems, and usually proves its result the shortest.
+// [Run] carries a plan out.
+//
 // Every decision uses integers and a fixed amount of work, so the same input gives the same
 // plan on any machine and any number of threads. [Check] replays a plan without sharing any
 // code with the search.

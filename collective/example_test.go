@@ -1,6 +1,8 @@
 package collective_test
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"log"
 
@@ -33,4 +35,19 @@ func ExampleNewPlan() {
 	// b starts at 3
 	// d starts at 3
 	// makespan 5 lower bound 5
+}
+
+func ExampleRun() {
+	plan, err := collective.NewPlan(ring, collective.Options{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	err = collective.Run(context.Background(), ring, plan, func(_ context.Context, index int) error {
+		if ring[index].ID == "b" {
+			return errors.New("connection refused")
+		}
+		return nil
+	})
+	fmt.Println(err)
+	// Output: task "b": connection refused
 }

@@ -8,7 +8,7 @@ import (
 // firstFit puts each task of a feasible order into the first wave that has its actors free and
 // comes after all that it follows. That is the same as filling one wave after another with
 // every task that still fits, but it tries 64 waves at once.
-func (p *problem) firstFit(order []int32) waves {
+func (p *problem) firstFit(order []int32, work *budget) waves {
 	w := waves{of: make([]int32, len(order))}
 	calendars := make([]calendar, len(p.names))
 	for _, t := range order {
@@ -22,11 +22,13 @@ func (p *problem) firstFit(order []int32) waves {
 		page, taken := earliest/64, uint64(1)<<(earliest%64)-1
 		for _, a := range p.actors.of(t) {
 			calendars[a].open(page)
+			work.spend(stepsToSort)
 		}
 		for ; ; page, taken = page+1, 0 {
 			for _, a := range p.actors.of(t) {
 				taken |= calendars[a].turnTo(page)
 			}
+			work.spend(len(p.actors.of(t)))
 			if ^taken != 0 {
 				break
 			}

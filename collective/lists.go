@@ -1,5 +1,7 @@
 package collective
 
+import "slices"
+
 // lists holds many short lists of numbers in one allocation.
 type lists struct {
 	values []int32
@@ -43,4 +45,18 @@ func indices(n int) []int32 {
 		s[i] = int32(i)
 	}
 	return s
+}
+
+func reversed(s []int32) []int32 {
+	s = slices.Clone(s)
+	slices.Reverse(s)
+	return s
+}
+
+func ints(s []int32) []int {
+	wide := make([]int, len(s))
+	for i, v := range s {
+		wide[i] = int(v)
+	}
+	return wide
 }

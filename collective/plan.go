@@ -23,7 +23,7 @@ const (
 // Options say what kind of plan to make. The zero value selects the defaults.
 type Options struct {
 	// Effort trades planning work for a shorter makespan. Each level allows about three
-	// times the work of the one below. Planning ends early when it meets the lower bound.
+	// times the work of the one below. Planning ends early at or very near the lower bound.
 	Effort int
 
 	// Waves asks for waves with a barrier after each, for frameworks that need them.

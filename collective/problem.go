@@ -15,11 +15,15 @@ const maxTotalCost = 1 << 60
 
 // A problem is a valid list of tasks, with numbers in place of names.
 type problem struct {
+	total  int64   // of all costs
 	cost   []int64 // by task
 	actors lists   // by task
 	after  lists   // by task, those that it follows
 	before lists   // by task, those that follow it
 	given  []int32 // the tasks as given, but with each put off until all that it follows
+
+	// By task, the costliest chain of dependencies that ends with it, and that starts with it.
+	head, tail []int64
 
 	names []string // by actor
 	load  []int64  // by actor
@@ -29,12 +33,11 @@ type problem struct {
 func newProblem(tasks []Task) (*problem, error) {
 	p := &problem{cost: make([]int64, len(tasks))}
 	ids, actors := make(map[string]int32, len(tasks)), map[string]int32{}
-	var total int64
 	for i, task := range tasks {
-		if err := cmp.Or(claimID(ids, task.ID, i), checkCost(task.Cost, total)); err != nil {
+		if err := cmp.Or(claimID(ids, task.ID, i), checkCost(task.Cost, p.total)); err != nil {
 			return nil, &TaskError{i, task.ID, err}
 		}
-		p.cost[i], total = task.Cost, total+task.Cost
+		p.cost[i], p.total = task.Cost, p.total+task.Cost
 	}
 	var lastTask []int // by actor
 	for i, task := range tasks {
@@ -69,8 +72,31 @@ func newProblem(tasks []Task) (*problem, error) {
 	if p.given = p.feasible(indices(len(tasks))); len(p.given) < len(tasks) {
 		return nil, p.cycleError(tasks)
 	}
+	p.head = p.chains()
+	p.tail = p.mirrored().chains()
 	return p, nil
 }
+
+// mirrored returns the problem with time running backwards. The reverse of an order for
+// either is an order for the other, with the same makespan.
+func (p *problem) mirrored() *problem {
+	m := *p
+	m.after, m.before, m.head, m.tail, m.given = p.before, p.after, p.tail, p.head, reversed(p.given)
+	return &m
+}
+
+func (p *problem) chains() []int64 {
+	chain := make([]int64, len(p.cost))
+	for _, t := range p.given {
+		for _, other := range p.after.of(t) {
+			chain[t] = max(chain[t], chain[other])
+		}
+		chain[t] += p.cost[t]
+	}
+	return chain
+}
+
+func (p *problem) independent() bool { return len(p.after.values) == 0 }
 
 func claimID(ids map[string]int32, id string, index int) error {
 	if id == "" {
@@ -95,7 +121,7 @@ func checkCost(cost, total int64) error {
 // feasible returns the tasks in the wished order, except that each is put off until all that it
 // follows have come. It leaves out those that wait for a cycle.
 func (p *problem) feasible(wish []int32) []int32 {
-	if len(p.after.values) == 0 {
+	if p.independent() {
 		return wish
 	}
 	order, awaited := make([]int32, 0, len(wish)), make([]int32, len(wish))
@@ -140,31 +166,4 @@ func (p *problem) cycleError(tasks []Task) error {
 	return &TaskError{int(first), tasks[first].ID, hint.With(
 		fmt.Errorf("it is in a dependency cycle: %s after %s", strings.Join(path, " after "), path[0]),
 		"remove one of these dependencies")}
-}
-
-// timed returns the start of each task when actors follow the order, and the makespan.
-func (p *problem) timed(order []int32) schedule {
-	s := schedule{order: order, starts: make([]int64, len(order))}
-	free := make([]int64, len(p.names))
-	for _, t := range order {
-		var start int64
-		for _, a := range p.actors.of(t) {
-			start = max(start, free[a])
-		}
-		for _, other := range p.after.of(t) {
-			start = max(start, s.starts[other]+p.cost[other])
-		}
-		for _, a := range p.actors.of(t) {
-			free[a] = start + p.cost[t]
-		}
-		s.starts[t], s.makespan = start, max(s.makespan, start+p.cost[t])
-	}
-	return s
-}
-
-// A schedule is an order with the times that follow from it.
-type schedule struct {
-	order    []int32
-	starts   []int64 // by task
-	makespan int64
 }

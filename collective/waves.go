@@ -1,6 +1,9 @@
 package collective
 
-import "slices"
+import (
+	"cmp"
+	"slices"
+)
 
 // waves is a plan with barriers.
 type waves struct {
@@ -35,4 +38,47 @@ func (w waves) plan() *Plan {
 	}
 	plan.Summary = Summary{Waves: len(w.cost), Makespan: now}
 	return plan
+}
+
+// better returns the waves that end first, or else the fewer, or else w.
+func (w waves) better(other waves) waves {
+	if cmp.Or(cmp.Compare(other.makespan(), w.makespan()), len(other.cost)-len(w.cost)) < 0 {
+		return other
+	}
+	return w
+}
+
+// longestFirst makes waves of tasks with like costs, so that few wait long at a barrier. Among
+// equals it places first those whose actors are in most demand.
+func (p *problem) longestFirst() waves {
+	byDemand := sortedBy(p.given, func(t int32) (demand int64) {
+		for _, a := range p.actors.of(t) {
+			demand -= p.load[a] / int64(len(p.names))
+		}
+		return demand
+	})
+	return p.firstFit(p.feasible(sortedBy(byDemand, func(t int32) int64 { return -p.tail[t] })), new(budget))
+}
+
+// refit improves waves by fitting their tasks again, wave by wave from the costliest, which is
+// Culberson's iterated greedy colouring. Without dependencies no task then lands in a costlier
+// wave than it was in, and some find room in an earlier one. A few tasks jump the line each time.
+func (p *problem) refit(w waves, goal int64, work *budget) waves {
+	var rng dice
+	for w.makespan() > goal && work.left() {
+		members, order := w.members(), make([]int32, 0, len(w.of))
+		shuffled := sortedBy(indices(len(w.cost)), func(int32) int64 { return rng.below(1 << 32) })
+		for _, wave := range sortedBy(shuffled, func(wave int32) int64 { return -w.cost[wave] }) {
+			order = append(order, members.of(wave)...)
+		}
+		for range rng.below(3) {
+			from := rng.below(int64(len(order)))
+			to, t := rng.below(from), order[from]
+			copy(order[to+1:], order[to:from])
+			order[to] = t
+		}
+		work.spend(stepsToSort * (len(w.cost) + len(p.after.values)))
+		w = p.firstFit(p.feasible(order), work).better(w)
+	}
+	return w
 }

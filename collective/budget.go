@@ -1,0 +1,36 @@
+package collective
+
+import "math/bits"
+
+// A budget counts down the steps that a stage may still take. A step is one pass of an inner
+// loop, a few nanoseconds. A clock in its place would make plans differ between machines.
+type budget int64
+
+// stepsToSort is the price of one item's way through a sort, a heap or a binary search.
+const stepsToSort = 16
+
+// allowance scales a stage's steps at the default effort to the given one.
+func allowance(steps budget, effort int) budget {
+	for ; effort > DefaultEffort; effort-- {
+		steps *= 3
+	}
+	for ; effort < DefaultEffort; effort++ {
+		steps /= 3
+	}
+	return steps
+}
+
+func (b *budget) spend(steps int) { *b -= budget(steps) }
+
+func (b *budget) left() bool { return *b > 0 }
+
+// dice is Knuth's 64-bit linear congruential generator, whose numbers, unlike those of
+// math/rand, cannot change with the Go release.
+type dice uint64
+
+// below returns a number in [0, n), or 0 if n is 0.
+func (d *dice) below(n int64) int64 {
+	*d = *d*6364136223846793005 + 1442695040888963407
+	high, _ := bits.Mul64(uint64(*d), uint64(n))
+	return int64(high)
+}

@@ -1,0 +1,81 @@
+"""Describes a caller's tasks in the terms of the binary's task file."""
+
+import json
+import operator
+from collections.abc import Hashable, Iterable, Mapping, Set
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class TaskList(Generic[T]):
+    """The caller's tasks, and for each its id, its cost and the names that it refers to."""
+
+    def __init__(self, tasks: Iterable[T]) -> None:
+        if isinstance(tasks, Set | Mapping):
+            raise TypeError(f"tasks must be a list, not a {type(tasks).__name__}")
+        self.items = list(tasks)
+        fields = [_fields(task) for task in self.items]
+        self.ids = [f"#{t}" if name is None else str(name) for t, (name, *_) in enumerate(fields)]
+        self.index = {name: t for t, name in enumerate(self.ids)}
+        self.actor_names: dict[Hashable, str] = {}
+        self.actors: list[list[str]] = []
+        self.costs: list[int] = []
+        self.after: list[list[str]] = []
+        self._taken: set[str] = set()
+        self._ids_of_objects = dict(zip(map(id, self.items), self.ids, strict=True))
+        for name, (_, actors, cost, after) in zip(self.ids, fields, strict=True):
+            try:
+                self.actors.append(self._name_actors(actors))
+                self.costs.append(_whole(cost))
+                self.after.append([] if after is None else self._name_tasks(after))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f'task "{name}": {error}') from None
+
+    def to_json(self) -> str:
+        rows = zip(self.ids, self.actors, self.costs, self.after, strict=True)
+        tasks = [{"id": i, "actors": a, "cost": c, "after": f} for i, a, c, f in rows]
+        return json.dumps({"tasks": tasks}, check_circular=False, separators=(",", ":"))
+
+    def _name_actors(self, actors: Any) -> list[str]:
+        # A set's order differs between processes, whose plans then could too.
+        if not isinstance(actors, list | tuple) and (
+            isinstance(actors, str | bytes | Set) or not isinstance(actors, Iterable)
+        ):
+            raise TypeError(f"actors must be a list, not {actors!r}")
+        actors = actors.tolist() if hasattr(actors, "tolist") else actors  # tensors hash by id
+        return [self.actor_names.get(actor) or self._name_new_actor(actor) for actor in actors]
+
+    def _name_new_actor(self, actor: Hashable) -> str:
+        name = str(actor)
+        while not name or name in self._taken:
+            name += f"#{len(self._taken)}"
+        self._taken.add(name)
+        self.actor_names[actor] = name
+        return name
+
+    def _name_tasks(self, after: Any) -> list[str]:
+        if isinstance(after, str | bytes | Mapping) or not isinstance(after, Iterable):
+            raise TypeError(f"after must be a list of tasks or ids, not {after!r}")
+        return sorted(self._ids_of_objects.get(id(other)) or str(other) for other in after)
+
+
+def _fields(task: Any) -> list[Any]:
+    names = ("id", "actors", "cost", "after")
+    if isinstance(task, dict | Mapping):
+        return [task.get(name) for name in names]
+    return [getattr(task, name, None) for name in names]
+
+
+def _whole(cost: Any) -> int:
+    if cost is None:
+        return 1
+    if isinstance(cost, float) and cost.is_integer():
+        return int(cost)
+    try:
+        return operator.index(cost)
+    except TypeError:
+        raise ValueError(
+            f"its cost is not a whole number: {cost!r}\n"
+            "hint: round it, or use a smaller unit throughout"
+        ) from None
