@@ -1,0 +1,36 @@
+"""Notices where one call of a model ends and the next begins."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class Calls:
+    """Counts the calls of a model or its parts that come from outside it.
+
+    Parts count because ``generate`` calls an encoder by itself. This wraps ``forward``, since
+    hooks miss Ctrl-C and PEFT's direct calls, and turn off PyTorch's fused transformer layer.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._inside = False
+
+    def watch(self, model: torch.nn.Module) -> None:
+        for module in model.modules():
+            if module is model or any(True for _ in module.children()):
+                counted = functools.partial(self._call, module.forward)
+                module.forward = functools.update_wrapper(counted, module.forward)
+
+    def _call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # A call during a backward pass is gradient checkpointing's.
+        if self._inside or torch._C._current_graph_task_id() != -1:
+            return forward(*args, **kwargs)
+        try:
+            self._inside = True
+            self.count += 1
+            return forward(*args, **kwargs)
+        finally:
+            self._inside = False

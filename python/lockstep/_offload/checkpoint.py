@@ -1,0 +1,114 @@
+"""Lists the tensors of a safetensors file or of a Hugging Face folder."""
+
+import json
+from math import prod
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from lockstep._offload.file import File
+from lockstep._offload.stored import Run, Stored
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+
+
+def open_checkpoint(path: Path) -> dict[str, Stored]:
+    """Return the tensors of a safetensors file, of an index of shards, or of a folder's model."""
+    if not path.exists():
+        raise FileNotFoundError(
+            f"the checkpoint {path} does not exist\n"
+            "hint: give a safetensors file or a folder; offload_pretrained takes a model's name"
+        )
+    if path.is_dir():
+        path = _choose_file(path)
+    return _open_shards(path) if path.suffix == ".json" else _open_file(path)
+
+
+def _choose_file(folder: Path) -> Path:
+    usual = ["model.safetensors", "model.safetensors.index.json"]  # in transformers' order
+    for pattern in [*usual, "*.safetensors.index.json", "*.safetensors"]:
+        found = sorted(folder.glob(pattern))
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise ValueError(
+                f"{folder} has {found[0].name} and {found[1].name}, and no {usual[1]}\n"
+                "hint: give the one file that holds the model, or the index of its shards"
+            )
+    raise FileNotFoundError(
+        f"{folder} has no safetensors file\n"
+        "hint: convert other formats by saving the model with save_pretrained or safetensors"
+    )
+
+
+def _open_shards(index: Path) -> dict[str, Stored]:
+    try:
+        paths = {
+            name: index.parent / shard
+            for name, shard in json.loads(index.read_bytes())["weight_map"].items()
+        }
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(
+            f"{index} is not JSON with a weight_map from tensors to files: {error!r}\n"
+            "hint: download or save the checkpoint again"
+        ) from None
+    shards: dict[Path, dict[str, Stored]] = {}
+    for name, path in paths.items():
+        if path not in shards:
+            shards[path] = _open_file(path) if path.is_file() else {}
+        if name not in shards[path]:
+            fault = "does not hold it" if path.is_file() else "is missing"
+            raise ValueError(
+                f"{index} puts {name} in {path.name}, which {fault}\n"
+                "hint: download or save the checkpoint again"
+            )
+    return {name: shards[path][name] for name, path in paths.items()}
+
+
+def _open_file(path: Path) -> dict[str, Stored]:
+    file = File(path)
+    try:
+        # The library checks the header against the file, but does not tell where tensors lie.
+        with safe_open(path, "numpy"):
+            pass
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is cut short, or is not a safetensors file: {error}\n"
+            "hint: download or save it again; in a git clone, run git lfs pull"
+        ) from None
+    size = bytearray(8)
+    file.read(0, memoryview(size))
+    header = bytearray(int.from_bytes(size, "little"))
+    file.read(len(size), memoryview(header))
+
+    tensors = {}
+    for name, entry in json.loads(header).items():
+        if name == "__metadata__":
+            continue
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(
+                f"{path}: {name} has the dtype {entry['dtype']}, which cannot be offloaded\n"
+                "hint: use a checkpoint that is not quantized"
+            )
+        start = len(size) + len(header) + entry["data_offsets"][0]
+        run = Run(file, start, prod(entry["shape"]), _DTYPES[entry["dtype"]])
+        tensors[name] = Stored(entry["shape"], [run])
+    return tensors

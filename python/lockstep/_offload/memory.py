@@ -1,0 +1,140 @@
+"""The arena's bytes, in main memory or on a GPU, and how a weight gets into them."""
+
+import mmap
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from lockstep._offload.file import PAGE, File
+from lockstep._offload.stored import Run, Stored
+from lockstep._offload.weight import Placement, Weight
+
+_LARGE = 2**18  # bytes from which a weight is worth reading in whole pages
+_RETRY_CACHE = 64  # loads of a weight between two attempts to have the page cache keep it
+
+
+class Loaded(NamedTuple):
+    tensor: torch.Tensor
+    mapped_from: File | None = None
+
+
+Fetch = Callable[[], Loaded]
+"""Carries out a load. The reader thread calls these one at a time, in the order they were made."""
+
+
+class MainMemory:
+    """Reads weights from the checkpoint into main memory.
+
+    A weight keeps the offset within a cache line that it has in its file, however it is loaded.
+    A BLAS kernel may sum in another order at another offset, and ``from_pretrained`` keeps it too.
+    """
+
+    ALIGN = 64
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._bytes = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        if sys.platform == "linux":
+            with suppress(OSError):  # huge pages let a direct read make fewer, larger requests
+                self._bytes.madvise(mmap.MADV_HUGEPAGE)
+        self._loads: Counter[Weight] = Counter()
+
+    @classmethod
+    def slot_size(cls, stored: Stored, dtype: torch.dtype) -> int:
+        run = _verbatim(stored, dtype)
+        if run is None:
+            return _round_up(stored.shape.numel() * dtype.itemsize, cls.ALIGN)
+        if run.nbytes < _LARGE:
+            return _round_up(run.start % cls.ALIGN + run.nbytes, cls.ALIGN)
+        return _round_up(run.start % PAGE + run.nbytes, PAGE) + PAGE  # one to reach a boundary
+
+    def fetch(self, placement: Placement) -> Fetch:
+        weight, offset, transient = placement
+        run = _verbatim(weight.stored, weight.dtype)
+        if run is None:
+            return partial(self._copy, weight, offset)
+        if run.nbytes < _LARGE:
+            return partial(self._copy, weight, offset + run.start % self.ALIGN)
+        return partial(self._read_pages, weight, run, _round_up(offset, PAGE), transient)
+
+    def _copy(self, weight: Weight, offset: int) -> Loaded:
+        tensor = _tensor_in(self._bytes, offset, weight)
+        weight.stored.read_into(tensor)
+        return Loaded(tensor)
+
+    def _read_pages(self, weight: Weight, run: Run, offset: int, transient: bool) -> Loaded:
+        """Take the quickest of three ways: map cached pages, copy them, or go past the cache."""
+        lead = run.start % PAGE
+        start, size = run.start - lead, _round_up(lead + run.nbytes, PAGE)
+        # Direct reads never fill the cache. So a weight that comes a second time goes through it,
+        # and from then on is found there if the machine has memory to spare.
+        self._loads[weight] += 1
+        offer = self._loads[weight] % _RETRY_CACHE == 2
+        mapping = run.file.map(start, size)
+        if offer or (mapping is not None and mapping.cached()):
+            if not transient or mapping is None:
+                return self._copy(weight, offset + lead)
+            self._bytes.madvise(mmap.MADV_DONTNEED, offset, size)  # the mapping takes their place
+            if mapping.populate():
+                return Loaded(_tensor_in(mapping.buffer, lead, weight), run.file)
+        pages = memoryview(self._bytes)[offset : offset + size]
+        run.file.read_direct(start, pages, lead + run.nbytes)
+        return Loaded(_tensor_in(self._bytes, offset + lead, weight))
+
+
+class GpuMemory:
+    """Keeps each weight in pinned host memory from its first load, and copies on a side stream."""
+
+    ALIGN = 512  # as PyTorch's allocator does, since cuBLAS chooses kernels by alignment
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._bytes = torch.empty(size, dtype=torch.uint8, device=device)
+        self._bytes.record_stream(self._stream)
+        self._pinned: dict[Weight, torch.Tensor] = {}
+
+    @classmethod
+    def slot_size(cls, stored: Stored, dtype: torch.dtype) -> int:
+        return _round_up(stored.shape.numel() * dtype.itemsize, cls.ALIGN)
+
+    def fetch(self, placement: Placement) -> Fetch:
+        # Kernels that read the slot's last weight are queued by now, but may not have run.
+        vacated = torch.cuda.current_stream(self._device).record_event()
+        return partial(self._copy, placement.weight, placement.offset, vacated)
+
+    def _copy(self, weight: Weight, offset: int, vacated: torch.cuda.Event) -> Loaded:
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            if weight not in self._pinned:
+                self._pinned[weight] = weight.stored.read(weight.dtype).pin_memory()
+            slot = self._bytes.untyped_storage()[offset : offset + weight.slot_size]
+            tensor = torch.empty(0, dtype=weight.dtype, device=self._device)
+            tensor.set_(slot, 0, weight.stored.shape)
+            self._stream.wait_event(vacated)
+            tensor.copy_(self._pinned[weight], non_blocking=True)
+            self._stream.synchronize()  # so a finished load is safe to read on any stream
+        return Loaded(tensor)
+
+
+Memory = MainMemory | GpuMemory
+
+
+def _verbatim(stored: Stored, dtype: torch.dtype) -> Run | None:
+    """Return the run whose bytes can serve as they are, if there is one."""
+    run = stored.runs[0]
+    usable = len(stored.runs) == 1 and run.dtype == dtype and run.start % dtype.itemsize == 0
+    return run if usable else None
+
+
+def _tensor_in(buffer: object, offset: int, weight: Weight) -> torch.Tensor:
+    shape = weight.stored.shape
+    flat = torch.frombuffer(buffer, dtype=weight.dtype, count=shape.numel(), offset=offset)
+    return flat.view(shape)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

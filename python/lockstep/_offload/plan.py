@@ -1,0 +1,76 @@
+"""Has ``lockstep offload`` plan a trace, and lays the plan out step by step."""
+
+import json
+import tempfile
+from bisect import bisect_left
+from pathlib import Path
+from typing import Any
+
+from lockstep._binary import find_binary, run
+from lockstep._offload.weight import Placement, Step, Trace
+
+FORMAT, VERSION = "lockstep.offload", 1
+
+_LOOKAHEAD = 4  # steps by which to fetch a weight that the plan takes to be held, if it is not
+
+
+class Plan:
+    """Where weights should be at each step of ``trace``.
+
+    ``reads[i]`` places the weights of step ``i``, and ``ahead[i]`` those of later steps. Neither
+    assumes that the steps before were followed, so a plan can be joined anywhere.
+    """
+
+    def __init__(self, trace: Trace, budget: int, align: int) -> None:
+        self.trace = trace
+        self.reads: list[list[Placement]] = []
+        self.ahead: list[list[Placement]] = []
+        self._positions: dict[Step, list[int]] = {}
+
+        plan = _solve(trace, budget, align)
+        weights = {weight.name: weight for step in trace for weight in step}
+        evicted = {name for step in plan["steps"] for name in step["evict"]}
+
+        def placements(names: list[str], offsets: list[int]) -> dict[str, Placement]:
+            pairs = zip(names, offsets, strict=True)
+            return {name: Placement(weights[name], at, name in evicted) for name, at in pairs}
+
+        held = placements(plan["resident"], plan["offsets"])
+        for position, (step, moves) in enumerate(zip(trace, plan["steps"], strict=True)):
+            for name in moves["evict"]:
+                del held[name]
+            loads = placements(moves["load"], moves["offsets"])
+            held.update(loads)
+            soon = [trace[(position + i) % len(trace)] for i in range(1, _LOOKAHEAD + 1)]
+            due = {w.name: held[w.name] for later in soon for w in later if w.name in held}
+            self.reads.append([held[weight.name] for weight in step])
+            self.ahead.append(list((due | loads).values()))
+            self._positions.setdefault(step, []).append(position)
+
+    def __contains__(self, step: Step) -> bool:
+        return step in self._positions
+
+    def find(self, step: Step, start: int) -> int:
+        """Return the step's next position from ``start`` on, going round at the end."""
+        positions = self._positions[step]
+        return positions[bisect_left(positions, start) % len(positions)]
+
+
+def _solve(trace: Trace, budget: int, align: int) -> Any:
+    problem = {
+        "tensors": {weight.name: weight.slot_size for step in trace for weight in step},
+        "steps": [[weight.name for weight in step] for step in trace],
+    }
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
+        folder = Path(scratch)
+        (folder / "trace.json").write_text(json.dumps(problem))
+        flags = [f"--budget={budget}", f"--align={align}"]
+        run(["offload", "trace.json", *flags, "-o", "plan.json"], cwd=folder)
+        plan = json.loads((folder / "plan.json").read_bytes())
+    found = plan.get("format"), plan.get("version")
+    if found != (FORMAT, VERSION):
+        raise RuntimeError(
+            f"{find_binary()} wrote a plan in format {found}, not {(FORMAT, VERSION)}\n"
+            "hint: unset LOCKSTEP_BINARY, or point it at the same release as this package"
+        )
+    return plan
