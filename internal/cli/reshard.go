@@ -1,7 +1,151 @@
 package cli
 
-import "github.com/spf13/cobra"
+import (
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/internal/checkpoint"
+	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/planfile"
+	"github.com/lockstep/lockstep/internal/report"
+	"github.com/lockstep/lockstep/reshard"
+)
+
+type reshardFlags struct {
+	from, to  checkpoint.Mesh
+	colocated bool
+	dtype     *checkpoint.DType
+	layouts   string
+	opts      reshard.Options
+	output    string
+	json      bool
+}
 
 func reshardCommand() *cobra.Command {
-	return &cobra.Command{Use: "reshard", Hidden: true}
+	f := reshardFlags{opts: reshard.Options{BucketSize: reshard.DefaultBucketSize, Bandwidth: reshard.DefaultBandwidth}}
+	cmd := &cobra.Command{
+		Use:   "reshard MODEL --from MESH --to MESH",
+		Short: "Plan how weights move from one sharding to another",
+		Long: `Plan which bytes go where when a trainer hands its weights to an inference engine, and
+how long that takes. Without -o, only the summary is printed.
+
+MODEL is the folder of a Hugging Face checkpoint, of which only the headers are read, or the
+config.json of a Llama-family model. A MESH gives any of fsdp, tp, pp, ep and replicas, and has
+their product of ranks. In place of all three, --layouts gives each tensor's shards:
+
+  {"tensors": [{"name": "w", "dtype": "bf16", "shape": [8, 4], "from": [{"ranks": [0]}],
+                "to": [{"ranks": [1, 2], "start": [4, 0], "size": [4, 4]}]}]}`,
+		Example: `  lockstep reshard Llama-3.1-70B/config.json --from fsdp=64 --to tp=8,replicas=16
+  lockstep reshard --layouts layouts.json -o plan.json`,
+		Args:    cobra.MaximumNArgs(1),
+		PreRunE: f.validate,
+		RunE:    work(f.run),
+	}
+	flags, o := cmd.Flags(), &f.opts
+	flags.SortFlags = false
+	flags.Func("from", "the senders' `mesh`, such as fsdp=8,tp=4", func(text string) (err error) {
+		f.from, err = checkpoint.ParseMesh(text)
+		return err
+	})
+	flags.Func("to", "the receivers' `mesh`, such as tp=8,replicas=16", func(text string) (err error) {
+		f.to, err = checkpoint.ParseMesh(text)
+		return err
+	})
+	flags.BoolVar(&f.colocated, "colocated", false, "put both meshes on the same ranks (default receivers after senders)")
+	flags.Func("dtype", "send floating-point weights as this `type`, such as bf16 (default the model's)", func(text string) error {
+		dtype, err := checkpoint.ParseDType(text)
+		f.dtype = &dtype
+		return err
+	})
+	flags.StringVar(&f.layouts, "layouts", "", "read explicit layouts from this JSON `file`, or - for standard input")
+	flags.Var((*byteSize)(&o.BucketSize), "bucket-size", "most bytes in one transfer; a rank stages two at a time")
+	flags.Var((*byteSize)(&o.Bandwidth), "bandwidth", "bytes that a rank sends, and receives, in a second")
+	flags.DurationVar((*time.Duration)(&o.Latency), "latency", reshard.DefaultLatency, "time that each transfer takes on top")
+	flags.StringVarP(&f.output, "output", "o", "", "write the plan to this JSON `file`")
+	flags.BoolVar(&f.json, "json", false, "print the summary as JSON")
+	flags.Lookup("bucket-size").DefValue, flags.Lookup("bandwidth").DefValue = "64MiB", "25GB"
+	return cmd
+}
+
+func (f *reshardFlags) validate(cmd *cobra.Command, args []string) error {
+	given := cmd.Flags().Changed
+	switch {
+	case f.layouts != "" && (len(args) > 0 || given("from") || given("to") || given("colocated") || given("dtype")):
+		return errors.New("--layouts says where everything is, and goes without MODEL, --from, --to, --colocated and --dtype")
+	case f.layouts == "" && (len(args) == 0 || !given("from") || !given("to")):
+		return hint.With(errors.New("give MODEL with --from and --to, or else --layouts"),
+			"for example, lockstep reshard config.json --from fsdp=64 --to tp=8,replicas=16")
+	case f.output == "-":
+		return errors.New("the plan cannot go to standard output, which has the summary; give -o a file")
+	// The library reads a zero as "the default", which nobody who types one means.
+	case f.opts.BucketSize == 0 || f.opts.Bandwidth == 0 || f.opts.Latency == 0:
+		return errors.New("--bucket-size, --bandwidth and --latency must be more than 0")
+	}
+	return f.opts.Validate()
+}
+
+func (f *reshardFlags) run(cmd *cobra.Command, args []string) error {
+	tensors, inputs, err := f.read(cmd, args)
+	if err != nil {
+		return err
+	}
+	if err := planfile.CheckPath(f.output, inputs); err != nil {
+		return err
+	}
+	plan, err := reshard.NewPlan(tensors, f.opts)
+	if err != nil {
+		return fmt.Errorf("%s: %w", describeFiles(inputs[:1]), err)
+	}
+
+	check := func() error {
+		if err := reshard.Check(tensors, f.opts, plan); err != nil {
+			return hint.With(err, "this is a bug in Lockstep; please report it with the input and the flags")
+		}
+		return nil
+	}
+	if f.output == "" {
+		err = check()
+	} else {
+		err = planfile.Save(f.output, func(w io.Writer) error { return planfile.EncodeReshard(w, plan, tensors) }, check)
+	}
+	if err != nil {
+		return err
+	}
+
+	if f.json {
+		return report.JSON(cmd.OutOrStdout(), plan.Summary)
+	}
+	_, err = fmt.Fprint(cmd.OutOrStdout(), report.Reshard(plan, f.opts))
+	return err
+}
+
+// read returns the tensors, and the paths that they came from with the user's own first.
+func (f *reshardFlags) read(cmd *cobra.Command, args []string) ([]reshard.Tensor, []string, error) {
+	if f.layouts != "" {
+		tensors, err := planfile.ReadLayouts(f.layouts, cmd.InOrStdin())
+		return tensors, []string{f.layouts}, err
+	}
+	model, err := checkpoint.Read(args[0])
+	if err != nil {
+		return nil, nil, err
+	}
+	if f.dtype != nil {
+		model.Cast(*f.dtype)
+	}
+	firstReceiver := f.from.Size()
+	if f.colocated {
+		firstReceiver = 0
+	}
+	tensors, unsplit, err := model.Tensors(f.from, f.to, firstReceiver)
+	if err != nil {
+		return nil, nil, fmt.Errorf("%s: %w", args[0], err)
+	}
+	if len(unsplit) > 0 {
+		cmd.PrintErrf("warning: tp has no rule for %d of the matrices, such as %s, and gives each rank the whole of them\n", len(unsplit), unsplit[0])
+	}
+	return tensors, append(args, model.Files...), nil
 }

@@ -1,0 +1,54 @@
+package reshard
+
+import (
+	"cmp"
+	"slices"
+)
+
+// fill divides a route into buckets of at most limit bytes. It makes them equal, because a
+// chain moves at the pace of the largest bucket in it.
+func fill(tensors []Tensor, r *route, limit int64) (buckets []Bucket) {
+	elementSize := func(p Part) int64 { return int64(tensors[p.Tensor].ElementSize) }
+	stack := slices.Clone(r.parts)
+	slices.SortStableFunc(stack, func(a, b Part) int { return cmp.Compare(elementSize(b), elementSize(a)) })
+	slices.Reverse(stack)
+
+	for left := r.bytes; left > 0; {
+		var b Bucket
+		goal := ceilDiv(left, ceilDiv(left, limit))
+		for b.Bytes < goal {
+			top := len(stack) - 1
+			part, unit := stack[top], elementSize(stack[top])
+			if b.Bytes+unit > limit {
+				break
+			}
+			room := (limit - b.Bytes) / unit
+			if need := min(ceilDiv(goal-b.Bytes, unit), room); part.elements() > need {
+				if first, rest, ok := split(part.Box, need, room); ok {
+					stack = append(stack[:top], Part{part.Tensor, rest}, Part{part.Tensor, first})
+					continue
+				}
+			}
+			stack = stack[:top]
+			b.Parts, b.Bytes = append(b.Parts, part), b.Bytes+part.elements()*unit
+		}
+		buckets, left = append(buckets, b), left-b.Bytes
+	}
+	return buckets
+}
+
+// split cuts enough rows from a box to have need elements, or else as many as fit in room, or
+// else one. Rows are slices of the outermost dimension that has several, since those are most
+// often contiguous in memory. It reports false if all rows are needed and fit.
+func split(b Box, need, room int64) (first, rest Box, ok bool) {
+	d := slices.IndexFunc(b.Size, func(n int64) bool { return n > 1 })
+	row := b.elements() / b.Size[d]
+	rows := max(1, min(ceilDiv(need, row), room/row))
+	if rows >= b.Size[d] {
+		return Box{}, Box{}, false
+	}
+	first, rest = b.clone(), b.clone()
+	first.Size[d] = rows
+	rest.Start[d], rest.Size[d] = b.Start[d]+rows, b.Size[d]-rows
+	return first, rest, true
+}
