@@ -6,13 +6,36 @@ import "slices"
 const boundWork = 1 << 19
 
 // lowerBound returns bytes that every plan loads in an iteration.
+func (m *model) lowerBound() int64 { return max(m.pinningBound(), m.pagingBound()) }
+
+// pinningBound counts one load for each tensor that is not pinned. The largest of those must fit
+// beside the pinned ones, among which are all that are larger.
+func (m *model) pinningBound() int64 {
+	sizes := m.sortedSizes(func(t tensor) int64 { return t.bytes })
+	var total int64
+	for _, size := range sizes {
+		total += size
+	}
+	if total <= m.Budget {
+		return 0
+	}
+	// The smallest that could be the largest: it fits beside all that are larger.
+	larger := total
+	i := slices.IndexFunc(sizes, func(size int64) bool {
+		larger -= size
+		return larger+size <= m.Budget
+	})
+	return total - (m.Budget - sizes[i])
+}
+
+// pagingBound relaxes the problem.
 //
 // If any part of a tensor may stay, each byte is a page and Belady's rule is optimal from any
 // state. Say that in k iterations it loads c bytes and ends up holding d bytes that it did not
 // hold before. Those can save at most d later on, so no endless run averages below (c-d)/k.
 // Once a state repeats d is zero, and this is the optimum of the linear programme. The earlier
 // state is renewed at powers of two, as in Brent's cycle detection.
-func (m *model) lowerBound() (bound int64) {
+func (m *model) pagingBound() (bound int64) {
 	tensors := make([]group, len(m.tensors))
 	for i, t := range m.tensors {
 		tensors[i] = group{bytes: t.bytes, size: t.bytes, reads: t.reads}

@@ -34,13 +34,8 @@ func (m *model) group() []group {
 
 // smallSize returns the size of the largest tensor that counts as small.
 func (m *model) smallSize() int64 {
-	sizes := make([]int64, len(m.tensors))
-	for i, t := range m.tensors {
-		sizes[i] = t.size
-	}
-	slices.Sort(sizes)
 	var total int64
-	for _, size := range sizes {
+	for _, size := range m.sortedSizes(func(t tensor) int64 { return t.size }) {
 		if total += size; total > m.Budget/smallShare {
 			return min(size-1, maxSmallTensor)
 		}

@@ -2,7 +2,6 @@ package offload
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 
@@ -30,7 +29,7 @@ func newModel(trace Trace, opts Options) (*model, error) {
 	}
 	for _, name := range slices.Sorted(maps.Keys(trace.Tensors)) {
 		if bytes := trace.Tensors[name]; bytes < 0 || bytes > maxReadBytes {
-			return nil, fmt.Errorf("the size of %q must be from 0 bytes to 1 PiB, not %d", name, bytes)
+			return nil, hint.With(&TensorError{name, -1}, "give its size in bytes, not %d", bytes)
 		}
 	}
 	m := &model{Options: opts, work: make([]int64, len(trace.Steps))}
@@ -43,7 +42,7 @@ func newModel(trace Trace, opts Options) (*model, error) {
 		for _, name := range names {
 			bytes, ok := trace.Tensors[name]
 			if !ok {
-				return nil, hint.With(fmt.Errorf("step %d reads %q, which has no size", step, name), `add it to "tensors"`)
+				return nil, hint.With(&TensorError{name, step}, `add it to "tensors"`)
 			}
 			if _, seen := index[name]; !seen {
 				index[name] = len(m.tensors)
@@ -75,5 +74,14 @@ func newModel(trace Trace, opts Options) (*model, error) {
 }
 
 func (m *model) steps() int { return len(m.work) }
+
+func (m *model) sortedSizes(of func(tensor) int64) []int64 {
+	sizes := make([]int64, len(m.tensors))
+	for i, t := range m.tensors {
+		sizes[i] = of(t)
+	}
+	slices.Sort(sizes)
+	return sizes
+}
 
 func ceilDiv(a, b int64) int64 { return (a + b - 1) / b }

@@ -72,3 +72,16 @@ func (e *BudgetError) Error() string {
 	return fmt.Sprintf("a budget of %d bytes is too small: step %d, which reads %q, needs %d",
 		e.Budget, e.Step, e.Tensor, e.Minimum)
 }
+
+// A TensorError reports a tensor whose size is missing or impossible.
+type TensorError struct {
+	Tensor string
+	Step   int // the first that reads it, if its size is missing; otherwise -1
+}
+
+func (e *TensorError) Error() string {
+	if e.Step < 0 {
+		return fmt.Sprintf("the size of %q is not from 0 bytes to 1 PiB", e.Tensor)
+	}
+	return fmt.Sprintf("step %d reads %q, which has no size", e.Step, e.Tensor)
+}

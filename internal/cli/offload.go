@@ -1,11 +1,9 @@
 package cli
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -79,29 +77,20 @@ func (f *offloadFlags) validate(cmd *cobra.Command, _ []string) error {
 }
 
 func (f *offloadFlags) run(cmd *cobra.Command, args []string) error {
-	var trace offload.Trace
-	var in io.Reader = os.Stdin
-	if args[0] != "-" {
-		file, err := os.Open(args[0])
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		in = file
-	}
-	if err := json.NewDecoder(in).Decode(&trace); err != nil {
-		return fmt.Errorf("%s: %w", describeFiles(args), err)
+	trace, err := planfile.ReadTrace(args[0], cmd.InOrStdin())
+	if err != nil {
+		return err
 	}
 	if err := planfile.CheckPath(f.output, args); err != nil {
 		return err
 	}
-	plan, err := offload.NewPlan(trace, f.opts)
+	plan, err := offload.NewPlan(trace.Trace, f.opts)
 	if err != nil {
-		return fmt.Errorf("%s: %w", describeFiles(args), err)
+		return trace.Locate(err)
 	}
 
 	check := func() error {
-		if err := offload.Check(trace, f.opts, plan); err != nil {
+		if err := offload.Check(trace.Trace, f.opts, plan); err != nil {
 			return hint.With(err, "this is a bug in Lockstep; please report it with the trace and the flags")
 		}
 		return nil
