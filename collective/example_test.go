@@ -32,8 +32,8 @@ func ExampleNewPlan() {
 	// Output:
 	// a starts at 0
 	// c starts at 0
-	// b starts at 3
 	// d starts at 3
+	// b starts at 3
 	// makespan 5 lower bound 5
 }
 
