@@ -55,9 +55,9 @@ func TestMakespansAreNearTheBound(t *testing.T) {
 }
 
 func TestEffortShortensPlans(t *testing.T) {
-	for _, waves := range []bool{false, true} {
-		least := checkedPlan(t, broadcasts(1, 150, 8, 8, 3), collective.Options{Effort: 1, Waves: waves}).Summary.Makespan
-		if more := checkedPlan(t, broadcasts(1, 150, 8, 8, 3), collective.Options{Effort: 3, Waves: waves}).Summary.Makespan; more >= least {
+	for waves, tasks := range map[bool][]collective.Task{false: broadcasts(1, 150, 8, 8, 3), true: allToAll(6, 6)} {
+		least := checkedPlan(t, tasks, collective.Options{Effort: 1, Waves: waves}).Summary.Makespan
+		if more := checkedPlan(t, tasks, collective.Options{Effort: 3, Waves: waves}).Summary.Makespan; more >= least {
 			t.Errorf("waves %v: effort 3 gives %d and effort 1 gives %d", waves, more, least)
 		}
 	}

@@ -62,7 +62,8 @@ func (p *problem) longestFirst() waves {
 
 // refit improves waves by fitting their tasks again, wave by wave from the costliest, which is
 // Culberson's iterated greedy colouring. Without dependencies no task then lands in a costlier
-// wave than it was in, and some find room in an earlier one. A few tasks jump the line each time.
+// wave than it was in, and some find room in an earlier one. Each time a task or two jump the
+// line by a few waves, since a longer jump upsets all the waves between.
 func (p *problem) refit(w waves, goal int64, work *budget) waves {
 	var rng dice
 	for w.makespan() > goal && work.left() {
@@ -71,9 +72,10 @@ func (p *problem) refit(w waves, goal int64, work *budget) waves {
 		for _, wave := range sortedBy(shuffled, func(wave int32) int64 { return -w.cost[wave] }) {
 			order = append(order, members.of(wave)...)
 		}
-		for range rng.below(3) {
+		reach := int64(6 * len(order) / len(w.cost))
+		for range 1 + rng.below(2) {
 			from := rng.below(int64(len(order)))
-			to, t := rng.below(from), order[from]
+			to, t := max(from-rng.below(reach), 0), order[from]
 			copy(order[to+1:], order[to:from])
 			order[to] = t
 		}
