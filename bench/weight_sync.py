@@ -1,0 +1,149 @@
+"""Plans Llama-70B's sync, then times a real one beside gather and broadcast.
+
+    python bench/weight_sync.py
+
+The real one moves 256 MiB of Llama layers in bf16 from 2 FSDP ranks to TP2 over gloo. The
+methods take turns, and every result is checked. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+from torch.multiprocessing.spawn import spawn
+
+from common import BINARY, print_table
+from lockstep import WeightSync
+
+TARGET_GB, TARGET_PLAN_SECONDS, TARGET_OVER_BOUND, TARGET_SPEEDUP = 20, 3, 1.25, 2.5
+LLAMA_70B = {
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+MESHES = [
+    "--from fsdp=8 --to tp=8,replicas=16",
+    "--from fsdp=64 --to tp=8,replicas=16",
+    "--from fsdp=64 --to tp=8,replicas=8 --colocated",
+]
+
+HIDDEN, INNER = 2048, 8192
+LAYER: dict[str, tuple[tuple[int, ...], Placement]] = {
+    **{name: ((HIDDEN, HIDDEN), Shard(0)) for name in ("q", "k", "v")},
+    **{name: ((INNER, HIDDEN), Shard(0)) for name in ("gate", "up")},
+    **{name: ((HIDDEN,), Replicate()) for name in ("attention_norm", "mlp_norm")},
+    "o": ((HIDDEN, HIDDEN), Shard(1)),
+    "down": ((HIDDEN, INNER), Shard(1)),
+}
+"""The shape of each weight, and its placement under tensor parallelism."""
+
+
+def plan_70b(folder: Path) -> bool:
+    (folder / "config.json").write_text(json.dumps(LLAMA_70B))
+    rows, met = [], True
+    for meshes in MESHES:
+        start = time.perf_counter()
+        command = [BINARY, "reshard", str(folder), *meshes.split(), "--json"]
+        plan = json.loads(subprocess.check_output([*command, "-o", str(folder / "plan.json")]))
+        seconds = time.perf_counter() - start
+        busiest, over = plan["busiest_bytes"] / 1e9, plan["makespan_ns"] / plan["lower_bound_ns"]
+        gigabytes = f"{busiest:.1f}", f"{plan['bytes'] / 1e9:.1f}"
+        rows.append([f"`{meshes}`", *gigabytes, f"{over:.2f}", f"{seconds:.2f}"])
+        met &= busiest <= TARGET_GB and seconds <= TARGET_PLAN_SECONDS and over <= TARGET_OVER_BOUND
+    header = ["Llama-70B", "GB through the busiest rank", "GB in a broadcast"]
+    print_table([*header, "Modelled time over the bound", "Seconds to plan"], rows)
+    return met
+
+
+def make_weights(mesh: DeviceMesh, training: bool) -> dict[str, DTensor]:
+    torch.manual_seed(0)
+    return {
+        f"{layer}.{name}": distribute_tensor(
+            torch.randn(shape).bfloat16(), mesh, [Shard(0) if training else tp], src_data_rank=None
+        )
+        for layer in range(2)
+        for name, (shape, tp) in LAYER.items()
+    }
+
+
+def gather_and_broadcast(weights: dict[str, DTensor], rank: int) -> Callable[[], None]:
+    """The usual way, at its best: no buffer is allocated or copied that need not be."""
+    listeners = dist.new_group([0, 2, 3])
+    staging = torch.empty(INNER * HIDDEN, dtype=torch.bfloat16)
+
+    def run() -> None:
+        for weight in weights.values():
+            whole, local = staging[: weight.numel()].view(weight.shape), weight.to_local()
+            if rank < 2:
+                dist.all_gather_into_tensor(whole, local, weight.device_mesh.get_group())
+            if rank != 1:
+                dist.broadcast(whole, 0, listeners)
+            if rank >= 2:
+                (tp,) = weight.placements
+                local.copy_(whole.chunk(2, tp.dim)[rank - 2] if isinstance(tp, Shard) else whole)
+
+    return run
+
+
+def time_rank(rank: int, folder: Path, repeats: int) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=4)
+    trainers, engine = DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [2, 3])
+    weights = make_weights(trainers if rank < 2 else engine, training=rank < 2)
+    received = [] if rank < 2 else [weight.to_local() for weight in weights.values()]
+    expected = [local.clone() for local in received]
+    sync = WeightSync(send=weights) if rank < 2 else WeightSync(receive=weights)
+    methods = {
+        "gather and broadcast": gather_and_broadcast(weights, rank),
+        "WeightSync": sync.run,
+        "WeightSync with verify": lambda: sync.run(verify=True),
+    }
+    times: dict[str, list[float]] = {name: [] for name in methods}
+    for _ in range(1 + repeats):
+        for name, method in methods.items():
+            for local in received:
+                local.zero_()
+            dist.barrier()
+            start = time.perf_counter()
+            method()
+            dist.barrier()
+            times[name].append(time.perf_counter() - start)
+            assert all(map(torch.equal, received, expected)), name
+    if rank == 0:
+        medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+        (folder / "times.json").write_text(json.dumps(medians))
+    dist.destroy_process_group()
+
+
+def time_syncs(folder: Path, repeats: int) -> bool:
+    spawn(time_rank, (folder, repeats), nprocs=4)
+    times = json.loads((folder / "times.json").read_text())
+    speedups = {name: times["gather and broadcast"] / seconds for name, seconds in times.items()}
+    rows = [[name, f"{1000 * times[name]:.0f}", f"{speedups[name]:.2f}"] for name in times]
+    print_table(["256 MiB from 2 trainers to TP2", "Median ms", "Speed-up"], rows)
+    return bool(speedups["WeightSync"] >= TARGET_SPEEDUP)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=9)
+    repeats = parser.parse_args().repeats
+    with tempfile.TemporaryDirectory() as scratch:
+        return int(not all([plan_70b(Path(scratch)), time_syncs(Path(scratch), repeats)]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,119 @@
+"""Pairs what the ranks send with what they receive, and refuses anything left over."""
+
+import difflib
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from lockstep._weightsync.pieces import Box, Entry, Index, Layout
+
+CASTABLE = {torch.float64, torch.float32, torch.bfloat16, torch.float16}
+"""Any other dtype comes with scales or a meaning that a cast would lose."""
+
+
+@dataclass
+class Holding:
+    """Which ranks have which boxes of a weight."""
+
+    shape: Index
+    dtype: torch.dtype
+    first_rank: int
+    shards: dict[Box, list[int]] = field(default_factory=dict)
+
+    def add(self, rank: int, entry: Entry) -> None:
+        for box in entry.boxes:
+            self.shards.setdefault(box, []).append(rank)
+
+
+@dataclass
+class Match:
+    """A weight that travels in its receivers' dtype."""
+
+    name: str
+    sent: Holding
+    received: Holding
+
+
+def match(sends: Sequence[Layout], receives: Sequence[Layout]) -> list[Match]:
+    """Take each rank's layouts, and return the weights that must move."""
+    sent: dict[str, Holding] = {}
+    for rank, layout in enumerate(sends):
+        for name, entry in layout.entries.items():
+            holding = sent.setdefault(name, Holding(entry.shape, entry.dtype, rank))
+            if (entry.shape, entry.dtype) != (holding.shape, holding.dtype):
+                raise ValueError(_mismatch(name, holding, "sends", rank, entry))
+            holding.add(rank, entry)
+    for argument, layouts in (("send", sends), ("receive", receives)):
+        if not any(layout.entries for layout in layouts):
+            raise ValueError(f"no rank of the group passed any tensors as {argument}=")
+
+    sent_ties = {frozenset(names) for layout in sends for names in layout.ties}
+    received: dict[tuple[str, torch.dtype], Holding] = {}
+    taken: set[str] = set()
+    missing: dict[str, int] = {}
+    for rank, layout in enumerate(receives):
+        aliases = _aliases(rank, layout, sent, sent_ties)
+        for name, entry in layout.entries.items():
+            if entry.boxes or math.prod(entry.shape) == 0:
+                taken.add(name)
+            if name in aliases or not entry.boxes:
+                continue
+            if name not in sent:
+                missing.setdefault(name, rank)
+                continue
+            dtypes = {entry.dtype, sent[name].dtype}
+            if entry.shape != sent[name].shape or (len(dtypes) > 1 and not dtypes <= CASTABLE):
+                raise ValueError(_mismatch(name, sent[name], "receives", rank, entry))
+            holding = Holding(entry.shape, entry.dtype, rank)
+            received.setdefault((name, entry.dtype), holding).add(rank, entry)
+
+    taken.update(*(names for names in sent_ties if names & taken))
+    unused = {name: holding.first_rank for name, holding in sent.items() if name not in taken}
+    if missing or unused:
+        raise ValueError(_leftovers(missing, unused))
+    return [Match(name, sent[name], holding) for (name, _), holding in received.items()]
+
+
+def _aliases(
+    rank: int, layout: Layout, sent: Collection[str], sent_ties: Collection[frozenset[str]]
+) -> set[str]:
+    """Return the names that a receiver gets by receiving another name for the same memory."""
+    aliases: set[str] = set()
+    for names in layout.ties:
+        offered = [name for name in names if name in sent] or names[:1]
+        if len(offered) > 1 and not any(tie.issuperset(offered) for tie in sent_ties):
+            raise ValueError(
+                f"{' and '.join(offered)} are one tensor on rank {rank}, which receives them, "
+                "but separate tensors on the senders\n"
+                "hint: tie them on both sides or on neither; if they are known to be equal, as "
+                f"between pipeline stages, pass ignore={offered[1:]} on the senders"
+            )
+        aliases.update(name for name in names if name != offered[0])
+    return aliases
+
+
+def _mismatch(name: str, first: Holding, verb: str, rank: int, entry: Entry) -> str:
+    hint = (
+        "a plain tensor counts as the whole weight; describe a slice with lockstep.layouts"
+        if entry.shape != first.shape
+        else "senders must agree, and only float64, float32, bfloat16 and float16 are cast"
+    )
+    return (
+        f"{name}: rank {first.first_rank} sends {first.dtype} of shape {first.shape}, "
+        f"but rank {rank} {verb} {entry.dtype} of shape {entry.shape}\nhint: {hint}"
+    )
+
+
+def _leftovers(missing: dict[str, int], unused: dict[str, int]) -> str:
+    lines = []
+    for names, fault in ((missing, "no rank sends"), (unused, "no rank receives")):
+        if names:
+            shown = ", ".join(f"{name} (on rank {names[name]})" for name in list(names)[:3])
+            lines.append(f"{fault} {shown}" + (f" and {len(names) - 3} more" * (len(names) > 3)))
+    if missing and (near := difflib.get_close_matches(next(iter(missing)), unused, 1, 0.5)):
+        lines.append(f"hint: if {near[0]} is {next(iter(missing))}, rename one in its state dict")
+    else:
+        lines.append("hint: if that is intended, name them in ignore, which takes patterns with *")
+    return "\n".join(lines)

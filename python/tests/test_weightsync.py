@@ -1,0 +1,140 @@
+"""What WeightSync makes of state dicts, in one process that both sends and receives."""
+
+import copy
+import gc
+import json
+import subprocess
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from lockstep import WeightSync, layouts
+from lockstep._binary import find_binary
+from support import make_model
+
+
+def pair():
+    return nn.Linear(3, 2), nn.Linear(3, 2)
+
+
+def test_modules_and_functions_are_read_on_every_run():
+    trainer, engine = pair()
+    sync = WeightSync(send=lambda: copy.deepcopy(trainer.state_dict()), receive=engine)
+    for model in (trainer, engine):
+        model.weight.data = torch.randn(2, 3)  # as offloading does
+        sync.run()
+        assert torch.equal(engine.weight, trainer.weight)
+
+
+@pytest.mark.parametrize("argument", ["send", "receive"])
+def test_a_stale_state_dict_is_an_error(argument):
+    models = dict(zip(["send", "receive"], pair(), strict=True))
+    sync = WeightSync(**{key: model.state_dict() for key, model in models.items()})
+    sync.run()
+    models[argument].bias.data = models[argument].bias.data.clone()
+    with pytest.raises(RuntimeError, match=f"{argument}= is stale: its model has replaced bias"):
+        sync.run()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_copy_that_never_changes_gets_a_warning():
+    trainer, engine = pair()
+    weights = copy.deepcopy(trainer.state_dict())
+    sync = WeightSync(send=weights, receive=engine)
+    sync.run()
+    weights["bias"] += 1
+    sync.run()
+    with pytest.warns(UserWarning, match="the same weights are sent again") as caught:
+        sync.run()
+    assert caught[0].filename == __file__
+
+
+def test_no_weights_are_kept_between_runs():
+    trainer, engine = pair()
+    gc.disable()
+    try:
+        sync = WeightSync(send=trainer, receive=engine)
+        sync.run(verify=True)
+        storage, executor = (
+            weakref.ref(trainer.weight.untyped_storage()),
+            weakref.ref(sync._executor),
+        )
+        trainer.weight.data = torch.empty(0)
+        assert storage() is None
+        del sync
+        assert executor() is None
+    finally:
+        gc.enable()
+
+
+def test_ignored_names_and_the_prefix_of_compile_are_left_out():
+    trainer, engine = pair()
+    send = {f"_orig_mod.{name}": tensor for name, tensor in trainer.state_dict().items()}
+    send |= {"v_head.weight": torch.ones(1), "_extra_state": {"step": 3}}
+    WeightSync(send=send, receive=engine, ignore=["v_head.*"]).run()
+    assert torch.equal(engine.weight, trainer.weight)
+
+
+@pytest.mark.parametrize(
+    ("sent", "received"), [("ab", "b"), ("a", "ab"), ("b", "ab"), ("ab", "ab")]
+)
+def test_any_name_of_a_tied_weight_will_do(sent, received):
+    ones, target = torch.ones(4), torch.zeros(4)
+    sync = WeightSync(send=dict.fromkeys(sent, ones), receive=dict.fromkeys(received, target))
+    sync.run()
+    assert target.all()
+    assert sync.summary["bytes"] == 16
+
+
+def test_checksums_see_receivers_that_share_memory():
+    target = torch.zeros(3)
+    send, receive = {"a": torch.ones(2), "b": torch.ones(2) * 2}, {"a": target[:2], "b": target[1:]}
+    with pytest.raises(RuntimeError, match="a on rank 0 differs"):
+        WeightSync(send=send, receive=receive, verify=True).run()
+
+
+def test_tensors_without_plain_memory_are_refused():
+    freed = torch.ones(4)
+    freed.untyped_storage().resize_(0)
+    for value, cause in [
+        (freed, "no memory"),
+        (torch.ones(4).to_sparse(), "not a plain"),
+        (3, "not 3"),
+    ]:
+        with pytest.raises(ValueError, match=f"a: .*{cause}"):
+            WeightSync(send={"a": value}, receive={"a": torch.zeros(4)})
+
+
+def test_slices_must_fit():
+    with pytest.raises(ValueError, match=r"size \(3,\) that starts at \(2,\) does not fit"):
+        layouts.Slice(torch.ones(3), shape=[4], start=[2])
+    with pytest.raises(ValueError, match="2 shards of 3 cannot hold a length of 7"):
+        layouts.shard(torch.ones(3), dim=0, rank=0, ranks=2, length=7)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("mistral", {"tie_word_embeddings": True}),
+        ("qwen2", {}),
+        ("qwen3", {"attention_bias": True}),
+        ("mixtral", {"num_local_experts": 3}),
+        ("qwen3_moe", {"num_experts": 3, "moe_intermediate_size": 8, "mlp_only_layers": [0]}),
+    ],
+)
+def test_a_config_alone_gives_the_tensors_that_transformers_saves(tmp_path, family, settings):
+    make_model(family, num_attention_heads=4, **settings).save_pretrained(
+        tmp_path / "model", max_shard_size="30KB"
+    )
+
+    def plan(path):
+        meshes = ["--from", "fsdp=3", "--to", "tp=4,pp=2"]
+        command = [find_binary(), "reshard", path, *meshes, "-o", "plan"]
+        assert not subprocess.run(command, cwd=tmp_path, check=True, capture_output=True).stderr
+        planned = json.loads((tmp_path / "plan").read_text())
+        return sorted(planned["tensors"], key=str), planned["summary"]["min_busiest_bytes"]
+
+    assert plan("model/config.json") == plan("model")
