@@ -75,7 +75,8 @@ class Arena:
             raise loaded
         if loaded.mapped_from is None or leases.enter_context(loaded.mapped_from.lease()):
             return loaded.tensor
-        del self._held[weight], load, loaded  # the file is open for writing: only a copy is safe
+        del loaded  # the file is open for writing, so only a copy is safe
+        self._vacate(start, start + weight.slot_size)
         self.place(Placement(weight, start, transient=False))
         return self.get(weight, leases)
 
@@ -86,7 +87,7 @@ class Arena:
             low -= 1
         for slot in self._slots[low:high]:
             if slot.weight in self._held and self._held[slot.weight][0] == slot.start:
-                del self._held[slot.weight]
+                self._reader.discard(self._held.pop(slot.weight)[1])
         del self._slots[low:high]
         return low
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, quick to import
 
 
 class Calls:
@@ -25,6 +26,8 @@ class Calls:
                 module.forward = functools.update_wrapper(counted, module.forward)
 
     def _call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._call_eagerly(forward, *args, **kwargs)
         # A call during a backward pass is gradient checkpointing's.
         if self._inside or torch._C._current_graph_task_id() != -1:
             return forward(*args, **kwargs)
@@ -34,3 +37,8 @@ class Calls:
             return forward(*args, **kwargs)
         finally:
             self._inside = False
+
+    @_disable_dynamo
+    def _call_eagerly(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Keep torch.compile out: its kernels would look for memory behind the weights."""
+        return self._call(forward, *args, **kwargs)

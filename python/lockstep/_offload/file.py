@@ -18,10 +18,10 @@ _MADV_POPULATE_READ = 22  # since Linux 5.14
 
 # Python's mmap has no mincore, keeps a descriptor for each mapping, and holds the GIL in madvise.
 _libc = ctypes.CDLL(None)
-_RANGE = [ctypes.c_void_p, ctypes.c_size_t]
+_RANGE = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.mmap.argtypes = [*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.mmap.restype = ctypes.c_ssize_t
-_libc.munmap.argtypes = _RANGE
+_libc.munmap.argtypes = [*_RANGE]
 _libc.madvise.argtypes = [*_RANGE, ctypes.c_int]
 _libc.mincore.argtypes = [*_RANGE, ctypes.c_char_p]
 

@@ -1,6 +1,7 @@
 """Replaces a model's parameters with tensors that load themselves."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ from lockstep._binary import find_binary
 from lockstep._offload import huggingface
 from lockstep._offload.budget import parse_budget
 from lockstep._offload.checkpoint import open_checkpoint
-from lockstep._offload.match import match, missing_buffers, missing_parameters
+from lockstep._offload.match import initial_buffers, match, missing_buffers, missing_parameters
 from lockstep._offload.memory import GpuMemory, MainMemory, Memory
 from lockstep._offload.stored import Stored
 from lockstep._offload.streamer import Streamer
@@ -105,7 +106,8 @@ def _load_buffers(
     persistent = {name: buffers[name] for name in model.state_dict() if name in buffers}
     values: dict[str, torch.Tensor] = {}
     loaded: dict[Stored, torch.Tensor] = {}
-    for name, source in match(persistent, stored, path).items():
+    found = match(persistent, stored, path)
+    for name, source in found.items():
         if source not in loaded:
             loaded[source] = source.read(buffers[name].dtype)
         values[name] = loaded[source]
@@ -114,6 +116,8 @@ def _load_buffers(
         values |= huggingface.compute_buffers(model, empty)
     if missing := [name for name in empty if name not in values]:
         raise missing_buffers(missing, path)
+    if absent := [name for name in persistent if name not in found]:
+        warnings.warn(initial_buffers(absent, path), stacklevel=4)
     return values, sum(buffer.nbytes for buffer in loaded.values())
 
 

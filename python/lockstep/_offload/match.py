@@ -47,6 +47,10 @@ def missing_buffers(names: list[str], path: Path) -> ValueError:
     )
 
 
+def initial_buffers(names: list[str], path: Path) -> UserWarning:
+    return UserWarning(f"{path} lacks the buffer {_some(names)}, which keeps its initial value")
+
+
 def _check(name: str, tensor: torch.Tensor, stored: Stored, path: Path) -> None:
     if stored.shape != tensor.shape:
         raise ValueError(

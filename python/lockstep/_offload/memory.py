@@ -111,11 +111,12 @@ class GpuMemory:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             if weight not in self._pinned:
                 self._pinned[weight] = weight.stored.read(weight.dtype).pin_memory()
+            pinned = self._pinned[weight]
             slot = self._bytes.untyped_storage()[offset : offset + weight.slot_size]
             tensor = torch.empty(0, dtype=weight.dtype, device=self._device)
-            tensor.set_(slot, 0, weight.stored.shape)
+            tensor.set_(slot, 0, pinned.shape, pinned.stride())
             self._stream.wait_event(vacated)
-            tensor.copy_(self._pinned[weight], non_blocking=True)
+            tensor.copy_(pinned, non_blocking=True)
             self._stream.synchronize()  # so a finished load is safe to read on any stream
         return Loaded(tensor)
 

@@ -6,9 +6,12 @@ where Ctrl-C can leave one held for ever.
 
 import threading
 import weakref
+from collections.abc import Callable
 from queue import SimpleQueue
 
 from lockstep._offload.memory import Fetch, Loaded
+
+_Queue = SimpleQueue[Callable[[], None] | None]
 
 
 class Load:
@@ -27,12 +30,15 @@ class Load:
             self.outcome = error
         self.running.release()
 
+    def forget(self) -> None:
+        self.outcome = None
+
 
 class Reader:
     """Runs loads in order, so one that was given up cannot overwrite a later one's slot."""
 
     def __init__(self) -> None:
-        self._queue: SimpleQueue[Load | None] = SimpleQueue()
+        self._queue: _Queue = SimpleQueue()
         self._thread = threading.Thread(
             target=_serve, args=(self._queue,), name="lockstep-offload", daemon=True
         )
@@ -41,8 +47,12 @@ class Reader:
 
     def start(self, fetch: Fetch) -> Load:
         load = Load(fetch)
-        self._queue.put(load)
+        self._queue.put(load.run)
         return load
+
+    def discard(self, load: Load) -> None:
+        """Free what a load has mapped. On the caller's thread, that could swallow a Ctrl-C."""
+        self._queue.put(load.forget)
 
     def wait(self, load: Load) -> Loaded | Exception:
         while load.outcome is None:
@@ -55,13 +65,12 @@ class Reader:
         return load.outcome
 
 
-def _serve(queue: SimpleQueue[Load | None]) -> None:
-    while load := queue.get():
-        load.run()
-        del load  # which may be all that keeps a mapping
+def _serve(queue: _Queue) -> None:
+    while task := queue.get():
+        task()
 
 
-def _stop(queue: SimpleQueue[Load | None], thread: threading.Thread) -> None:
+def _stop(queue: _Queue, thread: threading.Thread) -> None:
     """End the thread. One that is inside PyTorch when Python exits would abort the process."""
     queue.put(None)
     if thread is not threading.current_thread():

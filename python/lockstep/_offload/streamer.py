@@ -52,9 +52,11 @@ class Streamer:
         if needed > self._budget:
             names = " and ".join(weight.name for weight in step[:3])
             more = f" and {len(step) - 3} more" if len(step) > 3 else ""
+            # DDP's constructor reads all the weights at once, to broadcast them.
+            otherwise = ", or if this is DDP, give it init_sync=False" if more else ""
             raise ValueError(
                 f"a budget of {self._budget:,} bytes cannot hold {names}{more}\n"
-                f"hint: raise budget to at least {needed:,}"
+                f"hint: raise budget to at least {needed:,}{otherwise}"
             )
 
     def run(self, step: Step, compute: Callable[[list[torch.Tensor]], Result]) -> Result:

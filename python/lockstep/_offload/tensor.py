@@ -12,8 +12,7 @@ from lockstep._offload.weight import Weight
 
 aten = torch.ops.aten
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView
+_KEYS = torch._C.DispatchKey
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16)
 
 
@@ -23,11 +22,11 @@ class _Deferred(NamedTuple):
     func: OpOverload
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    index: int | None
+    which: int | None
 
     def apply(self, tensor: torch.Tensor) -> torch.Tensor:
         results = self.func(tensor, *self.args, **self.kwargs)
-        result: torch.Tensor = results if self.index is None else results[self.index]
+        result: torch.Tensor = results if self.which is None else results[self.which]
         return result
 
 
@@ -74,7 +73,8 @@ class OffloadedTensor(torch.Tensor):
         parameter = torch.nn.Parameter(self, self.is_floating_point() or self.is_complex())
         if parameter.requires_grad:
             parameter.register_hook(self._refuse_gradient)
-        return parameter.requires_grad_(requires_grad)
+        parameter.requires_grad = requires_grad
+        return parameter
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -82,9 +82,11 @@ class OffloadedTensor(torch.Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if _is_composite(func):
-            # Only in inference mode do these arrive whole. Take them apart as PyTorch would.
-            with torch._C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+            # Only in inference mode do these arrive whole. Take them apart as PyTorch would,
+            # which tracks the parts' views unless it tracks the whole.
+            tracked = _has(func, _KEYS.ADInplaceOrView)
+            with torch._C._SetExcludeDispatchKeyGuard(_KEYS.ADInplaceOrView, tracked):
+                return func._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
         for position, name in _written_arguments(func):
             written = args[position] if position < len(args) else kwargs.get(name)
             _replace(written, OffloadedTensor._refuse_change)
@@ -97,7 +99,7 @@ class OffloadedTensor(torch.Tensor):
         return _run(func, args, kwargs)
 
     def _is_autocast(self, options: dict[str, Any]) -> bool:
-        """Whether a copy is like autocast's, which it caches and autograd saves for every weight."""
+        """Whether a copy is like autocast's, which would be cached and saved for each weight."""
         narrows = options.get("dtype") in _AUTOCAST_DTYPES and self.dtype == torch.float32
         stays = options.get("device") in (None, self.device) and not options.get("pin_memory")
         return narrows and stays
@@ -111,19 +113,19 @@ class OffloadedTensor(torch.Tensor):
         )
 
     def _defer(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def derive(meta: torch.Tensor, index: int | None) -> OffloadedTensor:
-            deferred = (*self._deferred, _Deferred(func, args, kwargs, index))
+        def derive(meta: torch.Tensor, which: int | None) -> OffloadedTensor:
+            deferred = (*self._deferred, _Deferred(func, args, kwargs, which))
             return OffloadedTensor.of(self._streamer, self._weight, meta, deferred)
 
         kwargs = {key: value for key, value in kwargs.items() if key != "device"}
         results = func(self._meta, *args, **kwargs)
         if isinstance(results, torch.Tensor):
             return derive(results, None)
-        return [derive(meta, index) for index, meta in enumerate(results)]
+        return [derive(meta, which) for which, meta in enumerate(results)]
 
     # What follows bypasses the dispatcher, and would otherwise find no memory behind the tensor.
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -144,7 +146,7 @@ class OffloadedTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._copy().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"OffloadedTensor({self._weight.name}, size={tuple(self.shape)}, dtype={self.dtype})"
 
     def data_ptr(self) -> NoReturn:
@@ -174,7 +176,7 @@ class OffloadedTensor(torch.Tensor):
 
     def _refuse_memory(self) -> NoReturn:
         raise RuntimeError(
-            f"{self._weight.name} is offloaded, so it has no memory to save or to point a kernel at\n"
+            f"{self._weight.name} is offloaded, so it has no memory to save or to point at\n"
             "hint: its checkpoint is unchanged, so save only what you trained; "
             "weight.clone() gives an ordinary tensor"
         )
@@ -201,19 +203,20 @@ def _run(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
                 value = deferred.apply(value)
             return value
 
-        def detached(result: Any) -> Any:
-            """Copy a result that is a view though its operator does not say so (_unsafe_view)."""
-            if isinstance(result, list | tuple):
-                return type(result)([detached(item) for item in result])
-            if isinstance(result, torch.Tensor) and any(
-                torch._C._is_alias_of(result, weight) for weight in weights
-            ):
-                return result.clone()
-            return result
-
-        return detached(func(*_replace(args, real), **_replace(kwargs, real)))
+        return _unalias(func(*_replace(args, real), **_replace(kwargs, real)), weights)
 
     return streamer.run(step, compute)
+
+
+def _unalias(result: Any, weights: list[torch.Tensor]) -> Any:
+    """Copy a result that is a view though its operator does not say so, as with unsafe_split."""
+    if isinstance(result, list | tuple):
+        return type(result)([_unalias(item, weights) for item in result])
+    if type(result) is torch.Tensor and result.layout == torch.strided:
+        storage = result.untyped_storage()
+        if any(storage is weight.untyped_storage() for weight in weights):
+            return result.clone()
+    return result
 
 
 def _replace(value: Any, function: Callable[[OffloadedTensor], Any]) -> Any:
@@ -230,10 +233,13 @@ def _replace(value: Any, function: Callable[[OffloadedTensor], Any]) -> Any:
 @cache
 def _is_composite(func: OpOverload) -> bool:
     """Whether PyTorch defines the operator only in terms of others."""
-    keys = torch._C.DispatchKey
-    has = torch._C._dispatch_has_kernel_for_dispatch_key
-    own = (keys.CPU, keys.CUDA, keys.CompositeExplicitAutograd)
-    return has(func.name(), _COMPOSITE) and not any(has(func.name(), key) for key in own)
+    own = (_KEYS.CPU, _KEYS.CUDA, _KEYS.CompositeExplicitAutograd)
+    return _has(func, _KEYS.CompositeImplicitAutograd) and not any(_has(func, key) for key in own)
+
+
+@cache
+def _has(func: OpOverload, key: torch._C.DispatchKey) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
 
 
 @cache
