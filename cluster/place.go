@@ -16,6 +16,7 @@ var ErrNeverFits = errors.New("the request can never fit")
 
 // A share is the workers that are to be on one node.
 type share struct {
+	node  Node // that it was planned for
 	room  Resources
 	used  Resources
 	gpus  []float64 // how much of each GPU is taken
@@ -69,31 +70,71 @@ func place(r Request, nodes []Node) (shares []share, pinned string, err error) {
 		func(n Node) Resources { return n.Free },
 		func(n Node) Resources { return n.Total },
 	} {
-		empty := make([]share, len(nodes))
+		shares = make([]share, len(nodes))
 		for i, node := range nodes {
-			empty[i].room = room(node)
+			shares[i] = share{node: node, room: room(node)}
 		}
-		for i := 0; r.Placement != Spread && shares == nil && i < len(empty); i++ {
-			shares = seatAll(r, []share{empty[i]})
-		}
-		if shares == nil && r.Placement != Together {
-			shares = seatAll(r, empty)
-		}
-		if shares != nil {
-			return shares, pinned, nil
+		if seatRequest(r, shares) {
+			return slices.DeleteFunc(shares, func(s share) bool { return len(s.seats) == 0 }), pinned, nil
 		}
 	}
 	return nil, "", hint.With(fmt.Errorf("%w: %s", ErrNeverFits, shortfall(r, nodes)),
 		"ask for less, or add nodes; 'lockstep nodes' lists what they have")
 }
 
-// seatAll gives each worker a seat, the most demanding first, or returns nil.
-func seatAll(r Request, shares []share) []share {
+// A party is the indices of roles that are placed as one, the most demanding first.
+type party struct {
+	roles     []int
+	placement Placement
+}
+
+// parties lists those that need a whole node to agree before those that can fill the gaps.
+func parties(r Request) []party {
+	all := make([]party, len(r.Groups)+1)
+	for i, group := range r.Groups {
+		all[i].placement = group.Placement
+	}
+	all[len(r.Groups)].placement = r.Placement
 	for _, role := range mostDemandingFirst(r.Roles) {
+		i := slices.IndexFunc(r.Groups, func(g Group) bool { return slices.Contains(g.Roles, r.Roles[role].Name) })
+		if i < 0 {
+			i = len(r.Groups)
+		}
+		all[i].roles = append(all[i].roles, role)
+	}
+	urgency := map[Placement]int{Together: 0, Spread: 1, Packed: 2}
+	slices.SortStableFunc(all, func(a, b party) int { return urgency[a.placement] - urgency[b.placement] })
+	return all
+}
+
+// seatRequest adds all of a request's workers to shares, and reports whether they fit.
+func seatRequest(r Request, shares []share) bool {
+	for _, p := range parties(r) {
+		left := max(r.Nodes, 1)
+		for i := 0; p.placement != Spread && left > 0 && i < len(shares); i++ {
+			if trial := []share{shares[i]}; seatParty(r, p, trial) {
+				shares[i] = trial[0]
+				left--
+			}
+		}
+		if left > 0 && (p.placement == Together || !seatParty(r, p, shares)) {
+			return false
+		}
+	}
+	return true
+}
+
+// seatParty gives each worker the first seat that it fits or, to spread them, the loneliest.
+func seatParty(r Request, p party, shares []share) bool {
+	for _, role := range p.roles {
+		fellows := make([]int, len(shares))
+		lonelier := func(i, j int) bool {
+			return cmp.Or(fellows[i]-fellows[j], len(shares[i].seats)-len(shares[j].seats)) < 0
+		}
 		for range r.Roles[role].Count {
 			best, grown := -1, share{}
 			for i, s := range shares {
-				if best >= 0 && (r.Placement != Spread || len(s.seats) >= len(shares[best].seats)) {
+				if best >= 0 && (p.placement != Spread || !lonelier(i, best)) {
 					continue
 				}
 				if next, ok := s.with(role, r.Roles[role].Resources); ok {
@@ -101,12 +142,13 @@ func seatAll(r Request, shares []share) []share {
 				}
 			}
 			if best < 0 {
-				return nil
+				return false
 			}
 			shares[best] = grown
+			fellows[best]++
 		}
 	}
-	return slices.DeleteFunc(shares, func(s share) bool { return len(s.seats) == 0 })
+	return true
 }
 
 // mostDemandingFirst orders roles by what is scarcest: custom resources, then GPUs, then CPUs.
@@ -146,10 +188,22 @@ func shortfall(r Request, nodes []Node) string {
 			}
 		}
 	}
+	for _, p := range parties(r) {
+		var together Resources
+		for _, role := range p.roles {
+			together = together.plus(r.Roles[role].Resources, float64(r.Roles[role].Count))
+		}
+		for name, amount := range together.all {
+			if (p.placement == Together || len(nodes) == 1) && amount > most(name)+tolerance {
+				return fmt.Sprintf("it needs %s on one node, and %s %s", quantity(amount, name), where, quantity(most(name), name))
+			}
+		}
+	}
+	if able := slices.DeleteFunc(slices.Clone(nodes), func(n Node) bool { return !n.Total.covers(need) }); r.Nodes > max(len(able), 1) {
+		return fmt.Sprintf("it needs %d nodes with %v each, and the cluster has %d", r.Nodes, need, len(able))
+	}
 	for name, amount := range need.all {
-		if (r.Placement == Together || len(nodes) == 1) && amount > most(name)+tolerance {
-			return fmt.Sprintf("it needs %s on one node, and %s %s", quantity(amount, name), where, quantity(most(name), name))
-		} else if amount > have.amount(name)+tolerance {
+		if amount > have.amount(name)+tolerance {
 			return fmt.Sprintf("it needs %s, and the %d nodes have %s", quantity(amount, name), len(nodes), quantity(have.amount(name), name))
 		}
 	}

@@ -22,6 +22,7 @@ func workers(count int, each Resources) []Role { return []Role{{"w", count, each
 
 func TestPlace(t *testing.T) {
 	small, large := Resources{CPUs: 4, GPUs: 2}, Resources{CPUs: 16, GPUs: 8}
+	mixed := []Role{{"a", 1, Resources{GPUs: 1}}, {"b", 1, Resources{CPUs: 1, GPUs: 1}}, {"c", 1, Resources{CPUs: 1, GPUs: 1}}}
 	halfTaken := idle(small, small)
 	halfTaken[0].Free.GPUs, halfTaken[1].Free.GPUs = 1, 1
 
@@ -37,6 +38,11 @@ func TestPlace(t *testing.T) {
 		{"but together waits", halfTaken, Request{Roles: workers(2, Resources{GPUs: 1}), Placement: Together}, "2 GPUs"},
 		{"spread until nodes fill", idle(small, large), Request{Roles: workers(7, Resources{GPUs: 1}), Placement: Spread}, "2 GPUs | 5 GPUs"},
 		{"fewer workers than nodes", idle(small, small, small), Request{Roles: workers(2, Resources{CPUs: 1}), Placement: Spread}, "1 CPU | 1 CPU"},
+		{"repeated on the nodes that can hold it", idle(large, small, large), Request{Roles: workers(3, Resources{GPUs: 1}), Placement: Together, Nodes: 2}, "3 GPUs | 3 GPUs"},
+		{"repeated too often", idle(large, small, large), Request{Roles: workers(3, Resources{GPUs: 1}), Placement: Together, Nodes: 3}, "it needs 3 nodes with 3 GPUs each, and the cluster has 2"},
+		{"a group gets its node first", idle(small, small), Request{Roles: mixed, Groups: []Group{{[]string{"b", "c"}, Together}}}, "2 CPUs, 2 GPUs | 1 GPU"},
+		{"a group that no node holds", idle(small, small), Request{Roles: mixed, Groups: []Group{{[]string{"a", "b", "c"}, Together}}}, "it needs 3 GPUs on one node"},
+		{"a group spreads alone", idle(large, large), Request{Roles: append(workers(2, Resources{CPUs: 4}), mixed...), Groups: []Group{{[]string{"w"}, Spread}}}, "6 CPUs, 3 GPUs | 4 CPUs"},
 		{"tenths add up", idle(small), Request{Roles: workers(10, Resources{CPUs: 0.4, GPUs: 0.1})}, "4 CPUs, 1 GPU"},
 		{"shares of several GPUs take them whole", idle(small), Request{Roles: workers(3, Resources{GPUs: 0.5})}, "2 GPUs"},
 		{"no worker straddles GPUs", idle(small), Request{Roles: workers(3, Resources{GPUs: 0.6})}, "the workers do not divide"},
@@ -124,6 +130,8 @@ func TestBadRequests(t *testing.T) {
 		"1.5 GPUs are neither":   {Roles: workers(1, Resources{GPUs: 1.5})},
 		`"GPU" cannot name`:      {Roles: workers(1, Resources{Custom: map[string]float64{"GPU": 1}})},
 		"two roles":              {Roles: append(workers(1, Resources{}), workers(1, Resources{})...)},
+		"which is no role":       {Roles: workers(1, Resources{}), Groups: []Group{{Roles: []string{"x"}}}},
+		"repeated only":          {Roles: workers(1, Resources{}), Nodes: 2},
 		"only for the placement": {Roles: workers(1, Resources{}), Node: "a"},
 	} {
 		if _, err := Start(t.Context(), nil, request); err == nil || !strings.Contains(err.Error(), want) {

@@ -13,6 +13,10 @@ const maxWorkers = 1 << 16
 type Request struct {
 	Roles     []Role
 	Placement Placement
+	// Groups give some roles a placement of their own. The others follow Placement.
+	Groups []Group
+	// Nodes, if it is above 1, repeats a request for [Together] on so many nodes.
+	Nodes int
 	// Node names the node for [Together], or is [ThisNode]. By default any one will do.
 	Node string
 	// ShareGPUs lets each worker see all of the job's GPUs on its node, as NCCL needs for its
@@ -29,6 +33,12 @@ type Role struct {
 	Resources Resources // of each
 }
 
+// A Group is roles that are placed as one.
+type Group struct {
+	Roles     []string
+	Placement Placement
+}
+
 // A Placement says which workers share a node.
 type Placement int
 
@@ -36,7 +46,7 @@ type Placement int
 const (
 	Packed   Placement = iota // on few nodes
 	Together                  // all on one node
-	Spread                    // as evenly as possible over all nodes that can hold one
+	Spread                    // each role as evenly as possible over all nodes that can hold one
 )
 
 // ThisNode stands for the node that the driver runs on.
@@ -67,13 +77,33 @@ func (r Request) validate() error {
 		}
 		workers, names[role.Name] = workers+role.Count, true
 	}
+	for _, group := range r.Groups {
+		if err := group.Placement.validate(); err != nil {
+			return err
+		}
+		for _, name := range group.Roles {
+			if !names[name] {
+				return fmt.Errorf("a group names %q, which is no role or is in a group already", name)
+			}
+			delete(names, name)
+		}
+	}
 	switch {
 	case workers == 0:
 		return errors.New("the request has no roles")
-	case r.Placement < Packed || r.Placement > Spread:
-		return fmt.Errorf("%d is not a placement", r.Placement)
 	case r.Node != "" && r.Placement != Together:
 		return errors.New("a node can be named only for the placement Together")
+	case r.Nodes < 0 || r.Nodes > maxWorkers/workers:
+		return fmt.Errorf("it cannot be repeated on %d nodes: a job has from 1 to %d workers", r.Nodes, maxWorkers)
+	case r.Nodes > 1 && (r.Placement != Together || r.Node != "" || r.Groups != nil):
+		return errors.New("a request can be repeated only with the placement Together, no named node and no groups")
+	}
+	return r.Placement.validate()
+}
+
+func (p Placement) validate() error {
+	if p < Packed || p > Spread {
+		return fmt.Errorf("%d is not a placement", p)
 	}
 	return nil
 }

@@ -28,14 +28,7 @@ func Init() {
 //
 // Workers are numbered node by node, and on a node by role and then by GPU.
 func Start(ctx context.Context, engine Engine, request Request) (*Job, error) {
-	if err := request.validate(); err != nil {
-		return nil, err
-	}
-	nodes, err := engine.Nodes(ctx)
-	if err != nil {
-		return nil, err
-	}
-	shares, pinned, err := place(request, nodes)
+	shares, pinned, err := plan(ctx, engine, request)
 	if err != nil {
 		return nil, err
 	}
@@ -56,6 +49,41 @@ func Start(ctx context.Context, engine Engine, request Request) (*Job, error) {
 	return job, nil
 }
 
+// A Seat is where a worker would be.
+type Seat struct {
+	Role string
+	Node Node
+}
+
+// Preview says how [Start] would now divide a request among the nodes, in the order of its
+// workers, and reserves nothing. The engine may choose other nodes that have the same room.
+func Preview(ctx context.Context, engine Engine, request Request) ([]Seat, error) {
+	shares, _, err := plan(ctx, engine, request)
+	var seats []Seat
+	for _, s := range shares {
+		for _, seat := range s.seats {
+			seats = append(seats, Seat{request.Roles[seat.role].Name, s.node})
+		}
+	}
+	return seats, err
+}
+
+// plan places a request on the engine's live nodes, with each node's seats in order of role.
+func plan(ctx context.Context, engine Engine, request Request) (shares []share, pinned string, err error) {
+	if err := request.validate(); err != nil {
+		return nil, "", err
+	}
+	nodes, err := engine.Nodes(ctx)
+	if err != nil {
+		return nil, "", err
+	}
+	shares, pinned, err = place(request, nodes)
+	for _, s := range shares {
+		slices.SortStableFunc(s.seats, func(a, b seat) int { return a.role - b.role })
+	}
+	return shares, pinned, err
+}
+
 // seat adds the workers of one share. counts holds how many of each role there are so far.
 func (j *Job) seat(l *link, s share, request Request, counts []int) error {
 	ids := strings.FieldsFunc(l.greeting.GPUs, func(r rune) bool { return r == ',' })
@@ -64,7 +92,7 @@ func (j *Job) seat(l *link, s share, request Request, counts []int) error {
 	}
 	ids = ids[:len(s.gpus)]
 	slices.SortFunc(ids, compareGPUs)
-	slices.SortStableFunc(s.seats, func(a, b seat) int { return a.role - b.role })
+	reserved := !(Resources{}).covers(s.used)
 	for _, seat := range s.seats {
 		w := j.add(l, request.Roles[seat.role].Name, counts[seat.role])
 		counts[seat.role]++
@@ -75,7 +103,9 @@ func (j *Job) seat(l *link, s share, request Request, counts []int) error {
 		if request.ShareGPUs {
 			visible = ids
 		}
-		w.env = []string{"CUDA_VISIBLE_DEVICES=" + strings.Join(visible, ",")}
+		if reserved { // or else it sees all, as the engine's empty bundles do
+			w.env = []string{"CUDA_VISIBLE_DEVICES=" + strings.Join(visible, ",")}
+		}
 	}
 	return nil
 }

@@ -8,6 +8,9 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/lockstep/lockstep/internal/agent"
 )
@@ -45,6 +48,12 @@ type Command struct {
 	// The output goes to these, one write at a time, or nowhere if they are nil.
 	// A slow writer slows the command down.
 	Stdout, Stderr io.Writer
+
+	// Signals are passed on to the process once it has started.
+	Signals <-chan syscall.Signal
+	// SignalGroup passes them to its whole process group, as a shell script needs.
+	// Run then waits for all of the group.
+	SignalGroup bool
 }
 
 // An ExitError says that a command failed, or that a worker's functions lost their process.
@@ -53,11 +62,11 @@ type ExitError struct {
 	// Code is the exit status, or as in a shell 128 plus the signal that killed the process,
 	// 127 for a program that was not found, and 126 for one that could not start.
 	Code int
-
-	what string
+	// Reason says it in words, as in "python was killed by SIGSEGV".
+	Reason string
 }
 
-func (e *ExitError) Error() string { return fmt.Sprintf("%v: %s", e.Worker, e.what) }
+func (e *ExitError) Error() string { return fmt.Sprintf("%v: %s", e.Worker, e.Reason) }
 
 // Run runs a command and waits for it. When it ends, or ctx does, its process group is killed.
 func (w *Worker) Run(ctx context.Context, command Command) error {
@@ -78,6 +87,9 @@ func (w *Worker) Run(ctx context.Context, command Command) error {
 	request := agent.Command{Args: command.Args, Env: slices.Concat(w.env, command.Env), Dir: command.Dir}
 	err := w.link.do(ctx, func(callCtx context.Context) error {
 		return agent.Run.Do(callCtx, w.link.Endpoint, request, func(e agent.Event) error {
+			if e.PID != 0 && command.Signals != nil {
+				go w.relay(ctx, command, e.PID)
+			}
 			write(command.Stdout, e.Stdout)
 			write(command.Stderr, e.Stderr)
 			exit = e.Exit
@@ -88,6 +100,34 @@ func (w *Worker) Run(ctx context.Context, command Command) error {
 		return &ExitError{w, exit.Code, command.Args[0] + " " + exit.Reason}
 	}
 	return err
+}
+
+// relay passes a running command its signals.
+func (w *Worker) relay(ctx context.Context, command Command, pid int) {
+	for {
+		select {
+		case signal, open := <-command.Signals:
+			if !open {
+				return
+			}
+			notice := agent.Notice{PID: pid, Signal: unix.SignalName(signal), Group: command.SignalGroup}
+			_ = w.link.do(ctx, func(ctx context.Context) error { // Run reports a lost link
+				_, err := agent.Signal.Do(ctx, w.link.Endpoint, notice)
+				return err
+			})
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// ClearNode kills all that the job has started on the worker's node, even processes that left their
+// group, and returns once they are dead. New commands can follow.
+func (w *Worker) ClearNode(ctx context.Context) error {
+	return w.link.do(ctx, func(ctx context.Context) error {
+		_, err := agent.Kill.Do(ctx, w.link.Endpoint, true)
+		return err
+	})
 }
 
 // FreePort returns a TCP port that is free on all of the node's interfaces. A job never gets

@@ -104,7 +104,7 @@ func startAgent(ctx context.Context, args, env []string) (a cluster.Agent, stop 
 	}
 	stop = sync.OnceFunc(func() {
 		conn.Close()
-		_ = cmd.Process.Signal(syscall.SIGTERM) // the keeper kills the rest
+		_ = cmd.Process.Signal(os.Interrupt) // the keeper kills the rest
 		_ = cmd.Wait()
 	})
 

@@ -23,12 +23,12 @@ func TestConformance(t *testing.T) {
 
 func TestVisibleDevices(t *testing.T) {
 	for list, want := range map[string][]string{
-		"":                  nil,
-		"-1":                nil,
-		"NoDevFiles":        nil,
-		"3, 1":              {"3", "1"},
-		"0,2,-1,1":          {"0", "2"},
-		"0,00":              nil,
+		"":                   nil,
+		"-1":                 nil,
+		"NoDevFiles":         nil,
+		"3, 1":               {"3", "1"},
+		"0,2,-1,1":           {"0", "2"},
+		"0,00":               nil,
 		"GPU-8932f937,MIG-1": {"GPU-8932f937", "MIG-1"},
 	} {
 		t.Setenv("CUDA_VISIBLE_DEVICES", list)

@@ -21,6 +21,11 @@ type family struct {
 type child struct {
 	pid    int
 	exited chan syscall.WaitStatus
+
+	// A child leads a process group, which ends with it. But if the whole group was signalled,
+	// a shell may die at once while its program saves a checkpoint, so the group is waited for.
+	groupSignalled bool
+	status         *syscall.WaitStatus // the leader's, once it is dead
 }
 
 func newFamily() (*family, error) {
@@ -48,7 +53,7 @@ func (f *family) start(path string, args []string, attr *os.ProcAttr) (*child, e
 	if err != nil {
 		return nil, err
 	}
-	c := &child{process.Pid, make(chan syscall.WaitStatus, 1)}
+	c := &child{pid: process.Pid, exited: make(chan syscall.WaitStatus, 1)}
 	f.children[c.pid] = c
 	return c, process.Release()
 }
@@ -65,12 +70,36 @@ func (f *family) reap() {
 			return
 		}
 		if c := f.children[pid]; c != nil {
-			// A child leads a process group, which ends with it. The id cannot have been reused
-			// while the group has members.
-			_ = syscall.Kill(-pid, syscall.SIGKILL)
-			delete(f.children, pid)
-			c.exited <- status
+			c.status = &status
+			f.bury(c)
 		}
+	}
+}
+
+// bury ends the group of a dead child. Its id cannot have been reused while it has members.
+func (f *family) bury(c *child) {
+	if c.groupSignalled && syscall.Kill(-c.pid, 0) == nil {
+		time.AfterFunc(10*time.Millisecond, func() {
+			f.mu.Lock()
+			defer f.mu.Unlock()
+			f.bury(c)
+		})
+		return
+	}
+	_ = syscall.Kill(-c.pid, syscall.SIGKILL)
+	delete(f.children, c.pid)
+	c.exited <- *c.status
+}
+
+// signal signals a child or its process group, unless the child is gone already.
+func (f *family) signal(pid int, signal syscall.Signal, group bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if c := f.children[pid]; c != nil {
+		if group {
+			c.groupSignalled, pid = true, -pid
+		}
+		_ = syscall.Kill(pid, signal)
 	}
 }
 
@@ -83,11 +112,16 @@ func (f *family) kill(c *child) {
 	}
 }
 
-// killAll ends every descendant, and lets no more start. Those that fork meanwhile are found
-// in the next round. It gives up on a process that the kernel will not let die.
+// end kills every descendant, and lets no more start.
+func (f *family) end(session int) {
+	f.ended.Store(true) // reap takes the lock, so a start that missed this is over by then
+	f.killAll(session)
+}
+
+// killAll kills every descendant. Those that fork meanwhile are found in the next round.
+// It gives up on a process that the kernel will not let die.
 func (f *family) killAll(session int) {
 	const patience = 10 * time.Second
-	f.ended.Store(true) // reap takes the lock, so a start that missed this is over by then
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
 		f.reap()
 		pids := descendants(session)

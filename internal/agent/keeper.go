@@ -11,6 +11,11 @@ import (
 // lifeline is the agent's descriptor of a pipe that closes when its keeper dies.
 const lifeline = 3
 
+// outliveSIGTERM is for Slurm and systemd, which send it to all of a job's processes at once.
+// The commands then need time to save their work, and the driver decides how much. The signal is
+// caught and not ignored, or they would inherit that.
+func outliveSIGTERM() { signal.Notify(make(chan os.Signal, 1), syscall.SIGTERM) }
+
 // keep runs the agent, and kills whatever it leaves behind.
 func keep(args []string) error {
 	self, err := executable()
@@ -23,7 +28,8 @@ func keep(args []string) error {
 	}
 	defer ours.Close()
 	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+	signal.Notify(signals, syscall.SIGINT, syscall.SIGHUP)
+	outliveSIGTERM()
 
 	family, err := newFamily()
 	if err != nil {
@@ -36,7 +42,7 @@ func keep(args []string) error {
 	if err != nil {
 		return err
 	}
-	defer family.killAll(agent.pid)
+	defer family.end(agent.pid)
 	os.Stdin.Close() // which may be the driver's connection, and must close with the agent
 
 	select {

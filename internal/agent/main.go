@@ -15,7 +15,7 @@ const (
 	asHost   = "lockstep:functions"
 )
 
-// Inherited, after the usual arguments, makes an agent serve one connection that it was given
+// Inherited follows the usual arguments to make an agent serve one connection that it was given
 // as its standard input, and open no port.
 const Inherited = "inherited"
 

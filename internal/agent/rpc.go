@@ -12,8 +12,12 @@ import (
 var (
 	// Attach holds the agent for its driver: when the stream ends, so does the agent.
 	Attach = Stream[Peers, Done]{"/agent/Attach"}
-	// Stop returns once every process that the agent started is dead.
+	// Stop returns once every process that the agent started is dead, and lets no more start.
 	Stop = Unary[Done, Done]{"/agent/Stop"}
+	// Kill is Stop for an agent that is to run more commands.
+	Kill = Unary[Done, Done]{"/agent/Kill"}
+	// Signal signals a command, if it still runs.
+	Signal = Unary[Notice, Done]{"/agent/Signal"}
 	// Run runs a command. Ending the stream kills it.
 	Run = Stream[Command, Event]{"/agent/Run"}
 	// Call calls a function in a worker's function host, which the first call starts.
@@ -35,8 +39,16 @@ type Command struct {
 	Dir  string
 }
 
-// An Event is some output of a command or, last of all, its exit.
+// A Notice is a signal for a command.
+type Notice struct {
+	PID    int
+	Signal string // by name, since the driver's system may number them otherwise
+	Group  bool
+}
+
+// An Event is the start of a command, some of its output or, last of all, its exit.
 type Event struct {
+	PID            int
 	Stdout, Stderr []byte
 	Exit           Exit
 }

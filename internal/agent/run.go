@@ -37,9 +37,19 @@ func (s *server) run(ctx context.Context, c Command, send func(Event) error) err
 		return send(Event{Exit: exitOfError(err)})
 	}
 	defer context.AfterFunc(ctx, func() { s.family.kill(p.child) })()
+	sendLocked(Event{PID: p.pid})
 	exit := p.wait()
 	s.holdIfEnding(ctx)
 	return send(Event{Exit: exit})
+}
+
+func (s *server) signal(_ context.Context, n Notice) (Done, error) {
+	number := unix.SignalNum(n.Signal)
+	if number == 0 {
+		return false, fmt.Errorf("there is no signal %q", n.Signal)
+	}
+	s.family.signal(n.PID, number, n.Group)
+	return true, nil
 }
 
 // holdIfEnding keeps back the news of a death that the agent's own end has caused. The driver

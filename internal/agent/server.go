@@ -41,7 +41,8 @@ func serve(args []string) error {
 		return fmt.Errorf("%q are not an agent's arguments", args)
 	}
 	syscall.CloseOnExec(lifeline)
-	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+	outliveSIGTERM()
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGHUP)
 	defer stop()
 	ctx, exit := context.WithCancelCause(ctx)
 	defer exit(nil)
@@ -58,7 +59,7 @@ func serve(args []string) error {
 	if s.family, err = newFamily(); err != nil {
 		return err
 	}
-	defer s.family.killAll(os.Getpid())
+	defer s.family.end(os.Getpid())
 
 	s.unattached = time.AfterFunc(attachTimeout, func() { exit(errors.New("no driver connected")) })
 	go func() {
@@ -106,6 +107,8 @@ func (s *server) handler(c config) http.Handler {
 	mux := http.NewServeMux()
 	Attach.handle(mux, s.attach)
 	Stop.handle(mux, s.stop)
+	Kill.handle(mux, s.kill)
+	Signal.handle(mux, s.signal)
 	Run.handle(mux, s.run)
 	Call.handle(mux, s.call)
 	FreePort.handle(mux, s.freePort)
@@ -126,6 +129,11 @@ func (s *server) attach(ctx context.Context, peers Peers, send func(Done) error)
 }
 
 func (s *server) stop(context.Context, Done) (Done, error) {
+	s.family.end(os.Getpid())
+	return true, nil
+}
+
+func (s *server) kill(context.Context, Done) (Done, error) {
 	s.family.killAll(os.Getpid())
 	return true, nil
 }
