@@ -27,15 +27,15 @@ No shell reads the arguments. For pipes or variables, run sh -c '...'.`,
 		Args: cobra.MinimumNArgs(1),
 		RunE: work(func(cmd *cobra.Command, args []string) error {
 			return nodes.onNodes(cmd, func(ctx context.Context, job *cluster.Job) error {
-				var out label.Output
+				console := label.NewConsole(cmd.OutOrStdout(), cmd.ErrOrStderr())
 				err := cluster.RunAll(ctx, job.Workers, func(w *cluster.Worker) cluster.Command {
 					return cluster.Command{
 						Args:   args,
-						Stdout: out.Writer(cmd.OutOrStdout(), w.Node.Name),
-						Stderr: out.Writer(cmd.ErrOrStderr(), w.Node.Name),
+						Stdout: console.Writer(label.Stdout, w.Node.Name),
+						Stderr: console.Writer(label.Stderr, w.Node.Name),
 					}
 				})
-				err = errors.Join(out.Flush(), countFailures(err, len(job.Workers)))
+				err = errors.Join(console.Close(), countFailures(err, len(job.Workers)))
 				const notFound = 127
 				if exit, ok := errors.AsType[*cluster.ExitError](err); ok && exit.Code == notFound && strings.Contains(args[0], " ") {
 					return hint.With(err, "no shell splits the command: leave out the quotes, or put sh -c before them")

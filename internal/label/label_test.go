@@ -1,40 +1,58 @@
 package label
 
 import (
+	"errors"
+	"fmt"
 	"io"
+	"regexp"
+	"strconv"
 	"strings"
 	"testing"
+	"testing/synctest"
+	"time"
 )
+
+func write(t *testing.T, w io.Writer, text string) {
+	t.Helper()
+	if _, err := io.WriteString(w, text); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func finish(t *testing.T, c *Console) {
+	t.Helper()
+	if err := c.Close(); err != nil {
+		t.Fatal(err)
+	}
+}
 
 // labelled writes text in pieces of a size.
 func labelled(t *testing.T, text string, size int) string {
-	var (
-		got strings.Builder
-		out Output
-	)
-	w := out.Writer(&got, "n")
+	var got strings.Builder
+	c := NewConsole(&got, &got)
+	w := c.Writer(Stdout, "n")
 	for ; text != ""; text = text[min(size, len(text)):] {
-		if _, err := io.WriteString(w, text[:min(size, len(text))]); err != nil {
-			t.Fatal(err)
-		}
+		write(t, w, text[:min(size, len(text))])
 	}
-	if err := out.Flush(); err != nil {
-		t.Fatal(err)
-	}
+	finish(t, c)
 	return got.String()
 }
 
 func TestLines(t *testing.T) {
-	long := strings.Repeat("x", maxLine)
+	long := strings.Repeat("x", maxLine-1)
 	for text, want := range map[string]string{
-		"":               "",
-		"a\n\nb":         "[n] a\n[n] \n[n] b\n",
-		"a\r\nb\r\n":     "[n] a\n[n] b\n",
-		"\r10%\r20%\n":   "[n] 10%\n[n] 20%\n",
-		long + "\n":      "[n] " + long + "\n",
-		long + "y\n\n\r": "[n] " + long + "\n[n] y\n[n] \n",
+		"":                  "",
+		"a\n\nb":            "[n] a\n[n] \n[n] b\n",
+		"a\r\nb\r\r\n":      "[n] a\n[n] b\n",
+		"\r10%\r20%\n":      "[n] 20%\n",
+		"10%\r20%\r":        "[n] 20%\n",
+		"\r10%\r   \r":      "",
+		"\rinner\x1b[A\n":   "[n] inner\n",
+		long + "x\n":        "[n] " + long + "x\n",
+		long + "éy\n\n\r":   "[n] " + long + "\n[n] éy\n[n] \n",
+		"\r10%\r   \rhi\nx": "[n] hi\n[n] x\n",
 	} {
-		for _, size := range []int{1, 3, 1 << 20} {
+		for _, size := range []int{1 + len(text)/500, 3 + len(text)/100, 4 << 20} {
 			if got := labelled(t, text, size); got != want {
 				t.Errorf("%.20q in pieces of %d: got %.40q", text, size, got)
 			}
@@ -42,19 +60,95 @@ func TestLines(t *testing.T) {
 	}
 }
 
-func TestLinesNeverMix(t *testing.T) {
-	var (
-		got strings.Builder
-		out Output
-	)
-	a, b := out.Writer(&got, "a"), out.Writer(&got, "b")
-	for i, text := range []string{"one ", "two ", "three\n", "four\n"} {
-		if _, err := io.WriteString([]io.Writer{a, b}[i%2], text); err != nil {
-			t.Fatal(err)
-		}
+func TestLinesNeverMixAndKeepTheirStream(t *testing.T) {
+	var stdout, stderr strings.Builder
+	c := NewConsole(&stdout, &stderr)
+	writers := []io.Writer{c.Writer(Stdout, "a"), c.Writer(Stdout, "b"), c.Writer(Stderr, "a")}
+	for i, text := range []string{"one ", "two ", "oh ", "three\n", "four\n", "no\n"} {
+		write(t, writers[i%3], text)
 	}
-	if got.String() != "[a] one three\n[b] two four\n" {
-		t.Errorf("got %q", got.String())
+	finish(t, c)
+	if stdout.String() != "[a] one three\n[b] two four\n" || stderr.String() != "[a] oh no\n" {
+		t.Errorf("got %q and %q", &stdout, &stderr)
+	}
+}
+
+func TestBars(t *testing.T) {
+	const draw, erase = "\x1b[?7l[n] 20%\n\x1b[?7h", "\x1b[A\r\x1b[J"
+	for terminal, want := range map[bool]string{
+		false: "[n] 20%\nnews\n[n] 30%\n", // once, since it stands still
+		true:  "\r\x1b[J" + draw + erase + draw + erase + "news\n[n] 30%\n",
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			var got strings.Builder
+			c := newConsole(&got, &got, terminal)
+			w := c.Writer(Stderr, "n")
+			write(t, w, "\r10%\r20%")
+			time.Sleep(map[bool]time.Duration{false: reprintInterval, true: redrawInterval}[terminal] * 5 / 2)
+			c.Printf("news")
+			write(t, w, "\r30%")
+			finish(t, c)
+			if got.String() != want {
+				t.Errorf("terminal %v: got %q, want %q", terminal, &got, want)
+			}
+		})
+	}
+}
+
+// flood writes 6 MB of numbered lines to a console whose reader has stalled, and then reads.
+func flood(t *testing.T, room int64) (got string, lines int) {
+	t.Setenv("TMPDIR", t.TempDir())
+	r, pipe := io.Pipe()
+	c := NewConsole(pipe, pipe)
+	c.backlog.room = room
+	w := c.Writer(Stdout, "n")
+	for ; lines < 6000; lines++ {
+		write(t, w, fmt.Sprintf("%995d\n", lines))
+	}
+	c.mu.Lock()
+	if held := len(c.backlog.newest); held > blockSize+2000 {
+		t.Errorf("%d bytes wait in memory", held)
+	}
+	c.mu.Unlock()
+	go func() { pipe.CloseWithError(c.Close()) }()
+	text, err := io.ReadAll(r)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(text), lines
+}
+
+func TestAStalledReaderBlocksNobodyAndMissesNothing(t *testing.T) {
+	got, lines := flood(t, maxBacklog)
+	var want strings.Builder
+	for i := range lines {
+		fmt.Fprintf(&want, "[n] %995d\n", i)
+	}
+	if got != want.String() {
+		t.Errorf("got %d bytes of %d, or another order", len(got), want.Len())
+	}
+}
+
+func TestWhatTheDiskCannotHoldIsCounted(t *testing.T) {
+	got, lines := flood(t, 3*blockSize)
+	warning := regexp.MustCompile(`warning: left out (\d+) bytes.*\n`)
+	lost := 0
+	for _, match := range warning.FindAllStringSubmatch(got, -1) {
+		n, _ := strconv.Atoi(match[1])
+		lost += n
+	}
+	if kept := len(warning.ReplaceAllString(got, "")); lost == 0 || kept+lost != lines*1000 {
+		t.Errorf("kept %d and lost %d of %d bytes", kept, lost, lines*1000)
+	}
+}
+
+func TestCloseReportsAFailedWrite(t *testing.T) {
+	r, pipe := io.Pipe()
+	r.Close()
+	c := NewConsole(pipe, pipe)
+	c.Printf("unheard")
+	if err := c.Close(); !errors.Is(err, io.ErrClosedPipe) {
+		t.Errorf("got %v", err)
 	}
 }
 
@@ -67,9 +161,9 @@ func FuzzLines(f *testing.F) {
 		}
 		var kept string
 		for line := range strings.Lines(got) {
-			kept += strings.TrimSuffix(strings.TrimPrefix(line, "[n] "), "\n")
+			kept += strings.TrimPrefix(line, "[n] ")
 		}
-		if kept != strings.NewReplacer("\r", "", "\n", "").Replace(text) {
+		if !strings.Contains(text, "\r") && strings.TrimSuffix(kept, "\n") != strings.TrimSuffix(text, "\n") {
 			t.Fatalf("%q became %q", text, got)
 		}
 	})
