@@ -17,41 +17,44 @@ const (
 	watchInterval = 2 * time.Second       // and at one that runs
 )
 
-// A job is a Ray job that runs the shim.
+// A job is a Ray job that runs the shim, or a detached driver.
 type job struct {
 	*dashboard
 	id   string
 	node string // Ray's id of the node that runs the shim, once it does
 }
 
-func newJob(d *dashboard) *job {
-	return &job{dashboard: d, id: "lockstep-" + strings.ToLower(rand.Text()[:16])}
+func newJob(d *dashboard, prefix string) *job {
+	return &job{dashboard: d, id: prefix + strings.ToLower(rand.Text()[:16])}
 }
+
+func (j *job) path() string { return "/api/jobs/" + j.id }
 
 func (j *job) String() string { return "Ray job " + j.id }
 
 // A record is what Ray knows of a job.
 type record struct {
-	Status  string
-	Message string
-	Node    string `json:"driver_node_id"`
-	Session string `json:"job_id"` // set once the entry point has connected to Ray
+	Status   string
+	Message  string
+	Node     string `json:"driver_node_id"`
+	Session  string `json:"job_id"` // set once the entry point has connected to Ray
+	ExitCode int    `json:"driver_exit_code"`
 }
 
 func (r record) ended() bool { return r.Status != "PENDING" && r.Status != "RUNNING" }
 
-// start submits the job with a package as its working directory, and waits until the shim runs.
-func (j *job) start(ctx context.Context, uri string) error {
-	submission, err := json.Marshal(map[string]any{
-		"submission_id": j.id,
-		"entrypoint":    "exec python3 -m lockstep_shim " + j.id,
-		"runtime_env":   map[string]string{"working_dir": uri},
-	})
+func (j *job) submit(ctx context.Context, entrypoint string, env runtimeEnv) error {
+	submission, err := json.Marshal(map[string]any{"submission_id": j.id, "entrypoint": entrypoint, "runtime_env": env})
 	if err != nil {
 		return err
 	}
 	// An abandoned request could create the job after stop has looked for it.
-	if err := j.call(context.WithoutCancel(ctx), http.MethodPost, "/api/jobs/", submission, nil); err != nil {
+	return j.call(context.WithoutCancel(ctx), http.MethodPost, "/api/jobs/", submission, nil)
+}
+
+// start submits the shim, and waits until it runs.
+func (j *job) start(ctx context.Context, env runtimeEnv) error {
+	if err := j.submit(ctx, "exec python3 -m lockstep_shim "+j.id, env); err != nil {
 		return err
 	}
 	for {
@@ -69,21 +72,30 @@ func (j *job) start(ctx context.Context, uri string) error {
 	}
 }
 
-// check returns the job's record, or an error if the job has ended.
-func (j *job) check(ctx context.Context) (r record, err error) {
-	err = j.insist(ctx, http.MethodGet, "/api/jobs/"+j.id, nil, &r)
-	switch {
-	case ctx.Err() != nil:
+func (j *job) record(ctx context.Context) (r record, err error) {
+	if err = j.insist(ctx, http.MethodGet, j.path(), nil, &r); ctx.Err() != nil {
 		err = context.Cause(ctx)
-	case err != nil:
-	case r.Status == "FAILED":
-		err = hint.With(fmt.Errorf("%v failed: %s", j, lastLine(r.Message)), "'ray job logs %s' tells more", j.id)
-	case r.Status == "STOPPED":
-		err = fmt.Errorf("%v was stopped", j)
-	case r.ended():
-		err = fmt.Errorf("%v has ended", j)
 	}
 	return r, err
+}
+
+// check returns the job's record, or an error if the job has ended.
+func (j *job) check(ctx context.Context) (record, error) {
+	r, err := j.record(ctx)
+	if err == nil && r.ended() {
+		err = j.ending(r)
+	}
+	return r, err
+}
+
+func (j *job) ending(r record) error {
+	switch r.Status {
+	case "FAILED":
+		return hint.With(fmt.Errorf("%v failed: %s", j, lastLine(r.Message)), "'ray job logs %s' tells more", j.id)
+	case "STOPPED":
+		return fmt.Errorf("%v was stopped", j)
+	}
+	return fmt.Errorf("%v has ended", j)
 }
 
 // watch returns when the job or ctx has ended, with the reason.
@@ -100,13 +112,12 @@ func (j *job) watch(ctx context.Context) (err error) {
 // Ray drops a request that comes before the job's supervisor exists.
 func (j *job) stop(ctx context.Context) error {
 	for {
-		var r record
-		err := j.insist(ctx, http.MethodGet, "/api/jobs/"+j.id, nil, &r)
+		r, err := j.record(ctx)
 		if status(err) == http.StatusNotFound || err == nil && r.ended() {
 			return nil
 		}
 		if err == nil {
-			err = j.insist(ctx, http.MethodPost, "/api/jobs/"+j.id+"/stop", nil, nil)
+			err = j.insist(ctx, http.MethodPost, j.path()+"/stop", nil, nil)
 		}
 		if err == nil {
 			err = sleep(ctx, pollInterval)

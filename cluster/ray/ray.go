@@ -20,6 +20,7 @@ import (
 	"fmt"
 	"net"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
@@ -39,6 +40,14 @@ type Engine struct {
 	// Binary is the path of a build of this program that the nodes can run. It defaults to the
 	// running program.
 	Binary string
+
+	// Folder, if it is set, is shipped to the nodes, and commands start in their copy. It leaves
+	// out what .gitignore does. It is read once, so that all of the engine's jobs run the same code.
+	Folder string
+
+	reading  sync.Once
+	snapshot *snapshot
+	unread   error
 }
 
 var _ cluster.Engine = (*Engine)(nil)
@@ -79,12 +88,17 @@ func (e *Engine) Allocate(ctx context.Context, claim cluster.Claim) (*cluster.Al
 	if err != nil {
 		return nil, err
 	}
-	uri, err := d.ship(ctx, e.Binary)
+	if e.Folder != "" {
+		if e.reading.Do(func() { e.snapshot, e.unread = newSnapshot(e.Folder, nil) }); e.unread != nil {
+			return nil, e.unread
+		}
+	}
+	env, err := d.environment(ctx, e.Binary, e.snapshot)
 	if err != nil {
 		return nil, err
 	}
 
-	j := newJob(d)
+	j := newJob(d, "lockstep-")
 	t := newTunnel(newLink(j))
 	release := func(ctx context.Context) error {
 		t.close()
@@ -94,7 +108,7 @@ func (e *Engine) Allocate(ctx context.Context, claim cluster.Claim) (*cluster.Al
 		return t.link.sweep(ctx)
 	}
 	var agents []cluster.Agent
-	if err = j.start(ctx, uri); err == nil {
+	if err = j.start(ctx, env); err == nil {
 		agents, err = negotiate(ctx, t, request, members, claim.Waiting)
 	}
 	if err != nil {

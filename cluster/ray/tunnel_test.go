@@ -34,7 +34,7 @@ func newRig(t *testing.T, lapse string) *rig {
 	r.job.Status = "RUNNING"
 	d, err := connect(t.Context(), r.URL, "")
 	must(t, err)
-	r.tunnel = newTunnel(newLink(newJob(d)))
+	r.tunnel = newTunnel(newLink(newJob(d, "lockstep-")))
 	t.Cleanup(r.tunnel.close)
 
 	r.agent, err = net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})

@@ -3,16 +3,16 @@
 import errno
 import os
 import platform
+import signal
 import subprocess
 import sys
 import threading
 from collections import deque
-from pathlib import Path
 from typing import Any
 
 import ray
 
-PACKAGE = Path(__file__).resolve().parent.parent
+from .packages import BINARY, find_snapshot, user_environment
 
 
 class Holder:
@@ -22,19 +22,16 @@ class Holder:
 
     def start(self, args: list[str], gpus: int | None) -> dict[str, Any]:
         """Returns the agent's greeting, or an error. gpus is as for visible_gpus."""
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(visible_gpus(gpus))}
-        # Ray has put the package on the module path, which the user's commands would inherit.
-        paths = environment.pop("PYTHONPATH", "").split(os.pathsep)
-        if paths := [path for path in paths if path and Path(path).resolve() != PACKAGE]:
-            environment["PYTHONPATH"] = os.pathsep.join(paths)
-        home = os.path.expanduser("~")
+        environment = user_environment() | {"CUDA_VISIBLE_DEVICES": ",".join(visible_gpus(gpus))}
+        snapshot = find_snapshot()
+        folder = snapshot / "work" if snapshot else os.path.expanduser("~")
         try:
             self._agent = agent = subprocess.Popen(
-                [PACKAGE / "lockstep", *args],
+                [BINARY, *args],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                cwd=home if os.access(home, os.X_OK) else "/",
+                cwd=folder if os.access(folder, os.X_OK) else "/",
                 env=environment,
                 errors="replace",
             )
@@ -65,7 +62,7 @@ class Holder:
     def stop(self) -> None:
         """Lets the agent kill its commands first. Ray kills it with the actor otherwise."""
         if self._agent:
-            self._agent.terminate()
+            self._agent.send_signal(signal.SIGINT)
             self._agent.wait()
 
 
