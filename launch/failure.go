@@ -1,0 +1,119 @@
+package launch
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/internal/hint"
+)
+
+// Exit codes that shells and timeout(1) use.
+const (
+	codeStalled  = 124
+	codeNotFound = 127
+	codeSignal   = 128
+)
+
+const quotedLines = 20
+
+// A Failure says why a job's ranks did not all succeed. Its text quotes their last output.
+type Failure struct {
+	// Rank is the first that failed, or -1 if the job was stopped, stalled or lost a node.
+	Rank int
+	// Code is what to exit with: the rank's status, 128 plus the number of the signal that killed
+	// it or stopped the job, 124 after a stall, or 1 for a lost node.
+	Code int
+
+	text   string
+	wanted bool // the user asked for it, so there is no restart
+}
+
+func (f *Failure) Error() string { return f.text }
+
+func stoppedBy(signal syscall.Signal) error {
+	return &Failure{Rank: -1, Code: codeSignal + int(signal), text: "stopped by " + unix.SignalName(signal), wanted: true}
+}
+
+// blame words the failure of a rank that has ended.
+func blame(r *rank) error {
+	exit, exited := errors.AsType[*cluster.ExitError](r.err)
+	if !exited {
+		return hint.With(&Failure{Rank: -1, Code: 1, text: r.err.Error()},
+			"a node that runs out of memory can lose its agent too; --max-restarts and --nnodes MIN:MAX outlast a loss")
+	}
+	f := &Failure{Rank: r.global, Code: exit.Code, text: fmt.Sprintf("%v failed first: %s", r.place, exit.Reason)}
+	if exit.Code == codeSignal+int(syscall.SIGKILL) {
+		f.text += ", likely for running out of memory"
+	}
+	if lines := r.stderr.lines(quotedLines); lines != nil {
+		f.text += "\nits error output ends:\n  " + strings.Join(lines, "\n  ")
+	} else if lines := r.stdout.lines(quotedLines); lines != nil {
+		f.text += "\nits output ends:\n  " + strings.Join(lines, "\n  ")
+	}
+	switch syscall.Signal(exit.Code - codeSignal) {
+	case syscall.SIGKILL:
+		return hint.With(f, "'dmesg -T' on %s shows if the kernel did it; use fewer ranks or DataLoader workers on a node, or ask for more memory", r.worker.Node.Name)
+	case syscall.SIGBUS:
+		return hint.With(f, "/dev/shm may be full, which in a container is small unless --shm-size is set")
+	case syscall.SIGSEGV, syscall.SIGABRT, syscall.SIGILL, syscall.SIGFPE:
+		return hint.With(f, "--env PYTHONFAULTHANDLER=1 shows where Python was")
+	}
+	if exit.Code == codeNotFound && r.stderr.written().IsZero() {
+		return hint.With(f, "the program must be on the PATH of %s; PYTHON_EXEC chooses the Python", r.worker.Node.Name)
+	}
+	return f
+}
+
+// peerLoss matches what gloo, NCCL and PyTorch's store say when another rank has gone.
+var peerLoss = regexp.MustCompile(`(?i)connection (closed|reset) by (remote )?peer|gloo.*(read|write) error|gloo.*broken pipe|` +
+	`remote process exited|ncclRemoteError|DistNetworkError|connection was likely closed`)
+
+// isEcho reports whether a rank failed only because another had. Python closes its sockets long
+// before it exits, so the rank that raised is not always the first to be seen dead.
+func isEcho(r *rank) bool {
+	_, exited := errors.AsType[*cluster.ExitError](r.err)
+	lines := r.stderr.lines(quotedLines)
+	for i, line := range slices.Backward(lines) {
+		if strings.Contains(line, "Traceback (most recent call last)") {
+			lines = lines[i:] // what came before did not end it
+			break
+		}
+	}
+	return exited && slices.ContainsFunc(lines, peerLoss.MatchString)
+}
+
+// stalled lists what each rank said last.
+func stalled(ranks []*rank, timeout time.Duration) error {
+	var b strings.Builder
+	fmt.Fprintf(&b, "no rank has printed for %v; their last output:", timeout)
+	for _, r := range ranks {
+		fmt.Fprintf(&b, "\n  %v", r.place)
+		if r.ended {
+			b.WriteString(", which has finished")
+		}
+		last := r.lastUsed()
+		if lines := last.lines(1); lines != nil {
+			fmt.Fprintf(&b, ", %v ago: %s", time.Since(last.written()).Round(time.Second/10), lines[0])
+		} else {
+			b.WriteString(": nothing")
+		}
+	}
+	return hint.With(&Failure{Rank: -1, Code: codeStalled, text: b.String()},
+		"the rank that differs from the others is the likely cause; if the job is only quiet, raise --stall-timeout")
+}
+
+// lastUsed returns the stream that the rank wrote to last.
+func (r *rank) lastUsed() *tail {
+	if r.stderr.written().After(r.stdout.written()) {
+		return &r.stderr
+	}
+	return &r.stdout
+}
