@@ -31,6 +31,7 @@ func Main() int {
 	}
 	root.AddCommand(
 		packCommand(), lengthsCommand(),
+		runCommand(), attachCommand(), stopCommand(), driveCommand(),
 		nodesCommand(), execCommand(), cpCommand(),
 		scheduleCommand(), reshardCommand(),
 		offloadCommand(),
@@ -49,6 +50,9 @@ func Main() int {
 			fix = fmt.Sprintf("see '%s --help'", cmd.CommandPath())
 		}
 	}
+	if chosen, ok := errors.AsType[exitWith](err); ok {
+		status = chosen.status
+	}
 	cmd.PrintErrln("lockstep:", err)
 	if fix != "" {
 		cmd.PrintErrln("hint:", fix)
@@ -61,6 +65,14 @@ func Main() int {
 type failure struct{ error }
 
 func (f failure) Unwrap() error { return f.error }
+
+// An exitWith is a failure that hands on the exit status of the user's own program.
+type exitWith struct {
+	error
+	status int
+}
+
+func (e exitWith) Unwrap() error { return e.error }
 
 // work adapts a command's body to cobra's RunE, marking its errors as failures.
 // Checks of the command line belong in Args or PreRunE.

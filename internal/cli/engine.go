@@ -48,17 +48,32 @@ func (e *engineFlags) validate() error {
 	return nil
 }
 
-func (e *engineFlags) engine(cmd *cobra.Command) cluster.Engine {
+func (e *engineFlags) engine() cluster.Engine {
 	switch e.name {
 	case "ray":
 		return &ray.Engine{Binary: e.binary}
 	case "slurm":
 		return &slurm.Engine{Partition: e.partition, Account: e.account, Time: e.time, Binary: e.binary}
 	}
+	return &local.Engine{}
+}
+
+// allNodes is engine for a command that is of little use on one machine, and warns if that is
+// all it has by default.
+func (e *engineFlags) allNodes(cmd *cobra.Command) cluster.Engine {
 	if near := nearbyEngine(); near != "" && !cmd.Flags().Changed("engine") {
 		cmd.PrintErrf("warning: using this machine alone; choose --engine %s for the cluster, or --engine local\n", near)
 	}
-	return &local.Engine{}
+	return e.engine()
+}
+
+// announce returns a patience that says when a job has to wait, once.
+func announce(cmd *cobra.Command, p cluster.Patience) cluster.Patience {
+	var once sync.Once
+	p.Waiting = func(reason string) {
+		once.Do(func() { cmd.PrintErrf("waiting up to %v: %s\n", p.Timeout, reason) })
+	}
+	return p
 }
 
 // nearbyEngine names an engine that is set up here, and that the user may have meant.
@@ -93,13 +108,10 @@ func (n *nodeFlags) onNodes(cmd *cobra.Command, body func(context.Context, *clus
 	defer stop()
 	context.AfterFunc(ctx, stop) // a second signal ends the process
 
-	var once sync.Once
 	selection := n.selection
-	selection.Waiting = func(reason string) {
-		once.Do(func() { cmd.PrintErrf("waiting up to %v: %s\n", selection.Timeout, reason) })
-	}
+	selection.Patience = announce(cmd, selection.Patience)
 	slow := time.AfterFunc(5*time.Second, func() { cmd.PrintErrf("starting on %s's nodes...\n", n.name) })
-	job, err := cluster.StartOnNodes(ctx, n.engine(cmd), selection)
+	job, err := cluster.StartOnNodes(ctx, n.allNodes(cmd), selection)
 	slow.Stop()
 	if err != nil {
 		return err

@@ -19,7 +19,7 @@ func nodesCommand() *cobra.Command {
 		Example: "  RAY_ADDRESS=http://localhost:8265 lockstep nodes --engine ray",
 		Args:    cobra.NoArgs,
 		RunE: work(func(cmd *cobra.Command, _ []string) error {
-			nodes, err := engine.engine(cmd).Nodes(cmd.Context())
+			nodes, err := engine.allNodes(cmd).Nodes(cmd.Context())
 			if err != nil {
 				return err
 			}
