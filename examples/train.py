@@ -1,7 +1,7 @@
 """Train a language model on Python's standard library, on packed and then on padded batches.
 
-    torchrun --standalone --nproc-per-node 2 examples/train.py
-    torchrun --standalone --nproc-per-node 2 examples/train.py --model distilbert/distilgpt2 \\
+    lockstep run --nproc-per-node 2 examples/train.py
+    lockstep run --nproc-per-node 2 examples/train.py --model distilbert/distilgpt2 \\
         --max-tokens 512 --steps 20 --padded-steps 5
 
 By default this trains a small Llama and its tokenizer from scratch, and downloads nothing.
@@ -74,7 +74,7 @@ def parse_args() -> argparse.Namespace:
     if min(args.steps, args.padded_steps) < 2:
         parser.error("each run needs at least 2 steps, since the first is not timed")
     if "RANK" not in os.environ:
-        parser.error("start this script with torchrun, as --help shows")
+        parser.error("start this script with lockstep run or torchrun, as --help shows")
     args.learning_rate = args.learning_rate or (5e-5 if args.model else 2e-3)
     return args
 

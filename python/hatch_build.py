@@ -33,6 +33,9 @@ class GoBuildHook(BuildHookInterface):  # type: ignore[type-arg]
             raise RuntimeError(f"Lockstep runs on {', '.join(PLATFORM_TAGS)}, not on {platform}")
         flags = ["-trimpath", "-buildvcs=false", "-ldflags=-s -w"]
         self._go("build", *flags, "-o", BINARY, "./cmd/lockstep")
+        # The command is the binary itself, since a Python wrapper would double its start-up time.
+        # The package keeps a copy, which it can find however it was installed.
+        build_data["shared_scripts"][BINARY] = "lockstep"
         build_data.update(pure_python=False, tag=f"py3-none-{PLATFORM_TAGS[platform]}")
 
     def _go(self, *args: str) -> str:

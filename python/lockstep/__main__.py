@@ -1,4 +1,4 @@
-"""The ``lockstep`` command: this process becomes the binary."""
+"""``python -m lockstep``: this process becomes the binary."""
 
 import os
 import signal
@@ -13,7 +13,8 @@ def main() -> None:
     except FileNotFoundError as error:
         sys.exit(f"lockstep: {error}")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
-    os.execv(binary, ["lockstep", *sys.argv[1:]])
+    # `run` gives the ranks the Python that lies beside the name it was started under.
+    os.execv(binary, [os.path.join(os.path.dirname(sys.executable), "lockstep"), *sys.argv[1:]])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import launching
 import lockstep
 
 ROOT = Path(__file__).parents[2]
@@ -58,13 +59,23 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     options = {"cwd": tmp_path, "env": {"PATH": f"{home / 'bin'}{os.pathsep}{os.defpath}"}}
     command = ["lockstep", "pack", "-", "--ranks=1", "--max-tokens=8", "--json"]
     assert json.loads(output(*command, input="3\n5\n8\n", **options))["steps"] == 2
+    assert not (home / "bin" / "lockstep").read_bytes().startswith(b"#!")
+
+    # Although the environment is not active, the ranks run in it.
+    (tmp_path / "where.py").write_text("import sys; print(sys.prefix)")
+    for start in [home / "bin" / "lockstep"], [python, "-m", "lockstep"]:
+        printed = output(*start, "run", "where.py", cwd=tmp_path, env={"PATH": os.defpath})
+        assert printed == f"[0] {home}\n"
+
     code = "import lockstep; print(lockstep.__file__, len(lockstep.PackedSampler([3, 5, 8], 8)))"
     assert output(python, "-c", code, **options) == f"{packages}/lockstep/__init__.py 2\n"
 
 
-def test_the_demo_learns(torchrun):
+def test_the_demo_learns():
     arguments = ["--max-tokens=256", "--steps=30", "--padded-steps=2"]
-    printed = torchrun(2, ROOT / "examples" / "train.py", *arguments)
+    printed = launching.lockstep(
+        "run", "--nproc-per-node=2", ROOT / "examples/train.py", *arguments
+    )
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert losses[3] < losses[0] - 1
     assert re.search(r"useful tokens a second: packed [\d,]+, padded [\d,]+", printed)
