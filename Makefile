@@ -14,21 +14,22 @@ build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
 
 demo: build .venv/.demo
-	$(VENV)/torchrun --standalone --nproc-per-node 2 examples/train.py $(ARGS)
+	PYTHON_EXEC=$(VENV)/python bin/lockstep run --nproc-per-node 2 examples/train.py $(ARGS)
 
 test: build .venv/.dev
 	go test -race ./...
 	$(VENV)/pytest
 
 # Needs root. docs/testbed.md describes the clusters.
-test-cluster:
+test-cluster: build .venv/.dev
 	cluster/testbed/install
 	CGO_ENABLED=0 go test -c -o bin/ ./internal/cli ./cluster/ray ./cluster/slurm
 	cluster/testbed/run slurm -- sh -c '$(call on-cluster,slurm)'
 	cluster/testbed/run --token ray -- sh -c '$(call on-cluster,ray)'
 
 # The engine's tests come last, since they kill nodes.
-on-cluster = (cd internal/cli && ../../bin/cli.test -test.run Cluster) && \
+on-cluster = $(VENV)/pytest python/tests/test_run_cluster.py && \
+	(cd internal/cli && ../../bin/cli.test -test.run Cluster) && \
 	cd cluster/$(1) && ../../bin/$(1).test -test.timeout 15m
 
 lint: bin/golangci-lint .venv/.dev
