@@ -21,9 +21,9 @@ func (m *model) computeTicks() []int64 {
 	return ticks
 }
 
-// ticks returns how long an iteration takes once the loop is under way. One reader takes the
+// run returns how long an iteration takes once the loop is under way. One reader takes the
 // loads in order, none before its step is reached, and a step waits for those that are due.
-func (t *timetable) ticks() int64 {
+func (t *timetable) run() int64 {
 	const iterations = 3
 	compute := t.computeTicks()
 	ready := make([]int64, t.steps()) // when the loads due at a step are done

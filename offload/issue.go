@@ -10,6 +10,7 @@ type timetable struct {
 	*layout
 	resident     []stay
 	evict, loads [][]stay // by step
+	ticks        int64    // the modelled time of an iteration
 }
 
 // issue orders the loads as they are due, which suits a single reader, and starts each as soon as
@@ -62,6 +63,7 @@ func (l *layout) issue() *timetable {
 		}
 	}
 	slices.SortStableFunc(t.resident, func(a, b stay) int { return cmp.Compare(a.offset, b.offset) })
+	t.ticks = t.run()
 	return t
 }
 

@@ -30,79 +30,73 @@ func NewPlan(trace Trace, opts Options) (*Plan, error) {
 	found := newProblem(m, chunks, prefetch).solve()
 	wg.Wait()
 
-	t := found.of(m.Policy).issue()
+	t := found.of(m.Policy)
 	plan := t.plan()
 	plan.Summary = summarize(t, found, bound)
 	return plan, nil
 }
 
 // quickestPrefetch weighs overlap against the room that leads take from resident chunks,
-// on a rough plan for each of a few values.
+// on a rough plan for each of a few values. It takes the shortest within 1% of the least time.
 func (m *model) quickestPrefetch(chunks []group) int {
 	prefetches := []int{0, 1, 2, 4, 8, 16, 32}
 	ticks := parallel.Map(prefetches, func(prefetch int) int64 {
 		p := newProblem(m, chunks, prefetch)
-		return p.keepNone().keep(p.byLength()).place(longestFirst).issue().ticks()
+		return p.keepNone().keep(p.byLength()).place(largestFirst).issue().ticks
 	})
-	return prefetches[slices.Index(ticks, slices.Min(ticks))]
+	least := slices.Min(ticks)
+	return prefetches[slices.IndexFunc(ticks, func(t int64) bool { return t <= least+least/100 })]
 }
 
-// layouts holds the result of each policy.
-type layouts struct{ best, static, belady, fifo *layout }
+// results holds the outcome of each policy.
+type results struct{ best, static, belady, fifo *timetable }
 
-func (l layouts) of(policy Policy) *layout {
-	return map[Policy]*layout{PolicyBest: l.best, PolicyBelady: l.belady, PolicyFIFO: l.fifo}[policy]
+func (r results) of(policy Policy) *timetable {
+	return map[Policy]*timetable{PolicyBest: r.best, PolicyBelady: r.belady, PolicyFIFO: r.fifo}[policy]
 }
 
-func (p *problem) solve() layouts {
+// solve runs the plain policies. Of all candidates that load no more than any of them, the best
+// is the quickest. Without prefetch that is the one that loads least.
+func (p *problem) solve() results {
 	static, belady := p.pin(), p.follow(PolicyBelady)
-	plain := parallel.Map([]*choice{static, belady, p.follow(PolicyFIFO)}, func(c *choice) *layout { return c.place(longestFirst) })
-	best := slices.MinFunc(plain, func(a, b *layout) int { return cmp.Compare(a.loaded, b.loaded) })
+	plain := parallel.Map([]*choice{static, belady, p.follow(PolicyFIFO)},
+		func(c *choice) *timetable { return c.place(longestFirst).issue() })
+	best := slices.MinFunc(plain, func(a, b *timetable) int { return cmp.Compare(a.loaded, b.loaded) })
 
+	limit := best.loaded
+	for _, c := range p.candidates(static, belady) {
+		// Placing only adds loads, and an iteration takes at least a tick for each byte.
+		if c.loaded > min(limit, best.ticks) || p.prefetch == 0 && c.loaded >= best.loaded {
+			break
+		}
+		for _, t := range parallel.Map([]weight{longestFirst, largestFirst}, func(by weight) *timetable { return c.place(by).issue() }) {
+			if t.loaded <= limit && cmp.Or(cmp.Compare(t.ticks, best.ticks), cmp.Compare(t.loaded, best.loaded)) < 0 {
+				best = t
+			}
+		}
+	}
+	return results{best, plain[0], plain[1], plain[2]}
+}
+
+// candidates returns good choices, from the one that loads least.
+func (p *problem) candidates(static, belady *choice) []*choice {
 	byLength := p.byLength()
-	choices := []*choice{
+	choices := distinct([]*choice{
 		static.clone().keep(byLength),
 		p.keepNone().keep(byLength),
 		p.keepNone().keep(p.byMagnitude()),
 		belady.clone().keep(byLength),
-	}
-	slices.SortStableFunc(choices, func(a, b *choice) int { return cmp.Compare(a.loaded, b.loaded) })
-	for _, c := range choices {
-		for _, by := range []weight{longestFirst, largestFirst} {
-			if c.loaded >= best.loaded { // placing can only add to it
-				break
-			}
-			if l := c.place(by); l.loaded < best.loaded {
-				best = l
-			}
-		}
-	}
-	return layouts{best, plain[0], plain[1], plain[2]}
+	})
+	improved := parallel.Map(choices[:min(2, len(choices))], func(c *choice) *choice { return c.clone().improve(byLength) })
+	return distinct(append(choices, improved...))
 }
 
-func summarize(t *timetable, found layouts, bound int64) Summary {
-	s := Summary{
-		Tensors: len(t.tensors), MinBudget: t.minimum, Prefetch: t.prefetch,
-		LoadedBytes: t.loaded, MinLoadedBytes: bound,
-		BestBytes: found.best.loaded, BeladyBytes: found.belady.loaded,
-		FIFOBytes: found.fifo.loaded, StaticBytes: found.static.loaded,
-		Seconds: t.seconds(t.ticks()), LoadSeconds: t.seconds(t.loaded),
-	}
-	for _, c := range t.chunks {
-		s.TensorBytes += c.bytes
-	}
-	for _, stay := range t.stays {
-		s.ArenaBytes = max(s.ArenaBytes, t.extent(stay).high)
-		if c := t.chunks[stay.chunk]; stay.pinned {
-			s.PinnedBytes += c.bytes
-		} else {
-			s.Loads += len(c.tensors)
+func distinct(choices []*choice) (unique []*choice) {
+	for _, c := range choices {
+		if !slices.ContainsFunc(unique, func(other *choice) bool { return slices.Equal(c.kept, other.kept) }) {
+			unique = append(unique, c)
 		}
 	}
-	var compute int64
-	for _, ticks := range t.computeTicks() {
-		compute += ticks
-	}
-	s.ComputeSeconds = t.seconds(compute)
-	return s
+	slices.SortStableFunc(unique, func(a, b *choice) int { return cmp.Compare(a.loaded, b.loaded) })
+	return unique
 }

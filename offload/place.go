@@ -2,6 +2,7 @@ package offload
 
 import (
 	"cmp"
+	"math"
 	"slices"
 )
 
@@ -64,8 +65,8 @@ type weight func(length int, size int64) int64
 // longestFirst stacks nested stays, such as those of a forward and a backward pass, without a hole.
 func longestFirst(length int, _ int64) int64 { return int64(length) }
 
-// largestFirst suits many short stays that overlap, as under a long prefetch.
-func largestFirst(length int, size int64) int64 { return int64(length) * (size>>10 + 1) }
+// largestFirst suits stays that overlap without nesting: the small ones fill the holes.
+func largestFirst(_ int, size int64) int64 { return size }
 
 // place gives each stay the lowest offset that is free, pinned chunks first. A stay that finds
 // none gives up its lead, and then is cut in two, at the price of another load.
@@ -82,7 +83,7 @@ func (c *choice) place(by weight) *layout {
 	for i, s := range stays {
 		queue[i] = entry{s, by(c.during(s).length, c.chunks[s.chunk].size)}
 		if s.pinned {
-			queue[i].weight = maxReadBytes << 12
+			queue[i].weight = math.MaxInt64
 		}
 	}
 	slices.SortFunc(queue, func(a, b entry) int {

@@ -83,3 +83,6 @@ func (p profile) min(a arc) int64 {
 	}
 	return least
 }
+
+// least returns the minimum over all steps.
+func (p profile) least() int64 { return p.nodes[1] }

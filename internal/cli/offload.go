@@ -45,6 +45,7 @@ TRACE.json, or - for standard input, has each tensor's bytes and what each step 
 	flags.StringVar((*string)(&o.Policy), "policy", "best", "what stays resident: best, belady or fifo")
 	flags.Var((*byteSize)(&o.Align), "align", "place each tensor at a multiple of this")
 	flags.Var((*byteSize)(&o.Bandwidth), "bandwidth", "bytes loaded in a second, for the modelled time")
+	flags.Lookup("bandwidth").DefValue = "2GB"
 	flags.DurationVar(&o.Compute, "compute", 0, "time of an iteration with all weights in memory (default 0.1s for each GB read)")
 	flags.StringVarP(&f.output, "output", "o", "", "write the plan to this JSON `file`")
 	flags.BoolVar(&f.json, "json", false, "print the summary as JSON")

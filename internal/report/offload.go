@@ -26,7 +26,7 @@ func Offload(plan *offload.Plan, opts offload.Options) Summary {
 	s.add("loaded", "%s", loaded)
 	s.add("policies", "best %s, belady %s, fifo %s, static pinning %s", size(p.BestBytes), size(p.BeladyBytes), size(p.FIFOBytes), size(p.StaticBytes))
 	s.add("prefetch", "%s", count(p.Prefetch, "step"))
-	s.add("time", "%s an iteration, overlapping %s of loads at %.4g GB/s with %s of compute (modelled)",
-		duration(p.Seconds), duration(p.LoadSeconds), float64(opts.Bandwidth)/1e9, duration(p.ComputeSeconds))
+	s.add("time", "%s an iteration, from %s of loads at %s/s and %s of compute (modelled)",
+		duration(p.Seconds), duration(p.LoadSeconds), size(opts.Bandwidth), duration(p.ComputeSeconds))
 	return s
 }

@@ -1,0 +1,61 @@
+package offload
+
+import "slices"
+
+// improveWork is the number of gaps that one search looks at, whatever the length of the trace.
+const improveWork = 1 << 19
+
+// improve mends what the greedy choice leaves unused at the tightest steps. Each move flips a few
+// gaps, drops others until all fit, and fills up again. It stands if it loads fewer bytes.
+func (c *choice) improve(ranked []int) *choice {
+	if c.loaded == 0 {
+		return c
+	}
+	var rng random
+	var flipped []int
+	flip := func(gap int) {
+		c.toggle(gap)
+		flipped = append(flipped, gap)
+	}
+	for range min(improveWork/len(ranked), 8*len(ranked)) {
+		before := c.loaded
+		flipped = flipped[:0]
+		for range 1 + rng.below(3) {
+			flip(ranked[rng.below(len(ranked))])
+		}
+		chosen := len(flipped)
+		others := func(do func(gap int)) {
+			for i, start := 0, rng.below(len(ranked)); i < len(ranked); i++ {
+				if gap := ranked[(start+i)%len(ranked)]; !slices.Contains(flipped[:chosen], gap) {
+					do(gap)
+				}
+			}
+		}
+		others(func(gap int) {
+			if c.kept[gap] && c.overfull() && c.left.min(c.gaps[gap].idle()) < 0 {
+				flip(gap)
+			}
+		})
+		others(func(gap int) {
+			if !c.kept[gap] && c.fits(gap) {
+				flip(gap)
+			}
+		})
+		if c.overfull() || c.loaded >= before {
+			for _, gap := range flipped {
+				c.toggle(gap)
+			}
+		}
+	}
+	return c
+}
+
+func (c *choice) overfull() bool { return c.left.least() < 0 }
+
+// random is a linear congruential generator with Knuth's constants.
+type random uint64
+
+func (r *random) below(n int) int {
+	*r = *r*6364136223846793005 + 1442695040888963407
+	return int(uint64(*r>>32) * uint64(n) >> 32)
+}
