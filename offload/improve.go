@@ -2,13 +2,15 @@ package offload
 
 import "slices"
 
-// improveWork is the number of gaps that one search looks at, whatever the length of the trace.
-const improveWork = 1 << 19
+const (
+	improveWork = 1 << 18 // the gaps that one search looks at, whatever the length of the trace
+	minMoves    = 64      // with fewer it is not worth starting
+)
 
 // improve mends what the greedy choice leaves unused at the tightest steps. Each move flips a few
 // gaps, drops others until all fit, and fills up again. It stands if it loads fewer bytes.
 func (c *choice) improve(ranked []int) *choice {
-	if c.loaded == 0 {
+	if c.loaded == 0 || len(ranked) > improveWork/minMoves {
 		return c
 	}
 	var rng random

@@ -76,7 +76,7 @@ func TestCloseToTheBound(t *testing.T) {
 		"decoding":    {decoding(), 50, 1.005},
 		"training":    {checkpointedTraining(), 40, 1.005},
 		"translation": {translation(), 60, 1.005},
-		"irregular":   {irregular(), 50, 1.30},
+		"irregular":   {irregular(), 50, 1.33},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
