@@ -95,11 +95,15 @@ func (l *launcher) run(ctx context.Context) error {
 func (l *launcher) unlessStopped(ctx context.Context, step func(context.Context) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	done := make(chan error, 1)
-	go func() { done <- step(ctx) }()
+	var err error
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		err = step(ctx)
+	}()
 	for {
 		select {
-		case err := <-done:
+		case <-done:
 			return err
 		case signal := <-l.signals:
 			if number := numberOf(signal); number != syscall.SIGUSR1 {

@@ -116,7 +116,7 @@ func (j *job) tail(ctx context.Context, w io.Writer, copied *int64) error {
 	if err != nil {
 		return err
 	}
-	defer conn.CloseNow()
+	defer conn.CloseNow() //nolint:errcheck // nothing was written
 	conn.SetReadLimit(64 << 20)
 	for seen := int64(0); ; {
 		_, text, err := conn.Read(ctx)

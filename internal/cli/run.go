@@ -60,7 +60,7 @@ output, and its exit status becomes this command's.`,
 	flags.DurationVar(&r.stall, "stall-timeout", 0, "fail if no rank prints for so long")
 	r.logs.register(flags)
 	flags.BoolVar(&r.dryRun, "dry-run", false, "print where the ranks would run, and start nothing")
-	r.engineFlags.register(cmd)
+	r.register(cmd)
 	flags.BoolVar(&r.detach, "detach", false, "ray: leave the job running, and print its id for attach and stop")
 	flags.DurationVar(&r.patience.Timeout, "timeout", 10*time.Minute, "ray, slurm: how long to wait for the nodes to be granted")
 	flags.DurationVar(&r.patience.LostAfter, "lost-after", 30*time.Second, "ray, slurm: how long a node may be out of reach")
