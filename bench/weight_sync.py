@@ -18,11 +18,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from common import BINARY, print_table
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.multiprocessing.spawn import spawn
 
-from common import BINARY, print_table
 from lockstep import WeightSync
 
 TARGET_GB, TARGET_PLAN_SECONDS, TARGET_OVER_BOUND, TARGET_SPEEDUP = 20, 3, 1.25, 2.5
@@ -80,22 +80,46 @@ def make_weights(mesh: DeviceMesh, training: bool) -> dict[str, DTensor]:
 
 
 def gather_and_broadcast(weights: dict[str, DTensor], rank: int) -> Callable[[], None]:
-    """The usual way, at its best: no buffer is allocated or copied that need not be."""
+    """The usual way, with one buffer that is used again."""
     listeners = dist.new_group([0, 2, 3])
     staging = torch.empty(INNER * HIDDEN, dtype=torch.bfloat16)
 
     def run() -> None:
         for weight in weights.values():
-            whole, local = staging[: weight.numel()].view(weight.shape), weight.to_local()
+            whole = staging[: weight.numel()].view(weight.shape)
             if rank < 2:
-                dist.all_gather_into_tensor(whole, local, weight.device_mesh.get_group())
+                dist.all_gather_into_tensor(
+                    whole, weight.to_local(), weight.device_mesh.get_group()
+                )
             if rank != 1:
                 dist.broadcast(whole, 0, listeners)
             if rank >= 2:
-                (tp,) = weight.placements
-                local.copy_(whole.chunk(2, tp.dim)[rank - 2] if isinstance(tp, Shard) else whole)
+                keep_shard(weight, whole, rank - 2)
 
     return run
+
+
+def broadcast_shards(weights: dict[str, DTensor], rank: int) -> Callable[[], None]:
+    """A better way: each trainer broadcasts its own shards, and nothing is gathered."""
+    groups = [dist.new_group([trainer, 2, 3]) for trainer in range(2)]
+    staging = torch.empty(INNER * HIDDEN, dtype=torch.bfloat16)
+
+    def run() -> None:
+        for weight in weights.values():
+            if rank < 2:
+                dist.broadcast(weight.to_local(), rank, groups[rank])
+                continue
+            whole = staging[: weight.numel()].view(weight.shape)
+            for trainer, half in enumerate(whole.chunk(2)):
+                dist.broadcast(half, trainer, groups[trainer])
+            keep_shard(weight, whole, rank - 2)
+
+    return run
+
+
+def keep_shard(weight: DTensor, whole: torch.Tensor, tp_rank: int) -> None:
+    (tp,) = weight.placements
+    weight.to_local().copy_(whole.chunk(2, tp.dim)[tp_rank] if isinstance(tp, Shard) else whole)
 
 
 def time_rank(rank: int, folder: Path, repeats: int) -> None:
@@ -105,9 +129,10 @@ def time_rank(rank: int, folder: Path, repeats: int) -> None:
     weights = make_weights(trainers if rank < 2 else engine, training=rank < 2)
     received = [] if rank < 2 else [weight.to_local() for weight in weights.values()]
     expected = [local.clone() for local in received]
-    sync = WeightSync(send=weights) if rank < 2 else WeightSync(receive=weights)
+    sync = WeightSync(send=lambda: weights) if rank < 2 else WeightSync(receive=weights)
     methods = {
         "gather and broadcast": gather_and_broadcast(weights, rank),
+        "broadcast of each shard": broadcast_shards(weights, rank),
         "WeightSync": sync.run,
         "WeightSync with verify": lambda: sync.run(verify=True),
     }

@@ -156,7 +156,15 @@ func describe(c config, mlp mlpConfig, file *jsonfile.File) ([]weight, error) {
 
 func (b *builder) attention(prefix, family string, c config, hidden int64) {
 	heads := b.size("num_attention_heads", c.Heads, 0)
-	kvHeads, headDim := b.size("num_key_value_heads", c.KVHeads, heads), b.size("head_dim", c.HeadDim, hidden/heads)
+	// Only Llama's default for the KV heads follows from the other fields.
+	kvHeads, headDim := int64(0), hidden/heads
+	switch family {
+	case "llama":
+		kvHeads = heads
+	case "qwen3":
+		headDim = 128
+	}
+	kvHeads, headDim = b.size("num_key_value_heads", c.KVHeads, kvHeads), b.size("head_dim", c.HeadDim, headDim)
 	qwen3 := strings.HasPrefix(family, "qwen3")
 	bias := c.AttentionBias && (qwen3 || family == "llama")
 	b.linear(prefix+"q_proj", heads*headDim, hidden, bias || family == "qwen2")

@@ -44,7 +44,7 @@ func Read(path string) (*Model, error) {
 	case info.IsDir():
 		configPath, source = filepath.Join(path, "config.json"), weightsIn(path)
 		if source == "" && !exists(configPath) {
-			return nil, hint.With(fmt.Errorf("%s: no safetensors files and no config.json", path), modelHint)
+			return nil, hint.With(fmt.Errorf("%s: no model.safetensors, no index of such files and no config.json", path), modelHint)
 		}
 	case !strings.HasSuffix(path, ".safetensors") && !strings.HasSuffix(path, ".index.json"):
 		configPath, source = path, ""

@@ -19,6 +19,7 @@ import torch
 __all__ = ["Slice", "shard", "vllm"]
 
 _VLLM_VOCABULARY_MULTIPLE = 64
+_VLLM_CACHE_SCALES = ("_q_scale", "_k_scale", "_v_scale", "_prob_scale")  # which are not weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,19 +96,20 @@ def vllm(
     place = {"rank": tp_rank, "ranks": tp_size}
     described: dict[str, torch.Tensor | Slice] = {}
     for name, tensor in model.items():
+        if name.rpartition(".")[2] in _VLLM_CACHE_SCALES:
+            continue
         *path, module, kind = ["", *name.split(".")]
         tensor = tensor.detach()
-        parts: dict[str, torch.Tensor | Slice] = {module: tensor}
+        parts: Mapping[str, torch.Tensor | Slice] = {module: tensor}
         if kind in ("weight", "bias") and module == "qkv_proj":
-            parts.clear()
-            parts.update(_split_qkv(name, tensor, config, tp_rank, tp_size))
+            parts = _split_qkv(name, tensor, config, tp_rank, tp_size)
         elif kind in ("weight", "bias") and module == "gate_up_proj":
             gate, up = (shard(half, dim=0, **place) for half in tensor.chunk(2))
             parts = {"gate_proj": gate, "up_proj": up}
         elif kind in ("weight", "bias") and module in ("embed_tokens", "lm_head"):
-            parts[module] = _vocabulary(name, tensor, config.vocab_size, tp_rank, tp_size)
+            parts = {module: _vocabulary(name, tensor, config.vocab_size, tp_rank, tp_size)}
         elif kind == "weight" and module in ("o_proj", "down_proj"):
-            parts[module] = shard(tensor, dim=1, **place)
+            parts = {module: shard(tensor, dim=1, **place)}
         for module, part in parts.items():
             described[".".join([*path, module, kind][1:])] = part
     return described

@@ -217,7 +217,8 @@ def fsdp_to_vllm(rank):
     with torch.inference_mode():
         held = {name: torch.full_like(t, -1, dtype=torch.bfloat16) for name, t in want.items()}
     held["lm_head.weight"] = held["model.embed_tokens.weight"]
-    WeightSync(receive=layouts.vllm(held, model.config, tp_rank=rank, tp_size=4)).run(verify=True)
+    state = held | {"model.layers.0.self_attn.attn._k_scale": torch.tensor(1.0)}
+    WeightSync(receive=layouts.vllm(state, model.config, tp_rank=rank, tp_size=4)).run(verify=True)
     assert_same_bits(held, want)
     with pytest.raises(ValueError, match="the config and tp_size=2 give it 64"):
         layouts.vllm(held, model.config, tp_rank=0, tp_size=2)

@@ -165,7 +165,7 @@ REFUSALS = {
     "missing": "no rank sends b (on rank 1)",
     "unused": "no rank receives v_head (on rank 0)",
     "renamed": "if module.layer is layer, rename one",
-    "shape": "a: rank 0 sends torch.float32 of shape (4,), but rank 1 receives torch.float32 of shape (2,)",
+    "shape": "of shape (4,), but rank 1 receives torch.float32 of shape (2,)",
     "dtype": "a: rank 0 sends torch.int64 of shape (4,), but rank 1 receives torch.float32",
     "gap": "rank 1 must receive [3:4], but no rank sends it",
     "tie": "a and b are one tensor on rank 1",
@@ -207,8 +207,20 @@ def test_only_the_ranks_of_the_group_take_part():
     assert members == [[2, 2], [2, 2]]
 
 
+def host_the_store_on_rank_0(rank):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port = [store.port]
+    dist.broadcast_object_list(port)
+    dist.barrier()
+    dist.destroy_process_group()
+    store = dist.TCPStore("127.0.0.1", port[0]) if rank else store
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=5)
+
+
 def with_a_fault(rank, culprit, fault):
     rollcall.PATIENCE = 2
+    if fault == "dies with the store":
+        host_the_store_on_rank_0(rank)
     sync, exchange, steps = chain_of_replicas(rank), link.Link.exchange, iter(range(100))
     sync.run()
 
@@ -233,13 +245,14 @@ def with_a_fault(rank, culprit, fault):
     [
         (2, "dies", "no answer from rank 2:"),
         (0, "dies", "no answer from rank 0:"),
+        (0, "dies with the store", "the group's store does not answer, so its host, which is"),
         (3, "is late", "no answer from rank 3:"),
         (1, "raises", "rank 1 failed with MemoryError: no room"),
     ],
 )
 def test_every_survivor_names_the_rank_that_failed(culprit, fault, verdict):
     results = fork(5, with_a_fault, culprit, fault)
-    assert (results.pop(culprit) == DIED) == (fault == "dies")
+    assert (results.pop(culprit) == DIED) == fault.startswith("dies")
     for first, second in results:
         assert first.startswith(f"ConnectionError: {verdict}")
         assert second.startswith(

@@ -33,7 +33,17 @@ class _Failure:
 
     def __init__(self, error: Exception, rank: int | None = None) -> None:
         self.kind = ValueError if isinstance(error, ValueError) else RuntimeError
-        self.message = str(error) if rank is None else f"on rank {rank}: {error}"
+        text = str(error) if isinstance(error, self.kind) else f"{type(error).__name__}: {error}"
+        self.message = text if rank is None else f"on rank {rank}: {text}"
+
+
+def _device(group: dist.ProcessGroup) -> torch.device:
+    """Return where messages must be. Gloo lists CUDA, but cannot send from it point to point."""
+    for pair in dist.get_backend_config(group).split(","):
+        kind, _, backend = pair.partition(":")
+        if kind != "cpu" and backend != "gloo" and torch.get_device_module(kind).is_available():
+            return torch.device(kind, torch.get_device_module(kind).current_device())
+    return torch.device("cpu")
 
 
 class Link:
@@ -42,17 +52,7 @@ class Link:
     def __init__(self, group: "dist.ProcessGroup | None", timeout: float) -> None:
         self._group, self._timeout = group, timeout
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        self.device = torch.device("cpu")
-        if group is not None:
-            for kind, _, backend in (
-                p.partition(":") for p in dist.get_backend_config(group).split(",")
-            ):
-                if (
-                    backend != "gloo"
-                    and kind != "cpu"
-                    and torch.get_device_module(kind).is_available()
-                ):
-                    self.device = torch.device(kind, torch.get_device_module(kind).current_device())
+        self.device = torch.device("cpu") if group is None else _device(group)
         self._name = "new"
         self._broken: str | None = None
 
@@ -151,14 +151,14 @@ class Link:
 
     def _send_objects(self, objects: dict[int, Any]) -> None:
         """Send sizes, then pickles. None, which is the usual message, is just a size of 0."""
-        data = {peer: b"" if item is None else pickle.dumps(item) for peer, item in objects.items()}
-        self.exchange(
-            [(p, torch.tensor([len(d)], device=self.device)) for p, d in data.items()], []
-        )
         bodies = {
-            p: torch.frombuffer(bytearray(d), dtype=torch.uint8) for p, d in data.items() if d
+            peer: torch.frombuffer(bytearray(pickle.dumps(item)), dtype=torch.uint8).to(self.device)
+            for peer, item in objects.items()
+            if item is not None
         }
-        self.exchange([(peer, body.to(self.device)) for peer, body in bodies.items()], [])
+        sizes = torch.tensor([[len(bodies.get(peer, ()))] for peer in objects], device=self.device)
+        self.exchange(list(zip(objects, sizes, strict=True)), [])
+        self.exchange(list(bodies.items()), [])
 
     def _receive_objects(self, peers: Sequence[int]) -> list[Any]:
         sizes = torch.zeros(len(peers), 1, dtype=torch.int64, device=self.device)

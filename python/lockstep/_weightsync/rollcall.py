@@ -18,6 +18,8 @@ _NO_STORE = "the group's store does not answer, so its host, which is usually ra
 
 
 class RollCall:
+    """One rank's part in the roll call of one WeightSync."""
+
     def __init__(self, group: dist.ProcessGroup, name: str) -> None:
         self._group, self._name = group, name
         self._verdict = _NO_STORE
@@ -51,8 +53,9 @@ class RollCall:
 
     def _settle(self, store: dist.Store, verdict: str) -> None:
         """Record a verdict, unless another rank was first."""
-        self._verdict = verdict  # in case the store's host has had its own, and left
+        self._verdict = verdict
         self._verdict = store.compare_set("verdict", "", verdict).decode()
+        time.sleep(0.5)  # This process may host the store, and is likely to exit next.
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
