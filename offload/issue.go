@@ -15,7 +15,7 @@ type timetable struct {
 
 // issue orders the loads as they are due, which suits a single reader, and starts each as soon as
 // its place is free. No other stay can want that place in between, for it would be due earlier.
-// Without prefetch a load waits until it is due.
+// Only if the user asked for no prefetch does a load wait until it is due.
 func (l *layout) issue() *timetable {
 	t := &timetable{layout: l, evict: make([][]stay, l.steps()), loads: make([][]stay, l.steps())}
 	var queue []stay
@@ -49,7 +49,7 @@ func (l *layout) issue() *timetable {
 		for ; ; next++ {
 			s := &queue[next%len(queue)]
 			due := next/len(queue)*l.steps() + l.due(*s)
-			if _, blocked := taken.blocker(l.extent(*s)); blocked || held[s.chunk] != nil || l.prefetch == 0 && due > now {
+			if _, blocked := taken.blocker(l.extent(*s)); blocked || held[s.chunk] != nil || l.Prefetch == 0 && due > now {
 				break
 			}
 			taken.add(l.extent(*s))

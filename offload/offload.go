@@ -66,7 +66,7 @@ func (p *problem) solve() results {
 	limit := best.loaded
 	for _, c := range p.candidates(static, belady) {
 		// Placing only adds loads, and an iteration takes at least a tick for each byte.
-		if c.loaded > min(limit, best.ticks) || p.prefetch == 0 && c.loaded >= best.loaded {
+		if c.loaded > min(limit, best.ticks) || p.Prefetch == 0 && c.loaded >= best.loaded {
 			break
 		}
 		for _, t := range parallel.Map([]weight{longestFirst, largestFirst}, func(by weight) *timetable { return c.place(by).issue() }) {
