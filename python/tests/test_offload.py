@@ -146,6 +146,14 @@ def test_a_shorter_branch_keeps_the_plan_until_it_becomes_the_rule(offloaded):
     assert (bytes_read(offloaded, (0, 2)), offloaded.offload_stats.plans) == (0, 2)
 
 
+def test_layers_called_in_turn_count_as_one_call(offloaded):
+    usual, stats = bytes_read(offloaded, ALL), offloaded.offload_stats
+    before = stats.bytes_read
+    for block in [*offloaded.blocks] * 2:
+        block(X)
+    assert (stats.bytes_read - before, stats.plans) == (2 * usual, 1)
+
+
 def test_an_exception_costs_no_new_plan(offloaded, model):
     usual = bytes_read(offloaded, ALL)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):

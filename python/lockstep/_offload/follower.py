@@ -60,13 +60,10 @@ class Follower:
 
     def _recognize(self) -> bool:
         """Go over to an earlier plan whose trace begins as the current one has."""
-        for trace, plan in reversed(self._plans.items()):
-            last = len(self._steps) - 1
-            if trace[last : last + 1] == (self._steps[-1],) and trace[:last] == (
-                *self._steps[:-1],
-            ):
+        for plan in reversed(self._plans.values()):
+            if self._steps[-1] in plan and plan.trace[: len(self._steps)] == tuple(self._steps):
                 self._adopt(plan)
-                self._position, self._foreign = last, 0
+                self._position, self._foreign = len(self._steps) - 1, 0
                 return True
         return False
 

@@ -92,11 +92,10 @@ class Streamer:
             self._calls_seen = self.calls.count
             self._follower.end_trace()
         placements = None if self._all_fit else self._follower.advance(step)
-        missing = not all(map(self._arena.holds, step))
         if placements is not None:
             for placement in placements:
                 self._arena.place(placement)
-        elif missing:
+        elif not all(map(self._arena.holds, step)):
             self.stats.unplanned_steps += 1
             self._report_progress()
             self._arena.place_on_demand(step)

@@ -39,6 +39,6 @@ class OffloadStats:
     seconds_stalled: float = 0.0
     """Time that the model has waited for them."""
     unplanned_steps: int = 0
-    """Operators that had to load a weight which no plan had asked for in advance."""
+    """Operators that were not in the plan, and had to load a weight on demand."""
     plans: int = 0
     """Plans made."""
