@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -11,6 +12,7 @@ import (
 	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/internal/planfile"
 	"github.com/lockstep/lockstep/internal/report"
+	"github.com/lockstep/lockstep/internal/report/page"
 	"github.com/lockstep/lockstep/lengths"
 	"github.com/lockstep/lockstep/pack"
 )
@@ -19,8 +21,7 @@ type packFlags struct {
 	data       dataFlags
 	opts       pack.Options
 	groupsFile string
-	output     string
-	json       bool
+	out        outputFlags
 }
 
 func packCommand() *cobra.Command {
@@ -56,8 +57,7 @@ DATA is anything that 'lockstep lengths' reads, or - for standard input.`,
 	flags.StringVar(&f.data.GroupColumn, "group-column", "", "keep samples with equal values in this column in one batch")
 	flags.StringVar(&f.groupsFile, "groups", "", "keep samples with equal numbers in this `file`, one a sample, in one batch")
 	f.data.register(cmd)
-	flags.StringVarP(&f.output, "output", "o", "", "write the plan to this safetensors `file`")
-	flags.BoolVar(&f.json, "json", false, "print the summary as JSON")
+	f.out.register(cmd, "safetensors")
 	return cmd
 }
 
@@ -73,9 +73,6 @@ func (f *packFlags) validate(cmd *cobra.Command, _ []string) error {
 			return fmt.Errorf("--%s must be at least 1, not %d", name, n)
 		}
 	}
-	if f.output == "-" {
-		return errors.New("the plan cannot go to standard output, which has the summary; give -o a file")
-	}
 	opts := f.opts
 	if f.groupsFile != "" || f.data.GroupColumn != "" {
 		if f.groupsFile != "" && f.data.GroupColumn != "" || opts.GroupSize > 0 {
@@ -83,7 +80,7 @@ func (f *packFlags) validate(cmd *cobra.Command, _ []string) error {
 		}
 		opts.Groups = []int32{} // not read yet, but they rule out some other options
 	}
-	return opts.Validate()
+	return cmp.Or(opts.Validate(), f.out.validate())
 }
 
 func (f *packFlags) run(cmd *cobra.Command, args []string) error {
@@ -99,32 +96,18 @@ func (f *packFlags) run(cmd *cobra.Command, args []string) error {
 		return fmt.Errorf("%s: %w", describeFiles(args), err)
 	}
 
-	check := func() error {
-		if err := pack.Check(table.Lengths, f.opts, plan); err != nil {
-			return hint.With(err, "this is a bug in Lockstep; please report it with the lengths and the flags")
-		}
-		return nil
-	}
-	if f.output == "" {
-		err = check()
-	} else {
-		err = planfile.Save(f.output, func(w io.Writer) error { return planfile.EncodePack(w, plan, f.opts) }, check)
-	}
-	if err != nil {
-		return err
-	}
-
-	for _, warning := range report.PackWarnings(plan.Summary, f.opts) {
-		cmd.PrintErrln("warning:", warning)
-	}
-	if f.json {
-		return report.JSON(cmd.OutOrStdout(), plan.Summary)
-	}
-	_, err = fmt.Fprint(cmd.OutOrStdout(), report.Pack(plan, f.opts))
-	return err
+	return f.out.deliver(cmd, result{
+		subject:  describeFiles(args),
+		check:    func() error { return pack.Check(table.Lengths, f.opts, plan) },
+		encode:   func(w io.Writer) error { return planfile.EncodePack(w, plan, f.opts) },
+		picture:  func() (page.Page, error) { return report.PackPage(plan, table.Lengths, f.opts) },
+		summary:  report.Pack(plan, f.opts),
+		figures:  plan.Summary,
+		warnings: report.PackWarnings(plan.Summary, f.opts),
+	})
 }
 
-// read returns the lengths with their groups, once it knows that -o names none of their files.
+// read returns the lengths with their groups, once it knows that no output names one of their files.
 func (f *packFlags) read(cmd *cobra.Command, args []string) (*lengths.Table, error) {
 	table, err := f.data.read(cmd, args)
 	if err != nil {
@@ -137,7 +120,7 @@ func (f *packFlags) read(cmd *cobra.Command, args []string) (*lengths.Table, err
 		}
 		table.Groups, table.Files = labels.Lengths, append(table.Files, labels.Files...)
 	}
-	return table, planfile.CheckPath(f.output, slices.Concat(args, table.Files))
+	return table, f.out.spare(slices.Concat(args, table.Files))
 }
 
 func describeFiles(args []string) string {

@@ -1,22 +1,21 @@
 package cli
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"io"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lockstep/lockstep/collective"
-	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/internal/planfile"
 	"github.com/lockstep/lockstep/internal/report"
+	"github.com/lockstep/lockstep/internal/report/page"
 )
 
 type scheduleFlags struct {
-	opts   collective.Options
-	output string
-	json   bool
+	opts collective.Options
+	out  outputFlags
 }
 
 func scheduleCommand() *cobra.Command {
@@ -44,8 +43,7 @@ It starts only when the tasks in "after" have ended.`,
 	flags.SortFlags = false
 	flags.BoolVar(&f.opts.Waves, "waves", false, "plan waves of tasks that share no actor, with a barrier after each")
 	flags.IntVar(&f.opts.Effort, "effort", collective.DefaultEffort, "from 1 to 9; each level searches up to three times as long")
-	flags.StringVarP(&f.output, "output", "o", "", "write the plan to this JSON `file`")
-	flags.BoolVar(&f.json, "json", false, "print the summary as JSON")
+	f.out.register(cmd, "JSON")
 	return cmd
 }
 
@@ -53,45 +51,29 @@ func (f *scheduleFlags) validate(*cobra.Command, []string) error {
 	if f.opts.Effort == 0 { // which the library reads as the default
 		return fmt.Errorf("--effort must be from %d to %d, not 0", collective.MinEffort, collective.MaxEffort)
 	}
-	if f.output == "-" {
-		return errors.New("the plan cannot go to standard output, which has the summary; give -o a file")
-	}
-	return f.opts.Validate()
+	return cmp.Or(f.opts.Validate(), f.out.validate())
 }
 
 func (f *scheduleFlags) run(cmd *cobra.Command, args []string) error {
-	if err := planfile.CheckPath(f.output, args); err != nil {
+	if err := f.out.spare(args); err != nil {
 		return err
 	}
 	tasks, err := planfile.ReadTasks(args[0], cmd.InOrStdin())
 	if err != nil {
 		return err
 	}
-	for _, warning := range report.ScheduleWarnings(tasks.Ignored) {
-		cmd.PrintErrln("warning:", warning)
-	}
 	plan, err := collective.NewPlan(tasks.List, f.opts)
 	if err != nil {
 		return tasks.Locate(err)
 	}
 
-	check := func() error {
-		if err := collective.Check(tasks.List, f.opts, plan); err != nil {
-			return hint.With(err, "this is a bug in Lockstep; please report it with the tasks and the flags")
-		}
-		return nil
-	}
-	if f.output == "" {
-		err = check()
-	} else {
-		err = planfile.Save(f.output, func(w io.Writer) error { return planfile.EncodeSchedule(w, tasks, plan) }, check)
-	}
-	if err != nil {
-		return err
-	}
-	if f.json {
-		return report.JSON(cmd.OutOrStdout(), plan.Summary)
-	}
-	_, err = fmt.Fprint(cmd.OutOrStdout(), report.Schedule(plan))
-	return err
+	return f.out.deliver(cmd, result{
+		subject:  describeFiles(args),
+		check:    func() error { return collective.Check(tasks.List, f.opts, plan) },
+		encode:   func(w io.Writer) error { return planfile.EncodeSchedule(w, tasks, plan) },
+		picture:  func() (page.Page, error) { return report.SchedulePage(plan, tasks.List), nil },
+		summary:  report.Schedule(plan),
+		figures:  plan.Summary,
+		warnings: report.ScheduleWarnings(tasks),
+	})
 }

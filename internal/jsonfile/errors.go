@@ -104,7 +104,7 @@ func syntaxCause(text []byte, err *jsontext.SyntacticError) error {
 	case bytes.HasPrefix(text[min(int(err.ByteOffset), len(text)):], []byte("{")) && err.JSONPointer == "":
 		return errors.New("a second value follows the first, as in JSON Lines")
 	}
-	return hint.With(fmt.Errorf("not JSON: %w", err.Err), "JSON has double quotes, commas only between values, and no comments")
+	return hint.With(fmt.Errorf("not JSON: %w", err.Err), "JSON has double quotes, commas only between values, and no comments or NaN")
 }
 
 func semanticCause(err *json.SemanticError) error {

@@ -17,8 +17,9 @@ var tasksFormat = jsonfile.Format{Example: `{"tasks": [{"id": "a", "actors": ["s
 
 // Tasks is what a task file holds.
 type Tasks struct {
-	List    []collective.Task
-	Ignored []string // the fields of tasks that mean nothing to the planner, sorted
+	List     []collective.Task
+	Ignored  []string // the fields of tasks that mean nothing to the planner, sorted
+	Costless int      // how many tasks had no cost
 
 	file     *jsonfile.File
 	numbered []bool // by task, whether its id was a number
@@ -60,6 +61,8 @@ func ReadTasks(path string, stdin io.Reader) (*Tasks, error) {
 		t.List[i] = collective.Task{ID: string(entry.ID.name), Actors: plainNames(entry.Actors), Cost: 1, After: plainNames(entry.After)}
 		if entry.Cost != nil {
 			t.List[i].Cost = *entry.Cost
+		} else {
+			t.Costless++
 		}
 		t.numbered[i] = entry.ID.number
 		maps.Copy(ignored, entry.Others)

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/planfile"
 )
 
 // Schedule summarizes an order of tasks.
@@ -24,19 +25,23 @@ func Schedule(plan *collective.Plan) Summary {
 	return s
 }
 
-// ScheduleWarnings names the fields of a task file that had no effect, which may be misspelled.
-func ScheduleWarnings(ignored []string) []string {
-	if len(ignored) == 0 {
-		return nil
-	}
+// ScheduleWarnings says what in a task file may be a slip: fields that had no effect, and costs
+// that only some tasks lack.
+func ScheduleWarnings(tasks *planfile.Tasks) (warnings []string) {
 	var names []string
-	for _, name := range ignored[:min(len(ignored), 8)] {
+	for _, name := range tasks.Ignored[:min(len(tasks.Ignored), 8)] {
 		names = append(names, fmt.Sprintf("%.40q", name))
 	}
-	if more := len(ignored) - len(names); more > 0 {
+	if more := len(tasks.Ignored) - len(names); more > 0 {
 		names = append(names, number(more)+" more")
 	}
-	return []string{fmt.Sprintf("ignored %s; a task's fields are id, actors, cost and after", strings.Join(names, ", "))}
+	if names != nil {
+		warnings = append(warnings, fmt.Sprintf("ignored %s; a task's fields are id, actors, cost and after", strings.Join(names, ", ")))
+	}
+	if 0 < tasks.Costless && tasks.Costless < len(tasks.List) {
+		warnings = append(warnings, fmt.Sprintf("took 1 as the missing cost of %s of the %s", number(tasks.Costless), count(len(tasks.List), "task")))
+	}
+	return warnings
 }
 
 // aboveBound says how much a result could improve at most.

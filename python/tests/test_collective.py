@@ -9,10 +9,10 @@ from datetime import timedelta
 
 import numpy as np
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
 
+import ranks
 from lockstep import collective
 
 
