@@ -19,6 +19,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from lockstep._balance import balance as balance
     from lockstep._collator import PackedCollator as PackedCollator
     from lockstep._dataset import PackedDataset as PackedDataset
     from lockstep._epoch import PackedBatch as PackedBatch
@@ -30,7 +31,9 @@ if TYPE_CHECKING:
     )
     from lockstep._offload import offload as offload
     from lockstep._offload import offload_pretrained as offload_pretrained
+    from lockstep._roles import role_mesh as role_mesh
     from lockstep._sampler import PackedSampler as PackedSampler
+    from lockstep._step import pack_step as pack_step
     from lockstep._trainer import PackedTrainer as PackedTrainer
     from lockstep._weightsync import WeightSync as WeightSync
 else:
@@ -46,9 +49,12 @@ else:
         "PackedTrainer": "_trainer",
         "Piece": "_epoch",
         "WeightSync": "_weightsync",
+        "balance": "_balance",
         "check_isolation": "_isolation",
         "offload": "_offload",
         "offload_pretrained": "_offload",
+        "pack_step": "_step",
+        "role_mesh": "_roles",
     }
 
     def __getattr__(name):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from lockstep._rows import IGNORE_INDEX, Rows, read_row
 
@@ -22,13 +23,19 @@ class PackedCollator:
     Args:
         align: Pad each sample at its end to a multiple of this many tokens. By default,
             as the sampler planned if the rows come straight from a ``PackedDataset``.
+        columns: Further columns of numbers to keep. One with a value a sample, such as a reward,
+            gets shape ``[samples]``, which ``seq_idx`` can index. One with a value a token gets
+            shape ``[1, tokens]``, with zeros for padding.
     """
 
     align: int | None = None
+    columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.align is not None and self.align < 1:
             raise ValueError(f"align is {self.align}, but must be at least 1")
+        if isinstance(self.columns, str):
+            raise TypeError(f"columns must be a list of names, such as [{self.columns!r}]")
 
     def __call__(self, features: Sequence[Any]) -> dict[str, Any]:
         rows = [read_row(row, f"sample {i} of the batch") for i, row in enumerate(features)]
@@ -56,6 +63,7 @@ class PackedCollator:
 
         cu_seq_lens = torch.from_numpy(bounds.astype(np.int32))
         return {
+            **{name: _column(rows, name, real) for name in self.columns},
             "input_ids": torch.from_numpy(input_ids[None]),
             "labels": torch.from_numpy(labels[None]),
             "position_ids": torch.from_numpy(positions[None]),
@@ -66,3 +74,21 @@ class PackedCollator:
             "max_length_k": int(sizes.max()),
             "use_cache": False,
         }
+
+
+def _column(rows: list[dict[str, Any]], name: str, real: NDArray[np.bool_]) -> torch.Tensor:
+    if any(name not in row for row in rows):
+        raise ValueError(
+            f"a row has no column {name!r}\nhint: give it to every row, or leave it out"
+        )
+    values = [torch.as_tensor(row[name]).cpu() for row in rows]
+    if all(value.ndim == 0 for value in values):
+        return torch.stack(values)
+    for row, value in zip(rows, values, strict=True):
+        if value.shape != row["input_ids"].shape:
+            raise ValueError(
+                f"a row has {len(row['input_ids']):,} tokens, but its {name} has shape "
+                f"{tuple(value.shape)}\nhint: a column needs one value a sample, or one a token"
+            )
+    joined = torch.cat(values)
+    return joined.new_zeros(len(real)).masked_scatter(torch.from_numpy(real), joined)[None]

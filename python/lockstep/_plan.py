@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,15 +10,13 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
+from lockstep._arguments import RENAMED, in_python_terms
 from lockstep._arrays import Ints, checksum
 from lockstep._binary import RefusedError, find_binary, run
 from lockstep._node import SharedFolder
 from lockstep._segments import Segments
 
 FORMAT, VERSION = "lockstep.pack", "1"
-
-_RENAMED = {"ranks": "num_replicas", "accum": "gradient_accumulation_steps"}
-_CHOICE = r"\b(?:error|truncate|drop|split|quadratic|linear)\b"
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Settings:
     attention: str
 
     def flags(self) -> list[str]:
-        flag_of = {name: flag for flag, name in _RENAMED.items()}
+        flag_of = {name: flag for flag, name in RENAMED.items()}
         values = {flag_of.get(name, name): value for name, value in vars(self).items()}
         values["order"] = "shuffled" if values.pop("shuffle") else "given"
         return [f"--{k.replace('_', '-')}={v}" for k, v in values.items() if v is not None]
@@ -94,28 +91,9 @@ def _pack(segments: Segments, groups: Ints | None, flags: list[str], folder: Pat
         np.save(folder / "groups.npy", groups)
         args.append("--groups=groups.npy")
     try:
-        warnings = [_in_python_terms(warning, segments) for warning in run(args, cwd=folder)]
+        warnings = [in_python_terms(warning, segments.rows) for warning in run(args, cwd=folder)]
     except RefusedError as error:
-        raise ValueError(_in_python_terms(str(error), segments)) from None
+        raise ValueError(in_python_terms(str(error), segments.rows)) from None
     (folder / "warnings").write_text(json.dumps(warnings))
     for array in folder.glob("*.npy"):
         array.unlink()
-
-
-def _in_python_terms(message: str, segments: Segments) -> str:
-    """Reword a message of the binary's with argument names and the data set's row numbers."""
-
-    def row(match: re.Match[str]) -> str:
-        number = int(match[1].replace(",", ""))
-        return f"row {number if segments.rows is None else segments.rows[number]}"
-
-    def quoted(match: re.Match[str]) -> str:
-        return f"--{match[1]}=" + re.sub(_CHOICE, r"'\g<0>'", match[2])
-
-    def argument(match: re.Match[str]) -> str:
-        return _RENAMED.get(match[1], match[1].replace("-", "_"))
-
-    message = re.sub(r"(?:lengths|groups)\.npy: |\nhint: see '.* --help'", "", message)
-    message = re.sub(r"\brow (\d+(?:,\d{3})*)", row, message)
-    message = re.sub(rf"--([a-z-]+) ({_CHOICE}(?:(?:, | or ){_CHOICE})*)", quoted, message)
-    return re.sub(r"--([a-z-]+)", argument, message)

@@ -1,19 +1,18 @@
 """The batch sampler."""
 
-import operator
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-import numpy as np
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Sampler
 
 from lockstep import _state
-from lockstep._arrays import Ints, as_groups, as_lengths, checksum
+from lockstep._arguments import as_integer, group_numbers
+from lockstep._arrays import as_lengths, checksum
 from lockstep._epoch import Epoch, Job, PackedBatch
 from lockstep._plan import Settings
 from lockstep._ranks import agreement, find_ranks
@@ -80,22 +79,22 @@ class PackedSampler(Sampler[PackedBatch]):
         )
         with agreement(self._group) as facts:
             settings = Settings(
-                max_tokens=_integer("max_tokens", max_tokens),
-                num_replicas=_integer("num_replicas", self.num_replicas),
-                seed=_integer("seed", seed),
-                gradient_accumulation_steps=_integer(
+                max_tokens=as_integer("max_tokens", max_tokens),
+                num_replicas=as_integer("num_replicas", self.num_replicas),
+                seed=as_integer("seed", seed),
+                gradient_accumulation_steps=as_integer(
                     "gradient_accumulation_steps", gradient_accumulation_steps
                 ),
                 shuffle=bool(shuffle),
                 drop_last=bool(drop_last),
                 too_long=too_long,
-                align=_integer("align", align),
-                max_samples=None if max_samples is None else _integer("max_samples", max_samples),
-                hidden_size=_integer("hidden_size", hidden_size),
+                align=as_integer("align", align),
+                max_samples=None if max_samples is None else as_integer("max_samples", max_samples),
+                hidden_size=as_integer("hidden_size", hidden_size),
                 attention=attention,
             )
             rows = Segments(as_lengths(lengths))
-            self._job = Job(rows, _groups(groups, group_size, len(rows.lengths)), settings)
+            self._job = Job(rows, group_numbers(groups, group_size, len(rows.lengths)), settings)
             first = Epoch(self._job, 0)
             self._move_to(Position(first))
             self._summary = first.plan.summary
@@ -113,7 +112,7 @@ class PackedSampler(Sampler[PackedBatch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch to shuffle for. Choosing a loaded state's epoch keeps its place."""
-        epoch = _integer("epoch", epoch)
+        epoch = as_integer("epoch", epoch)
         self._move_to(self._origin if epoch == self.epoch else Position(Epoch(self._job, epoch)))
 
     def __len__(self) -> int:
@@ -186,27 +185,3 @@ class PackedSampler(Sampler[PackedBatch]):
             if "filler" in message:
                 message += "\nhint: without PackedLoader or PackedDataset, check batch.filler"
             warnings.warn(message, stacklevel=3)
-
-
-def _integer(name: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} is {value!r}, but must be an integer") from None
-    if number < 0:
-        raise ValueError(f"{name} is {number}, but must not be negative")
-    return number
-
-
-def _groups(groups: ArrayLike | None, group_size: int | None, rows: int) -> Ints | None:
-    """Give each row a group number, which still holds when only some rows are replanned."""
-    if group_size is None:
-        return None if groups is None else as_groups(groups, rows)
-    if groups is not None:
-        raise ValueError("pass only one of groups and group_size")
-    if _integer("group_size", group_size) < 1 or rows % group_size:
-        raise ValueError(
-            f"{rows:,} rows do not divide into groups of {group_size}\n"
-            "hint: correct group_size, or name each row's group with groups"
-        )
-    return np.arange(rows, dtype=np.int32) // int(group_size)

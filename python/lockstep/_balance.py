@@ -1,0 +1,68 @@
+"""Balances one step's samples across ranks, in memory."""
+
+import itertools
+import json
+from typing import Literal
+
+from numpy.typing import ArrayLike
+
+from lockstep._arguments import as_integer, group_numbers, in_python_terms
+from lockstep._arrays import MAX_LENGTH, as_lengths
+from lockstep._binary import RefusedError, ask
+from lockstep._epoch import PackedBatch
+
+
+def balance(
+    lengths: ArrayLike,
+    max_tokens: int | None,
+    num_replicas: int,
+    *,
+    align: int = 1,
+    max_samples: int | None = None,
+    groups: ArrayLike | None = None,
+    group_size: int | None = None,
+    hidden_size: int = 4096,
+    attention: Literal["quadratic", "linear"] = "quadratic",
+) -> list[list[PackedBatch]]:
+    """Divide the samples of one step, such as fresh rollouts, into batches for each rank.
+
+    All ranks get as many batches, as few as will do, and nearly the same cost. Where there are
+    too few samples for that, some batches are ``filler``. The same arguments give the same result
+    everywhere, and nothing is communicated. The arguments are ``PackedSampler``'s, but
+    ``max_tokens`` can be None for no limit.
+    """
+    sizes = as_lengths(lengths)
+    if not sizes.all():
+        raise ValueError(f"row {sizes.argmin()} has no tokens\nhint: leave out empty samples")
+    keys = group_numbers(groups, group_size, len(sizes))
+    request = {
+        "Lengths": sizes.tolist(),
+        "Groups": None if keys is None else keys.tolist(),
+        "MaxTokens": _count("max_tokens", max_tokens),
+        "MaxSamples": _count("max_samples", max_samples),
+        "Ranks": _count("num_replicas", num_replicas),
+        "Align": _count("align", align),
+        "HiddenSize": _count("hidden_size", hidden_size),
+        "Attention": attention,
+    }
+    try:
+        plan = json.loads(ask("balance", json.dumps(request)))
+    except RefusedError as error:
+        cause, _, fix = in_python_terms(str(error)).partition("\nhint: ")
+        fix = "raise max_tokens, or shorten the samples" if "too_long" in fix else fix
+        raise ValueError(f"{cause}\nhint: {fix}" if fix else cause) from None
+
+    filler, batches = set(plan["filler"]), []
+    for number, (start, stop) in enumerate(itertools.pairwise(plan["offsets"])):
+        rows = plan["samples"][start:stop]
+        batch = PackedBatch(rows)
+        batch.filler, batch.lengths, batch.align = number in filler, sizes[rows].tolist(), align
+        batches.append(batch)
+    return [batches[rank::num_replicas] for rank in range(num_replicas)]
+
+
+def _count(name: str, value: int | None) -> int:
+    count = MAX_LENGTH if value is None else as_integer(name, value)
+    if not 1 <= count <= MAX_LENGTH:
+        raise ValueError(f"{name} is {count}, but must be from 1 to {MAX_LENGTH:,}")
+    return count

@@ -1,0 +1,103 @@
+"""Packing one step in memory."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lockstep
+import ranks
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 50), st.integers(1, 50)), min_size=1, max_size=60),
+    st.sampled_from([None, 100, 250]),
+    st.integers(1, 9),
+)
+def test_each_pair_is_in_one_batch_once_and_ranks_have_as_many(pairs, max_tokens, replicas):
+    lengths = np.array(pairs).flatten()
+    plan = lockstep.balance(lengths, max_tokens, replicas, group_size=2)
+    assert len(plan) == replicas
+    assert {len(own) for own in plan} == {len(plan[0]) if max_tokens else 1}
+    batches = [batch for own in plan for batch in own]
+    served = [row for batch in batches if not batch.filler for row in batch]
+    assert sorted(served) == list(range(len(lengths)))
+    for batch in batches:
+        assert 0 < lengths[batch].sum() <= (max_tokens or np.inf)
+        assert [row + 1 for row in batch[::2]] == batch[1::2]
+
+
+def test_ranks_get_nearly_the_same_cost():
+    lengths = np.random.default_rng(0).lognormal(6, 1, 1000).astype(int).clip(1, 8192)
+    plan = lockstep.balance(lengths, 16384, 8)
+    costs = [sum((n * (6 * 4096 + n)).sum() for n in (lengths[b] for b in own)) for own in plan]
+    assert len(plan[0]) == -(-lengths.sum() // (8 * 16384))
+    assert max(costs) < 1.005 * np.mean(costs)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([3, 9], 8, 2), "row 1: a sample of 9 tokens .*\nhint: raise max_tokens, or shorten"),
+        (([3, 0], 8, 2), "row 1 has no tokens"),
+        (([3], 0, 2), "max_tokens is 0"),
+        (([3], 8, 2**21), "num_replicas must be from 1"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        lockstep.balance(*arguments)
+
+
+def test_columns_follow_their_samples_and_tokens():
+    rows = [
+        {"input_ids": [1, 2, 3], "reward": 1, "old": [0.1, 0.2, 0.3]},
+        {"input_ids": [0, 4], "attention_mask": [0, 1], "reward": 0.5, "old": [9, 0.4]},
+    ]
+    batch = lockstep.PackedCollator(2, columns=["reward", "old"])(rows)
+    assert batch["reward"].tolist() == [1, 0.5]
+    assert batch["old"].tolist() == [pytest.approx([0.1, 0.2, 0.3, 0, 0.4, 0])]
+    with pytest.raises(ValueError, match="no column 'value'"):
+        lockstep.PackedCollator(columns=["value"])(rows)
+    with pytest.raises(ValueError, match=r"3 tokens, but its old has shape \(2,\)"):
+        lockstep.PackedCollator(columns=["old"])([{**rows[0], "old": [1, 2]}])
+
+
+ROWS = [{"input_ids": [row] * (2 + row % 5), "row": row} for row in range(12)]
+
+
+def scenarios(_):
+    rank = dist.get_rank()
+    os.environ["ROLE_NAME"] = ["trainer", "rollout", "trainer"][rank]
+    mesh = lockstep.role_mesh("cpu")
+    result = {"mesh": (mesh.mesh_dim_names, mesh.mesh.tolist())}
+    if rank != 1:
+        options = {"columns": ["row"], "device_mesh": mesh}
+        result["batches"] = lockstep.pack_step(ROWS, 16, group_size=3, **options)
+        result["scarce"] = lockstep.pack_step(ROWS[:1], 16, **options)
+        result["error"] = ranks.error_of(lambda: lockstep.pack_step(ROWS[rank:], 16, **options))
+    return result
+
+
+def test_a_roles_ranks_share_a_step(on_ranks):
+    first, other, second = on_ranks(3, __file__)
+    assert first["mesh"] == second["mesh"] == (("trainer",), [0, 2])
+    assert other["mesh"] == (("rollout",), [1])
+
+    assert len(first["batches"]) == len(second["batches"])
+    batches = first["batches"] + second["batches"]
+    assert sorted(torch.cat([batch["row"] for batch in batches]).tolist()) == list(range(12))
+    for batch in batches:
+        assert torch.equal(batch["row"][batch["seq_idx"]], batch["input_ids"])
+    for step in batches, first["scarce"] + second["scarce"]:
+        labels = sum(int((batch["labels"] != -100).sum()) for batch in step)
+        assert {int(batch["num_items_in_batch"]) for batch in step} == {labels}
+    assert "ranks disagree on the number of rows" in first["error"] == second["error"]
+
+
+if __name__ == "__main__":
+    ranks.run(scenarios)
