@@ -8,13 +8,24 @@ CASES ?=
 VENV := .venv/bin
 export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 
-.PHONY: build demo test test-cluster lint bench clean
+.PHONY: build demo demo-rl dist test test-cluster lint bench clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
 
 demo: build .venv/.demo
 	PYTHON_EXEC=$(VENV)/python bin/lockstep run --nproc-per-node 2 examples/train.py $(ARGS)
+
+demo-rl: build .venv/.demo
+	cd examples/rl && PYTHON_EXEC=$(CURDIR)/$(VENV)/python $(LOCKSTEP_BINARY) run -f job.yaml $(ARGS)
+
+dist: $(addprefix dist-,linux-amd64 linux-arm64 darwin-amd64 darwin-arm64)
+
+dist-%: export GOOS = $(word 1,$(subst -, ,$*))
+dist-%: export GOARCH = $(word 2,$(subst -, ,$*))
+dist-%: | $(VENV)/pip
+	CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags='-s -w' -o dist/lockstep-$* ./cmd/lockstep
+	$(VENV)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 test: build .venv/.dev
 	go test -race ./...

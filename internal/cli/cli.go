@@ -22,24 +22,7 @@ const (
 // Main runs the command in os.Args and returns its exit status.
 func Main() int {
 	cluster.Init()
-	root := &cobra.Command{
-		Use:           "lockstep",
-		Short:         "Plan distributed training so that no rank waits for another",
-		Example:       "  lockstep pack train.jsonl --ranks 8 --max-tokens 16384",
-		SilenceErrors: true,
-		SilenceUsage:  true,
-	}
-	root.AddCommand(
-		packCommand(), lengthsCommand(),
-		runCommand(), attachCommand(), stopCommand(), driveCommand(),
-		nodesCommand(), execCommand(), cpCommand(),
-		scheduleCommand(), reshardCommand(),
-		offloadCommand(),
-	)
-	root.SetGlobalNormalizationFunc(hyphenate)
-	root.SetFlagErrorFunc(explainFlagError)
-
-	cmd, err := root.ExecuteC()
+	cmd, err := rootCommand().ExecuteC()
 	if err == nil {
 		return exitDone
 	}
@@ -58,6 +41,35 @@ func Main() int {
 		cmd.PrintErrln("hint:", fix)
 	}
 	return status
+}
+
+func rootCommand() *cobra.Command {
+	cobra.EnableCommandSorting = false
+	root := &cobra.Command{
+		Use:   "lockstep",
+		Short: "Plan distributed training so that no rank waits for another",
+		Example: `  lockstep pack train.jsonl --ranks 8 --max-tokens 16384
+  lockstep run --nproc-per-node 8 train.py`,
+		Version:       version,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	group := func(title string, commands ...*cobra.Command) {
+		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
+		for _, cmd := range commands {
+			cmd.GroupID = title
+			root.AddCommand(cmd)
+		}
+	}
+	group("Batches", packCommand(), lengthsCommand(), balanceCommand())
+	group("Jobs and clusters", runCommand(), attachCommand(), stopCommand(), driveCommand(), nodesCommand(), execCommand(), cpCommand())
+	group("Weights", scheduleCommand(), reshardCommand(), offloadCommand())
+	root.AddCommand(versionCommand())
+	root.SetVersionTemplate(versionLine())
+	root.SetGlobalNormalizationFunc(hyphenate)
+	root.SetFlagErrorFunc(explainFlagError)
+	addCompletion(root)
+	return root
 }
 
 // A failure is an error from a command's own work. Any other error comes from

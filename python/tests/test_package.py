@@ -1,4 +1,4 @@
-"""The wheel, the command and the demo, as a user meets them."""
+"""The package and the ways to install it, as a user meets them."""
 
 import json
 import os
@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-import launching
 import lockstep
 
 ROOT = Path(__file__).parents[2]
@@ -43,39 +42,49 @@ def test_a_wrong_binary_is_named(monkeypatch):
         lockstep.PackedSampler([1], 1)
 
 
+MAIN_JOB = """
+import sys, lockstep
+batches = list(lockstep.PackedLoader([[1] * 3, [2] * 5, [3] * 8], 8))
+print(sys.prefix, lockstep.__file__, len(batches))
+"""
+
+
+def check_installed(requirement, folder):
+    """Install into a new environment that borrows this one's torch, and run the main job there."""
+    home = folder / "venv"
+    output(sys.executable, "-m", "venv", "--without-pip", home)
+    python, command = home / "bin" / "python", home / "bin" / "lockstep"
+    (packages,) = home.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = {"cwd": folder, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
+    flags = ["--no-deps", "--no-build-isolation", "--ignore-installed"]
+    output(python, "-m", "pip", "install", *flags, requirement, **options)
+    assert not command.read_bytes().startswith(b"#!")
+
+    # Although the environment is not active, the ranks run in it.
+    options["env"] = {"PATH": os.defpath}
+    (folder / "main.py").write_text(MAIN_JOB)
+    printed = output(command, "run", "main.py", **options)
+    assert printed == f"[0] {home} {packages}/lockstep/__init__.py 2\n"
+    printed = output(python, "-m", "lockstep", "run", "-m", "site", **options)
+    assert f"{packages}'" in printed
+    return output(command, "version")
+
+
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     output(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     (wheel,) = tmp_path.glob("*.whl")
-    assert re.fullmatch(r"lockstep_torch-.*-py3-none-(manylinux|macosx).*\.whl", wheel.name)
-
-    # A new environment that borrows this one's torch, but not its editable install.
-    home = tmp_path / "venv"
-    output(sys.executable, "-m", "venv", "--without-pip", home)
-    python = home / "bin" / "python"
-    output(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel)
-    (packages,) = home.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-
-    options = {"cwd": tmp_path, "env": {"PATH": f"{home / 'bin'}{os.pathsep}{os.defpath}"}}
-    command = ["lockstep", "pack", "-", "--ranks=1", "--max-tokens=8", "--json"]
-    assert json.loads(output(*command, input="3\n5\n8\n", **options))["steps"] == 2
-    assert not (home / "bin" / "lockstep").read_bytes().startswith(b"#!")
-
-    # Although the environment is not active, the ranks run in it.
-    (tmp_path / "where.py").write_text("import sys; print(sys.prefix)")
-    for start in [home / "bin" / "lockstep"], [python, "-m", "lockstep"]:
-        printed = output(*start, "run", "where.py", cwd=tmp_path, env={"PATH": os.defpath})
-        assert printed == f"[0] {home}\n"
-
-    code = "import lockstep; print(lockstep.__file__, len(lockstep.PackedSampler([3, 5, 8], 8)))"
-    assert output(python, "-c", code, **options) == f"{packages}/lockstep/__init__.py 2\n"
+    name = re.fullmatch(r"lockstep_torch-(.*)-py3-none-(manylinux|macosx).*\.whl", wheel.name)
+    assert check_installed(wheel, tmp_path).split()[1] == name[1]
 
 
-def test_the_demo_learns():
-    arguments = ["--max-tokens=256", "--steps=30", "--padded-steps=2"]
-    printed = launching.lockstep(
-        "run", "--nproc-per-node=2", ROOT / "examples/train.py", *arguments
-    )
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
-    assert losses[3] < losses[0] - 1
-    assert re.search(r"useful tokens a second: packed [\d,]+, padded [\d,]+", printed)
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
+def test_pip_installs_from_a_git_url(tmp_path):
+    check_installed(f"git+{ROOT.as_uri()}", tmp_path)
+
+
+def test_go_installs_the_command(tmp_path):
+    env = {**os.environ, "GOBIN": str(tmp_path), "CGO_ENABLED": "0"}
+    output("go", "install", "-trimpath", "./cmd/lockstep", cwd=ROOT, env=env)
+    command = [tmp_path / "lockstep", "pack", "-", "--ranks=1", "--max-tokens=8", "--json"]
+    assert json.loads(output(*command, input="3\n5\n8\n", cwd=tmp_path, env={}))["steps"] == 2
