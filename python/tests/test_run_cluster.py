@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from launching import launch, lockstep
+from test_examples import check_the_rl_job
 
 TESTBED = os.environ.get("LOCKSTEP_TESTBED")
 ENGINE = "ray" if "RAY_ADDRESS" in os.environ else "slurm"
@@ -81,6 +82,11 @@ def test_a_detached_job_is_followed_and_stopped(shared):
     job = lockstep(*RUN, "--detach", "--no-python", "sh", "-c", "exit 7", cwd=shared).split()[-1]
     assert "failed first: sh exited with status 7" in lockstep("attach", job, status=7)
     assert "has no job" in lockstep("stop", "nonsense", status=1)
+
+
+@ray_only
+def test_the_rl_job_runs_unchanged():
+    check_the_rl_job(ENGINE)
 
 
 def test_a_node_dies_mid_epoch_and_each_sample_counts_once(shared):

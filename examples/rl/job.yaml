@@ -1,0 +1,14 @@
+# Run it in this folder: lockstep run -f job.yaml
+version: 1
+roles:
+  trainer:
+    command: python rl.py
+    count: 2
+    cpus: 0.5
+  rollout:
+    command: python rl.py
+    count: 2
+    cpus: 0.5
+placement:
+  - together: [trainer, rollout]
+stall-timeout: 5m
