@@ -26,6 +26,7 @@ var layers = []string{
 	"internal/agent",
 	"internal/mirror",
 	"lengths",
+	"internal/checkpoint",
 	"reshard",
 	"offload",
 	"collective",
