@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -81,7 +82,7 @@ def make_weights(mesh: DeviceMesh, training: bool) -> dict[str, DTensor]:
 
 def gather_and_broadcast(weights: dict[str, DTensor], rank: int) -> Callable[[], None]:
     """The usual way, with one buffer that is used again."""
-    listeners = dist.new_group([0, 2, 3])
+    listeners: Any = dist.new_group([0, 2, 3])
     staging = torch.empty(INNER * HIDDEN, dtype=torch.bfloat16)
 
     def run() -> None:
@@ -101,7 +102,7 @@ def gather_and_broadcast(weights: dict[str, DTensor], rank: int) -> Callable[[],
 
 def broadcast_shards(weights: dict[str, DTensor], rank: int) -> Callable[[], None]:
     """A better way: each trainer broadcasts its own shards, and nothing is gathered."""
-    groups = [dist.new_group([trainer, 2, 3]) for trainer in range(2)]
+    groups: list[Any] = [dist.new_group([trainer, 2, 3]) for trainer in range(2)]
     staging = torch.empty(INNER * HIDDEN, dtype=torch.bfloat16)
 
     def run() -> None:
@@ -130,7 +131,7 @@ def time_rank(rank: int, folder: Path, repeats: int) -> None:
     received = [] if rank < 2 else [weight.to_local() for weight in weights.values()]
     expected = [local.clone() for local in received]
     sync = WeightSync(send=lambda: weights) if rank < 2 else WeightSync(receive=weights)
-    methods = {
+    methods: dict[str, Callable[[], None]] = {
         "gather and broadcast": gather_and_broadcast(weights, rank),
         "broadcast of each shard": broadcast_shards(weights, rank),
         "WeightSync": sync.run,

@@ -36,9 +36,9 @@ type checker struct {
 }
 
 type rankState struct {
-	reads, writes  []int // buckets taken from its shards in From, and put in those in To
+	holds, needs   []shardID // its shards in From and in To, ascending
+	reads, writes  []int     // the buckets that it takes from the first, and puts in the second
 	sent, received int64
-	holds, needs   map[int][]Box // by tensor
 }
 
 func (c *checker) exists(bucket, rank int) bool {

@@ -8,26 +8,40 @@ import (
 	"github.com/lockstep/lockstep/internal/parallel"
 )
 
+// A shardID is the index of a tensor, and an index in its From or its To.
+type shardID struct{ tensor, shard int32 }
+
 // contents checks what each rank reads and writes against its shards.
 func (c *checker) contents() error {
-	for rank := range c.ranks {
-		c.ranks[rank].holds, c.ranks[rank].needs = map[int][]Box{}, map[int][]Box{}
-	}
 	for i, t := range c.tensors {
-		for n, shard := range slices.Concat(t.From, t.To) {
+		for n, shard := range t.From {
 			for _, rank := range shard.Ranks {
-				boxes := c.ranks[rank].needs
-				if n < len(t.From) {
-					boxes = c.ranks[rank].holds
-				}
-				boxes[i] = append(boxes[i], shard.Box)
+				c.ranks[rank].holds = append(c.ranks[rank].holds, shardID{int32(i), int32(n)})
+			}
+		}
+		for n, shard := range t.To {
+			for _, rank := range shard.Ranks {
+				c.ranks[rank].needs = append(c.ranks[rank].needs, shardID{int32(i), int32(n)})
 			}
 		}
 	}
-	return cmp.Or(parallel.Map(parallel.Split(len(c.ranks), 16), func(span parallel.Span) error {
-		written := make([][]*Box, len(c.tensors))
-		for rank := span.Low; rank < span.High; rank++ {
-			if err := cmp.Or(c.reads(c.ranks[rank]), c.writes(c.ranks[rank], written)); err != nil {
+	// A rank with the same shards and the same buckets as another needs no proof of its own.
+	var distinct []int
+	for rank, r := range c.ranks {
+		if err := c.reads(r); err != nil {
+			return fmt.Errorf("rank %d %w", rank, err)
+		}
+		slices.Sort(r.writes)
+		alike := func(other int) bool {
+			return slices.Equal(r.writes, c.ranks[other].writes) && slices.Equal(r.needs, c.ranks[other].needs)
+		}
+		if !slices.ContainsFunc(distinct, alike) {
+			distinct = append(distinct, rank)
+		}
+	}
+	return cmp.Or(parallel.Map(parallel.Split(len(distinct), 4), func(span parallel.Span) error {
+		for _, rank := range distinct[span.Low:span.High] {
+			if err := c.writes(c.ranks[rank]); err != nil {
 				return fmt.Errorf("rank %d %w", rank, err)
 			}
 		}
@@ -36,9 +50,13 @@ func (c *checker) contents() error {
 }
 
 func (c *checker) reads(r rankState) error {
+	held := map[int][]Box{}
+	for _, id := range r.holds {
+		held[int(id.tensor)] = append(held[int(id.tensor)], c.tensors[id.tensor].From[id.shard].Box)
+	}
 	for _, bucket := range r.reads {
 		for _, p := range c.plan.Buckets[bucket].Parts {
-			if !slices.ContainsFunc(r.holds[p.Tensor], p.inside) {
+			if !slices.ContainsFunc(held[p.Tensor], p.inside) {
 				return fmt.Errorf("sends %v of %q, which it does not hold", p.Box, c.tensors[p.Tensor].Name)
 			}
 		}
@@ -46,19 +64,21 @@ func (c *checker) reads(r rankState) error {
 	return nil
 }
 
-// writes uses written, a list for each tensor, as scratch space.
-func (c *checker) writes(r rankState, written [][]*Box) error {
+func (c *checker) writes(r rankState) error {
+	needed, written := make([][]Box, len(c.tensors)), make([][]*Box, len(c.tensors))
+	for _, id := range r.needs {
+		needed[id.tensor] = append(needed[id.tensor], c.tensors[id.tensor].To[id.shard].Box)
+	}
 	for _, bucket := range r.writes {
 		parts := c.plan.Buckets[bucket].Parts
 		for i := range parts {
 			written[parts[i].Tensor] = append(written[parts[i].Tensor], &parts[i].Box)
 		}
 	}
-	for i, parts := range written {
-		if err := tiles(parts, r.needs[i]); err != nil {
-			return fmt.Errorf("%w of %q", err, c.tensors[i].Name)
+	for i, t := range c.tensors {
+		if err := tiles(written[i], needed[i]); err != nil {
+			return fmt.Errorf("%w of %q", err, t.Name)
 		}
-		written[i] = parts[:0]
 	}
 	return nil
 }

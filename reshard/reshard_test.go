@@ -120,6 +120,16 @@ func TestCheckRefusesCorruptPlans(t *testing.T) {
 	}
 }
 
+func TestCheckTellsReplicasFromLookalikes(t *testing.T) {
+	tensor := vector("a", 8, shards{span(0, 8, 0)}, shards{span(0, 4, 1, 2)})
+	plan := checked(t, reshard.Options{}, tensor)
+	tensor.To = append(tensor.To, span(4, 4, 2))
+	err := reshard.Check([]reshard.Tensor{tensor}, reshard.Options{}, plan)
+	if want := `invalid plan: rank 2 never gets 4 elements in [4:8] of "a"`; err == nil || err.Error() != want {
+		t.Errorf("got %v, want %s", err, want)
+	}
+}
+
 func TestBadTensorsAreRefused(t *testing.T) {
 	all := shards{span(0, 8, 0)}
 	for want, tensor := range map[string]reshard.Tensor{

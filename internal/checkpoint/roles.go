@@ -55,9 +55,9 @@ func roleOf(w weight, hidden *int64) role {
 	}
 	r.style = styles[words[len(words)-1]]
 	switch {
-	case dims == 2 && !(r.stacked && r.transposed(w.shape, hidden)):
-	case dims >= 2:
+	case dims > 2 || dims == 2 && r.stacked && r.transposed(w.shape, hidden):
 		r.style = unknown
+	case dims == 2:
 	case dims == 0 || !bias || r.style == unknown || r.style == inputs:
 		r.style = replicated
 	}

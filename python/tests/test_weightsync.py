@@ -107,6 +107,22 @@ def test_tensors_without_plain_memory_are_refused():
             WeightSync(send={"a": value}, receive={"a": torch.zeros(4)})
 
 
+def test_slices_may_be_any_views_of_parameters():
+    fused, stacked = nn.Parameter(torch.zeros(4, 3)), nn.Parameter(torch.zeros(1, 2, 3))
+    gate, up = fused.chunk(2)
+    receive = {
+        "gate": layouts.shard(gate, dim=0, rank=1, ranks=2),
+        "up": layouts.Slice(up, shape=(4, 3), start=(2, 0)),
+        "experts": layouts.Slice(stacked.mT, shape=(5, 3, 2), start=(4, 0, 0)),
+    }
+    send = {name: nn.Parameter(torch.randn(*piece.shape)) for name, piece in receive.items()}
+    sync = WeightSync(send=send, receive=receive, verify=True)
+    for _ in range(2):
+        sync.run()
+        assert torch.equal(fused, torch.cat([send["gate"][2:], send["up"][2:]]))
+        assert torch.equal(stacked[0], send["experts"][4].T)
+
+
 def test_slices_must_fit():
     with pytest.raises(ValueError, match=r"size \(3,\) that starts at \(2,\) does not fit"):
         layouts.Slice(torch.ones(3), shape=[4], start=[2])

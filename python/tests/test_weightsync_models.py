@@ -176,6 +176,22 @@ def test_ranks_both_train_and_generate_with_transformers_own_packed_tp():
     assert fork(2, colocated) == [None] * 2
 
 
+def into_fsdp(rank):
+    mesh = mesh_of([0, 1])
+    trainer, reference = fsdp(make_model(), mesh), fsdp(make_model(), mesh)
+    sync = WeightSync(send=trainer, receive=reference)
+    for _ in range(2):
+        train(trainer)
+        sync.run()
+        with torch.no_grad():
+            assert torch.equal(reference(TOKENS).logits, trainer(TOKENS).logits)
+    return rank
+
+
+def test_an_fsdp_receiver_drops_the_weights_that_it_had_gathered():
+    assert fork(2, into_fsdp) == [0, 1]
+
+
 def as_vllm_holds(weights, config, rank, ranks):
     """Cut and fuse whole weights as vLLM's loaders do, with -1 for padding."""
     held = {}

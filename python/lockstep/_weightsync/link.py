@@ -78,7 +78,7 @@ class Link:
                 self._send_objects({0: mine})
                 (answer,) = self._receive_objects([0])
             else:
-                reports = [mine, *self._receive_objects(range(1, self.size))]
+                reports: list[Any] = [mine, *self._receive_objects(range(1, self.size))]
                 failures = [item for item in reports if isinstance(item, _Failure)]
                 try:
                     answers: Sequence[Any] = failures[:1] * self.size or judge(reports)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 PATIENCE = 5.0
 """The seconds that the other ranks have to sign in."""
@@ -34,9 +35,9 @@ class RollCall:
         verdict = f"rank {self._group.rank()} failed with {type(error).__name__}: {error}"
         _attempt(lambda: self._settle(self._store(), verdict))
 
-    def _store(self) -> dist.Store:
+    def _store(self) -> Store:
         store = dist.distributed_c10d._get_process_group_store(self._group)
-        return dist.PrefixStore(f"lockstep/sync/{self._name}", store)
+        return PrefixStore(f"lockstep/sync/{self._name}", store)
 
     def _call(self) -> None:
         store, ranks = self._store(), [str(rank) for rank in range(self._group.size())]
@@ -51,7 +52,7 @@ class RollCall:
             verdict = f"no answer from {name_ranks(absent)}: dead, stuck, or not in this call"
         self._settle(store, verdict)
 
-    def _settle(self, store: dist.Store, verdict: str) -> None:
+    def _settle(self, store: Store, verdict: str) -> None:
         """Record a verdict, unless another rank was first."""
         self._verdict = verdict
         self._verdict = store.compare_set("verdict", "", verdict).decode()
