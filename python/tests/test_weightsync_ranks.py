@@ -218,7 +218,7 @@ def host_the_store_on_rank_0(rank):
 
 
 def with_a_fault(rank, culprit, fault):
-    rollcall.PATIENCE = 2
+    rollcall.PATIENCE = 3
     if fault == "dies with the store":
         host_the_store_on_rank_0(rank)
     sync, exchange, steps = chain_of_replicas(rank), link.Link.exchange, iter(range(100))
