@@ -109,6 +109,7 @@ def main() -> None:
     reference = args.reference and load_reference(args.reference)
     sets = {
         "10,000 pairs, 8 to 16 ranks": (10_000, 8, 16, 1),
+        "10,000 pairs, 64 to 64 ranks": (10_000, 64, 64, 1),
         "10,000 pairs, 64 to 128 ranks": (10_000, 64, 128, 1),
         "10,000 broadcasts, 64 to 128 ranks": (10_000, 64, 128, 8),
         "100,000 pairs, 64 to 128 ranks": (100_000, 64, 128, 1),

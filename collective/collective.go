@@ -88,8 +88,11 @@ func (s *solver) bestSchedule() schedule {
 
 	small := len(s.cost) <= maxExactTasks && s.conflicts() <= maxExactConflicts*max(1, s.effort-DefaultEffort+1)
 	work := s.allow(retrySteps)
-	if small {
+	switch {
+	case small:
 		*work /= 10 // the exact search needs only a fair start
+	case len(s.cost) > maxExactTasks:
+		*work /= 4 // among so many, a few misplaced tasks cost little
 	}
 	if s.lanes.steps <= *work {
 		best = s.retry(best, s.lanes, s.goal(), work)

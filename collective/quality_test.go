@@ -54,6 +54,21 @@ func TestMakespansAreNearTheBound(t *testing.T) {
 	}
 }
 
+func TestEqualShardsMeetTheBoundInAnyOrder(t *testing.T) {
+	for _, shape := range [][2]int{{6, 6}, {12, 5}, {3, 7}} {
+		var tasks []collective.Task
+		for tensor, size := range []int64{900, 70, 70, 70, 1} {
+			for _, task := range allToAll(shape[0], shape[1]) {
+				tasks = append(tasks, collective.Task{ID: fmt.Sprint(tensor, task.ID), Actors: task.Actors, Cost: size})
+			}
+		}
+		rand.New(rand.NewPCG(1, 0)).Shuffle(len(tasks), func(i, j int) { tasks[i], tasks[j] = tasks[j], tasks[i] })
+		if s := checkedPlan(t, tasks, collective.Options{Effort: 1, Waves: true}).Summary; s.Makespan != s.LowerBound {
+			t.Errorf("%v: makespan %d, bound %d", shape, s.Makespan, s.LowerBound)
+		}
+	}
+}
+
 func TestEffortShortensPlans(t *testing.T) {
 	for waves, tasks := range map[bool][]collective.Task{false: broadcasts(1, 150, 8, 8, 3), true: allToAll(6, 6)} {
 		least := checkedPlan(t, tasks, collective.Options{Effort: 1, Waves: waves}).Summary.Makespan

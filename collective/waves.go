@@ -51,13 +51,38 @@ func (w waves) better(other waves) waves {
 // longestFirst makes waves of tasks with like costs, so that few wait long at a barrier. Among
 // equals it places first those whose actors are in most demand.
 func (p *problem) longestFirst() waves {
-	byDemand := sortedBy(p.given, func(t int32) (demand int64) {
+	byDemand := sortedBy(p.rotated(), func(t int32) (demand int64) {
 		for _, a := range p.actors.of(t) {
 			demand -= p.load[a] / int64(len(p.names))
 		}
 		return demand
 	})
 	return p.firstFit(p.feasible(sortedBy(byDemand, func(t int32) int64 { return -p.tail[t] })), new(budget))
+}
+
+// rotated returns the tasks in the rounds of a tournament: in round k, sender i meets receiver
+// i+k. Where every sender has the same to send to every receiver, as under FSDP, each round fills
+// its waves exactly. Tasks with dependencies keep the order that their author gave them.
+func (p *problem) rotated() []int32 {
+	if !p.independent() {
+		return p.given
+	}
+	var senders, receivers int64
+	asSender, asReceiver := make([]int64, len(p.names)), make([]int64, len(p.names))
+	seat := func(place, taken *int64) int64 {
+		if *place == 0 {
+			*taken++
+			*place = *taken
+		}
+		return *place
+	}
+	offset := make([]int64, len(p.cost))
+	for _, t := range p.given {
+		actors := p.actors.of(t)
+		offset[t] = seat(&asReceiver[actors[len(actors)-1]], &receivers) - seat(&asSender[actors[0]], &senders)
+	}
+	rounds := max(senders, receivers)
+	return sortedBy(p.given, func(t int32) int64 { return (offset[t] + rounds) % rounds })
 }
 
 // refit improves waves by fitting their tasks again, wave by wave from the costliest, which is

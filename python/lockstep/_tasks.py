@@ -38,12 +38,12 @@ class TaskList(Generic[T]):
         return json.dumps({"tasks": tasks}, check_circular=False, separators=(",", ":"))
 
     def _name_actors(self, actors: Any) -> list[str]:
-        # A set's order differs between processes, whose plans then could too.
-        if not isinstance(actors, list | tuple) and (
-            isinstance(actors, str | bytes | Set) or not isinstance(actors, Iterable)
-        ):
-            raise TypeError(f"actors must be a list, not {actors!r}")
-        actors = actors.tolist() if hasattr(actors, "tolist") else actors  # tensors hash by id
+        if not isinstance(actors, list):
+            # A set's order differs between processes, whose plans then could too.
+            if isinstance(actors, str | bytes | Set) or not isinstance(actors, Iterable):
+                raise TypeError(f"actors must be a list, not {actors!r}")
+            if hasattr(actors, "tolist"):  # the elements of a tensor hash by identity
+                actors = actors.tolist()
         return [self.actor_names.get(actor) or self._name_new_actor(actor) for actor in actors]
 
     def _name_new_actor(self, actor: Hashable) -> str:
@@ -60,11 +60,11 @@ class TaskList(Generic[T]):
         return sorted(self._ids_of_objects.get(id(other)) or str(other) for other in after)
 
 
-def _fields(task: Any) -> list[Any]:
+def _fields(task: Any) -> tuple[Any, ...]:
     names = ("id", "actors", "cost", "after")
-    if isinstance(task, dict | Mapping):
-        return [task.get(name) for name in names]
-    return [getattr(task, name, None) for name in names]
+    if isinstance(task, Mapping):
+        return tuple(map(task.get, names))
+    return tuple(getattr(task, name, None) for name in names)
 
 
 def _whole(cost: Any) -> int:
