@@ -14,7 +14,7 @@ const (
 	retrySteps        = 25e6
 	exactSteps        = 50e6
 	maxExactConflicts = 4000
-	maxExactTasks     = 1000
+	manyTasks         = 1000
 	closeEnough       = 2000 // refit and retry stop within one part in so many of the bound
 )
 
@@ -86,13 +86,10 @@ func (s *solver) bestSchedule() schedule {
 		return best
 	}
 
-	small := len(s.cost) <= maxExactTasks && s.conflicts() <= maxExactConflicts*max(1, s.effort-DefaultEffort+1)
+	small := len(s.cost) <= manyTasks && s.conflicts() <= maxExactConflicts*max(1, s.effort-DefaultEffort+1)
 	work := s.allow(retrySteps)
-	switch {
-	case small:
+	if small {
 		*work /= 10 // the exact search needs only a fair start
-	case len(s.cost) > maxExactTasks:
-		*work /= 4 // among so many, a few misplaced tasks cost little
 	}
 	if s.lanes.steps <= *work {
 		best = s.retry(best, s.lanes, s.goal(), work)
@@ -112,11 +109,20 @@ func (s *solver) bestWaves() waves {
 }
 
 // goal is the makespan that is not worth improving on at this effort.
-func (s *solver) goal() int64 { return s.bound + s.bound/int64(allowance(closeEnough, s.effort)) }
+func (s *solver) goal() int64 { return s.bound + s.bound/int64(s.scaled(closeEnough)) }
 
 func (s *solver) allow(steps budget) *budget {
 	if s.effort == MinEffort {
 		return new(budget)
 	}
-	return new(allowance(steps, s.effort))
+	return new(s.scaled(steps))
+}
+
+// scaled adapts a measure of care to the effort. Among many tasks a search gains little, since a
+// few misplaced ones hardly count.
+func (s *solver) scaled(care budget) budget {
+	if len(s.cost) > manyTasks {
+		care /= 4
+	}
+	return allowance(care, s.effort)
 }
