@@ -140,7 +140,7 @@ def main() -> None:
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure, not tmpfs")
     parser.add_argument("--shares", type=int, nargs="+", default=[50, 25], help="budgets, in %%")
     parser.add_argument("--tokens", type=int, default=128, help="length of the forward pass")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--only", choices=["speed", "memory"])
     args = parser.parse_args()
     os.environ["LOCKSTEP_BINARY"] = BINARY
