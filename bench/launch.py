@@ -42,7 +42,7 @@ def crash_to_exit(launcher: Launcher) -> float:
 
 def memory(launcher: Launcher, field: str) -> float:
     """Sum a field of smaps_rollup, in MiB, over all of the launcher's processes but the ranks."""
-    with start(launcher, 4, "sh", "-c", "echo $$; exec sleep 1") as job:
+    with start(launcher, 4, "sh", "-c", "cut -d' ' -f4 /proc/self/stat; exec sleep 1") as job:
         assert job.stdout
         ranks = {int(job.stdout.readline().split()[-1]) for _ in range(4)}
         total, pending = 0, [job.pid]

@@ -2,39 +2,54 @@ package cli
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
 
 	"github.com/spf13/cobra"
 
+	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/pack"
 )
 
-// balanceCommand serves lockstep.balance in Python, which calls it at every training step and so
-// cannot wait for files. What passes between them is private to one release.
+// balanceCommand serves lockstep.balance in Python, which is called at every training step and so
+// keeps this process. It answers each request with a line. Both are private to one release.
 func balanceCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:    "balance",
 		Hidden: true,
 		Args:   cobra.NoArgs,
 		RunE: work(func(cmd *cobra.Command, _ []string) error {
-			var request struct {
-				Lengths []int32
-				pack.Options
+			requests, answers := json.NewDecoder(cmd.InOrStdin()), json.NewEncoder(cmd.OutOrStdout())
+			for {
+				var request struct {
+					Lengths []int32
+					pack.Options
+				}
+				if err := requests.Decode(&request); errors.Is(err, io.EOF) {
+					return nil
+				} else if err != nil {
+					return fmt.Errorf("reading a request: %w", err)
+				}
+				if err := answers.Encode(balance(request.Lengths, request.Options)); err != nil {
+					return err
+				}
 			}
-			if err := json.NewDecoder(cmd.InOrStdin()).Decode(&request); err != nil {
-				return fmt.Errorf("reading the request: %w", err)
-			}
-			plan, err := pack.NewStep(request.Lengths, request.Options)
-			if err != nil {
-				return err
-			}
-			request.Accum = plan.Accum
-			if err := pack.Check(request.Lengths, request.Options, plan); err != nil {
-				return err
-			}
-			return json.NewEncoder(cmd.OutOrStdout()).Encode(map[string][]int32{
-				"samples": plan.Samples, "offsets": plan.Offsets, "filler": append([]int32{}, plan.Filler...),
-			})
 		}),
 	}
+}
+
+func balance(lengths []int32, opts pack.Options) map[string]any {
+	plan, err := pack.NewStep(lengths, opts)
+	if err == nil {
+		opts.Accum = plan.Accum
+		err = pack.Check(lengths, opts, plan)
+	}
+	if _, long := errors.AsType[*pack.TooLongError](err); long {
+		err = hint.With(err, "raise --max-tokens, or shorten the samples")
+	}
+	if err != nil {
+		return map[string]any{"error": err.Error(), "hint": hint.Of(err)}
+	}
+	return map[string]any{"samples": plan.Samples, "offsets": plan.Offsets, "filler": plan.Filler}
 }

@@ -1,15 +1,16 @@
 """Balances one step's samples across ranks, in memory."""
 
 import itertools
-import json
 from typing import Literal
 
 from numpy.typing import ArrayLike
 
 from lockstep._arguments import as_integer, group_numbers, in_python_terms
 from lockstep._arrays import MAX_LENGTH, as_lengths
-from lockstep._binary import RefusedError, ask
 from lockstep._epoch import PackedBatch
+from lockstep._server import Server
+
+_planner = Server("balance")
 
 
 def balance(
@@ -43,16 +44,14 @@ def balance(
         "Ranks": _count("num_replicas", num_replicas),
         "Align": _count("align", align),
         "HiddenSize": _count("hidden_size", hidden_size),
-        "Attention": attention,
+        "Attention": str(attention),
     }
-    try:
-        plan = json.loads(ask("balance", json.dumps(request)))
-    except RefusedError as error:
-        cause, _, fix = in_python_terms(str(error)).partition("\nhint: ")
-        fix = "raise max_tokens, or shorten the samples" if "too_long" in fix else fix
-        raise ValueError(f"{cause}\nhint: {fix}" if fix else cause) from None
+    plan = _planner.ask(request)
+    if "error" in plan:
+        message = f"{plan['error']}\nhint: {plan['hint']}".removesuffix("\nhint: ")
+        raise ValueError(in_python_terms(message))
 
-    filler, batches = set(plan["filler"]), []
+    filler, batches = set(plan["filler"] or ()), []
     for number, (start, stop) in enumerate(itertools.pairwise(plan["offsets"])):
         rows = plan["samples"][start:stop]
         batch = PackedBatch(rows)

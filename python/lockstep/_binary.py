@@ -30,27 +30,18 @@ def find_binary() -> Path:
 
 def run(args: list[str], cwd: Path) -> list[str]:
     """Run the binary and return its warnings."""
-    lines = _call(args, cwd, "").stderr.splitlines()
-    return [line.removeprefix("warning: ") for line in lines if line.startswith("warning: ")]
-
-
-def ask(command: str, request: str) -> str:
-    """Run the binary on some input and return its output."""
-    return _call([command], None, request).stdout
-
-
-def _call(args: list[str], cwd: Path | None, given: str) -> "subprocess.CompletedProcess[str]":
     binary = find_binary()
     done = subprocess.run(
         [binary, *args],
         cwd=cwd,
-        input=given,
+        stdin=subprocess.DEVNULL,
         capture_output=True,
         encoding="utf-8",
         errors="replace",
     )
     if done.returncode == 0:
-        return done
+        lines = done.stderr.splitlines()
+        return [line.removeprefix("warning: ") for line in lines if line.startswith("warning: ")]
     _, refused, message = f"\n{done.stderr}".partition("\nlockstep: ")
     if refused:
         raise RefusedError(message.strip())

@@ -1,6 +1,8 @@
 """Packing one step in memory."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -51,6 +53,34 @@ def test_ranks_get_nearly_the_same_cost():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         lockstep.balance(*arguments)
+
+
+def test_the_planner_outlasts_errors_interrupts_threads_forks_and_its_own_death(monkeypatch):
+    def right(count):
+        return sorted(lockstep.balance([5] * count, None, 1)[0][0]) == list(range(count))
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    assert right(1)
+    planner = lockstep._balance._planner
+    planner._process.kill()
+    planner._process.wait()
+    assert right(2)
+
+    stdout = planner._process.stdout
+    monkeypatch.setattr(
+        planner._process, "stdout", SimpleNamespace(readline=interrupt, close=stdout.close)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        right(3)
+    assert right(4)
+
+    if (child := os.fork()) == 0:
+        os._exit(not all(map(right, range(1, 50))))
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(right, range(50, 100)))
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_columns_follow_their_samples_and_tokens():
