@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"strings"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/lockstep/lockstep/internal/agent"
 )
@@ -84,8 +86,11 @@ func (l *link) attach(ctx context.Context, peers agent.Peers) error {
 }
 
 func (l *link) lose(err error) {
-	if err = agent.Cause(err); err == nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+	switch err = agent.Cause(err); {
+	case err == nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET):
 		err = errHungUp
+	case strings.Contains(err.Error(), "client connection lost"): // which net/http does not export
+		err = errors.New("it stopped answering")
 	}
 	l.end(&LostError{l.node.Name, err})
 }

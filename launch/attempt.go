@@ -27,7 +27,7 @@ type attempt struct {
 	verdict     error     // why it is stopping, once it is
 	echo        *rank     // the first
 	interrupted bool      // by SIGINT
-	spared      time.Time // until when ranks may be saving after SIGUSR1
+	spared      time.Time // until when ranks may be saving after a notice
 
 	// Each of these is nil unless it is due.
 	echoOver, quiet, slow, graceOver <-chan time.Time
@@ -80,7 +80,7 @@ func (a *attempt) supervise(ended <-chan *rank) {
 		case <-a.quiet:
 			a.onQuiet()
 		case <-a.slow:
-			a.console.Printf("the job has failed; waiting up to %v for %s to stop", a.Grace, countRanks(running))
+			a.console.Printf("stopping after a failure: waiting up to %v for %s to stop", a.Grace, countRanks(running))
 		case <-a.graceOver:
 			a.console.Printf("warning: killing %s that did not stop within the grace period of %v", countRanks(running), a.Grace)
 			a.kill()
@@ -102,8 +102,8 @@ func (a *attempt) onEnd(r *rank) {
 	}
 }
 
-// fail stops the ranks, but lets them finish a checkpoint that SIGUSR1 has asked for. A failure
-// that follows that signal is the ranks' way to leave, and no reason to restart.
+// fail stops the ranks, but lets them finish a checkpoint that a notice has asked for. A failure
+// that follows one is the ranks' way to leave, and no reason to restart.
 func (a *attempt) fail(err error) {
 	saving := time.Until(a.spared)
 	if failure, _ := errors.AsType[*Failure](err); saving > 0 && failure.Rank >= 0 {
@@ -122,7 +122,8 @@ func (a *attempt) stop(verdict error, grace time.Duration) {
 
 func (a *attempt) onSignal(signal syscall.Signal) {
 	switch {
-	case signal == syscall.SIGUSR1:
+	case isNotice(signal):
+		a.console.Printf("passing on %s", unix.SignalName(signal))
 		a.spared = time.Now().Add(a.Grace)
 	case signal == syscall.SIGINT && a.interrupted:
 		a.kill()

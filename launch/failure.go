@@ -17,9 +17,8 @@ import (
 
 // Exit codes that shells and timeout(1) use.
 const (
-	codeStalled  = 124
-	codeNotFound = 127
-	codeSignal   = 128
+	codeStalled = 124
+	codeSignal  = 128
 )
 
 const quotedLines = 20
@@ -47,7 +46,7 @@ func blame(r *rank) error {
 	exit, exited := errors.AsType[*cluster.ExitError](r.err)
 	if !exited {
 		return hint.With(&Failure{Rank: -1, Code: 1, text: r.err.Error()},
-			"a node that runs out of memory can lose its agent too; --max-restarts and --nnodes MIN:MAX outlast a loss")
+			"if the node is up, it may have run out of memory; more --max-restarts, or a lower MIN in --nnodes MIN:MAX, would outlast the loss")
 	}
 	f := &Failure{Rank: r.global, Code: exit.Code, text: fmt.Sprintf("%v failed first: %s", r.place, exit.Reason)}
 	if exit.Code == codeSignal+int(syscall.SIGKILL) {
@@ -61,13 +60,15 @@ func blame(r *rank) error {
 	switch syscall.Signal(exit.Code - codeSignal) {
 	case syscall.SIGKILL:
 		return hint.With(f, "'dmesg -T' on %s shows if the kernel did it; use fewer ranks or DataLoader workers on a node, or ask for more memory", r.worker.Node.Name)
+	case syscall.SIGUSR1, syscall.SIGUSR2:
+		return hint.With(f, "a program that is sent this signal must handle it, in Python with signal.signal")
 	case syscall.SIGBUS:
 		return hint.With(f, "/dev/shm may be full, which in a container is small unless --shm-size is set")
 	case syscall.SIGSEGV, syscall.SIGABRT, syscall.SIGILL, syscall.SIGFPE:
 		return hint.With(f, "--env PYTHONFAULTHANDLER=1 shows where Python was")
 	}
-	if exit.Code == codeNotFound && r.stderr.written().IsZero() {
-		return hint.With(f, "the program must be on the PATH of %s; PYTHON_EXEC chooses the Python", r.worker.Node.Name)
+	if strings.Contains(exit.Reason, "could not start") {
+		return hint.With(f, "%s needs the program and the working folder; PYTHON_EXEC chooses the Python", r.worker.Node.Name)
 	}
 	return f
 }

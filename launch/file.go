@@ -2,6 +2,7 @@ package launch
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -33,12 +34,17 @@ func ReadJob(name string, r io.Reader) (Job, error) {
 		return Job{}, hint.With(fmt.Errorf("%s: a job file has at most 1 MiB", name), "give -f the YAML file that lists the job's roles")
 	}
 
+	if err := checkEncoding(name, text); err != nil {
+		return Job{}, err
+	}
+
 	var document, another yaml.Node
 	decoder := yaml.NewDecoder(bytes.NewReader(text))
 	if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 		return Job{}, hint.With(fmt.Errorf("%s: the file is empty", name), rolesHint)
 	} else if err != nil {
-		return Job{}, hint.With(syntaxError(name, err), "indent with spaces, and quote any text that has ': ' or starts with a sign")
+		return Job{}, cmp.Or(findLine(name, text, tabIndent, "the line is indented with a tab", "indent with spaces"),
+			hint.With(syntaxError(name, err), "check the indentation, and quote any text that has ': ' or starts with a sign"))
 	}
 	f := &file{name: name}
 	if err := decoder.Decode(&another); err == nil && another.Content[0].ShortTag() != "!!null" {
@@ -84,6 +90,8 @@ func (f *file) role(name string, n *yaml.Node) Role {
 	role := Role{Name: name, Command: f.command(keys["command"]), Env: f.env(keys["env"]), Count: f.integer(keys["count"], "count", 1)}
 	if len(role.Command) == 0 {
 		f.fail(n, "add one, as in command: [python, train.py]", "role %s has no command", name)
+	} else if program := role.Command[0]; !strings.Contains(program, "/") && (strings.Contains(program, " ") || strings.HasSuffix(program, ".py")) {
+		f.fail(keys["command"], "write [python, train.py] with commas, or python train.py without brackets", "%q is not a program", program)
 	}
 
 	role.Resources = cluster.Resources{CPUs: f.amount(keys["cpus"], "cpus", 1), GPUs: f.amount(keys["gpus"], "gpus", 0)}

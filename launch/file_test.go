@@ -68,10 +68,14 @@ func TestMistakesAreReportedWithTheirLine(t *testing.T) {
 		{"roles:", "Roles:", `:6: the job has no key "Roles"; did you mean roles?`},
 		{"count: 4.0", "replicas: 4", "choose from command, count"},
 		{"count: 4.0", "count: 0", ":9: count must be a whole number of at least 1"},
-		{"count: 4.0", "count: four", `:9: count must be a number from 0`},
+		{"count: 4.0", "count: four", `:9: count must be a number, not "four"`},
 		{"gpus: 1", "gpus: 1.5", ":10: a rank cannot have 1.5 GPUs"},
 		{"gpus: 1", "count: 1", `:10: mapping key "count" already defined at line 9`},
-		{"    gpus: 1", "\tgpus: 1", "tab character"},
+		{"    gpus: 1", "\tgpus: 1", ":10: the line is indented with a tab"},
+		{"    gpus: 1", "\u00a0\u00a0\u00a0\u00a0gpus: 1", ":10: the line has a no-break space"},
+		{"a b", "caf\xe9", ":8: the text is not UTF-8"},
+		{"python train.py", "train.py", `:8: "train.py" is not a program`},
+		{"[./serve,", "[python serve,", `:13: "python serve" is not a program`},
 		{"ssd: 1", "GPU: 1", ":14: GPU is not a custom resource"},
 		{"10m", "600", `:3: stall-timeout must be a duration, not "600"`},
 		{"[trainer]", "[traner]", `:18: there is no role "traner"; did you mean trainer?`},
@@ -102,11 +106,11 @@ func TestMistakesAreReportedWithTheirLine(t *testing.T) {
 
 // aliased returns a small file that stands for n*n words.
 func aliased(n int) string {
-	text := "x-r: &r {command: [" + strings.Repeat("a,", n) + "]}\nroles:\n"
+	text := []byte("x-r: &r {command: [" + strings.Repeat("a,", n) + "]}\nroles:\n")
 	for i := range n {
-		text += fmt.Sprintf("  r%d: *r\n", i)
+		text = fmt.Appendf(text, "  r%d: *r\n", i)
 	}
-	return text
+	return string(text)
 }
 
 func FuzzReadJob(f *testing.F) {

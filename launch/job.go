@@ -35,6 +35,8 @@ type Job struct {
 	// StallTimeout, if it is not zero, fails an attempt when no rank has printed for so long.
 	StallTimeout time.Duration
 
+	// Dir is where the ranks run. The default is where the engine starts its commands.
+	Dir string
 	// Python is the interpreter for commands that begin with "python". The default is python3.
 	Python string
 	// LogDir, if it is set, gets a folder for the job with two files for each rank and attempt.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
@@ -86,12 +87,12 @@ func (l *launcher) replace(ctx context.Context) error {
 	l.console.Printf("waiting up to %v for enough nodes", timeout)
 	waitCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	var failure error
+	failure := errors.New("the engine did not grant them")
 	for waitCtx.Err() == nil {
 		err := l.allocate(waitCtx)
 		if err == nil {
 			return nil
-		} else if failure == nil || waitCtx.Err() == nil {
+		} else if !errors.Is(err, context.DeadlineExceeded) {
 			failure = err
 		}
 		select {
@@ -99,7 +100,8 @@ func (l *launcher) replace(ctx context.Context) error {
 		case <-waitCtx.Done():
 		}
 	}
-	return hint.With(failure, "raise --timeout, or let the job shrink with --nnodes MIN:MAX")
+	return hint.With(fmt.Errorf("no nodes took the place of the lost within %v: %w", timeout, failure),
+		"raise --timeout, or let the job shrink further with --nnodes MIN:MAX")
 }
 
 // clear kills what an attempt left on the nodes, and drops the workers of those that are lost.

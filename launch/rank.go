@@ -54,6 +54,7 @@ func (l *launcher) runRank(ctx context.Context, w *world, r *rank) error {
 	return r.worker.Run(ctx, cluster.Command{
 		Args:    args,
 		Env:     l.environment(w, r.place),
+		Dir:     l.Dir,
 		Stdout:  output(&r.stdout, Stdout, label.Stdout, "stdout.log"),
 		Stderr:  output(&r.stderr, Stderr, label.Stderr, "stderr.log"),
 		Signals: r.signals,

@@ -22,8 +22,8 @@ type Options struct {
 	// news of waits and restarts. A slow writer holds up only Run's return.
 	Stdout, Stderr io.Writer
 
-	// Signals are passed on to the ranks. SIGUSR1 asks for nothing more. Any other stops the job
-	// after the grace period, and a second SIGINT at once.
+	// Signals are passed on to the ranks. SIGUSR1 and SIGUSR2 ask for nothing more. Any other stops
+	// the job after the grace period, and a second SIGINT at once.
 	Signals <-chan os.Signal
 
 	cluster.Patience
@@ -106,7 +106,7 @@ func (l *launcher) unlessStopped(ctx context.Context, step func(context.Context)
 		case <-done:
 			return err
 		case signal := <-l.signals:
-			if number := numberOf(signal); number != syscall.SIGUSR1 {
+			if number := numberOf(signal); !isNotice(number) {
 				cancel()
 				<-done
 				return stoppedBy(number)
@@ -138,6 +138,11 @@ func countRanks(n int) string {
 		return "1 rank"
 	}
 	return fmt.Sprint(n, " ranks")
+}
+
+// isNotice reports whether a signal is for the ranks to interpret, usually as "save a checkpoint".
+func isNotice(signal syscall.Signal) bool {
+	return signal == syscall.SIGUSR1 || signal == syscall.SIGUSR2
 }
 
 func numberOf(signal os.Signal) syscall.Signal {

@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/agnivade/levenshtein"
 	"go.yaml.in/yaml/v3"
@@ -45,6 +47,29 @@ func syntaxError(name string, err error) error {
 	}
 	match := yamlPrefix.FindStringSubmatch(text)
 	return fmt.Errorf("%s: %s", strings.TrimSuffix(name+":"+match[1], ":"), text[len(match[0]):])
+}
+
+var (
+	tabIndent  = regexp.MustCompile(`^ *\t`).Match
+	hardIndent = regexp.MustCompile(`^[ \t]*(?:-|[\w.-]+:)?\x{A0}`).Match
+)
+
+// checkEncoding finds what editors leave in a file that looks right. The library reads UTF-16.
+func checkEncoding(name string, text []byte) error {
+	if bytes.HasPrefix(text, []byte("\xff\xfe")) || bytes.HasPrefix(text, []byte("\xfe\xff")) {
+		return nil
+	}
+	return cmp.Or(
+		findLine(name, text, func(line []byte) bool { return !utf8.Valid(line) }, "the text is not UTF-8", "save the file as UTF-8"),
+		findLine(name, text, hardIndent, "the line has a no-break space, as text from a web page can", "type a plain space in its place"))
+}
+
+// findLine returns an error for the first line that is bad, or nil.
+func findLine(name string, text []byte, bad func([]byte) bool, cause, fix string) error {
+	if i := slices.IndexFunc(bytes.Split(text, []byte("\n")), bad); i >= 0 {
+		return hint.With(fmt.Errorf("%s:%d: %s", name, i+1, cause), "%s", fix)
+	}
+	return nil
 }
 
 // follow returns what an alias stands for, or any other node itself.
@@ -149,11 +174,15 @@ func (f *file) amount(n *yaml.Node, what string, absent float64) float64 {
 		return absent
 	}
 	number, err := strconv.ParseFloat(n.Value, 64)
-	if err != nil || !(number >= 0 && number <= math.MaxInt32) {
-		f.fail(n, fix, "%s must be a number from 0 to %d, not %q", what, math.MaxInt32, n.Value)
-		return absent
+	switch {
+	case err != nil:
+		f.fail(n, fix, "%s must be a number, not %q", what, n.Value)
+	case !(number >= 0 && number <= math.MaxInt32):
+		f.fail(n, "correct it, or leave it out", "%s cannot be %s", what, n.Value)
+	default:
+		return number
 	}
-	return number
+	return absent
 }
 
 // integer returns a whole number of at least least, which is also the default.

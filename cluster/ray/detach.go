@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/url"
 	"strconv"
+	"syscall"
 	"time"
 
 	"github.com/coder/websocket"
@@ -62,7 +63,7 @@ func (e *Engine) Detach(ctx context.Context, driver Driver) (id string, err erro
 }
 
 // Follow copies a Ray job's output to w, from its start until the job ends, and returns the exit
-// status of its driver. It is an error if the job was stopped, or ended without one.
+// status of its driver. That of a job that was stopped is 143, as for SIGTERM.
 func (e *Engine) Follow(ctx context.Context, id string, w io.Writer) (code int, err error) {
 	j, err := e.find(ctx, id)
 	if err != nil {
@@ -96,6 +97,8 @@ func (j *job) outcome(r record) (code int, err error) {
 	switch {
 	case r.Status == "SUCCEEDED":
 		return 0, nil
+	case r.Status == "STOPPED":
+		return 128 + int(syscall.SIGTERM), nil
 	case r.Status == "FAILED" && r.ExitCode > 0:
 		return r.ExitCode, nil
 	}

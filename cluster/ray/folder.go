@@ -85,6 +85,16 @@ func (e entry) addTo(archive *zip.Writer, folder string) error {
 	return addFile(archive, "work/"+e.path, e.Mode().Perm(), zip.Deflate, io.LimitReader(file, e.Size()))
 }
 
+// Files lists the paths that are shipped of the engine's Folder, or says why it cannot be.
+func (e *Engine) Files() ([]string, error) {
+	entries, err := listFolder(e.Folder)
+	paths := []string{"."}
+	for _, entry := range entries {
+		paths = append(paths, entry.path)
+	}
+	return paths, err
+}
+
 // A lister walks a folder as git does, but follows links, which Ray would not unpack.
 type lister struct {
 	folder  string

@@ -261,11 +261,11 @@ func TestNoSecrets(t *testing.T) {
 	job, err := cluster.StartOnNodes(ctx, &Engine{}, cluster.Selection{})
 	must(t, err)
 	defer job.Close()
-	var shown string
+	var shown []byte
 	for _, target := range []string{"/api/jobs/", "/api/v0/runtime_envs?detail=1"} {
 		var text []byte
 		must(t, d.call(ctx, http.MethodGet, target, nil, &text))
-		shown += string(text)
+		shown = append(shown, text...)
 	}
 	for _, w := range job.Workers {
 		var out bytes.Buffer
@@ -273,13 +273,13 @@ func TestNoSecrets(t *testing.T) {
 			Args: []string{"sh", "-c", "ps -eww -o args; find /tmp/ray/session_latest/logs/ -type f -exec cat {} +"},
 			Env:  []string{"PASSWORD=" + secret}, Stdout: &out,
 		}))
-		shown += out.String()
+		shown = append(shown, out.Bytes()...)
 	}
 	for text, want := range map[string]bool{
 		`"entrypoint": "exec python3`: true, "lockstep:keeper": true, "Running entrypoint": true,
 		d.token: false, secret: false, "PRIVATE KEY": false,
 	} {
-		if strings.Contains(shown, text) != want {
+		if bytes.Contains(shown, []byte(text)) != want {
 			t.Errorf("is %q shown? %v", text, !want)
 		}
 	}

@@ -58,6 +58,7 @@ func rootCommand() *cobra.Command {
 		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
 		for _, cmd := range commands {
 			cmd.GroupID = title
+			explainArgs(cmd)
 			root.AddCommand(cmd)
 		}
 	}

@@ -32,7 +32,7 @@ func (e *engineFlags) register(cmd *cobra.Command) {
 	flags.StringVar(&e.binary, "binary", "", "ray, slurm: the `file` of a lockstep built for the nodes (default this one)")
 	flags.StringVar(&e.partition, "partition", "", "slurm: the partition to use")
 	flags.StringVar(&e.account, "account", "", "slurm: the account to charge")
-	flags.DurationVar(&e.time, "time", 0, "slurm: the time limit to ask for, such as 90m")
+	flags.Var((*timeLimit)(&e.time), "time", "slurm: the time limit to ask for, such as 90m or 1-12:00:00")
 	cmd.PreRunE = func(*cobra.Command, []string) error { return e.validate() }
 }
 

@@ -3,8 +3,10 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -15,6 +17,37 @@ import (
 // hyphenate lets a flag be spelled as the Python argument is: --max_tokens.
 func hyphenate(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 	return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
+}
+
+// A timeLimit is a duration that can also be written as Slurm's [DAYS-]HOURS:MINUTES:SECONDS.
+type timeLimit time.Duration
+
+var slurmTime = regexp.MustCompile(`^(?:(\d{1,4})-)?(\d+):(\d\d):(\d\d)$`)
+
+func (t *timeLimit) Type() string   { return "duration" }
+func (t *timeLimit) String() string { return strings.TrimPrefix(time.Duration(*t).String(), "0s") }
+
+func (t *timeLimit) Set(text string) error {
+	if parts := slurmTime.FindStringSubmatch(text); parts != nil {
+		days, _ := strconv.Atoi(parts[1]) // 0 if there are none
+		text = fmt.Sprintf("%dh%sh%sm%ss", 24*days, parts[2], parts[3], parts[4])
+	}
+	limit, err := time.ParseDuration(text)
+	*t = timeLimit(limit)
+	return err
+}
+
+// explainArgs has a command show its usage when it gets too few or too many arguments.
+func explainArgs(cmd *cobra.Command) {
+	if check := cmd.Args; check != nil {
+		cmd.Args = func(cmd *cobra.Command, args []string) error {
+			err := check(cmd, args)
+			if err != nil && strings.Contains(err.Error(), "arg(s)") {
+				return fmt.Errorf("wrong number of arguments for: lockstep %s", cmd.Use)
+			}
+			return err
+		}
+	}
 }
 
 // explainFlagError rewords the flag parser's errors where they would leave a user guessing.

@@ -94,6 +94,8 @@ func (r *runFlags) validate(cmd *cobra.Command, args []string) error {
 		return hint.With(errors.New("a detached job writes its logs on Ray's head"), "give --log-dir an absolute path there")
 	case r.file == "" && len(args) == 0:
 		return errors.New("there is nothing to run: give a script, or a job file with -f")
+	case r.file == "" && (strings.HasSuffix(args[0], ".yaml") || strings.HasSuffix(args[0], ".yml")):
+		return hint.With(fmt.Errorf("%s is not a script", args[0]), "put -f before a job file")
 	case r.file != "" && len(args) > 0:
 		return hint.With(fmt.Errorf("a job file has its own commands, so %q has no place", args[0]), "leave out -f or the arguments; --env sets a variable for all roles")
 	}
@@ -106,6 +108,9 @@ func (r *runFlags) run(cmd *cobra.Command, args []string) error {
 		onRay.Folder = "."
 	}
 	job, err := r.job(cmd, args, engine)
+	if err == nil {
+		err = checkScripts(job, engine)
+	}
 	switch {
 	case err != nil:
 		return err
@@ -153,7 +158,12 @@ func (r *runFlags) job(cmd *cobra.Command, args []string, engine cluster.Engine)
 	job.MasterPort, job.ID = cmp.Or(job.MasterPort, r.torchrun.masterPort), r.torchrun.id
 	job.Python = findPython(r.name != "ray")
 	job.LogDir, job.Hide = r.logs.folder(), r.logs.hidden()
-	return job, nil
+	r.logs.warn(cmd, job)
+	if r.name == "slurm" {
+		warnOfSlurm(cmd, job)
+		job.Dir, err = os.Getwd() // or a node that lacks it would run them in /tmp
+	}
+	return job, err
 }
 
 func readJob(path string) (launch.Job, error) {
@@ -165,18 +175,25 @@ func readJob(path string) (launch.Job, error) {
 	return launch.ReadJob(path, file)
 }
 
-// explain names the flags by which a script's job could be made to fit.
+// explain adds to the engine's advice how a job that does not fit came to ask for so much.
 func (r *runFlags) explain(err error) error {
-	if errors.Is(err, cluster.ErrNeverFits) && r.file == "" {
-		return hint.With(err, "lower --nnodes, --nproc-per-node, --gpus-per-proc or --cpus-per-proc; 'lockstep nodes --engine %s' lists what there is", r.name)
+	if !errors.Is(err, cluster.ErrNeverFits) {
+		return err
 	}
-	return err
+	fix := hint.Of(err)
+	if r.file == "" {
+		fix += "\nhint: the job's size comes from --nnodes, --nproc-per-node, --gpus-per-proc and --cpus-per-proc"
+	}
+	if r.name == "slurm" && os.Getenv("SLURM_JOB_ID") != "" {
+		fix += "\nhint: a node has only what the Slurm job holds of it, so raise its --cpus-per-task or --gpus-per-node"
+	}
+	return hint.With(err, "%s", fix)
 }
 
 // supervise runs a job, and passes it this process's signals.
 func supervise(cmd *cobra.Command, engine cluster.Engine, job launch.Job, patience cluster.Patience) error {
 	signals := make(chan os.Signal, 8)
-	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGUSR1)
+	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2)
 	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
 		signal.Notify(signals, syscall.SIGHUP)
 	}

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/lockstep/lockstep/launch"
@@ -33,6 +34,16 @@ func (l *logFlags) validate() error {
 		return fmt.Errorf("--local-ranks-filter has %d, but ranks count from 0", slices.Min(l.only))
 	}
 	return nil
+}
+
+func (l *logFlags) warn(cmd *cobra.Command, job launch.Job) {
+	most := 0
+	for _, role := range job.Roles {
+		most += role.Count
+	}
+	if len(l.only) > 0 && slices.Min(l.only) >= most {
+		cmd.PrintErrf("warning: --local-ranks-filter hides all output, since the last local rank is %d\n", most-1)
+	}
 }
 
 // folder returns where the logs go, if any are asked for.

@@ -51,7 +51,7 @@ var refused = []struct {
 	{"local-addr", "use --master-addr; with an engine, each node's own address is used", false},
 	{"numa-binding", "run --no-python numactl ... python SCRIPT", false},
 	{"shutdown-timeout", "use --grace, as in --grace 60s", false},
-	{"signals-to-handle", "leave it out: SIGINT, SIGTERM, SIGHUP, SIGQUIT and SIGUSR1 are all passed on", false},
+	{"signals-to-handle", "leave it out: SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1 and SIGUSR2 are all passed on", false},
 	{"logs-specs", "use --log-dir", false},
 	{"log-line-prefix-template", "leave it out: each line has its rank, and --role adds a name", false},
 	{"event-log-handler", "leave it out: restarts and failures go to standard error", false},
@@ -179,15 +179,9 @@ func (t *torchrunFlags) job(cmd *cobra.Command, args []string, engine cluster.En
 	if err != nil {
 		return job, err
 	}
-	if engineName == "slurm" && os.Getenv("SLURM_JOB_ID") != "" && len(nodes) > 1 && !cmd.Flags().Changed("nnodes") && !cmd.Flags().Changed("nnode") {
-		cmd.PrintErrf("warning: using 1 of the allocation's %d nodes; choose how many with --nnodes\n", len(nodes))
-	}
-	role := launch.Role{}
+	role := launch.Role{Command: t.command(args, engineName)}
 	if t.role != "default" {
 		role.Name = t.role
-	}
-	if role.Command, err = t.command(args, engineName); err != nil {
-		return job, err
 	}
 	if role.Count, role.Resources, err = t.size(cmd.Flags(), typical(nodes, t.minNodes), engineName); err != nil {
 		return job, err
@@ -200,9 +194,9 @@ func (t *torchrunFlags) job(cmd *cobra.Command, args []string, engine cluster.En
 	return job, nil
 }
 
-func (t *torchrunFlags) command(args []string, engineName string) ([]string, error) {
+func (t *torchrunFlags) command(args []string, engineName string) []string {
 	if t.module {
-		return slices.Concat([]string{"python", "-m"}, args), nil
+		return slices.Concat([]string{"python", "-m"}, args)
 	}
 	script := args[0]
 	if here, _ := os.Getwd(); engineName == "ray" && filepath.IsAbs(script) {
@@ -211,12 +205,9 @@ func (t *torchrunFlags) command(args []string, engineName string) ([]string, err
 		}
 	}
 	if t.noPython {
-		return slices.Concat([]string{script}, args[1:]), nil
+		return slices.Concat([]string{script}, args[1:])
 	}
-	if _, err := os.Stat(script); err != nil && (engineName == "local" || !filepath.IsAbs(script)) {
-		return nil, hint.With(fmt.Errorf("there is no script %s", script), "give a Python file, -m before a module, or --no-python before a program")
-	}
-	return slices.Concat([]string{"python", script}, args[1:]), nil
+	return slices.Concat([]string{"python", script}, args[1:])
 }
 
 // typical returns what each of the best so many nodes has at least.

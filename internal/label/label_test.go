@@ -41,16 +41,17 @@ func labelled(t *testing.T, text string, size int) string {
 func TestLines(t *testing.T) {
 	long := strings.Repeat("x", maxLine-1)
 	for text, want := range map[string]string{
-		"":                  "",
-		"a\n\nb":            "[n] a\n[n] \n[n] b\n",
-		"a\r\nb\r\r\n":      "[n] a\n[n] b\n",
-		"\r10%\r20%\n":      "[n] 20%\n",
-		"10%\r20%\r":        "[n] 20%\n",
-		"\r10%\r   \r":      "",
-		"\rinner\x1b[A\n":   "[n] inner\n",
-		long + "x\n":        "[n] " + long + "x\n",
-		long + "éy\n\n\r":   "[n] " + long + "\n[n] éy\n[n] \n",
-		"\r10%\r   \rhi\nx": "[n] hi\n[n] x\n",
+		"":             "",
+		"a\n\nb":       "[n] a\n[n] \n[n] b\n",
+		"a\r\nb\r\r\n": "[n] a\n[n] b\n",
+		"\r10%\r20%\n": "[n] 20%\n",
+		"10%\r20%\r":   "[n] 20%\n",
+		"\r10%\r   \r": "",
+		"\r0/2\n\r1%\x1b[A\n\r2%\x1b[A\n\r  \x1b[A\r1/2\n": "[n] 0/2\n[n] 1/2\n",
+		"\r1%\x1b[A\x1b[A\n\n\r2%\r\x1b[Anews\n":           "[n] news\n",
+		long + "x\n":                                       "[n] " + long + "x\n",
+		long + "éy\n\n\r":                                  "[n] " + long + "\n[n] éy\n[n] \n",
+		"\r10%\r   \rhi\nx":                                "[n] hi\n[n] x\n",
 	} {
 		for _, size := range []int{1 + len(text)/500, 3 + len(text)/100, 4 << 20} {
 			if got := labelled(t, text, size); got != want {
@@ -159,11 +160,11 @@ func FuzzLines(f *testing.F) {
 		if whole := labelled(t, text, len(text)); got != whole {
 			t.Fatalf("got %q in pieces and %q at once", got, whole)
 		}
-		var kept string
+		var kept strings.Builder
 		for line := range strings.Lines(got) {
-			kept += strings.TrimPrefix(line, "[n] ")
+			kept.WriteString(strings.TrimPrefix(line, "[n] "))
 		}
-		if !strings.Contains(text, "\r") && strings.TrimSuffix(kept, "\n") != strings.TrimSuffix(text, "\n") {
+		if !strings.Contains(text, "\r") && strings.TrimSuffix(kept.String(), "\n") != strings.TrimSuffix(text, "\n") {
 			t.Fatalf("%q became %q", text, got)
 		}
 	})

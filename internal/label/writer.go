@@ -10,6 +10,7 @@ import (
 const maxLine = 1 << 20
 
 // cursorUp is how tqdm gets back from a nested bar. Among others' lines it would overwrite them.
+// The line feed that goes down to that bar again ends no line.
 const cursorUp = "\x1b[A"
 
 // A writer cuts one stream of one process into lines.
@@ -44,16 +45,26 @@ func (w *writer) Write(p []byte) (int, error) {
 		if len(rest) == 0 {
 			break
 		}
-		if rest[0] == '\n' {
+		switch {
+		case rest[0] == '\r':
+			w.carriageReturn()
+		case w.returned && bytes.HasSuffix(w.shown(), []byte(cursorUp)):
+			w.carriageReturn()
+			w.before = w.before[:len(w.before)-len(cursorUp)]
+		default:
 			lines = w.endLine(lines)
-		} else if w.returned = true; len(w.text) > 0 {
-			w.before, w.text = w.text, w.before[:0]
 		}
 		rest = rest[1:]
 	}
 	w.moved = true
 	w.console.add(w.stream, lines)
 	return len(p), nil
+}
+
+func (w *writer) carriageReturn() {
+	if w.returned = true; len(w.text) > 0 {
+		w.before, w.text = w.text, w.before[:0]
+	}
 }
 
 func (w *writer) Close() error {
@@ -77,7 +88,7 @@ func (w *writer) shown() []byte {
 
 // bar returns the state of the progress bar that the line is, or nil.
 func (w *writer) bar() []byte {
-	if !w.returned || len(bytes.TrimSpace(w.shown())) == 0 {
+	if !w.returned || len(bytes.TrimSpace(bytes.ReplaceAll(w.shown(), []byte(cursorUp), nil))) == 0 {
 		return nil
 	}
 	return w.shown()

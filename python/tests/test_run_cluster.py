@@ -77,7 +77,7 @@ def test_a_detached_job_is_followed_and_stopped(shared):
         first.send_signal(signal.SIGINT)
         assert "[0] \ufffd hush-hush" in first.finish(130)
     lockstep("stop", job)
-    assert re.search(r"ready.*saved.*was stopped", lockstep("attach", job, status=1), re.S)
+    assert re.search(r"ready.*saved.*stopped by SIGTERM", lockstep("attach", job, status=143), re.S)
 
     job = lockstep(*RUN, "--detach", "--no-python", "sh", "-c", "exit 7", cwd=shared).split()[-1]
     assert "failed first: sh exited with status 7" in lockstep("attach", job, status=7)

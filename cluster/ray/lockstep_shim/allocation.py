@@ -85,7 +85,7 @@ class Allocation:
             if state == "INFEASIBLE":
                 raise Refusal({"error": "Ray calls it infeasible", "cause": "size"})
             if state == "NO_RESOURCES" and not told:
-                waiting("other Ray jobs hold the resources")
+                waiting("other Ray jobs hold the resources, or their node has gone")
                 told = True
             await asyncio.sleep(POLL_INTERVAL)
         for index, bundle in enumerate(bundles):
