@@ -120,7 +120,7 @@ class Plan(Generic[T]):
                 while running:
                     future = ended.get()
                     t = running.pop(future)
-                    if cause := future.exception():
+                    if (cause := future.exception()) is not None:
                         error = TaskError(f'task "{self._tasks.ids[t]}": {cause!r}')
                         error.task = self._tasks.items[t]
                         raise error from cause
