@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -8,17 +9,16 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/internal/planfile"
 	"github.com/lockstep/lockstep/internal/report"
+	"github.com/lockstep/lockstep/internal/report/page"
 	"github.com/lockstep/lockstep/offload"
 )
 
 type offloadFlags struct {
 	opts     offload.Options
 	prefetch string
-	output   string
-	json     bool
+	out      outputFlags
 }
 
 func offloadCommand() *cobra.Command {
@@ -47,8 +47,7 @@ TRACE.json, or - for standard input, has each tensor's bytes and what each step 
 	flags.Var((*byteSize)(&o.Bandwidth), "bandwidth", "bytes loaded in a second, for the modelled time")
 	flags.Lookup("bandwidth").DefValue = "2GB"
 	flags.DurationVar(&o.Compute, "compute", 0, "time of an iteration with all weights in memory (default 0.1s for each GB read)")
-	flags.StringVarP(&f.output, "output", "o", "", "write the plan to this JSON `file`")
-	flags.BoolVar(&f.json, "json", false, "print the summary as JSON")
+	f.out.register(cmd, "JSON")
 	return cmd
 }
 
@@ -56,8 +55,6 @@ func (f *offloadFlags) validate(cmd *cobra.Command, _ []string) error {
 	switch {
 	case !cmd.Flags().Changed("budget"):
 		return errors.New("--budget is required")
-	case f.output == "-":
-		return errors.New("the plan cannot go to standard output, which has the summary; give -o a file")
 	// The library reads a zero as "the default", which nobody who types one means.
 	case f.opts.Align == 0:
 		return errors.New("--align must be at least 1 byte")
@@ -74,7 +71,7 @@ func (f *offloadFlags) validate(cmd *cobra.Command, _ []string) error {
 		}
 		f.opts.Prefetch = steps
 	}
-	return f.opts.Validate()
+	return cmp.Or(f.opts.Validate(), f.out.validate())
 }
 
 func (f *offloadFlags) run(cmd *cobra.Command, args []string) error {
@@ -82,7 +79,7 @@ func (f *offloadFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	if err := planfile.CheckPath(f.output, args); err != nil {
+	if err := f.out.spare(args); err != nil {
 		return err
 	}
 	plan, err := offload.NewPlan(trace.Trace, f.opts)
@@ -90,24 +87,12 @@ func (f *offloadFlags) run(cmd *cobra.Command, args []string) error {
 		return trace.Locate(err)
 	}
 
-	check := func() error {
-		if err := offload.Check(trace.Trace, f.opts, plan); err != nil {
-			return hint.With(err, "this is a bug in Lockstep; please report it with the trace and the flags")
-		}
-		return nil
-	}
-	if f.output == "" {
-		err = check()
-	} else {
-		err = planfile.Save(f.output, func(w io.Writer) error { return planfile.EncodeOffload(w, plan, f.opts) }, check)
-	}
-	if err != nil {
-		return err
-	}
-
-	if f.json {
-		return report.JSON(cmd.OutOrStdout(), plan.Summary)
-	}
-	_, err = fmt.Fprint(cmd.OutOrStdout(), report.Offload(plan, f.opts))
-	return err
+	return f.out.deliver(cmd, result{
+		subject: describeFiles(args),
+		check:   func() error { return offload.Check(trace.Trace, f.opts, plan) },
+		encode:  func(w io.Writer) error { return planfile.EncodeOffload(w, plan, f.opts) },
+		picture: func() (page.Page, error) { return report.OffloadPage(plan, trace.Tensors, f.opts), nil },
+		summary: report.Offload(plan, f.opts),
+		figures: plan.Summary,
+	})
 }

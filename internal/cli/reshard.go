@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -12,6 +13,7 @@ import (
 	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/internal/planfile"
 	"github.com/lockstep/lockstep/internal/report"
+	"github.com/lockstep/lockstep/internal/report/page"
 	"github.com/lockstep/lockstep/reshard"
 )
 
@@ -21,8 +23,9 @@ type reshardFlags struct {
 	dtype     *checkpoint.DType
 	layouts   string
 	opts      reshard.Options
-	output    string
-	json      bool
+	out       outputFlags
+
+	warnings []string // about what was read
 }
 
 func reshardCommand() *cobra.Command {
@@ -65,8 +68,7 @@ their product of ranks. In place of all three, --layouts gives each tensor's sha
 	flags.Var((*byteSize)(&o.BucketSize), "bucket-size", "most bytes in one transfer; a rank stages two at a time")
 	flags.Var((*byteSize)(&o.Bandwidth), "bandwidth", "bytes that a rank sends, and receives, in a second")
 	flags.DurationVar((*time.Duration)(&o.Latency), "latency", reshard.DefaultLatency, "time that each transfer takes on top")
-	flags.StringVarP(&f.output, "output", "o", "", "write the plan to this JSON `file`")
-	flags.BoolVar(&f.json, "json", false, "print the summary as JSON")
+	f.out.register(cmd, "JSON")
 	flags.Lookup("bucket-size").DefValue, flags.Lookup("bandwidth").DefValue = "64MiB", "25GB"
 	return cmd
 }
@@ -79,13 +81,11 @@ func (f *reshardFlags) validate(cmd *cobra.Command, args []string) error {
 	case f.layouts == "" && (len(args) == 0 || !given("from") || !given("to")):
 		return hint.With(errors.New("give MODEL with --from and --to, or else --layouts"),
 			"for example, lockstep reshard config.json --from fsdp=64 --to tp=8,replicas=16")
-	case f.output == "-":
-		return errors.New("the plan cannot go to standard output, which has the summary; give -o a file")
 	// The library reads a zero as "the default", which nobody who types one means.
 	case f.opts.BucketSize == 0 || f.opts.Bandwidth == 0 || f.opts.Latency == 0:
 		return errors.New("--bucket-size, --bandwidth and --latency must be more than 0")
 	}
-	return f.opts.Validate()
+	return cmp.Or(f.opts.Validate(), f.out.validate())
 }
 
 func (f *reshardFlags) run(cmd *cobra.Command, args []string) error {
@@ -93,7 +93,7 @@ func (f *reshardFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	if err := planfile.CheckPath(f.output, inputs); err != nil {
+	if err := f.out.spare(inputs); err != nil {
 		return err
 	}
 	plan, err := reshard.NewPlan(tensors, f.opts)
@@ -101,26 +101,15 @@ func (f *reshardFlags) run(cmd *cobra.Command, args []string) error {
 		return fmt.Errorf("%s: %w", describeFiles(inputs[:1]), err)
 	}
 
-	check := func() error {
-		if err := reshard.Check(tensors, f.opts, plan); err != nil {
-			return hint.With(err, "this is a bug in Lockstep; please report it with the input and the flags")
-		}
-		return nil
-	}
-	if f.output == "" {
-		err = check()
-	} else {
-		err = planfile.Save(f.output, func(w io.Writer) error { return planfile.EncodeReshard(w, plan, tensors) }, check)
-	}
-	if err != nil {
-		return err
-	}
-
-	if f.json {
-		return report.JSON(cmd.OutOrStdout(), plan.Summary)
-	}
-	_, err = fmt.Fprint(cmd.OutOrStdout(), report.Reshard(plan, f.opts))
-	return err
+	return f.out.deliver(cmd, result{
+		subject:  describeFiles(inputs[:1]),
+		check:    func() error { return reshard.Check(tensors, f.opts, plan) },
+		encode:   func(w io.Writer) error { return planfile.EncodeReshard(w, plan, tensors) },
+		picture:  func() (page.Page, error) { return report.ReshardPage(plan), nil },
+		summary:  report.Reshard(plan, f.opts),
+		figures:  plan.Summary,
+		warnings: f.warnings,
+	})
 }
 
 // read returns the tensors, and the paths that they came from with the user's own first.
@@ -145,7 +134,7 @@ func (f *reshardFlags) read(cmd *cobra.Command, args []string) ([]reshard.Tensor
 		return nil, nil, fmt.Errorf("%s: %w", args[0], err)
 	}
 	if len(unsplit) > 0 {
-		cmd.PrintErrf("warning: tp has no rule for %d of the matrices, such as %s, and gives each rank the whole of them\n", len(unsplit), unsplit[0])
+		f.warnings = append(f.warnings, fmt.Sprintf("tp has no rule for %d of the matrices, such as %s, and gives each rank the whole of them", len(unsplit), unsplit[0]))
 	}
 	return tensors, append(args, model.Files...), nil
 }
