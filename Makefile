@@ -29,7 +29,7 @@ dist-%: | $(VENV)/pip
 
 test: build .venv/.dev
 	go test -race ./...
-	$(VENV)/pytest
+	$(VENV)/pytest --numprocesses 2 --dist loadfile
 
 # Needs root. docs/testbed.md describes the clusters.
 test-cluster: build .venv/.dev
@@ -54,7 +54,7 @@ bench: build .venv/.bench
 	$(VENV)/python bench/pack_quality.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/pack_speed.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/train_time.py $(if $(REFERENCE),--reference $(REFERENCE))
-	$(VENV)/python bench/lengths.py
+	for name in balance lengths launch schedule weight_sync offload offload_plan; do $(VENV)/python bench/$$name.py || exit; done
 
 clean:
 	rm -rf .venv .venv-ray bin dist python/lockstep/bin

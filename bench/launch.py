@@ -57,7 +57,7 @@ def memory(launcher: Launcher, field: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     repeats = range(parser.parse_args().repeats)
 
     def compare(measure: Callable[[Launcher], float]) -> list[str]:

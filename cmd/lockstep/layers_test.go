@@ -38,9 +38,9 @@ var layers = []string{
 	"internal/hint",
 }
 
-// pure planners touch no file, clock or log.
+// pure planners touch no file, clock or log. Package offload may name a time.Duration.
 var (
-	pure   = []string{"pack"}
+	pure   = []string{"pack", "collective", "reshard", "offload"}
 	impure = []string{"os", "io", "time", "log", "log/slog", "math/rand", "math/rand/v2"}
 )
 
@@ -62,7 +62,7 @@ func TestImportsPointDown(t *testing.T) {
 			imported, ours := strings.CutPrefix(path, module)
 			columnar := strings.Contains(path, "parquet-go") || strings.Contains(path, "arrow-go")
 			if ours && layerOf(imported) < layerOf(name) ||
-				slices.Contains(pure, name) && slices.Contains(impure, path) ||
+				slices.Contains(pure, name) && slices.Contains(impure, path) && (name != "offload" || path != "time") ||
 				columnar && layerOf(name) != layerOf("lengths") {
 				t.Errorf("%s must not import %s", name, imported)
 			}

@@ -28,7 +28,7 @@ type offloadStep struct {
 	Due     []int    `json:"due"`
 }
 
-// EncodeOffload writes an offload plan in the format that docs/offload-planner.md describes.
+// EncodeOffload writes an offload plan in the format that docs/formats.md describes.
 // No list is null.
 func EncodeOffload(w io.Writer, plan *offload.Plan, opts offload.Options) error {
 	file := offloadPlan{

@@ -23,7 +23,7 @@ type reshardTensor struct {
 	ElementSize int     `json:"element_size"`
 }
 
-// EncodeReshard writes a resharding plan in the format that docs/weight-sync.md describes.
+// EncodeReshard writes a resharding plan in the format that docs/formats.md describes.
 // No list is null.
 func EncodeReshard(w io.Writer, plan *reshard.Plan, tensors []reshard.Tensor) error {
 	file := reshardPlan{

@@ -7,7 +7,7 @@ import (
 	"github.com/lockstep/lockstep/collective"
 )
 
-// EncodeSchedule writes a plan for the tasks in the format that docs/schedule.md describes.
+// EncodeSchedule writes a plan for the tasks in the format that docs/formats.md describes.
 func EncodeSchedule(w io.Writer, tasks *Tasks, plan *collective.Plan) error {
 	file := struct {
 		Format  string             `json:"format"`

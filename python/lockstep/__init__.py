@@ -1,7 +1,6 @@
-"""Packed, balanced batches for distributed PyTorch training.
+"""Packed batches, weight sync and offloading for distributed PyTorch training.
 
-The bundled ``lockstep`` binary decides which samples each rank gets; this package carries
-the plan out. Its words:
+The bundled ``lockstep`` binary makes every plan, and this package carries it out. Its words:
 
 row
     An item of the data set.
@@ -19,6 +18,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from lockstep import collective as collective
+    from lockstep import layouts as layouts
     from lockstep._balance import balance as balance
     from lockstep._collator import PackedCollator as PackedCollator
     from lockstep._dataset import PackedDataset as PackedDataset
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from lockstep._weightsync import WeightSync as WeightSync
 else:
     # Names load on first use, so that the command line does not wait for torch, and only
-    # PackedTrainer needs transformers.
+    # what wraps transformers needs it.
     _MODULES = {
         "MultipackDistributedBatchSampler": "_multipack",
         "PackedBatch": "_epoch",
@@ -56,11 +57,14 @@ else:
         "pack_step": "_step",
         "role_mesh": "_roles",
     }
+    _SUBMODULES = ["collective", "layouts"]
 
     def __getattr__(name):
+        if name in _SUBMODULES:
+            return importlib.import_module(f"{__name__}.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
     def __dir__():
-        return [*globals(), *_MODULES]
+        return sorted([*_MODULES, *_SUBMODULES])

@@ -37,7 +37,9 @@ class Server:
                 process.stdin.write(line)
                 process.stdin.flush()
                 if not (answer := process.stdout.readline()):
-                    raise RuntimeError(f"{process.args} ended with status {process.wait()}")
+                    raise RuntimeError(
+                        f"lockstep {self._command} died with status {process.wait()}"
+                    )
             except BaseException:
                 _stop(process)
                 raise

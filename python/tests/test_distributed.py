@@ -128,10 +128,12 @@ def scenarios(folder):
     warnings.simplefilter("ignore")
     rank = dist.get_rank()
     results = {
-        (family, data): run_loop("README.md", DistributedDataParallel(make_model(family)), data)
+        (family, data): run_loop(
+            "docs/pytorch.md", DistributedDataParallel(make_model(family)), data
+        )
         for family, data in CASES
     }
-    results["llama", "fsdp"] = run_loop("README.md", sharded(make_model()), "masked prompts")
+    results["llama", "fsdp"] = run_loop("docs/pytorch.md", sharded(make_model()), "masked prompts")
     results["still sharded"] = check_leaves_weights_sharded()
     if rank == 1:
         results["alone"] = list(PackedSampler(LENGTHS, 64, 2, 1))
