@@ -1,5 +1,5 @@
 PYTHON ?= python3
-GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+GOLANGCI_LINT_VERSION := 2.12.2
 
 # Optional inputs of `make bench`; docs/benchmarks.md says where to get them.
 REFERENCE ?=
@@ -8,7 +8,7 @@ CASES ?=
 VENV := .venv/bin
 export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 
-.PHONY: build demo demo-rl dist test test-cluster lint bench clean
+.PHONY: build demo demo-rl dist test test-cluster test-slurm test-ray cluster-tests lint bench clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
@@ -32,11 +32,17 @@ test: build .venv/.dev
 	$(VENV)/pytest --numprocesses 2 --dist loadfile
 
 # Needs root. docs/testbed.md describes the clusters.
-test-cluster: build .venv/.dev
-	cluster/testbed/install
-	CGO_ENABLED=0 go test -c -o bin/ ./internal/cli ./cluster/ray ./cluster/slurm
+test-cluster: test-slurm test-ray
+
+test-slurm: cluster-tests
 	cluster/testbed/run slurm -- sh -c '$(call on-cluster,slurm)'
+
+test-ray: cluster-tests
 	cluster/testbed/run --token ray -- sh -c '$(call on-cluster,ray)'
+
+cluster-tests: build .venv/.dev
+	cluster/testbed/install
+	CGO_ENABLED=0 go test -c -trimpath -o bin/ ./internal/cli ./cluster/ray ./cluster/slurm
 
 # The engine's tests come last, since they kill nodes.
 on-cluster = $(VENV)/pytest python/tests/test_run_cluster.py && \
@@ -64,9 +70,15 @@ $(VENV)/pip:
 
 # .venv/.NAME records that the package is installed with its extra NAME.
 .venv/.%: pyproject.toml | $(VENV)/pip
-	$(VENV)/pip install --quiet --editable '.[$*]'
+	$(VENV)/pip install --quiet $(PIP_FLAGS) --editable '.[$*]'
 	touch $@
 
+# conda-forge's build saves minutes of compiling.
 bin/golangci-lint: Makefile
-	GOBIN=$(CURDIR)/bin go install $(GOLANGCI_LINT)
+ifneq ($(shell command -v micromamba),)
+	micromamba create --quiet --yes --prefix $(CURDIR)/bin/conda --channel conda-forge golangci-lint=$(GOLANGCI_LINT_VERSION)
+	cp bin/conda/bin/golangci-lint $@
+else
+	GOBIN=$(CURDIR)/bin go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)
 	touch $@
+endif
