@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
@@ -29,37 +30,53 @@ func widest(ctx context.Context, engine cluster.Engine, job Job) (cluster.Reques
 	if job.MinNodes == 0 || job.MinNodes == job.Nodes {
 		return job.request(job.Nodes), nil
 	}
-	nodes, err := engine.Nodes(ctx)
-	if err != nil {
-		return cluster.Request{}, err
-	}
-	count := min(job.Nodes, len(nodes))
-	for ; count > job.MinNodes; count-- {
-		if _, err := cluster.Preview(ctx, vacancies{engine, nodes}, job.request(count)); err == nil {
-			break
+	// What Ray lists as free is some seconds old, and a job that starts small stays so.
+	const looks, pause = 10, time.Second
+	for look := 1; ; look++ {
+		nodes, err := engine.Nodes(ctx)
+		if err != nil {
+			return cluster.Request{}, err
+		}
+		free := slices.Clone(nodes)
+		for i := range free {
+			free[i].Total = free[i].Free
+		}
+		if now := mostNodes(ctx, job, free); look == looks || now == mostNodes(ctx, job, nodes) {
+			return job.request(now), nil
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return cluster.Request{}, context.Cause(ctx)
 		}
 	}
-	return job.request(max(count, job.MinNodes)), nil
 }
 
-// vacancies is a cluster that has only what was free in another.
-type vacancies struct {
+// mostNodes returns on how many of some nodes the job fits, but at least its minimum.
+func mostNodes(ctx context.Context, job Job, nodes []cluster.Node) int {
+	for count := min(job.Nodes, len(nodes)); count > job.MinNodes; count-- {
+		if _, err := cluster.Preview(ctx, listing{nodes: nodes}, job.request(count)); err == nil {
+			return count
+		}
+	}
+	return job.MinNodes
+}
+
+// A listing is an engine that can only list some nodes, which is all that a preview needs.
+type listing struct {
 	cluster.Engine
 	nodes []cluster.Node
 }
 
-func (v vacancies) Nodes(context.Context) (free []cluster.Node, _ error) {
-	for _, node := range v.nodes {
-		node.Total = node.Free
-		free = append(free, node)
-	}
-	return free, nil
-}
+func (l listing) Nodes(context.Context) ([]cluster.Node, error) { return l.nodes, nil }
 
 func (l *launcher) allocate(ctx context.Context) (err error) {
 	request, err := widest(ctx, l.engine, l.Job)
 	if err != nil {
 		return err
+	}
+	if request.Nodes < l.Nodes {
+		l.console.Printf("starting on %d of at most %d nodes, since no more have room", request.Nodes, l.Nodes)
 	}
 	request.Patience = l.patience
 	if l.allocation, err = cluster.Start(ctx, l.engine, request); err == nil {
