@@ -58,7 +58,10 @@ def keep_tokens(row: dict[str, Any], which: Any) -> dict[str, Any]:
         sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
         return sequence and len(value) == length
 
-    return {k: to_numpy(v)[which] if per_token(v) else v for k, v in row.items()}
+    def kept(value: Any) -> Any:  # a tensor stays one, since NumPy has no bfloat16
+        return (value if hasattr(value, "detach") else to_numpy(value))[which]
+
+    return {k: kept(v) if per_token(v) else v for k, v in row.items()}
 
 
 def _per_token(columns: dict[str, Any], name: str, place: str) -> Ints:

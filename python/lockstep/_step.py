@@ -1,6 +1,6 @@
 """Packs one step's rows into this rank's batches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,8 @@ def pack_step(
     """Return this rank's batches of one step, as ``PackedLoader.steps`` would yield them.
 
     This is for samples that exist for one step only, such as rollouts. All data-parallel ranks
-    must call it together with the same rows, and all get an error if those differ.
+    must call it together with the same rows, and all get an error if their tokens or labels differ.
+    Filler has labels of -100 but keeps its other columns, so mask any loss by the labels.
 
     Args:
         rows: All samples of the step, in a form that ``PackedDataset`` can read.
@@ -42,12 +43,13 @@ def pack_step(
     """
     ranks, rank, group = find_ranks(None, None, process_group, device_mesh)
     with agreement(group) as facts:
-        read = [read_row(row, f"row {number}") for number, row in enumerate(rows)]
+        read = _read(rows)
         plan = balance([len(row["input_ids"]) for row in read], max_tokens, ranks, **kwargs)
         dataset, collate = PackedDataset(read), PackedCollator(columns=columns)
         batches = [collate(dataset.__getitems__(batch)) for batch in plan[rank]]
         facts["the number of rows"] = len(read)
         facts["the checksum of tokens"] = checksum(np.concatenate([r["input_ids"] for r in read]))
+        facts["the checksum of labels"] = checksum(np.concatenate([r["labels"] for r in read]))
         facts["the checksum of the plan"] = checksum(*(np.array(b) for own in plan for b in own))
 
     labels = sum(int((row["labels"][1:] != IGNORE_INDEX).sum()) for row in read)
@@ -55,3 +57,15 @@ def pack_step(
         batch["num_items_in_batch"] = torch.tensor(max(labels, 1))
         batch.update({k: v.to(device) for k, v in batch.items() if isinstance(v, torch.Tensor)})
     return batches
+
+
+def _read(rows: Sequence[Any]) -> list[dict[str, Any]]:
+    if isinstance(rows, Mapping):
+        raise TypeError(
+            "rows is a mapping of columns, but must have an entry for each sample\n"
+            "hint: pass [dict(zip(batch, values)) for values in zip(*batch.values())]"
+        )
+    read = [read_row(row, f"row {number}") for number, row in enumerate(rows)]
+    if not read:
+        raise ValueError("rows is empty\nhint: skip a step without samples, on all ranks")
+    return read

@@ -97,6 +97,20 @@ def test_columns_follow_their_samples_and_tokens():
         lockstep.PackedCollator(columns=["old"])([{**rows[0], "old": [1, 2]}])
 
 
+def test_padding_leaves_a_column_of_bfloat16():
+    old = torch.tensor([9, 0.5, 2], dtype=torch.bfloat16)
+    row = {"input_ids": [0, 4, 5], "attention_mask": [0, 1, 1], "old": old}
+    (batch,) = lockstep.pack_step([row], None, columns=["old"])
+    torch.testing.assert_close(batch["old"], old[None, 1:])
+
+
+def test_what_is_not_rows_is_named():
+    with pytest.raises(TypeError, match="rows is a mapping of columns"):
+        lockstep.pack_step({"input_ids": [[1, 2], [3]]}, 8)
+    with pytest.raises(ValueError, match="rows is empty"):
+        lockstep.pack_step([], 8)
+
+
 ROWS = [{"input_ids": [row] * (2 + row % 5), "row": row} for row in range(12)]
 
 
@@ -110,6 +124,8 @@ def scenarios(_):
         result["batches"] = lockstep.pack_step(ROWS, 16, group_size=3, **options)
         result["scarce"] = lockstep.pack_step(ROWS[:1], 16, **options)
         result["error"] = ranks.error_of(lambda: lockstep.pack_step(ROWS[rank:], 16, **options))
+        masked = [{"input_ids": [1, 2, 3], "completion_mask": [0, rank, 1]}]
+        result["labels"] = ranks.error_of(lambda: lockstep.pack_step(masked, 8, device_mesh=mesh))
     return result
 
 
@@ -127,6 +143,7 @@ def test_a_roles_ranks_share_a_step(on_ranks):
         labels = sum(int((batch["labels"] != -100).sum()) for batch in step)
         assert {int(batch["num_items_in_batch"]) for batch in step} == {labels}
     assert "ranks disagree on the number of rows" in first["error"] == second["error"]
+    assert "ranks disagree on the checksum of labels" in first["labels"]
 
 
 if __name__ == "__main__":
