@@ -172,6 +172,19 @@ func TestCancelStopsAJobThatHasNotStarted(t *testing.T) {
 	})
 }
 
+func TestDetachReportsADriverThatNeverRan(t *testing.T) {
+	needLinux(t)
+	f := newFake(t)
+	f.with(func() { f.job = record{Status: "FAILED", Message: "runtime_env setup failed"} })
+	engine := &Engine{Address: f.URL, Binary: "/bin/sh", Folder: t.TempDir()}
+	_, err := engine.Detach(t.Context(), Driver{})
+	wantError(t, err, "runtime_env setup failed", "ray job logs")
+
+	f.with(func() { f.job.ExitCode = 3 }) // so it ran, and attach has its output
+	_, err = engine.Detach(t.Context(), Driver{})
+	must(t, err)
+}
+
 func TestAllocateFails(t *testing.T) {
 	needLinux(t)
 	f := newFake(t)

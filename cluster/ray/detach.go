@@ -53,6 +53,9 @@ func (e *Engine) Detach(ctx context.Context, driver Driver) (id string, err erro
 		if err = sleep(ctx, pollInterval); err == nil {
 			r, err = j.record(ctx)
 		}
+		if err == nil && r.Status == "FAILED" && r.ExitCode == 0 { // so the driver never ran
+			return "", j.ending(r)
+		}
 	}
 	if err != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
