@@ -34,15 +34,18 @@ type attempt struct {
 }
 
 // attempt runs all ranks once, and returns when all have ended.
-func (l *launcher) attempt(ctx context.Context, number int) (err error) {
+func (l *launcher) attempt(ctx context.Context, number int) error {
 	w := l.number(number)
 	master := l.workers[0]
 	w.masterAddr, w.masterPort = cmp.Or(l.MasterAddr, master.Node.Address), l.MasterPort
 	if w.masterPort == 0 {
-		if w.masterPort, err = master.FreePort(ctx); err != nil {
-			if _, lost := errors.AsType[*cluster.LostError](err); lost {
-				return blame(&rank{err: err})
-			}
+		err := l.unlessStopped(ctx, func(ctx context.Context) (err error) {
+			w.masterPort, err = master.FreePort(ctx)
+			return err
+		})
+		if _, lost := errors.AsType[*cluster.LostError](err); lost {
+			return blame(&rank{err: err})
+		} else if err != nil {
 			return err
 		}
 	}
@@ -68,6 +71,7 @@ func (a *attempt) supervise(ended <-chan *rank) {
 	if a.StallTimeout > 0 {
 		a.quiet = time.After(a.StallTimeout)
 	}
+	abandoned := a.console.Abandoned()
 	for running := len(a.ranks); running > 0; {
 		select {
 		case r := <-ended:
@@ -75,6 +79,9 @@ func (a *attempt) supervise(ended <-chan *rank) {
 			a.onEnd(r)
 		case signal := <-a.signals:
 			a.onSignal(numberOf(signal))
+		case <-abandoned:
+			abandoned = nil
+			a.onAbandoned()
 		case <-a.echoOver:
 			a.fail(blame(a.echo))
 		case <-a.quiet:
@@ -132,11 +139,25 @@ func (a *attempt) onSignal(signal syscall.Signal) {
 		a.console.Printf("passing on %s; the ranks have %v to stop", unix.SignalName(signal), a.Grace)
 		a.stop(stoppedBy(signal), a.Grace)
 	default:
-		failure, _ := errors.AsType[*Failure](a.verdict)
-		failure.wanted = true
+		a.forgoRestart()
 	}
 	a.interrupted = a.interrupted || signal == syscall.SIGINT
 	a.forward(signal)
+}
+
+// onAbandoned ends a job whose output has lost its reader, as a pipeline expects. Ranks that are
+// stopping already are left alone: Ctrl-C ends tee at once, while they still save a checkpoint.
+func (a *attempt) onAbandoned() {
+	if a.verdict == nil {
+		a.stop(stoppedBy(syscall.SIGPIPE), a.Grace)
+		a.forward(syscall.SIGTERM)
+	}
+	a.forgoRestart()
+}
+
+func (a *attempt) forgoRestart() {
+	failure, _ := errors.AsType[*Failure](a.verdict)
+	failure.wanted = true
 }
 
 func (a *attempt) forward(signal syscall.Signal) {

@@ -75,7 +75,9 @@ func (f *file) job(n *yaml.Node) (job Job) {
 	}
 	job.Groups = f.groups(keys["placement"], inOrder(roles))
 	job.MaxRestarts = f.integer(keys["max-restarts"], "max-restarts", 0)
-	job.Grace = f.duration(keys["grace"], "grace")
+	if job.Grace = f.duration(keys["grace"], "grace"); job.Grace == 0 && keys["grace"] != nil {
+		f.fail(keys["grace"], "give it a moment, such as 1s, or leave it out", "grace must be more than zero")
+	}
 	job.StallTimeout = f.duration(keys["stall-timeout"], "stall-timeout")
 	return job
 }

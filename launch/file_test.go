@@ -77,6 +77,7 @@ func TestMistakesAreReportedWithTheirLine(t *testing.T) {
 		{"python train.py", "train.py", `:8: "train.py" is not a program`},
 		{"[./serve,", "[python serve,", `:13: "python serve" is not a program`},
 		{"ssd: 1", "GPU: 1", ":14: GPU is not a custom resource"},
+		{"stall-timeout: 10m", "grace: 0s", ":3: grace must be more than zero"},
 		{"10m", "600", `:3: stall-timeout must be a duration, not "600"`},
 		{"[trainer]", "[traner]", `:18: there is no role "traner"; did you mean trainer?`},
 		{"[trainer]", "[rollout]", ":19: role rollout is placed twice"},

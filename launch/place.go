@@ -117,6 +117,9 @@ func (l *launcher) replace(ctx context.Context) error {
 		case <-waitCtx.Done():
 		}
 	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
 	return hint.With(fmt.Errorf("no nodes took the place of the lost within %v: %w", timeout, failure),
 		"raise --timeout, or let the job shrink further with --nnodes MIN:MAX")
 }

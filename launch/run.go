@@ -19,7 +19,8 @@ import (
 // Options connect a job to the program that runs it.
 type Options struct {
 	// The ranks' lines go to these, labelled, or nowhere if they are nil. Stderr also gets
-	// news of waits and restarts. A slow writer holds up only Run's return.
+	// news of waits and restarts. A slow writer holds up only Run's return. One that fails with
+	// EPIPE stops the job as SIGTERM does.
 	Stdout, Stderr io.Writer
 
 	// Signals are passed on to the ranks. SIGUSR1 and SIGUSR2 ask for nothing more. Any other stops
@@ -58,8 +59,8 @@ func Run(ctx context.Context, engine cluster.Engine, job Job, options Options) (
 	if l.logs != "" {
 		l.console.Printf("logs are in %s", l.logs)
 	}
-	err = l.run(ctx)
-	return errors.Join(err, l.release(), l.finishOutput(ctx))
+	err = errors.Join(l.run(ctx), l.release())
+	return cmp.Or(err, l.finishOutput(ctx))
 }
 
 func (l *launcher) run(ctx context.Context) error {
@@ -74,7 +75,14 @@ func (l *launcher) run(ctx context.Context) error {
 			return err
 		}
 
-		remain, lost := l.clear(ctx)
+		var remain int
+		var lost bool
+		if l.unlessStopped(ctx, func(ctx context.Context) error {
+			remain, lost = l.clear(ctx)
+			return ctx.Err()
+		}) != nil {
+			return cmp.Or(context.Cause(ctx), err)
+		}
 		if lost && elastic && remain >= l.MinNodes {
 			l.console.Printf("%v\ngoing on with %s", err, countRanks(len(l.workers)))
 			continue // which can happen only so often, and so is not counted

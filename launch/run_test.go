@@ -219,6 +219,31 @@ func TestRestartsBeginWithNothingLeftOver(t *testing.T) {
 	r.want("restart", "restart 1 of 1")
 }
 
+func TestCtrlCThatEndsTheReaderTooLeavesTheRanksTheirGrace(t *testing.T) {
+	t.Parallel()
+	out, in, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer in.Close()
+	dir, signals := t.TempDir(), make(chan os.Signal, 1)
+	job := shell(1, `trap 'echo saving; await closed; echo unread; sleep 0.2; touch $DIR/saved; exit' INT; echo ready; idle`)
+	job.Roles[0].Env = []string{"DIR=" + dir}
+	go func() {
+		lines := bufio.NewScanner(out)
+		lines.Scan()
+		signals <- syscall.SIGINT
+		lines.Scan()
+		if err := errors.Join(out.Close(), os.WriteFile(filepath.Join(dir, "closed"), nil, 0o600)); err != nil {
+			t.Error(err)
+		}
+	}()
+	err = launch.Run(t.Context(), &local.Engine{}, job, launch.Options{Stdout: in, Signals: signals})
+	if _, unsaved := os.Stat(filepath.Join(dir, "saved")); fmt.Sprint(err) != "stopped by SIGINT" || unsaved != nil {
+		t.Errorf("got %v and %v", err, unsaved)
+	}
+}
+
 func TestStall(t *testing.T) {
 	t.Parallel()
 	job := shell(3, `case $RANK in 0) printf 'step 1\n\r10%%\r20%%' >&2;; 1) exit;; esac; idle`)
@@ -301,6 +326,30 @@ func TestLosingANode(t *testing.T) {
 	r.want("try 1: 3", "[3] try 1: 3/4 node 1/2 at 127.0.0.1")
 
 	loseTheFirst(2, 8, 0).end(1, "lost node node0")
+}
+
+func TestASignalBetweenAttemptsPreventsTheRestart(t *testing.T) {
+	t.Parallel()
+	job := shell(1, `[ $RANK = 0 ] || { echo agent $PPID; idle; }; await frozen; exit 3`)
+	job.Nodes, job.MaxRestarts, job.Grace = 2, 1, 10*time.Millisecond
+	r := start(t, rack{{}, {}}, job)
+	pid, _ := strconv.Atoi(strings.TrimPrefix(r.await(1, "agent ")[0], "[1] agent "))
+	if pid <= 1 || syscall.Kill(pid, syscall.SIGSTOP) != nil || os.WriteFile(filepath.Join(r.dir, "frozen"), nil, 0o600) != nil {
+		t.Fatalf("cannot freeze the agent in %q", r.seen)
+	}
+	r.await(1, "warning: killing")
+	time.Sleep(100 * time.Millisecond) // for the launcher to begin clearing the frozen node
+	r.signals <- syscall.SIGTERM
+	for range 100 {
+		if len(r.signals) > 0 {
+			time.Sleep(50 * time.Millisecond)
+		}
+	}
+	if err := syscall.Kill(pid, syscall.SIGCONT); err != nil {
+		t.Fatal(err)
+	}
+	r.end(3)
+	r.want("restart")
 }
 
 func TestCancellingKillsAtOnce(t *testing.T) {

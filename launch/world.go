@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -121,10 +122,16 @@ func (l *launcher) errorFile(w *world, p place) string {
 	return fmt.Sprintf("/tmp/lockstep-%s-%d-%d-error.json", fileName(l.ID), w.masterPort, p.global)
 }
 
-// command returns a rank's arguments, and whether they are Python's.
+var interpreter = regexp.MustCompile(`(^|/)python[\d.]*$`)
+
+// command returns a rank's arguments, and whether they are Python's. That runs unbuffered, or a
+// busy rank would seem to have stalled.
 func (l *launcher) command(p place) (args []string, python bool) {
-	if args = p.role.Command; args[0] != "python" {
-		return args, false
+	program := p.role.Command[0]
+	if !interpreter.MatchString(program) {
+		return p.role.Command, false
+	} else if program == "python" {
+		program = cmp.Or(l.Python, "python3")
 	}
-	return slices.Concat([]string{cmp.Or(l.Python, "python3"), "-u"}, args[1:]), true
+	return slices.Concat([]string{program, "-u"}, p.role.Command[1:]), true
 }

@@ -1,6 +1,10 @@
 package cli
 
-import "github.com/spf13/cobra"
+import (
+	"errors"
+
+	"github.com/spf13/cobra"
+)
 
 // choices are the values that the shell offers for a flag, in any command that has it.
 var choices = map[string][]string{
@@ -19,6 +23,11 @@ func addCompletion(root *cobra.Command) {
 		if cmd.Name() == "completion" {
 			cmd.Short = "Print a shell's completion script"
 			cmd.Example = "  source <(lockstep completion bash)"
+			// Cobra would print the help and succeed, and the shell would run that.
+			cmd.Args = cobra.ArbitraryArgs
+			cmd.RunE = func(*cobra.Command, []string) error {
+				return errors.New("the shell must be bash, zsh, fish or powershell")
+			}
 		}
 		for name, values := range choices {
 			if cmd.Flags().Lookup(name) != nil {

@@ -38,7 +38,7 @@ copy into that folder.`,
 				c.Dst = args[1]
 			}
 			if _, err := os.Stat(c.Src); err != nil { // before any wait for nodes
-				return err
+				return unreadable(err, "check the path and its permissions; SRC is on this machine")
 			}
 			return nodes.onNodes(cmd, func(ctx context.Context, job *cluster.Job) error {
 				bar, start := newLateBar(cmd.ErrOrStderr()), time.Now()

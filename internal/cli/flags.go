@@ -3,6 +3,7 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"regexp"
 	"strconv"
 	"strings"
@@ -42,7 +43,7 @@ func explainArgs(cmd *cobra.Command) {
 	if check := cmd.Args; check != nil {
 		cmd.Args = func(cmd *cobra.Command, args []string) error {
 			err := check(cmd, args)
-			if err != nil && strings.Contains(err.Error(), "arg(s)") {
+			if err != nil && (strings.Contains(err.Error(), "arg(s)") || strings.HasPrefix(err.Error(), "unknown command")) {
 				return fmt.Errorf("wrong number of arguments for: lockstep %s", cmd.Use)
 			}
 			return err
@@ -64,13 +65,21 @@ func explainFlagError(cmd *cobra.Command, err error) error {
 		var near []string
 		name := string(hyphenate(nil, unknown.GetSpecifiedName()))
 		cmd.Flags().VisitAll(func(flag *pflag.Flag) {
-			if strings.Contains(flag.Name, name) || strings.Contains(name, flag.Name) {
+			if !flag.Hidden && (strings.Contains(flag.Name, name) || strings.Contains(name, flag.Name)) {
 				near = append(near, "--"+flag.Name)
 			}
 		})
 		if near != nil {
 			return hint.With(err, "did you mean %s?", strings.Join(near, " or "))
 		}
+	}
+	return err
+}
+
+// unreadable words a failure to find or read an input as the planners' readers do.
+func unreadable(err error, fix string) error {
+	if e, ok := errors.AsType[*fs.PathError](err); ok {
+		return hint.With(fmt.Errorf("%s: %w", e.Path, e.Err), "%s", fix)
 	}
 	return err
 }

@@ -109,7 +109,7 @@ func (r *runFlags) run(cmd *cobra.Command, args []string) error {
 	}
 	job, err := r.job(cmd, args, engine)
 	if err == nil {
-		err = checkScripts(job, engine)
+		err = checkScripts(job, engine, r.file != "")
 	}
 	switch {
 	case err != nil:
@@ -167,12 +167,14 @@ func (r *runFlags) job(cmd *cobra.Command, args []string, engine cluster.Engine)
 }
 
 func readJob(path string) (launch.Job, error) {
+	const fix = "give -f the path of a job file"
 	file, err := os.Open(path)
 	if err != nil {
-		return launch.Job{}, hint.With(err, "give -f the path of a job file")
+		return launch.Job{}, unreadable(err, fix)
 	}
 	defer file.Close()
-	return launch.ReadJob(path, file)
+	job, err := launch.ReadJob(path, file)
+	return job, unreadable(err, fix)
 }
 
 // explain adds to the engine's advice how a job that does not fit came to ask for so much.
@@ -198,6 +200,8 @@ func supervise(cmd *cobra.Command, engine cluster.Engine, job launch.Job, patien
 		signal.Notify(signals, syscall.SIGHUP)
 	}
 	defer signal.Stop(signals)
+	// Or a write to a closed pipe would end this process, and so kill the ranks without grace.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
 	options := launch.Options{Stdout: cmd.OutOrStdout(), Stderr: cmd.ErrOrStderr(), Signals: signals, Patience: announce(cmd, patience)}
 	err := launch.Run(cmd.Context(), engine, job, options)

@@ -17,7 +17,7 @@ import (
 )
 
 // checkScripts finds out now, and not after a wait for nodes, that the ranks would miss a script.
-func checkScripts(job launch.Job, engine cluster.Engine) error {
+func checkScripts(job launch.Job, engine cluster.Engine, fromFile bool) error {
 	onRay, ships := engine.(*ray.Engine)
 	var shipped []string
 	if ships {
@@ -35,6 +35,8 @@ func checkScripts(job launch.Job, engine cluster.Engine) error {
 		}
 		switch _, err := os.Stat(script); {
 		case filepath.IsAbs(script): // perhaps only the nodes have it
+		case err != nil && fromFile:
+			return hint.With(fmt.Errorf("there is no script %s for role %s", script, role.Name), "a job file's paths start from the working folder, and not from the file's own")
 		case err != nil:
 			return hint.With(fmt.Errorf("there is no script %s", script), "give its path from the working folder, -m before a module, or --no-python before a program")
 		case ships && !slices.Contains(shipped, filepath.Clean(script)):

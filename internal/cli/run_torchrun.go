@@ -233,7 +233,11 @@ func (t *torchrunFlags) size(flags *pflag.FlagSet, node cluster.Resources, engin
 	case t.nproc == "gpu" && node.GPUs < 1:
 		return 0, each, hint.With(errors.New("--nproc-per-node gpu found no GPU"), "give a number, or auto; 'lockstep nodes --engine %s' lists what there is", engineName)
 	case t.nproc == "gpu" || t.nproc == "auto" && node.GPUs >= 1:
-		count = max(int(node.GPUs/cmp.Or(each.GPUs, 1)), 1)
+		if share := cmp.Or(each.GPUs, 1); share < 1 { // which cannot lie across two GPUs
+			count = int(node.GPUs) * int(1/share)
+		} else {
+			count = max(int(node.GPUs/share), 1)
+		}
 	case count == 0:
 		count, each.GPUs = max(int(node.CPUs/cmp.Or(each.CPUs, 1)), 1), t.each.GPUs
 	}

@@ -15,7 +15,7 @@ func versionLine() string {
 }
 
 func versionCommand() *cobra.Command {
-	return &cobra.Command{
+	cmd := &cobra.Command{
 		Use:     "version",
 		Short:   "Print the release and the platform",
 		Example: "  lockstep version",
@@ -25,4 +25,6 @@ func versionCommand() *cobra.Command {
 			return err
 		}),
 	}
+	explainArgs(cmd)
+	return cmd
 }

@@ -7,11 +7,13 @@ package label
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"os"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"golang.org/x/term"
@@ -38,12 +40,13 @@ type Console struct {
 	terminal bool
 	drawn    int // how many bars are on the screen
 	err      error
+	broken   bool // by a reader that has gone
 
 	mu      sync.Mutex
 	writers []*writer
 	backlog backlog
 
-	stirred, closing, closed chan struct{}
+	stirred, closing, closed, abandoned chan struct{}
 }
 
 // NewConsole returns a console that writes to the two streams until it is closed.
@@ -57,7 +60,7 @@ func newConsole(stdout, stderr io.Writer, terminal bool) *Console {
 		to:       [2]io.Writer{stdout, stderr},
 		terminal: terminal,
 		backlog:  backlog{room: maxBacklog},
-		stirred:  make(chan struct{}, 1), closing: make(chan struct{}), closed: make(chan struct{}),
+		stirred:  make(chan struct{}, 1), closing: make(chan struct{}), closed: make(chan struct{}), abandoned: make(chan struct{}),
 	}
 	go c.serve()
 	return c
@@ -79,6 +82,9 @@ func (c *Console) Printf(format string, args ...any) {
 	defer c.mu.Unlock()
 	c.add(Stderr, fmt.Appendf(nil, format+"\n", args...))
 }
+
+// Abandoned returns a channel that is closed once a write has found that its pipe has no reader.
+func (c *Console) Abandoned() <-chan struct{} { return c.abandoned }
 
 // Close closes the writers, and returns once all has been written, with the first failure to.
 func (c *Console) Close() error {
@@ -143,8 +149,11 @@ func (c *Console) flush() {
 }
 
 func (c *Console) write(stream Stream, text []byte) {
-	if _, err := c.to[stream].Write(text); c.err == nil {
-		c.err = err
+	_, err := c.to[stream].Write(text)
+	c.err = cmp.Or(c.err, err)
+	if errors.Is(err, syscall.EPIPE) && !c.broken {
+		c.broken = true
+		close(c.abandoned)
 	}
 }
 
