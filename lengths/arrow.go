@@ -46,11 +46,7 @@ func readArrow(f *file, in *input) (err error) {
 	if err != nil {
 		return err
 	}
-	fields := make([]field, len(columns))
-	for i, c := range columns {
-		fields[i] = c.field
-	}
-	p, err := project(fields, f.Options)
+	p, err := project(columns, f.Options)
 	if err != nil {
 		return err
 	}

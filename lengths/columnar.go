@@ -20,6 +20,9 @@ type field struct {
 	dtype   dtype // of the number, or of the list's items
 }
 
+// description finds the field in a format's own type of column, which embeds it.
+func (f field) description() field { return f }
+
 // A cell is one row of a column.
 type cell struct {
 	null  bool
@@ -48,10 +51,11 @@ type projectedTerm struct {
 }
 
 // project selects the columns, and refuses those whose type cannot serve.
-func project(fields []field, opts Options) (*projection, error) {
-	names := make([]string, len(fields))
-	for i, f := range fields {
-		names[i] = f.name
+func project[C interface{ description() field }](columns []C, opts Options) (*projection, error) {
+	fields, names := make([]field, len(columns)), make([]string, len(columns))
+	for i, c := range columns {
+		fields[i] = c.description()
+		names[i] = fields[i].name
 	}
 	sel, err := selectColumns(names, opts)
 	if err != nil {

@@ -24,11 +24,7 @@ func readParquet(f *file, in *input) (err error) {
 		return err
 	}
 	columns := parquetColumns(footer.Schema)
-	fields := make([]field, len(columns))
-	for i, c := range columns {
-		fields[i] = c.field
-	}
-	p, err := project(fields, f.Options)
+	p, err := project(columns, f.Options)
 	if err != nil {
 		return err
 	}

@@ -65,9 +65,9 @@ func (e *Engine) Detach(ctx context.Context, driver Driver) (id string, err erro
 	return j.id, nil
 }
 
-// Follow copies a Ray job's output to w, from its start until the job ends, and returns the exit
+// Attach copies a Ray job's output to w, from its start until the job ends, and returns the exit
 // status of its driver. That of a job that was stopped is 143, as for SIGTERM.
-func (e *Engine) Follow(ctx context.Context, id string, w io.Writer) (code int, err error) {
+func (e *Engine) Attach(ctx context.Context, id string, w io.Writer) (code int, err error) {
 	j, err := e.find(ctx, id)
 	if err != nil {
 		return 0, err

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"crypto/sha256"
-	"debug/elf"
 	"embed"
 	"fmt"
 	"io"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/klauspost/compress/zip"
 
+	"github.com/lockstep/lockstep/cluster/internal/program"
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
@@ -59,9 +59,14 @@ func (d *dashboard) upload(ctx context.Context, name string, content func() ([]b
 // ship makes sure that the cluster has a package of the binary and the shim, and returns its
 // URI. The package is named for its content, so it is uploaded once.
 func (d *dashboard) ship(ctx context.Context, path string) (uri string, err error) {
-	binary, err := openBinary(path)
+	// Whether it suits a node's processor is for that node to say: the dashboard does not tell.
+	p, err := program.Inspect(path)
 	if err != nil {
 		return "", hint.With(err, binaryHint)
+	}
+	binary, err := os.Open(p.Path)
+	if err != nil {
+		return "", err
 	}
 	defer binary.Close()
 
@@ -81,25 +86,6 @@ func (d *dashboard) ship(ctx context.Context, path string) (uri string, err erro
 			"name a build made with -ldflags='-s -w' with --binary")
 	}
 	return "gcs://" + name, err
-}
-
-// openBinary opens a Linux program, by default this one. Whether it suits a node's processor
-// is for that node to say: the dashboard does not tell.
-func openBinary(path string) (binary *os.File, err error) {
-	if path == "" {
-		if path, err = os.Executable(); err != nil {
-			return nil, err
-		}
-	}
-	if binary, err = os.Open(path); err != nil {
-		return nil, err
-	}
-	header, err := elf.NewFile(binary)
-	if err != nil || header.OSABI != elf.ELFOSABI_NONE && header.OSABI != elf.ELFOSABI_LINUX {
-		binary.Close()
-		return nil, fmt.Errorf("%s is not a Linux program, so Ray's nodes cannot run it", path)
-	}
-	return binary, nil
 }
 
 // writePackage writes a zip archive whose bytes depend on the content of its files alone.

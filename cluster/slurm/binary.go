@@ -3,9 +3,8 @@ package slurm
 import (
 	"debug/elf"
 	"fmt"
-	"os"
-	"path/filepath"
 
+	"github.com/lockstep/lockstep/cluster/internal/program"
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
@@ -25,38 +24,20 @@ var architectures = map[string]struct {
 }
 
 // A binary is a Linux program to ship.
-type binary struct {
-	path    string
-	machine elf.Machine
-}
+type binary program.Program
 
-// inspect reads the header of a program, by default this one.
-func inspect(path string) (b binary, err error) {
-	if path == "" {
-		b.path, err = os.Executable()
-	} else {
-		b.path, err = filepath.Abs(path) // which sbcast cannot take for an option
-	}
+func inspect(path string) (binary, error) {
+	p, err := program.Inspect(path)
 	if err != nil {
-		return b, err
+		return binary{}, hint.With(err, binaryHint, "<theirs>")
 	}
-	file, err := os.Open(b.path)
-	if err != nil {
-		return b, hint.With(err, binaryHint, "<theirs>")
-	}
-	defer file.Close()
-	header, err := elf.NewFile(file)
-	if err != nil || header.OSABI != elf.ELFOSABI_NONE && header.OSABI != elf.ELFOSABI_LINUX {
-		return b, hint.With(fmt.Errorf("%s is not a Linux program, so Slurm's nodes cannot run it", b.path), binaryHint, "<theirs>")
-	}
-	b.machine = header.Machine
-	return b, nil
+	return binary(p), nil
 }
 
 // runsOn gives the benefit of the doubt to a node whose architecture is not known.
 func (b binary) runsOn(n node) error {
-	if arch, known := architectures[n.arch]; known && arch.machine != b.machine {
-		return hint.With(fmt.Errorf("%s is not built for %s, whose processor is %s", b.path, n.Name, n.arch), binaryHint, arch.goarch)
+	if arch, known := architectures[n.arch]; known && arch.machine != b.Machine {
+		return hint.With(fmt.Errorf("%s is not built for %s, whose processor is %s", b.Path, n.Name, n.arch), binaryHint, arch.goarch)
 	}
 	return nil
 }

@@ -69,7 +69,7 @@ func (e *Engine) Allocate(ctx context.Context, claim cluster.Claim) (*cluster.Al
 		return nil, err
 	}
 
-	a := &allocation{binary: binary.path, args: claim.Args, waiting: onChange(claim.Waiting)}
+	a := &allocation{binary: binary.Path, args: claim.Args, waiting: onChange(claim.Waiting)}
 	if job := enclosingJob(); job != "" {
 		err = a.startInside(ctx, job, want)
 	} else if err = a.startOutside(ctx, e, want); err == nil {

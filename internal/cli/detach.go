@@ -13,7 +13,6 @@ import (
 
 	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/cluster/ray"
-	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/launch"
 )
 
@@ -68,45 +67,4 @@ type validText struct{ io.Writer }
 func (v validText) Write(p []byte) (int, error) {
 	_, err := v.Writer.Write(bytes.ToValidUTF8(p, []byte("\uFFFD")))
 	return len(p), err
-}
-
-func attachCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:   "attach ID",
-		Short: "Follow the output of a detached job",
-		Long: `Print the output of a job that 'lockstep run --detach' started on the Ray cluster at RAY_ADDRESS,
-from its start to its end, and exit with its status. Ctrl-C leaves the job running.`,
-		Example: "  lockstep attach $(lockstep run --engine ray --detach train.py)",
-		Args:    cobra.ExactArgs(1),
-		RunE: work(func(cmd *cobra.Command, args []string) error {
-			ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT)
-			defer stop()
-			code, err := new(ray.Engine).Follow(ctx, args[0], cmd.OutOrStdout())
-			switch {
-			case ctx.Err() != nil:
-				return exitWith{hint.With(fmt.Errorf("left job %s running", args[0]), "'lockstep stop %s' ends it", args[0]), 128 + int(syscall.SIGINT)}
-			case code != 0:
-				return exitWith{fmt.Errorf("job %s exited with status %d", args[0], code), code}
-			}
-			return err
-		}),
-	}
-}
-
-func stopCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:   "stop ID",
-		Short: "Stop a detached job",
-		Long: `Stop a job that 'lockstep run --detach' started on the Ray cluster at RAY_ADDRESS, and wait for
-its end. The ranks get SIGTERM, and the job's grace period to save their work.`,
-		Example: "  lockstep stop lockstep-run-4fq7c2mzp5ka3hne",
-		Args:    cobra.ExactArgs(1),
-		RunE: work(func(cmd *cobra.Command, args []string) error {
-			stopped, err := new(ray.Engine).Stop(cmd.Context(), args[0])
-			if err == nil && !stopped {
-				cmd.PrintErrf("warning: job %s had ended already\n", args[0])
-			}
-			return err
-		}),
-	}
 }

@@ -1,0 +1,25 @@
+package cli
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/cluster/ray"
+)
+
+func stopCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "stop ID",
+		Short: "Stop a detached job",
+		Long: `Stop a job that 'lockstep run --detach' started on the Ray cluster at RAY_ADDRESS, and wait for
+its end. The ranks get SIGTERM, and the job's grace period to save their work.`,
+		Example: "  lockstep stop lockstep-run-4fq7c2mzp5ka3hne",
+		Args:    cobra.ExactArgs(1),
+		RunE: work(func(cmd *cobra.Command, args []string) error {
+			stopped, err := new(ray.Engine).Stop(cmd.Context(), args[0])
+			if err == nil && !stopped {
+				cmd.PrintErrf("warning: job %s had ended already\n", args[0])
+			}
+			return err
+		}),
+	}
+}
