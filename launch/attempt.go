@@ -28,6 +28,7 @@ type attempt struct {
 	echo        *rank     // the first
 	interrupted bool      // by SIGINT
 	spared      time.Time // until when ranks may be saving after a notice
+	quietAt     time.Time // when quiet is due
 
 	// Each of these is nil unless it is due.
 	echoOver, quiet, slow, graceOver <-chan time.Time
@@ -69,7 +70,7 @@ func (l *launcher) attempt(ctx context.Context, number int) error {
 
 func (a *attempt) supervise(ended <-chan *rank) {
 	if a.StallTimeout > 0 {
-		a.quiet = time.After(a.StallTimeout)
+		a.listen(a.StallTimeout)
 	}
 	abandoned := a.console.Abandoned()
 	for running := len(a.ranks); running > 0; {
@@ -172,9 +173,14 @@ func (a *attempt) onQuiet() {
 	for _, r := range a.ranks {
 		silence = min(silence, time.Since(r.lastUsed().written()))
 	}
-	if silence < a.StallTimeout {
-		a.quiet = time.After(a.StallTimeout - silence)
-	} else {
+	switch {
+	case silence < a.StallTimeout:
+		a.listen(a.StallTimeout - silence)
+	case time.Since(a.quietAt) > time.Second/4: // this process was suspended, and has output to read
+		a.listen(min(a.StallTimeout, 5*time.Second))
+	default:
 		a.fail(stalled(a.ranks, a.StallTimeout))
 	}
 }
+
+func (a *attempt) listen(d time.Duration) { a.quiet, a.quietAt = time.After(d), time.Now().Add(d) }

@@ -25,15 +25,22 @@ type engineFlags struct {
 	time                       time.Duration
 }
 
-func (e *engineFlags) register(cmd *cobra.Command) {
+// registerCluster adds the flags that say which cluster is meant.
+func (e *engineFlags) registerCluster(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&e.name, "engine", "local", "local, ray (at RAY_ADDRESS) or slurm")
-	flags.StringVar(&e.binary, "binary", "", "ray, slurm: the `file` of a lockstep built for the nodes (default this one)")
 	flags.StringVar(&e.partition, "partition", "", "slurm: the partition to use")
+	cmd.PreRunE = func(*cobra.Command, []string) error { return e.validate() }
+}
+
+// register adds those, and the flags for starting something there.
+func (e *engineFlags) register(cmd *cobra.Command) {
+	e.registerCluster(cmd)
+	flags := cmd.Flags()
 	flags.StringVar(&e.account, "account", "", "slurm: the account to charge")
 	flags.Var((*timeLimit)(&e.time), "time", "slurm: the time limit to ask for, such as 90m or 1-12:00:00")
-	cmd.PreRunE = func(*cobra.Command, []string) error { return e.validate() }
+	flags.StringVar(&e.binary, "binary", "", "ray, slurm: the `file` of a lockstep built for the nodes (default this one)")
 }
 
 func (e *engineFlags) validate() error {

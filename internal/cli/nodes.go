@@ -31,6 +31,6 @@ func nodesCommand() *cobra.Command {
 		}),
 	}
 	cmd.Flags().BoolVar(&json, "json", false, "print the nodes as JSON")
-	engine.register(cmd)
+	engine.registerCluster(cmd)
 	return cmd
 }
