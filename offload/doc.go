@@ -11,14 +11,16 @@
 //   - The lead of a load is the number of steps by which it precedes the read.
 //   - The room of a step is the budget less what the step reads and what is being loaded.
 //   - A stay lasts from a load to the eviction that follows, and has one place in the arena.
+//   - A layout gives every stay its place. A tile is a stay as a rectangle of steps and bytes.
 //
 // # Stages
 //
-//	trace ─ group ─▶ chunks ─ lead ─▶ gaps ─ keep ─▶ kept gaps ─ place ─▶ stays ─ issue ─▶ Plan
+//	trace ─ group ─▶ chunks ─ lead ─▶ gaps ─ keep ─▶ kept gaps ─ place, anneal ─▶ layout ─ issue ─▶ Plan
 //
 // Keeping a gap saves the chunk's size once, and takes that much room at every step of the
 // gap. To choose the gaps is a knapsack problem at every step at once, and to place the stays
 // is dynamic storage allocation. Both are NP-hard, so each is done greedily in a few orders.
+// Where holes in the arena have cost loads, annealing then works on both at once.
 // If part of a chunk could be kept, Belady's rule would be optimal: that gives the lower bound.
 //
 // Every decision uses integers and a fixed amount of work, so the same input gives the same

@@ -53,11 +53,3 @@ func (c *choice) improve(ranked []int) *choice {
 }
 
 func (c *choice) overfull() bool { return c.left.least() < 0 }
-
-// random is a linear congruential generator with Knuth's constants.
-type random uint64
-
-func (r *random) below(n int) int {
-	*r = *r*6364136223846793005 + 1442695040888963407
-	return int(uint64(*r>>32) * uint64(n) >> 32)
-}

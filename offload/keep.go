@@ -80,6 +80,11 @@ func (p *problem) byMagnitude() []int {
 	return p.rank(func(gap int) int { return bits.Len(uint(p.gaps[gap].to - p.gaps[gap].from)) })
 }
 
+// byEnd ranks the gaps by the read that ends them. For chunks of one size that is Belady's rule.
+func (p *problem) byEnd() []int {
+	return p.rank(func(gap int) int { return p.gaps[gap].to })
+}
+
 // pin is static pinning: it keeps whole chunks, first those that would be loaded most often.
 func (p *problem) pin() *choice {
 	loads := make([]int, len(p.chunks))

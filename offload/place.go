@@ -59,43 +59,72 @@ func (c *choice) stays() (stays []stay) {
 	return stays
 }
 
-// A weight says how early to place a stay of some length and size.
-type weight func(length int, size int64) int64
+// A weight says how early to place a stay of some steps and size.
+type weight func(during arc, size int64) int64
 
 // longestFirst stacks nested stays, such as those of a forward and a backward pass, without a hole.
-func longestFirst(length int, _ int64) int64 { return int64(length) }
+func longestFirst(during arc, _ int64) int64 { return int64(during.length) }
 
 // largestFirst suits stays that overlap without nesting: the small ones fill the holes.
-func largestFirst(_ int, size int64) int64 { return size }
+func largestFirst(_ arc, size int64) int64 { return size }
 
-// place gives each stay the lowest offset that is free, pinned chunks first. A stay that finds
-// none gives up its lead, and then is cut in two, at the price of another load.
-//
-// That always ends well, because at each step the top of the arena is reserved for the reads
-// that have no place yet. A stay of one read can at worst take its own reservation.
-func (c *choice) place(by weight) *layout {
+// earliestFirst leaves no hole between stays of one size, unless they last into the next iteration.
+func earliestFirst(during arc, _ int64) int64 { return -int64(during.start) }
+
+// queue returns the stays in the order in which to place them, pinned chunks first.
+func (c *choice) queue(by weight) []stay {
 	type entry struct {
 		stay
 		weight int64
 	}
 	stays := c.stays()
-	queue := make([]entry, len(stays))
+	entries := make([]entry, len(stays))
 	for i, s := range stays {
-		queue[i] = entry{s, by(c.during(s).length, c.chunks[s.chunk].size)}
+		entries[i] = entry{s, by(c.during(s), c.chunks[s.chunk].size)}
 		if s.pinned {
-			queue[i].weight = math.MaxInt64
+			entries[i].weight = math.MaxInt64
 		}
 	}
-	slices.SortFunc(queue, func(a, b entry) int {
+	slices.SortFunc(entries, func(a, b entry) int {
 		return cmp.Or(cmp.Compare(b.weight, a.weight), cmp.Compare(c.size(b.first), c.size(a.first)),
 			cmp.Compare(c.due(a.stay), c.due(b.stay)), cmp.Compare(a.first, b.first))
 	})
+	for i, e := range entries {
+		stays[i] = e.stay
+	}
+	return stays
+}
+
+// placeUncut gives each stay in turn the lowest offset that is free. It returns nil if one finds none.
+func (c *choice) placeUncut(stays []stay) *layout {
+	arena := newArena(c.steps())
+	for i := range stays {
+		s := &stays[i]
+		if s.offset = arena.lowest(c.during(*s), c.size(s.first)); c.extent(*s).high > c.Budget {
+			return nil
+		}
+		arena.take(c.during(*s), c.extent(*s))
+	}
+	return &layout{c.problem, stays, c.loaded}
+}
+
+// place is like placeUncut, but a stay that finds no offset gives up its lead, and then is cut
+// in two, at the price of another load.
+//
+// That always ends well, because at each step the top of the arena is reserved for the reads
+// that have no place yet. A stay of one read can at worst take its own reservation.
+// But a reservation may bar a place that its read will not need, so it is the second resort.
+func (c *choice) place(by weight) *layout {
+	stays := c.queue(by)
+	if l := c.placeUncut(stays); l != nil {
+		return l
+	}
 	p := placer{
-		layout: &layout{problem: c.problem, stays: stays[:0]},
+		layout: &layout{problem: c.problem},
 		arena:  newArena(c.steps()), ceiling: newProfile(c.model.room(c.chunks)),
 	}
-	for _, e := range queue {
-		p.put(e.stay)
+	for _, s := range stays {
+		p.put(s)
 	}
 	return p.layout
 }
@@ -140,12 +169,7 @@ func (p *placer) cut(s stay) {
 	if s.pinned {
 		low, high = 0, s.reads
 	}
-	at := low
-	for i := low; i < high; i++ {
-		if p.gaps[p.after(s.first, i)].idle().length > p.gaps[p.after(s.first, at)].idle().length {
-			at = i
-		}
-	}
+	at := p.longestGap(s, low, high)
 	gap := p.after(s.first, at)
 	if s.pinned {
 		p.put(p.stayAfter(gap, s.reads))
@@ -153,4 +177,15 @@ func (p *placer) cut(s stay) {
 	}
 	p.put(p.stayAfter(p.after(s.first, -1), at+1))
 	p.put(p.stayAfter(gap, s.reads-at-1))
+}
+
+// longestGap returns which of a stay's gaps in [low, high) is idle longest, or low if there is none.
+func (p *problem) longestGap(s stay, low, high int) int {
+	at := low
+	for i := low; i < high; i++ {
+		if p.gaps[p.after(s.first, i)].idle().length > p.gaps[p.after(s.first, at)].idle().length {
+			at = i
+		}
+	}
+	return at
 }

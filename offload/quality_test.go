@@ -76,7 +76,7 @@ func TestCloseToTheBound(t *testing.T) {
 		"decoding":    {decoding(), 50, 1.005},
 		"training":    {checkpointedTraining(), 40, 1.005},
 		"translation": {translation(), 60, 1.005},
-		"irregular":   {irregular(), 50, 1.33},
+		"irregular":   {irregular(), 50, 1.22},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -90,6 +90,16 @@ func TestCloseToTheBound(t *testing.T) {
 				t.Errorf("uses %d bytes of %d", s.ArenaBytes, budget)
 			}
 		})
+	}
+}
+
+// Six of the decoder's tensors take turns in three places, and the encoder needs all three. Streaming
+// them through one place costs four loads a token. Belady's rule saves two in every five tokens.
+func TestEqualTensorsTakeTurnsInSeveralPlaces(t *testing.T) {
+	n := newNetwork()
+	n.Steps = slices.Concat(n.add(30), slices.Repeat(n.add(slices.Repeat([]int64{10}, 40)...), 16))
+	if s := mustPlan(t, n.Trace, offload.Options{Budget: 375}).Summary; s.LoadedBytes > 30+60+15*40-60 {
+		t.Errorf("loads %d bytes", s.LoadedBytes)
 	}
 }
 

@@ -1,0 +1,139 @@
+package offload
+
+import "slices"
+
+const (
+	annealWork = 1 << 26 // the tiles that one search looks at, whatever the length of the trace
+	maxTiles   = 1 << 13 // with more, each would be moved too seldom to gain anything
+	whole      = 1 << 10 // shares are counted in so many parts
+)
+
+// An annealer wins back the loads that holes in the arena have cost, by simulated annealing.
+//
+// A move joins a stay with the next one of its chunk, or shifts it, and pushes aside what is in
+// the way. It stands unless the loads then cost more than before by some allowance, which shrinks
+// to nothing as the work is used up.
+//
+// Most moves trade one load for another of much the same size. To give those a direction, a load
+// gets a rebate for the time in which it leaves its place to others. That shrinks to nothing too.
+type annealer struct {
+	*board
+	rng    random
+	loaded int64
+	rebate int64 // the share of its size that a load gets back after a long gap
+	long   int   // the idle steps from which a gap counts as long
+
+	allowance int64   // what the current move may still cost
+	displaced []stay  // those that it has yet to find a place for
+	costs     []int64 // scratch
+}
+
+// anneal returns the best layout that it finds, and stops early at one that loads only so much.
+// The layout must load more than that.
+func (l *layout) anneal(rebate, enough int64) *layout {
+	a := &annealer{board: newBoard(l), rng: random(rebate), loaded: l.loaded, long: 2*l.medianDroppedGap() + 1}
+	work := min(annealWork, 500*int64(len(l.stays))*int64(len(l.stays)))
+	for int64(a.work) < work && l.loaded > enough {
+		heat := whole - whole*int64(a.work)/work
+		a.rebate = rebate * heat / whole
+		if a.try(heat); a.loaded < l.loaded {
+			l = &layout{l.problem, a.stays(), a.loaded}
+		}
+	}
+	return l
+}
+
+func (l *layout) medianDroppedGap() int {
+	var lengths []int
+	for _, s := range l.stays {
+		if !s.pinned {
+			lengths = append(lengths, l.gaps[l.after(s.first, -1)].idle().length)
+		}
+	}
+	slices.Sort(lengths)
+	return lengths[len(lengths)/2]
+}
+
+// price returns what it costs not to keep a gap.
+func (a *annealer) price(gap int) int64 {
+	share := a.rebate * int64(min(a.gaps[gap].idle().length, a.long)) / int64(a.long)
+	return a.size(gap) * (whole - share) / whole
+}
+
+// charge counts the load that a stay begins with, or with -1 takes it back.
+func (a *annealer) charge(s stay, sign int64) {
+	a.loaded += sign * a.chunks[s.chunk].bytes
+	a.allowance -= sign * a.price(a.after(s.first, -1))
+}
+
+// try makes one move, and undoes it if it costs too much.
+func (a *annealer) try(heat int64) {
+	a.work += 16
+	t := a.tiles[a.rng.below(len(a.tiles))]
+	if t.size() == 0 || t.pinned && a.rng.below(4) > 0 { // a pinned tile has much in its way
+		return
+	}
+	// At full heat a tenth of the size on average, and at most four tenths.
+	a.allowance = t.size() * heat / whole * int64(a.rng.below(20)*a.rng.below(20)) / whole
+	before := a.loaded
+	a.lift(t)
+	move := a.shifted
+	if !t.pinned && a.rng.below(2) == 0 {
+		move = a.joined
+	}
+	if a.push(move(t)) {
+		a.commit()
+	} else {
+		a.undo()
+		a.loaded = before
+	}
+}
+
+// joined keeps the gap after a tile. The longer stay lies where either part did, or where it is cheapest.
+func (a *annealer) joined(t tile) stay {
+	s := a.stayOf(t)
+	if gap := a.after(s.first, s.reads); gap == s.first {
+		a.charge(s, -1)
+		s.pinned, s.lead = true, 0
+	} else {
+		next := a.startingAt(gap)
+		a.lift(next)
+		a.charge(a.stayOf(next), -1)
+		if s.reads += int(next.reads); a.rng.below(2) == 0 {
+			s.offset = next.low
+		}
+	}
+	if a.rng.below(3) == 0 {
+		s, _ = a.cheapest(s, a.allowance)
+	}
+	return s
+}
+
+// shifted slides a tile until it touches another, which joins holes, or lays it on another.
+func (a *annealer) shifted(t tile) stay {
+	s, others := a.stayOf(t), a.beside(t)
+	above := firstFrom(others, t.low)
+	switch kind := a.rng.below(4); {
+	case kind == 0 || len(others) == 0:
+		s.offset = 0
+		for _, other := range others[:above] {
+			s.offset = max(s.offset, other.high)
+		}
+	case kind == 1:
+		s.offset = a.lowOrTop(others[above:]) - t.size()
+	case kind == 2:
+		s.offset = others[a.rng.below(len(others))].low
+	default:
+		s.offset = others[a.rng.below(len(others))].high - t.size()
+	}
+	s.offset = max(0, min(s.offset, a.lowOrTop(nil)-t.size()))
+	return s
+}
+
+// lowOrTop returns where the first of the tiles starts or, if there is none, where the arena ends.
+func (a *annealer) lowOrTop(tiles []tile) int64 {
+	if len(tiles) == 0 {
+		return a.Budget / a.Align * a.Align
+	}
+	return tiles[0].low
+}

@@ -1,0 +1,81 @@
+package offload
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/parallel"
+)
+
+// results holds the outcome of each policy.
+type results struct{ best, static, belady, fifo *timetable }
+
+func (r results) of(policy Policy) *timetable {
+	return map[Policy]*timetable{PolicyBest: r.best, PolicyBelady: r.belady, PolicyFIFO: r.fifo}[policy]
+}
+
+// solve runs the plain policies. Of all candidates that load no more than any of them, the best
+// is the quickest. Without prefetch that is the one that loads least.
+func (p *problem) solve() results {
+	static, belady := p.pin(), p.follow(PolicyBelady)
+	plain := parallel.Map([]*choice{static, belady, p.follow(PolicyFIFO)},
+		func(c *choice) *timetable { return c.place(longestFirst).issue() })
+	best := slices.MinFunc(plain, func(a, b *timetable) int { return cmp.Compare(a.loaded, b.loaded) })
+
+	limit := best.loaded
+	consider := func(layouts []*layout) {
+		layouts = slices.DeleteFunc(layouts, func(l *layout) bool { return l == nil || l.loaded > limit })
+		for _, t := range parallel.Map(layouts, (*layout).issue) {
+			if cmp.Or(cmp.Compare(t.ticks, best.ticks), cmp.Compare(t.loaded, best.loaded)) < 0 {
+				best = t
+			}
+		}
+	}
+	choices := p.candidates(static, belady)
+	for _, c := range choices {
+		// Placing only adds loads, and an iteration takes at least a tick for each byte.
+		if c.loaded > min(limit, best.ticks) || p.Prefetch == 0 && c.loaded >= best.loaded {
+			break
+		}
+		layouts := parallel.Map([]weight{longestFirst, largestFirst}, c.place)
+		if min(layouts[0].loaded, layouts[1].loaded) > c.loaded {
+			layouts = append(layouts, c.placeUncut(c.queue(earliestFirst)))
+		}
+		consider(layouts)
+	}
+
+	// Annealing wins back what placing has cost, so it is spared where that is next to nothing.
+	if enough := choices[0].loaded + choices[0].loaded/1000; best.loaded > enough && len(best.stays) <= maxTiles {
+		// A large rebate suits many sizes and gaps, and a small one the few of a regular model.
+		rebates := []int64{whole * 7 / 8, whole / 8}
+		consider(parallel.Map(rebates, func(rebate int64) *layout { return best.anneal(rebate, enough) }))
+	}
+	return results{best, plain[0], plain[1], plain[2]}
+}
+
+// candidates returns good choices, from the one that loads least.
+func (p *problem) candidates(static, belady *choice) []*choice {
+	byLength := p.byLength()
+	choices := distinct([]*choice{
+		static.clone().keep(byLength),
+		p.keepNone().keep(byLength),
+		p.keepNone().keep(p.byMagnitude()),
+		belady.clone().keep(byLength),
+	})
+	improved := parallel.Map(choices[:min(2, len(choices))], func(c *choice) *choice { return c.clone().improve(byLength) })
+
+	// Belady's rule shuffles the chunks that it runs on, and a cycle has to put them all back.
+	// So it is easiest to place when it runs on only the few that cannot be pinned.
+	shuffled := static.clone().keep(p.byEnd())
+	return distinct(slices.Concat(choices, improved, []*choice{shuffled}))
+}
+
+func distinct(choices []*choice) (unique []*choice) {
+	for _, c := range choices {
+		if !slices.ContainsFunc(unique, func(other *choice) bool { return slices.Equal(c.kept, other.kept) }) {
+			unique = append(unique, c)
+		}
+	}
+	slices.SortStableFunc(unique, func(a, b *choice) int { return cmp.Compare(a.loaded, b.loaded) })
+	return unique
+}
