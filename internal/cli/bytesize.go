@@ -46,3 +46,13 @@ func (b *byteSize) Set(text string) error {
 	*b = byteSize(whole.Int64())
 	return nil
 }
+
+// A byteRate is a flag for bytes in a second: a size, which may end in /s.
+type byteRate byteSize
+
+func (b *byteRate) Type() string   { return "size" }
+func (b *byteRate) String() string { return (*byteSize)(b).String() }
+
+func (b *byteRate) Set(text string) error {
+	return (*byteSize)(b).Set(strings.TrimSuffix(strings.TrimSpace(text), "/s"))
+}

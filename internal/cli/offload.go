@@ -24,7 +24,7 @@ type offloadFlags struct {
 func offloadCommand() *cobra.Command {
 	f := offloadFlags{opts: offload.Options{Align: 1, Bandwidth: 2e9}}
 	cmd := &cobra.Command{
-		Use:   "offload TRACE.json --budget BYTES",
+		Use:   "offload TRACE.json --budget SIZE",
 		Short: "Plan loads and evictions for weights that do not fit",
 		Long: `Plan one iteration of a loop in a fixed arena: what stays resident, what is loaded and
 evicted at each step, and where it lies. Without -o, only the summary is printed.
@@ -44,7 +44,7 @@ TRACE.json, or - for standard input, has each tensor's bytes and what each step 
 	flags.StringVar(&f.prefetch, "prefetch", "auto", "`steps` by which a load leads its read: 0 for on demand, auto for the least modelled time")
 	flags.StringVar((*string)(&o.Policy), "policy", "best", "what stays resident: best, belady or fifo")
 	flags.Var((*byteSize)(&o.Align), "align", "place each tensor at a multiple of this")
-	flags.Var((*byteSize)(&o.Bandwidth), "bandwidth", "bytes loaded in a second, for the modelled time")
+	flags.Var((*byteRate)(&o.Bandwidth), "bandwidth", "bytes loaded in a second, for the modelled time")
 	flags.Lookup("bandwidth").DefValue = "2GB"
 	flags.DurationVar(&o.Compute, "compute", 0, "time of an iteration with all weights in memory (default 0.1s for each GB read)")
 	f.out.register(cmd, "JSON")

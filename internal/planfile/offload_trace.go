@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"path/filepath"
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/hint"
@@ -21,6 +22,10 @@ type TraceFile struct {
 
 // ReadTrace reads the trace at path, or from stdin if the path is "-".
 func ReadTrace(path string, stdin io.Reader) (*TraceFile, error) {
+	if filepath.Ext(path) == ".safetensors" {
+		return nil, hint.With(fmt.Errorf("%s: this is a checkpoint, not a trace of the order in which it is read", path),
+			"to run a model from it, call lockstep.offload in Python; a trace looks like %s", traceFormat.Example)
+	}
 	var read struct {
 		Tensors map[string]int64  `json:"tensors"`
 		Steps   [][]jsonfile.Name `json:"steps"`
