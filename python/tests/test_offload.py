@@ -211,6 +211,18 @@ def test_a_forked_process_is_refused_and_does_not_hang(offloaded):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
+def test_an_operator_that_reaches_for_another_weight_is_refused_and_does_not_hang(offloaded, model):
+    first, second, *_ = offloaded.parameters()
+
+    @torch.library.custom_op("test_offload::sum_both", mutates_args=())
+    def sum_both(weight: torch.Tensor) -> torch.Tensor:
+        return weight.sum() + second.sum()
+
+    with pytest.raises(RuntimeError, match="not among its arguments"):
+        sum_both(first)
+    assert torch.equal(offloaded(), model())
+
+
 def test_threads_share_a_model(offloaded, model):
     calls = [ALL, ALL[::-1], (3, 3, 0)] * 4
     with ThreadPoolExecutor(3) as pool:
@@ -432,7 +444,7 @@ def test_the_gpu_code_runs_on_stand_ins_for_streams(file, model, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
     monkeypatch.setattr(torch.Tensor, "record_stream", mock.Mock())
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    monkeypatch.setattr(install, "_choose_memory", lambda device: (GpuMemory, device))
+    monkeypatch.setattr(install, "choose_memory", lambda device: (GpuMemory, device))
     offloaded = lockstep.offload(on_meta(), file, budget=BUDGET)
     offloaded()
     cut(file)  # which is not read again

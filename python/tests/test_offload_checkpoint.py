@@ -75,8 +75,14 @@ def test_bad_arguments_are_named(shards):
     for model in (nn.Linear(4, 3), offload(shards)):
         with pytest.raises(ValueError, match="no parameter on the meta device"):
             offload(shards, model)
-    with pytest.raises(ValueError, match="device is 'meta'"):
-        offload(shards, device="meta")
+    for device in ("meta", "auto"):
+        with pytest.raises(ValueError, match=f"device is '{device}'"):
+            offload(shards, device=device)
+    with pytest.raises(TypeError, match="must be a path, not dict"):
+        offload(TENSORS)
+    torch.save(TENSORS, shards / "model.pt")
+    with pytest.raises(ValueError, match="hint: convert it once"):
+        offload(shards / "model.pt")
 
 
 def test_buffers_that_the_checkpoint_lacks_are_named(shards):
@@ -129,6 +135,9 @@ def test_stored_tensors_fuse_and_split_as_real_ones_do(tmp_path_factory, cat, st
 
 def test_budgets():
     sizes = {"2GiB": 2**31, "500MB": 500_000_000, " 1.5 kib ": 1536, "34.0": 34, "7B": 7, 2e9: 2e9}
+    sizes |= {"2Gi": 2**31, "2e+09": 2e9}
+    with pytest.raises(ValueError, match="say '2GiB' for powers of 1024, or '2GB'"):
+        parse_budget("2g")
     assert {budget: parse_budget(budget) for budget in sizes} == sizes
     for budget in ("", "50%", "1,5GB", "2GiBs", "-1", "0", 0, 0.5, -1, None, float("nan")):
         with pytest.raises(ValueError, match="is not a size"):

@@ -258,10 +258,35 @@ def test_a_head_that_is_stored_beside_its_tied_embedding_keeps_its_values(tmp_pa
     assert torch.equal(offloaded(IDS).logits, model(IDS).logits)
 
 
+def test_a_subfolder_gives_its_own_weights(tmp_path):
+    model = build("llama").eval()
+    model.save_pretrained(tmp_path)
+    model.model.norm.weight.data += 1
+    model.save_pretrained(tmp_path / "tuned")
+    offloaded = lockstep.offload_pretrained(
+        tmp_path, budget="1MB", subfolder="tuned", trust_remote_code=False, torch_dtype="auto"
+    )
+    assert torch.equal(offloaded.model.norm.weight, model.model.norm.weight)
+
+
+def test_the_hubs_options_reach_the_hub(tmp_path):
+    """The model is in no cache but this one."""
+    commit, repository = "0" * 40, tmp_path / "models--nobody--llama"
+    build("llama").save_pretrained(repository / "snapshots" / commit)
+    hub = {"cache_dir": tmp_path, "revision": commit, "local_files_only": True}
+    assert lockstep.offload_pretrained("nobody/llama", budget="1MB", **hub)(IDS).logits.any()
+
+
 def test_what_cannot_be_built_is_named(pair, tmp_path):
     folder = pair("llama")[1].name_or_path
-    with pytest.raises(TypeError, match="device_map is neither an argument"):
-        lockstep.offload_pretrained(folder, budget="1MB", device_map="auto")
+    with pytest.raises(TypeError, match="load_in_4bit is neither an argument"):
+        lockstep.offload_pretrained(folder, budget="1MB", load_in_4bit=True)
+    for key, value in {"device_map": "auto", "trust_remote_code": True}.items():
+        with pytest.raises(TypeError, match=f"does not take {key}\nhint: leave it out"):
+            lockstep.offload_pretrained(folder, budget="1MB", **{key: value})
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="holds adapters"):
+        lockstep.offload_pretrained(tmp_path, budget="1MB")
     with pytest.raises(FileNotFoundError, match="neither a model's name nor a folder"):
         lockstep.offload_pretrained(str(tmp_path / "typo"), budget="1MB")
     transformers.LlamaConfig().save_pretrained(tmp_path)

@@ -1,25 +1,27 @@
-"""Reads a budget."""
+"""Reads a budget, in the spellings that ``lockstep offload --budget`` takes."""
 
 import numbers
 import re
 from fractions import Fraction
 
-_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?:([KMGT])(I?)B|B)?", re.IGNORECASE)
+_NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?(?:E\+?[0-9]{1,2})?"
+_SIZE = re.compile(rf"({_NUMBER}) ?(?:([KMGT])(I?)(B?)|B?)")
 
 
 def parse_budget(budget: int | str) -> int:
     """Return the bytes in a number, or in a size such as ``"2GiB"`` or ``"500MB"``."""
-    size = Fraction(0)
-    if isinstance(budget, str):
-        if found := _SIZE.fullmatch(budget.strip()):
-            number, prefix, binary = found.groups()
-            power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
-            size = Fraction(number) * (1024 if binary else 1000) ** power
+    size = 0
+    hint = "give a number of bytes, or a string such as '2GiB' or '500MB'"
+    if isinstance(budget, str) and (found := _SIZE.fullmatch(budget.strip().upper())):
+        number, prefix, binary, unit = found.groups()
+        if prefix and not (binary or unit):
+            stem = number + prefix
+            hint = f"say '{stem}iB' for powers of 1024, or '{stem}B' for powers of 1000"
+        else:
+            power = "KMGT".index(prefix) + 1 if prefix else 0
+            size = int(Fraction(number) * (1024 if binary else 1000) ** power)
     elif isinstance(budget, numbers.Real) and 0 < float(budget) < float("inf"):
-        size = Fraction(int(budget))
+        size = int(budget)
     if size < 1:
-        raise ValueError(
-            f"budget is {budget!r}, which is not a size\n"
-            "hint: give a number of bytes, or a string such as '2GiB' or '500MB'"
-        )
-    return int(size)
+        raise ValueError(f"budget is {budget!r}, which is not a size\nhint: {hint}")
+    return size

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from lockstep._offload.file import File
 from lockstep._offload.stored import Run, Stored
 
+_PICKLES = (".bin", ".ckpt", ".pt", ".pth")  # as torch.save's files are named
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -90,6 +91,11 @@ def _open_file(path: Path) -> dict[str, Stored]:
         with safe_open(path, "numpy"):
             pass
     except SafetensorError as error:
+        if path.suffix in _PICKLES:
+            raise ValueError(
+                f"{path} is not a safetensors file\n"
+                "hint: convert it once, with safetensors.torch.save_model or save_pretrained"
+            ) from None
         raise ValueError(
             f"{path} is cut short, or is not a safetensors file: {error}\n"
             "hint: download or save it again; in a git clone, run git lfs pull"

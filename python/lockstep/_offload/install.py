@@ -12,11 +12,11 @@ from lockstep._offload import huggingface
 from lockstep._offload.budget import parse_budget
 from lockstep._offload.checkpoint import open_checkpoint
 from lockstep._offload.match import initial_buffers, match, missing_buffers, missing_parameters
-from lockstep._offload.memory import GpuMemory, MainMemory, Memory
+from lockstep._offload.memory import choose_memory
 from lockstep._offload.stored import Stored
 from lockstep._offload.streamer import Streamer
 from lockstep._offload.tensor import OffloadedTensor
-from lockstep._offload.weight import Weight
+from lockstep._offload.weight import Step, Weight
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -43,8 +43,13 @@ def offload(
         device: Where the model runs. For a CUDA device, the budget is of its memory, and the
             weights wait in host memory.
     """
+    if not isinstance(checkpoint, str | os.PathLike):
+        raise TypeError(
+            f"checkpoint must be a path, not {type(checkpoint).__name__}\n"
+            "hint: save tensors with safetensors.torch.save_file; for shards, give their folder"
+        )
     size, path = parse_budget(budget), Path(checkpoint).expanduser()
-    memory, device = _choose_memory(torch.device(device))
+    memory, device = choose_memory(device)
     find_binary()  # its absence should not wait for the second call
     parameters = {n: p for n, p in model.named_parameters(remove_duplicate=False) if p.is_meta}
     if not parameters:
@@ -84,17 +89,6 @@ def offload(
     return model
 
 
-def _choose_memory(device: torch.device) -> tuple[type[Memory], torch.device]:
-    if device.type == "cpu":
-        return MainMemory, torch.device("cpu")
-    if device.type == "cuda" and torch.cuda.is_available():
-        return GpuMemory, torch.empty(0, device=device).device  # which has an index
-    raise ValueError(
-        f"device is '{device}', which is not the CPU or an available CUDA device\n"
-        "hint: leave device out to run on the CPU"
-    )
-
-
 def _load_buffers(
     model: torch.nn.Module, stored: dict[str, Stored], path: Path
 ) -> tuple[dict[str, torch.Tensor], int]:
@@ -123,7 +117,7 @@ def _load_buffers(
 
 def _certain_steps(
     model: torch.nn.Module, sources: dict[str, Stored], weights: dict[Stored, Weight]
-) -> list[tuple[Weight, ...]]:
+) -> list[Step]:
     """Return each weight that is more than a lookup table, as a step: the budget must hold it."""
     return [
         (weights[source],)

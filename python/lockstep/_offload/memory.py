@@ -124,6 +124,22 @@ class GpuMemory:
 Memory = MainMemory | GpuMemory
 
 
+def choose_memory(name: torch.device | str | int) -> tuple[type[Memory], torch.device]:
+    """Return the kind of memory that a device has, and the device in full."""
+    try:
+        device = torch.device(name)
+    except RuntimeError:  # such as "auto"
+        device = torch.device("meta")
+    if device.type == "cpu":
+        return MainMemory, torch.device("cpu")
+    if device.type == "cuda" and torch.cuda.is_available():
+        return GpuMemory, torch.empty(0, device=device).device  # which has an index
+    raise ValueError(
+        f"device is '{name}', which is not the CPU or an available CUDA device\n"
+        "hint: leave device out to run on the CPU"
+    )
+
+
 def _verbatim(stored: Stored, dtype: torch.dtype) -> Run | None:
     """Return the run whose bytes can serve as they are, if there is one."""
     run = stored.runs[0]

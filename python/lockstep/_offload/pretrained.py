@@ -2,7 +2,8 @@
 
 import os
 import re
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -10,8 +11,21 @@ import torch
 from lockstep._offload.budget import parse_budget
 from lockstep._offload.checkpoint import open_checkpoint
 from lockstep._offload.install import offload
+from lockstep._offload.memory import choose_memory
 
-_FILES = ["config.json", "generation_config.json", "model*.safetensors*"]
+_FILES = ["adapter_config.json", "config.json", "generation_config.json", "model*.safetensors*"]
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+_BY_HAND = "build the model on the meta device and call offload"
+_INSTEAD = {  # of arguments that from_pretrained takes
+    "device_map": "leave it out; budget says how much is in memory, and device where",
+    "gguf_file": "use a safetensors checkpoint",
+    "low_cpu_mem_usage": "leave it out; no weight is read until it is needed",
+    "max_memory": "give budget instead",
+    "offload_folder": "leave it out; weights are read from the checkpoint itself",
+    "proxies": "set HTTPS_PROXY instead",
+    "quantization_config": "leave it out; offloading does not quantize",
+    "trust_remote_code": f"leave it out, or for a model with its own code, {_BY_HAND}",
+}
 
 
 @torch.inference_mode(False)
@@ -22,7 +36,7 @@ def offload_pretrained(
     device: torch.device | str | int = "cpu",
     dtype: torch.dtype | str = "auto",
     model_class: Any = None,
-    revision: str | None = None,
+    subfolder: str = "",
     **options: Any,
 ) -> Any:
     """Return what ``from_pretrained`` would, with at most ``budget`` bytes of it in memory.
@@ -33,31 +47,23 @@ def offload_pretrained(
         device: Where the model runs.
         dtype: By default the checkpoint's. Weights are converted to another at each load.
         model_class: Such as ``AutoModel``. By default the class that the checkpoint names.
-        revision: A branch, tag or commit on the Hub.
-        options: Changes to the model's configuration, such as ``attn_implementation``.
+        subfolder: Where the model lies within ``name``.
+        options: The Hub's ``revision``, ``token``, ``cache_dir``, ``local_files_only`` and
+            ``force_download``, and changes to the configuration such as ``attn_implementation``.
     """
     import transformers
 
-    size = parse_budget(budget)  # before a long download
-    folder = _find(name, revision)
-    config, unknown = transformers.AutoConfig.from_pretrained(
-        folder, return_unused_kwargs=True, trust_remote_code=False, **options
-    )
-    if unknown := [key for key in unknown if key in options]:
-        raise TypeError(
-            f"{unknown[0]} is neither an argument of offload_pretrained nor a setting of {name}\n"
-            "hint: for more control, build the model on the meta device and call offload"
-        )
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{name} is quantized\nhint: use a checkpoint that is not quantized")
-    if model_class is None:
-        architecture = (config.architectures or [""])[0]
-        model_class = getattr(transformers, architecture, None)
-        if model_class is None:
-            raise ValueError(
-                f"{folder / 'config.json'} names no class of transformers in architectures\n"
-                "hint: pass model_class, such as transformers.AutoModelForCausalLM"
-            )
+    size = parse_budget(budget)  # these before a long download
+    choose_memory(device)
+    for key, hint in _INSTEAD.items():
+        if options.pop(key, None):
+            raise TypeError(f"offload_pretrained does not take {key}\nhint: {hint}")
+    dtype = options.pop("torch_dtype", dtype) or "auto"  # its name before transformers 5
+
+    hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    folder = _find(name, subfolder, hub)
+    config = _configure(folder, name, options)
+    model_class = model_class or _named_class(config, folder)
     if dtype == "auto":
         dtype = config.dtype or _stored_dtype(folder)
 
@@ -74,21 +80,53 @@ def offload_pretrained(
     return offload(model.eval(), folder, budget=size, device=device)
 
 
-def _find(name: str | os.PathLike[str], revision: str | None) -> Path:
+def _find(name: str | os.PathLike[str], subfolder: str, hub: dict[str, Any]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HFValidationError
 
     path = Path(name).expanduser()
-    if (path / "config.json").is_file():
-        return path
     if isinstance(name, str) and not path.exists():
-        try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES))
-        except HFValidationError:
-            pass
+        files = [PurePosixPath(subfolder, file).as_posix() for file in _FILES]
+        with suppress(HFValidationError):
+            path = Path(snapshot_download(name, allow_patterns=files, **hub))
+    folder = path / subfolder
+    if (folder / "config.json").is_file():
+        return folder
+    if (folder / "adapter_config.json").is_file():
+        raise ValueError(
+            f"{name} holds adapters, not a whole model\n"
+            "hint: offload their base model, and give that to peft.PeftModel.from_pretrained"
+        )
     raise FileNotFoundError(
-        f"{name} is neither a model's name nor a folder with a config.json\n"
-        "hint: for a bare safetensors file, build the model on the meta device and call offload"
+        f"{Path(name, subfolder)} is neither a model's name nor a folder with a config.json\n"
+        f"hint: for a bare safetensors file, {_BY_HAND}"
+    )
+
+
+def _configure(folder: Path, name: str | os.PathLike[str], settings: dict[str, Any]) -> Any:
+    import transformers
+
+    config, unused = transformers.AutoConfig.from_pretrained(
+        folder, return_unused_kwargs=True, trust_remote_code=False, **settings
+    )
+    if unknown := [key for key in unused if key in settings]:
+        raise TypeError(
+            f"{unknown[0]} is neither an argument of offload_pretrained nor a setting of {name}\n"
+            f"hint: for more control, {_BY_HAND}"
+        )
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{name} is quantized\nhint: use a checkpoint that is not quantized")
+    return config
+
+
+def _named_class(config: Any, folder: Path) -> Any:
+    import transformers
+
+    if found := getattr(transformers, (config.architectures or [""])[0], None):
+        return found
+    raise ValueError(
+        f"{folder / 'config.json'} names no class of transformers in architectures\n"
+        "hint: pass model_class, such as transformers.AutoModelForCausalLM"
     )
 
 

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import TypeVar
 
 import torch
@@ -43,7 +43,7 @@ class Streamer:
         self._all_fit = size == everything
         self._arena = Arena(memory(size, device), size, self.stats)
         self._follower = Follower(self._plan)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # which knows its owner
         self._calls_seen = 0
         self._reported = 0.0
 
@@ -61,7 +61,7 @@ class Streamer:
 
     def run(self, step: Step, compute: Callable[[list[torch.Tensor]], Result]) -> Result:
         """Call ``compute`` with the step's weights, of which it must keep nothing."""
-        with self._lock, ExitStack() as leases:
+        with self._turn(), ExitStack() as leases:
             self._place(step)
             return compute([self._arena.get(weight, leases) for weight in step])
 
@@ -70,7 +70,7 @@ class Streamer:
 
     def look_up(self, table: Weight, indices: torch.Tensor) -> torch.Tensor:
         """Return ``table[indices]`` without loading the table. This is no step."""
-        with self._lock, ExitStack() as leases:
+        with self._turn(), ExitStack() as leases:
             if self._arena.holds(table):
                 return torch.embedding(self._arena.get(table, leases), indices)
             unique, inverse = torch.unique(indices, return_inverse=True)
@@ -85,6 +85,15 @@ class Streamer:
             self.stats.bytes_read += rows.nbytes
             self.stats.seconds_stalled += time.perf_counter() - began
             return torch.embedding(values, inverse)
+
+    def _turn(self) -> AbstractContextManager[bool]:
+        """Return the lock. A step within a step would wait for ever, or evict what is in use."""
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            raise RuntimeError(
+                "an operator on offloaded weights reads another that is not among its arguments\n"
+                "hint: pass the operator every weight that it needs"
+            )
+        return self._lock
 
     def _place(self, step: Step) -> None:
         self.require_room(step)
