@@ -48,7 +48,7 @@ func TestRunStopsAndWaits(t *testing.T) {
 		`task "bad": broken`:               func(func()) error { return errBroken },
 		`task "bad": panic: broken`:        func(func()) error { panic(errBroken) },
 		`task "bad": its goroutine exited`: func(func()) error { runtime.Goexit(); return nil },
-		"context canceled":                 func(cancel func()) error { cancel(); return nil },
+		"context canceled":                 func(cancel func()) error { cancel(); return nil }, //nolint:unparam // The task itself succeeds.
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())

@@ -4,16 +4,15 @@ import (
 	"cmp"
 	"fmt"
 	"math/bits"
+	"time"
 )
 
 // The defaults of [Options].
 const (
 	DefaultBucketSize = 64 << 20
 	DefaultBandwidth  = 25_000_000_000 // 200 Gbit/s
-	DefaultLatency    = 50_000
+	DefaultLatency    = 50 * time.Microsecond
 )
-
-const nanosPerSecond = 1_000_000_000
 
 // Options give the memory limit and the model of the network. A zero selects the default.
 type Options struct {
@@ -21,8 +20,8 @@ type Options struct {
 	// it needs at most twice as much staging memory. Smaller buckets are used if they are faster.
 	BucketSize int64
 
-	Bandwidth int64 // bytes a second that a rank can send, and receive at the same time
-	Latency   int64 // nanoseconds that each transfer takes on top
+	Bandwidth int64         // bytes a second that a rank can send, and receive at the same time
+	Latency   time.Duration // that each transfer takes on top
 }
 
 // Validate reports options that no tensors could be planned with. Its errors name an option as
@@ -33,8 +32,8 @@ func (o Options) Validate() error {
 		return fmt.Errorf("--bucket-size must be at least 16 bytes, not %d", o.BucketSize)
 	case o.Bandwidth < 1e6 || o.Bandwidth > 1e15:
 		return fmt.Errorf("--bandwidth must be from 1 MB to 1,000 TB a second, not %d bytes", o.Bandwidth)
-	case o.Latency < 0 || o.Latency > nanosPerSecond:
-		return fmt.Errorf("--latency must be from 1ns to 1s, not %dns", o.Latency)
+	case o.Latency < 0 || o.Latency > time.Second:
+		return fmt.Errorf("--latency must be from 1ns to 1s, not %v", o.Latency)
 	}
 	return nil
 }
@@ -48,9 +47,9 @@ func (o Options) duration(bytes int64) int64 {
 	if bytes == 0 {
 		return 0
 	}
-	high, low := bits.Mul64(uint64(bytes), nanosPerSecond)
+	high, low := bits.Mul64(uint64(bytes), uint64(time.Second))
 	nanos, rest := bits.Div64(high, low, uint64(o.Bandwidth))
-	return o.Latency + int64(nanos+min(rest, 1))
+	return o.Latency.Nanoseconds() + int64(nanos+min(rest, 1))
 }
 
 // A Plan says which bytes go where, and when.

@@ -53,7 +53,7 @@ func search(tensors []Tensor, routes []*route, ranks int, opts Options) (*Plan, 
 			best = plan
 		}
 		work, size = work+int64(len(plan.Transfers)), (size+1)/2
-		if size < 16 || opts.duration(size) < 2*opts.Latency || work+countTransfers(routes, size) > searchBudget {
+		if size < 16 || opts.duration(size) < 2*opts.Latency.Nanoseconds() || work+countTransfers(routes, size) > searchBudget {
 			return best, nil
 		}
 	}

@@ -125,3 +125,19 @@ func FuzzModel(f *testing.F) {
 		}
 	})
 }
+
+func TestATiedWeightCountsOnceUnderEitherName(t *testing.T) {
+	for _, names := range []string{`"lm_head.weight": [5, 6]`, `"embed_tokens.weight": [5, 6]`, `"embed_tokens.weight": [5, 6], "lm_head.weight": [5, 6]`} {
+		weights := safetensorsFile(`{` + names + `, "layers.1.norm.weight": [6]}`)
+		model, err := Read(folder(t, map[string]string{"model.safetensors": weights, "config.json": `{"tie_word_embeddings": true}`}))
+		if err != nil {
+			t.Fatal(err)
+		}
+		mesh := Mesh{1, 2, 1, 1, 1}
+		tensors, _, err := model.Tensors(mesh, mesh, 0)
+		tensors = slices.DeleteFunc(tensors, func(t reshard.Tensor) bool { return len(t.Shape) == 1 })
+		if err != nil || len(tensors) != 1 || !slices.Equal(tensors[0].To[0].Ranks, []int{0, 1}) {
+			t.Errorf("%s: got %v with error %v, want one matrix on both stages", names, tensors, err)
+		}
+	}
+}

@@ -33,15 +33,17 @@ var styles = map[string]style{
 
 // A role is what a weight's name and shape say about it.
 type role struct {
-	style
-	layer, expert int  // or -1
-	stacked       bool // the first dimension counts experts
-	embedding     bool
+	style           style
+	layer, expert   int  // or -1
+	stacked         bool // the first dimension counts experts
+	embedding, head bool
 }
+
+func isHead(w weight) bool { return strings.HasSuffix(w.name, "lm_head.weight") }
 
 func roleOf(w weight, hidden *int64) role {
 	words := strings.Split(w.name, ".")
-	r := role{layer: numberAfter(words, "layers", "layer", "h", "blocks"), expert: numberAfter(words, "experts")}
+	r := role{layer: numberAfter(words, "layers", "layer", "h", "blocks"), expert: numberAfter(words, "experts"), head: isHead(w)}
 	r.stacked = r.expert < 0 && len(w.shape) >= 2 && slices.Contains(words, "experts")
 	r.embedding = r.layer < 0 && (strings.Contains(w.name, "embed_tokens") || strings.Contains(w.name, "embeddings") ||
 		slices.Contains(words, "wte") || slices.Contains(words, "wpe"))

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/reshard"
@@ -46,12 +45,13 @@ func (m *Model) Tensors(from, to Mesh, firstReceiver int) (tensors []reshard.Ten
 
 // untie returns the weights without an output layer that is the embedding, and whether it is.
 func (m *Model) untie() (weights []weight, tied bool) {
-	isHead := func(w weight) bool { return strings.HasSuffix(w.name, "lm_head.weight") }
 	tied = !slices.ContainsFunc(m.weights, isHead)
 	if m.config.Tied != nil {
 		tied = *m.config.Tied
 	}
-	return slices.DeleteFunc(slices.Clone(m.weights), func(w weight) bool { return tied && isHead(w) }), tied
+	// Some writers keep a tied weight under the output layer's name alone.
+	twice := tied && slices.ContainsFunc(m.weights, func(w weight) bool { return roleOf(w, nil).embedding })
+	return slices.DeleteFunc(slices.Clone(m.weights), func(w weight) bool { return twice && isHead(w) }), tied
 }
 
 // A layout puts a model on a mesh.
@@ -126,12 +126,12 @@ func (l *layout) stages(r role) []int {
 	switch {
 	case r.layer >= 0:
 		return []int{r.layer * l.PP / l.layers}
-	case !r.embedding:
-		return []int{l.PP - 1}
-	case l.tied && l.PP > 1:
+	case l.tied && l.PP > 1 && (r.embedding || r.head):
 		return []int{0, l.PP - 1}
+	case r.embedding:
+		return []int{0}
 	}
-	return []int{0}
+	return []int{l.PP - 1}
 }
 
 func (l *layout) splitTP(local region, r role, tp int) error {

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"time"
+	"regexp"
 
 	"github.com/spf13/cobra"
 
@@ -16,6 +16,8 @@ import (
 	"github.com/lockstep/lockstep/internal/report/page"
 	"github.com/lockstep/lockstep/reshard"
 )
+
+var oneOfSeveral = regexp.MustCompile(`-\d+-of-0*([2-9]|[1-9]\d+)\.safetensors$`)
 
 type reshardFlags struct {
 	from, to  checkpoint.Mesh
@@ -66,10 +68,10 @@ their product of ranks. In place of all three, --layouts gives each tensor's sha
 	})
 	flags.StringVar(&f.layouts, "layouts", "", "read explicit layouts from this JSON `file`, or - for standard input")
 	flags.Var((*byteSize)(&o.BucketSize), "bucket-size", "most bytes in one transfer; a rank stages two at a time")
-	flags.Var((*byteSize)(&o.Bandwidth), "bandwidth", "bytes that a rank sends, and receives, in a second")
-	flags.DurationVar((*time.Duration)(&o.Latency), "latency", reshard.DefaultLatency, "time that each transfer takes on top")
+	flags.Var((*bandwidth)(&o.Bandwidth), "bandwidth", "how fast a rank sends, and receives, such as 50GB/s or 400Gbps")
+	flags.DurationVar(&o.Latency, "latency", reshard.DefaultLatency, "time that each transfer takes on top")
 	f.out.register(cmd, "JSON")
-	flags.Lookup("bucket-size").DefValue, flags.Lookup("bandwidth").DefValue = "64MiB", "25GB"
+	flags.Lookup("bucket-size").DefValue, flags.Lookup("bandwidth").DefValue = "64MiB", "25GB/s"
 	return cmd
 }
 
@@ -121,6 +123,9 @@ func (f *reshardFlags) read(cmd *cobra.Command, args []string) ([]reshard.Tensor
 	model, err := checkpoint.Read(args[0])
 	if err != nil {
 		return nil, nil, err
+	}
+	if oneOfSeveral.MatchString(args[0]) {
+		f.warnings = append(f.warnings, args[0]+" has only some of the model's weights; give its folder to plan for all")
 	}
 	if f.dtype != nil {
 		model.Cast(*f.dtype)

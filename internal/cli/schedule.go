@@ -29,9 +29,9 @@ nothing can deadlock and no barrier is needed. Without -o, only the summary is p
 TASKS.json, or - for standard input, looks like this:
 
   {"tasks": [{"id": "a", "actors": ["s0", "r1"], "cost": 34},
-             {"id": "b", "actors": ["r1", "r2"], "cost": 34, "after": ["a"]}]}
+             {"id": "b", "actors": ["r1", "r2"], "cost": 0.5, "after": ["a"]}]}
 
-A task holds all its actors for its cost, a whole number in any unit that is 1 if missing.
+A task holds all its actors for its cost, a time in any unit that is 1 if missing.
 It starts only when the tasks in "after" have ended.`,
 		Example: `  lockstep schedule tasks.json -o plan.json
   lockstep schedule tasks.json --waves --effort 7`,
@@ -71,9 +71,9 @@ func (f *scheduleFlags) run(cmd *cobra.Command, args []string) error {
 		subject:  describeFiles(args),
 		check:    func() error { return collective.Check(tasks.List, f.opts, plan) },
 		encode:   func(w io.Writer) error { return planfile.EncodeSchedule(w, tasks, plan) },
-		picture:  func() (page.Page, error) { return report.SchedulePage(plan, tasks.List), nil },
-		summary:  report.Schedule(plan),
-		figures:  plan.Summary,
+		picture:  func() (page.Page, error) { return report.SchedulePage(plan, tasks), nil },
+		summary:  report.Schedule(plan, tasks.Tick),
+		figures:  tasks.Summary(plan),
 		warnings: report.ScheduleWarnings(tasks),
 	})
 }

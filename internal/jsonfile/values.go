@@ -3,6 +3,7 @@ package jsonfile
 import (
 	"errors"
 	"fmt"
+	"math"
 	"math/big"
 	"regexp"
 	"strconv"
@@ -37,17 +38,49 @@ func parseWhole(value jsontext.Value) (int64, error) {
 		return n, nil
 	}
 	// In quotes, "1.000" may be a spreadsheet's way to write a thousand.
-	if value.Kind() != '0' || !numeral.Match(digits) {
+	if !numeral.Match(value) {
 		return 0, fmt.Errorf("expected a whole number, found %s", describe(value))
 	}
-	exact, _ := new(big.Rat).SetString(string(digits))
-	switch {
-	case !exact.IsInt():
+	exact, err := expand(value)
+	if err != nil {
+		return 0, err
+	}
+	if !exact.IsInt() {
 		return 0, hint.With(fmt.Errorf("%s is not a whole number", value), "round it, or use a smaller unit throughout")
-	case !exact.Num().IsInt64():
-		return 0, hint.With(fmt.Errorf("%s does not fit in 64 bits", value), "use a larger unit throughout")
 	}
 	return exact.Num().Int64(), nil
+}
+
+// expand returns the exact value of a numeral in the range of an int64.
+func expand(value jsontext.Value) (*big.Rat, error) {
+	exact, _ := new(big.Rat).SetString(string(value))
+	if exact.Cmp(big.NewRat(math.MaxInt64, 1)) > 0 || exact.Cmp(big.NewRat(math.MinInt64, 1)) < 0 {
+		return nil, hint.With(fmt.Errorf("%s does not fit in 64 bits", value), "use a larger unit throughout")
+	}
+	return exact, nil
+}
+
+// A Number is the exact value of a number that may have a fraction, in the range of an int64.
+type Number big.Rat
+
+// UnmarshalJSONFrom implements [json.UnmarshalerFrom].
+func (n *Number) UnmarshalJSONFrom(dec *jsontext.Decoder) error {
+	value, err := dec.ReadValue()
+	if err != nil {
+		return err
+	}
+	if whole, err := parseWhole(value); err == nil {
+		(*big.Rat)(n).SetInt64(whole)
+		return nil
+	}
+	if !numeral.Match(value) {
+		return fmt.Errorf("expected a number, found %s", describe(value))
+	}
+	exact, err := expand(value)
+	if err == nil {
+		(*big.Rat)(n).Set(exact)
+	}
+	return err
 }
 
 // A Name is a string that may also be written as a whole number, as ranks and ids often are.

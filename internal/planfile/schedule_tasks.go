@@ -2,8 +2,10 @@ package planfile
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"maps"
+	"math/big"
 	"slices"
 
 	"github.com/go-json-experiment/json/jsontext"
@@ -17,7 +19,8 @@ var tasksFormat = jsonfile.Format{Example: `{"tasks": [{"id": "a", "actors": ["s
 
 // Tasks is what a task file holds.
 type Tasks struct {
-	List     []collective.Task
+	List     []collective.Task // with costs in ticks
+	Tick     Tick
 	Ignored  []string // the fields of tasks that mean nothing to the planner, sorted
 	Costless int      // how many tasks had no cost
 
@@ -28,9 +31,9 @@ type Tasks struct {
 type taskEntry struct {
 	ID     taskID                    `json:"id"`
 	Actors []jsonfile.Name           `json:"actors"`
-	Cost   *int64                    `json:"cost"`
+	Cost   *jsonfile.Number          `json:"cost"`
 	After  []jsonfile.Name           `json:"after"`
-	Others map[string]jsontext.Value `json:",embed"`
+	Others map[string]jsontext.Value `json:",embed"` //nolint:staticcheck // It knows only the options of encoding/json.
 }
 
 type taskID struct {
@@ -57,15 +60,24 @@ func ReadTasks(path string, stdin io.Reader) (*Tasks, error) {
 	}
 	t := &Tasks{List: make([]collective.Task, len(content.Tasks)), file: file, numbered: make([]bool, len(content.Tasks))}
 	ignored := map[string]jsontext.Value{}
+	costs := make([]*big.Rat, len(content.Tasks))
 	for i, entry := range content.Tasks {
-		t.List[i] = collective.Task{ID: string(entry.ID.name), Actors: plainNames(entry.Actors), Cost: 1, After: plainNames(entry.After)}
-		if entry.Cost != nil {
-			t.List[i].Cost = *entry.Cost
-		} else {
+		t.List[i] = collective.Task{ID: string(entry.ID.name), Actors: plainNames(entry.Actors), After: plainNames(entry.After)}
+		if costs[i] = (*big.Rat)(entry.Cost); costs[i] == nil {
+			costs[i] = big.NewRat(1, 1)
 			t.Costless++
+		}
+		if costs[i].Sign() < 0 { // The planner would refuse it too, but in ticks.
+			cost, _ := costs[i].Float64()
+			err := hint.With(fmt.Errorf("its cost is negative: %v", cost), "give the time or the bytes that it takes, 0 or more")
+			return nil, t.Locate(&collective.TaskError{Index: i, ID: t.List[i].ID, Err: err})
 		}
 		t.numbered[i] = entry.ID.number
 		maps.Copy(ignored, entry.Others)
+	}
+	t.Tick = tickFor(costs)
+	for i, cost := range costs {
+		t.List[i].Cost = t.Tick.count(cost).Int64()
 	}
 	t.Ignored = slices.Sorted(maps.Keys(ignored))
 	return t, nil

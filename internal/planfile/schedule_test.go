@@ -15,6 +15,7 @@ import (
 func FuzzTasks(f *testing.F) {
 	f.Add(`{"tasks": [{"id": "a", "actors": ["s0", 1], "cost": 34.0}, {"id": -2, "actors": [1], "after": ["a"], "x": 0}]}`, false)
 	f.Add(`{"tasks": [{"id": "a", "actors": [0], "after": ["a"]}, null]}`, true)
+	f.Add(`{"tasks": [{"id": 1, "actors": [0], "cost": 0.35}, {"id": 2, "actors": [0], "cost": 1e-999}, {"id": 3, "actors": [0], "cost": 1e17}]}`, false)
 	f.Fuzz(func(t *testing.T, text string, waves bool) {
 		opts := collective.Options{Effort: 2, Waves: waves}
 		var plan *collective.Plan

@@ -21,7 +21,7 @@ func Reshard(plan *reshard.Plan, opts reshard.Options) Summary {
 		traffic(p.BusiestBytes), p.BusiestRank, traffic(p.MinBusiestBytes), traffic(p.Bytes))
 	s.add("time", "%s modelled, %.2fx the lower bound of %s (full broadcast %s)",
 		nanoseconds(p.Makespan), float64(p.Makespan)/float64(p.LowerBound), nanoseconds(p.LowerBound), nanoseconds(p.Broadcast))
-	s.add("network", "%s/s into and out of each rank, and %s a transfer", traffic(opts.Bandwidth), nanoseconds(opts.Latency))
+	s.add("network", "%s/s into and out of each rank, and %s a transfer", traffic(opts.Bandwidth), nanoseconds(opts.Latency.Nanoseconds()))
 	return s
 }
 

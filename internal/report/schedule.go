@@ -3,6 +3,7 @@ package report
 import (
 	"fmt"
 	"math"
+	"strconv"
 	"strings"
 
 	"github.com/lockstep/lockstep/collective"
@@ -10,16 +11,16 @@ import (
 )
 
 // Schedule summarizes an order of tasks.
-func Schedule(plan *collective.Plan) Summary {
+func Schedule(plan *collective.Plan, tick planfile.Tick) Summary {
 	var s Summary
-	p := plan.Summary
+	p, time := plan.Summary, timeIn(tick)
 	s.add("tasks", "%s on %s", number(p.Tasks), count(p.Actors, "actor"))
 	if plan.Waves != nil {
 		s.add("waves", "%s", number(p.Waves))
 	}
-	s.add("makespan", "%s (lower bound %s), %s", number(p.Makespan), number(p.LowerBound), aboveBound(p.Makespan, p.LowerBound))
+	s.add("makespan", "%s (lower bound %s), %s", time(p.Makespan), time(p.LowerBound), aboveBound(p.Makespan, p.LowerBound))
 	if p.Makespan > 0 {
-		s.add("bottleneck", "%.80q, busy for %s", p.Bottleneck, number(p.BottleneckLoad))
+		s.add("bottleneck", "%.80q, busy for %s", p.Bottleneck, time(p.BottleneckLoad))
 		s.add("gain", "%.2fx over greedy waves (modelled)", float64(p.Baseline)/float64(p.Makespan))
 	}
 	return s
@@ -42,6 +43,18 @@ func ScheduleWarnings(tasks *planfile.Tasks) (warnings []string) {
 		warnings = append(warnings, fmt.Sprintf("took 1 as the missing cost of %s of the %s", number(tasks.Costless), count(len(tasks.List), "task")))
 	}
 	return warnings
+}
+
+// timeIn returns a function that gives ticks in the unit of the costs, with fractions to nine digits.
+func timeIn(tick planfile.Tick) func(int64) string {
+	if tick.Decimals == 0 {
+		return number[int64]
+	}
+	return func(ticks int64) string {
+		time, _ := strconv.ParseFloat(fmt.Sprintf("%.9g", float64(ticks)/math.Pow10(tick.Decimals)), 64)
+		text := strconv.FormatFloat(time, 'f', -1, 64)
+		return number(int64(time)) + strings.TrimLeft(text, "0123456789")
+	}
 }
 
 // aboveBound says how much a result could improve at most.

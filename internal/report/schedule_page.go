@@ -4,31 +4,37 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/planfile"
 	"github.com/lockstep/lockstep/internal/report/page"
 )
 
 // SchedulePage pictures an order of tasks.
-func SchedulePage(plan *collective.Plan, tasks []collective.Task) page.Page {
-	s := plan.Summary
+func SchedulePage(plan *collective.Plan, file *planfile.Tasks) page.Page {
+	s, tasks, time := plan.Summary, file.List, timeIn(file.Tick)
 	p := page.Page{
 		Headline: fmt.Sprintf("An order for %s on %s: %s", count(s.Tasks, "task"), count(s.Actors, "actor"), aboveBound(s.Makespan, s.LowerBound)),
 		Comparisons: []page.Comparison{
-			compare("Makespan (modelled)", number, s.LowerBound, s.Makespan, baseline[int64]{"Greedy waves", s.Baseline}),
+			compare("Makespan (modelled)", time, s.LowerBound, s.Makespan, baseline[int64]{"Greedy waves", s.Baseline}),
 		},
 	}
 	if s.Makespan == 0 {
 		return p
 	}
 
+	axis := page.Axis{Label: "time, in the unit of the costs", Max: float64(s.Makespan)}
+	if file.Tick.Decimals > 0 {
+		axis.Unit = math.Pow10(file.Tick.Decimals)
+	}
 	names, rowOf := actorRows(tasks)
 	p.Charts = append(p.Charts, page.Timeline{
 		Title:   "Timeline by actor",
 		Caption: "The bottleneck is the actor with the largest load. Gaps are waits.",
-		X:       page.Axis{Label: "time, in the unit of the costs", Max: float64(s.Makespan)},
+		X:       axis,
 		Legend:  []page.Key{{Ink: page.Main, Label: "sending"}, {Ink: page.Second, Label: "receiving"}},
 		Rows:    names, Bottleneck: []int{rowOf[s.Bottleneck]},
 		Spans: func(yield func(page.Span) bool) {
@@ -43,7 +49,7 @@ func SchedulePage(plan *collective.Plan, tasks []collective.Task) page.Page {
 		},
 		Note: func(span page.Span) string {
 			task := tasks[span.ID]
-			return fmt.Sprintf("%s: starts at %s, costs %s", task.ID, number(plan.Starts[span.ID]), number(task.Cost))
+			return fmt.Sprintf("%s: starts at %s, costs %s", task.ID, time(plan.Starts[span.ID]), time(task.Cost))
 		},
 	}.Chart())
 	return p
