@@ -1,9 +1,9 @@
 """Describes a caller's tasks in the terms of the binary's task file."""
 
 import json
-import operator
+import math
 from collections.abc import Hashable, Iterable, Mapping, Set
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, SupportsFloat, TypeVar
 
 T = TypeVar("T")
 
@@ -16,18 +16,20 @@ class TaskList(Generic[T]):
             raise TypeError(f"tasks must be a list, not a {type(tasks).__name__}")
         self.items = list(tasks)
         fields = [_fields(task) for task in self.items]
-        self.ids = [f"#{t}" if name is None else str(name) for t, (name, *_) in enumerate(fields)]
+        self.ids = [
+            f"#{t}" if name is None else str(plain(name)) for t, (name, *_) in enumerate(fields)
+        ]
         self.index = {name: t for t, name in enumerate(self.ids)}
         self.actor_names: dict[Hashable, str] = {}
         self.actors: list[list[str]] = []
-        self.costs: list[int] = []
+        self.costs: list[float] = []
         self.after: list[list[str]] = []
         self._taken: set[str] = set()
         self._ids_of_objects = dict(zip(map(id, self.items), self.ids, strict=True))
         for name, (_, actors, cost, after) in zip(self.ids, fields, strict=True):
             try:
                 self.actors.append(self._name_actors(actors))
-                self.costs.append(_whole(cost))
+                self.costs.append(_cost(cost))
                 self.after.append([] if after is None else self._name_tasks(after))
             except (TypeError, ValueError) as error:
                 raise type(error)(f'task "{name}": {error}') from None
@@ -38,15 +40,16 @@ class TaskList(Generic[T]):
         return json.dumps({"tasks": tasks}, check_circular=False, separators=(",", ":"))
 
     def _name_actors(self, actors: Any) -> list[str]:
-        if not isinstance(actors, list):
-            # A set's order differs between processes, whose plans then could too.
-            if isinstance(actors, str | bytes | Set) or not isinstance(actors, Iterable):
-                raise TypeError(f"actors must be a list, not {actors!r}")
-            if hasattr(actors, "tolist"):  # the elements of a tensor hash by identity
-                actors = actors.tolist()
-        return [self.actor_names.get(actor) or self._name_new_actor(actor) for actor in actors]
+        if actors is None:
+            raise TypeError('it has no actors\nhint: a task looks like {"actors": [0, 1]}')
+        # A set's order differs between processes, whose plans then could too.
+        if isinstance(actors, str | bytes | Set) or not isinstance(actors, Iterable):
+            raise TypeError(f"actors must be a list, not {actors!r}")
+        return [self.actor_names.get(actor) or self._name_actor(plain(actor)) for actor in actors]
 
-    def _name_new_actor(self, actor: Hashable) -> str:
+    def _name_actor(self, actor: Hashable) -> str:
+        if actor in self.actor_names:
+            return self.actor_names[actor]
         name = str(actor)
         while not name or name in self._taken:
             name += f"#{len(self._taken)}"
@@ -57,7 +60,7 @@ class TaskList(Generic[T]):
     def _name_tasks(self, after: Any) -> list[str]:
         if isinstance(after, str | bytes | Mapping) or not isinstance(after, Iterable):
             raise TypeError(f"after must be a list of tasks or ids, not {after!r}")
-        return sorted(self._ids_of_objects.get(id(other)) or str(other) for other in after)
+        return sorted(self._ids_of_objects.get(id(other)) or str(plain(other)) for other in after)
 
 
 def _fields(task: Any) -> tuple[Any, ...]:
@@ -67,15 +70,17 @@ def _fields(task: Any) -> tuple[Any, ...]:
     return tuple(getattr(task, name, None) for name in names)
 
 
-def _whole(cost: Any) -> int:
-    if cost is None:
-        return 1
-    if isinstance(cost, float) and cost.is_integer():
+def plain(value: Any) -> Any:
+    """Turn an array or one of its elements into Python's own values. Tensors hash by identity."""
+    return value.tolist() if hasattr(type(value), "tolist") else value
+
+
+def _cost(cost: Any) -> float:
+    cost = 1 if cost is None else plain(cost)
+    if isinstance(cost, int):
         return int(cost)
-    try:
-        return operator.index(cost)
-    except TypeError:
-        raise ValueError(
-            f"its cost is not a whole number: {cost!r}\n"
-            "hint: round it, or use a smaller unit throughout"
-        ) from None
+    if not isinstance(cost, SupportsFloat):
+        raise TypeError(f"its cost must be a number, not {cost!r}")
+    if not math.isfinite(cost):
+        raise ValueError(f"its cost must be finite, not {cost!r}")
+    return float(cost)

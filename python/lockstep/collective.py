@@ -5,7 +5,7 @@ A task is an object with these attributes, or a mapping with these keys:
 actors
     What it holds while it runs, as a list of hashable values: ranks, names, Ray handles.
 cost
-    Optional: how long it takes, as a whole number in any unit. The default is 1.
+    Optional: how long it takes, in any unit, such as 34 or 0.35. The default is 1.
 after
     Optional: the tasks, or the ids of the tasks, that must end before it starts.
 id
@@ -17,6 +17,7 @@ Processes that plan the same list get the same plan, so each rank can plan for i
         dist.broadcast(task.tensor, task.actors[0], group=task.group)
 """
 
+import inspect
 import json
 import re
 import tempfile
@@ -28,7 +29,7 @@ from threading import Event
 from typing import Any, Generic, TypeVar
 
 from lockstep import _binary
-from lockstep._tasks import TaskList
+from lockstep._tasks import TaskList, plain
 
 __all__ = [
     "Plan",
@@ -67,8 +68,8 @@ class Plan(Generic[T]):
         stages = [[tasks.items[t] for t in stage] for stage in self._stages]
         self.order: list[T] = [task for stage in stages for task in stage]
         self.waves: list[list[T]] | None = stages if "waves" in planned else None
-        self.makespan: int = planned["summary"]["makespan"]
-        self.lower_bound: int = planned["summary"]["lower_bound"]
+        self.makespan: float = planned["summary"]["makespan"]
+        self.lower_bound: float = planned["summary"]["lower_bound"]
 
     def __repr__(self) -> str:
         times = f"makespan {self.makespan}, lower bound {self.lower_bound}"
@@ -81,7 +82,7 @@ class Plan(Generic[T]):
         the later task must wait by itself.
         """
         tasks = self._tasks
-        name = tasks.actor_names.get(actor)
+        name = tasks.actor_names.get(plain(actor))
         return [tasks.items[t] for stage in self._stages for t in stage if name in tasks.actors[t]]
 
     def run(self, function: Callable[[T], R], *, cancel: Event | None = None) -> list[R]:
@@ -97,6 +98,11 @@ class Plan(Generic[T]):
             TaskError: for the first call that raised.
             concurrent.futures.CancelledError: if ``cancel`` kept a task from running.
         """
+        if inspect.iscoroutinefunction(function):
+            raise TypeError(
+                "the function is async, so a call would return before its task has run\n"
+                "hint: pass one that blocks, such as lambda task: asyncio.run(function(task))"
+            )
         waits, results = self._waits(), {}
         ended: SimpleQueue[Future[R]] = SimpleQueue()
         running: dict[Future[R], int] = {}

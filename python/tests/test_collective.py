@@ -6,6 +6,7 @@ from collections import Counter
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from datetime import timedelta
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -50,6 +51,25 @@ def test_plan_returns_the_callers_own_tasks():
     assert (plan.makespan, plan.lower_bound, plan.waves) == (6, 6, None)
 
 
+def test_costs_may_be_fractions():
+    costs = [0.1, 0.2, np.float32(0.5), torch.tensor(0.25), Fraction(1, 8)]
+    assert collective.plan([{"actors": [0], "cost": cost} for cost in costs]).makespan == 1.175
+
+
+def test_equal_elements_of_tensors_are_one_actor():
+    tasks = [{"actors": list(pair)} for pair in torch.tensor([[0, 1], [1, 2]])]
+    plan = collective.plan(tasks)
+    assert plan.makespan == len(plan.tasks_of(1)) == len(plan.tasks_of(torch.tensor(1))) == 2
+
+
+def test_an_async_function_is_refused():
+    async def transfer(task):
+        pass
+
+    with pytest.raises(TypeError, match="async"):
+        collective.plan([{"actors": [0]}]).run(transfer)
+
+
 def test_waves_replace_chatlearns():
     tasks = all_to_all(6)
     waves = list(collective.collective_task_scheduler(tasks))
@@ -65,12 +85,13 @@ def test_waves_replace_chatlearns():
         ([{"id": "a", "actors": [0]}] * 2, ValueError, '^task "a": an earlier task has the same'),
         ([{"actors": [4, 4]}], ValueError, '^task "#0": it lists the actor "4" twice\nhint: '),
         ([{"actors": [0], "cost": -1}], ValueError, "negative"),
-        ([{"actors": [0], "cost": 0.5}], ValueError, '^task "#0": its cost is not a whole number'),
+        ([{"actors": [0], "cost": np.nan}], ValueError, '^task "#0": its cost must be finite'),
+        ([{"actors": [0], "cost": "3"}], TypeError, "its cost must be a number"),
         ([{"id": "a", "actors": [0], "after": ["a"]}], ValueError, "cycle"),
         ([{"actors": [0], "after": "ab"}], TypeError, "after must be a list"),
         ([{"actors": "ab"}], TypeError, "actors must be a list"),
         ([{"actors": {"a", "b"}}], TypeError, "actors must be a list"),
-        ([object()], TypeError, "actors must be a list"),
+        ([(0, 1)], TypeError, "it has no actors"),
         ({Handle()}, TypeError, "tasks must be a list"),
     ],
 )

@@ -8,7 +8,9 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lockstep import WeightSync, layouts
 from lockstep._binary import find_binary
@@ -107,6 +109,28 @@ def test_tensors_without_plain_memory_are_refused():
             WeightSync(send={"a": value}, receive={"a": torch.zeros(4)})
 
 
+def test_the_names_that_activation_checkpointing_adds_are_left_out():
+    trainer, engine = (nn.Sequential(model) for model in pair())
+    trainer[0] = checkpoint_wrapper(trainer[0])
+    WeightSync(send=dict(trainer.named_parameters()), receive=engine).run()
+    assert torch.equal(engine[0].weight, trainer[0].weight)
+
+
+def test_an_expanded_tensor_can_be_sent_but_not_received():
+    expanded, whole = {"a": torch.ones(1).expand(4)}, {"a": torch.zeros(4)}
+    WeightSync(send=expanded, receive=whole).run()
+    assert whole["a"].all()
+    with pytest.raises(ValueError, match="a: it is expanded"):
+        WeightSync(send=whole, receive=expanded)
+
+
+def test_first_mistakes_are_named():
+    with pytest.raises(ValueError, match="call init_process_group first"):
+        WeightSync(send=nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="timeout is None, but must be a positive number"):
+        WeightSync(timeout=None)
+
+
 def test_slices_may_be_any_views_of_parameters():
     fused, stacked = nn.Parameter(torch.zeros(4, 3)), nn.Parameter(torch.zeros(1, 2, 3))
     gate, up = fused.chunk(2)
@@ -154,3 +178,10 @@ def test_a_config_alone_gives_the_tensors_that_transformers_saves(tmp_path, fami
         return sorted(planned["tensors"], key=str), planned["summary"]["min_busiest_bytes"]
 
     assert plan("model/config.json") == plan("model")
+
+
+def test_one_file_of_several_gets_a_warning(tmp_path):
+    save_file({"w": torch.ones(2)}, path := tmp_path / "model-00001-of-00002.safetensors")
+    command = [find_binary(), "reshard", path, "--from", "fsdp=2", "--to", "tp=1"]
+    warning = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert "has only some of the model's weights" in warning

@@ -237,7 +237,7 @@ def with_a_fault(rank, culprit, fault):
             return None
     elif rank == culprit:
         link.Link.exchange = faulty
-    return error_of(sync.run), error_of(sync.run)
+    return error_of(sync.run), error_of(sync.run), error_of(lambda: chain_of_replicas(rank))
 
 
 @pytest.mark.parametrize(
@@ -253,11 +253,10 @@ def with_a_fault(rank, culprit, fault):
 def test_every_survivor_names_the_rank_that_failed(culprit, fault, verdict):
     results = fork(5, with_a_fault, culprit, fault)
     assert (results.pop(culprit) == DIED) == fault.startswith("dies")
-    for first, second in results:
+    for first, *later in results:
         assert first.startswith(f"ConnectionError: {verdict}")
-        assert second.startswith(
-            f"RuntimeError: an earlier failure broke this WeightSync: {verdict}"
-        )
+        for error in later:  # from the same WeightSync, and from a new one on the same group
+            assert f"an earlier failure closed the process group: {verdict}" in error
 
 
 def batches(rank):

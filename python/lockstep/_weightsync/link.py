@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,9 @@ Answer = TypeVar("Answer")
 Messages = Sequence[tuple[int, torch.Tensor]]
 
 _HANG_UP_TAG = 0x4C6F636B
+
+_closed: WeakKeyDictionary[dist.ProcessGroup, str] = WeakKeyDictionary()
+"""Why each group was closed. That outlasts the link that closed it."""
 
 
 class _LostError(Exception):
@@ -54,7 +58,6 @@ class Link:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.device = torch.device("cpu") if group is None else _device(group)
         self._name = "new"
-        self._broken: str | None = None
 
     def introduce(self) -> None:
         """Agree on a name, so that a roll call cannot see the keys of an earlier job."""
@@ -119,22 +122,25 @@ class Link:
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
         """Make a failure on this rank an error on all, which names the rank that caused it."""
-        if self._broken:
-            raise RuntimeError(f"an earlier failure broke this WeightSync: {self._broken}")
+        if self._group is not None and self._group in _closed:
+            raise RuntimeError(
+                f"an earlier failure closed the process group: {_closed[self._group]}\n"
+                "hint: make a new process group, and a new WeightSync on it"
+            )
         try:
             yield
         except BaseException as error:
             if self._group is None or self.size == 1:
                 raise
-            self._broken = repr(error)
+            _closed[self._group] = repr(error)
             roll = RollCall(self._group, self._name)
             self._hang_up(self._group)
             if not isinstance(error, _LostError):
                 roll.confess(error)
                 raise
-            self._broken = f"{roll.call()} ({error})"
+            _closed[self._group] = verdict = f"{roll.call()} ({error})"
             raise ConnectionError(
-                f"{self._broken}\nhint: the receivers may have a mix of old and new weights, and "
+                f"{verdict}\nhint: the receivers may have a mix of old and new weights, and "
                 "the process group is closed; make a new one, and sync again"
             ) from error.__cause__
 

@@ -47,7 +47,14 @@ def match(sends: Sequence[Layout], receives: Sequence[Layout]) -> list[Match]:
             holding.add(rank, entry)
     for argument, layouts in (("send", sends), ("receive", receives)):
         if not any(layout.entries for layout in layouts):
-            raise ValueError(f"no rank of the group passed any tensors as {argument}=")
+            hint = (
+                "this process is alone; call init_process_group first if there are other ranks"
+                if len(layouts) == 1
+                else "pass send= on trainer ranks and receive= on inference ranks, and check ignore"
+            )
+            raise ValueError(
+                f"no rank of the group passed any tensors as {argument}=\nhint: {hint}"
+            )
 
     sent_ties = {frozenset(names) for layout in sends for names in layout.ties}
     received: dict[tuple[str, torch.dtype], Holding] = {}

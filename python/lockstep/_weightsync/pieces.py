@@ -1,6 +1,7 @@
 """Reads what one rank sends or receives."""
 
 import fnmatch
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from lockstep.layouts import Slice
 
 Source = torch.nn.Module | Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 Index = tuple[int, ...]
+
+# What torch.compile and activation checkpointing add to names.
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class Box(NamedTuple):
@@ -44,7 +48,7 @@ class Pieces:
         self._slices: dict[str, list[Slice]] = {}
         entries = {}
         for key, value in _state_dict(source).items():
-            name = key.replace("_orig_mod.", "")  # which torch.compile adds
+            name = _WRAPPERS.sub("", key)
             if name.endswith("_extra_state") or any(fnmatch.fnmatchcase(name, p) for p in ignore):
                 continue
             try:
@@ -52,6 +56,15 @@ class Pieces:
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
         self.layout = Layout(entries, _ties(self._slices))
+
+    def require_writable(self) -> None:
+        for name, pieces in self._slices.items():
+            for tensor in (piece.tensor for piece in pieces):
+                if any(n > 1 and tensor.stride(dim) == 0 for dim, n in enumerate(tensor.shape)):
+                    raise ValueError(
+                        f"{name}: it is expanded, so its elements share memory and cannot be "
+                        "received\nhint: name it in ignore, or make it contiguous in the model"
+                    )
 
     def views(self, name: str, box: Box) -> list[torch.Tensor]:
         """Return a view of a box of a weight in each slice that contains it."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import torch
 import torch.distributed as dist
@@ -70,8 +70,8 @@ class WeightSync:
         verify: bool = False,
     ) -> None:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        if not 0 < seconds < math.inf:
-            raise ValueError(f"timeout is {timeout}, but must be a positive number of seconds")
+        if not isinstance(seconds, SupportsFloat) or not 0 < seconds < math.inf:
+            raise ValueError(f"timeout is {timeout!r}, but must be a positive number of seconds")
         if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
             raise ValueError("this process is not in process_group")
         self._sources = {"send": send, "receive": receive}
@@ -132,7 +132,9 @@ class WeightSync:
     def _read(self) -> list[Pieces]:
         """Read both state dicts. The views are not kept, so a model can free its memory."""
         with torch.no_grad():
-            return [Pieces(source, self._ignore) for source in self._sources.values()]
+            sent, received = (Pieces(source, self._ignore) for source in self._sources.values())
+        received.require_writable()
+        return [sent, received]
 
 
 def _plan(requests: list[_Request]) -> list[Program]:
