@@ -2,7 +2,6 @@ package report
 
 import (
 	"fmt"
-	"time"
 
 	"github.com/lockstep/lockstep/offload"
 )
@@ -11,12 +10,6 @@ import (
 func Offload(plan *offload.Plan, opts offload.Options) Summary {
 	var s Summary
 	p := plan.Summary
-	duration := func(seconds float64) string {
-		if seconds >= 1 {
-			return fmt.Sprintf("%.2fs", seconds)
-		}
-		return time.Duration(seconds * float64(time.Second)).Round(time.Microsecond).String()
-	}
 	s.add("trace", "%s, reading %s in %s", count(len(plan.Steps), "step"), size(p.TensorBytes), count(p.Tensors, "tensor"))
 	s.add("arena", "%s of %s, with %s pinned (least budget %s)", size(p.ArenaBytes), size(opts.Budget), size(p.PinnedBytes), size(p.MinBudget))
 	loaded := fmt.Sprintf("%s an iteration, in %s", size(p.LoadedBytes), count(p.Loads, "load"))
@@ -27,6 +20,9 @@ func Offload(plan *offload.Plan, opts offload.Options) Summary {
 	s.add("policies", "best %s, belady %s, fifo %s, static pinning %s", size(p.BestBytes), size(p.BeladyBytes), size(p.FIFOBytes), size(p.StaticBytes))
 	s.add("prefetch", "%s", count(p.Prefetch, "step"))
 	s.add("time", "%s an iteration, from %s of loads at %s/s and %s of compute (modelled)",
-		duration(p.Seconds), duration(p.LoadSeconds), size(opts.Bandwidth), duration(p.ComputeSeconds))
+		modelledTime(p.Seconds), modelledTime(p.LoadSeconds), size(opts.Bandwidth), modelledTime(p.ComputeSeconds))
 	return s
 }
+
+// modelledTime formats seconds, up to what a duration can hold.
+func modelledTime(seconds float64) string { return nanoseconds(int64(min(seconds, 9e9) * 1e9)) }

@@ -24,13 +24,12 @@ var residentKeys = []page.Key{
 // OffloadPage pictures an offload plan.
 func OffloadPage(plan *offload.Plan, sizes map[string]int64, opts offload.Options) page.Page {
 	s := plan.Summary
-	seconds := func(x float64) string { return nanoseconds(int64(min(x, 9e9) * 1e9)) }
 	p := page.Page{
 		Headline: fmt.Sprintf("%s of tensors run in %s, loading %s an iteration", size(s.TensorBytes), size(s.ArenaBytes), size(s.LoadedBytes)),
 		Comparisons: []page.Comparison{
 			compare("Bytes loaded in an iteration", size, s.MinLoadedBytes, s.LoadedBytes,
 				baseline[int64]{"Static pinning", s.StaticBytes}, baseline[int64]{"Belady", s.BeladyBytes}, baseline[int64]{"FIFO", s.FIFOBytes}),
-			compare("Time of an iteration with these loads (modelled)", seconds, max(s.LoadSeconds, s.ComputeSeconds), s.Seconds,
+			compare("Time of an iteration with these loads (modelled)", modelledTime, max(s.LoadSeconds, s.ComputeSeconds), s.Seconds,
 				baseline[float64]{"No overlap", s.LoadSeconds + s.ComputeSeconds}),
 		},
 	}
