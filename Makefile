@@ -28,7 +28,7 @@ dist-%: | $(VENV)/pip
 	$(VENV)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 test: build .venv/.dev
-	go test -race ./...
+	GORACE=atexit_sleep_ms=0 go test -race ./...
 	$(VENV)/pytest --numprocesses 2 --dist loadfile
 
 # Needs root. docs/testbed.md describes the clusters.

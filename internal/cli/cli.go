@@ -70,6 +70,13 @@ func rootCommand() *cobra.Command {
 	root.SetGlobalNormalizationFunc(hyphenate)
 	root.SetFlagErrorFunc(explainFlagError)
 	addCompletion(root)
+	root.InitDefaultHelpCmd()
+	if help, _, err := root.Find([]string{"help"}); err == nil {
+		help.Args = func(_ *cobra.Command, topic []string) error { // or an unknown one would succeed
+			_, _, err := root.Find(topic)
+			return err
+		}
+	}
 	return root
 }
 

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from lockstep._step import pack_step as pack_step
     from lockstep._trainer import PackedTrainer as PackedTrainer
     from lockstep._weightsync import WeightSync as WeightSync
+
+    __version__: str
 else:
     # Names load on first use, so that the command line does not wait for torch, and only
     # what wraps transformers needs it.
@@ -60,6 +62,8 @@ else:
     _SUBMODULES = ["collective", "layouts"]
 
     def __getattr__(name):
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("lockstep-torch")
         if name in _SUBMODULES:
             return importlib.import_module(f"{__name__}.{name}")
         if name not in _MODULES:

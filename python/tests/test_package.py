@@ -36,6 +36,10 @@ def test_only_the_trainer_needs_transformers():
     assert (set(names), batches) == (lockstep._MODULES.keys() - {"PackedTrainer"}, "2")
 
 
+def test_the_package_and_the_command_are_one_release():
+    assert output(sys.executable, "-m", "lockstep", "version").split()[1] == lockstep.__version__
+
+
 def test_a_wrong_binary_is_named(monkeypatch):
     monkeypatch.setenv("LOCKSTEP_BINARY", "/no/such/file")
     with pytest.raises(FileNotFoundError, match="LOCKSTEP_BINARY is '/no/such/file'"):
