@@ -6,8 +6,9 @@ import (
 	"strings"
 )
 
-// maxTicks is the most that the costs given to the planner may add up to.
-const maxTicks = 1 << 60
+// maxTicks limits the sum of costs that have fractions. A reader's float64 keeps all digits of such
+// a time, and the planner can add up the loads of thousands of actors.
+const maxTicks = 1e15
 
 // A Tick is the unit of the whole numbers that the planner counts in. It is the unit of a file's
 // costs, divided by ten for each of its decimals.
@@ -24,8 +25,7 @@ func tickFor(costs []*big.Rat) (tick Tick) {
 		}
 		total.Add(total, cost)
 	}
-	room := big.NewInt(maxTicks - int64(len(costs))) // since each may be rounded up
-	for tick.Decimals > 0 && tick.count(total).Cmp(room) > 0 {
+	for tick.Decimals > 0 && tick.count(total).Cmp(big.NewInt(maxTicks)) > 0 {
 		tick.Decimals--
 	}
 	return tick

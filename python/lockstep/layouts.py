@@ -76,8 +76,8 @@ def vllm(
     model: torch.nn.Module | Mapping[str, torch.Tensor],
     config: Any,
     *,
-    tp_rank: int = 0,
-    tp_size: int = 1,
+    tp_rank: int,
+    tp_size: int,
 ) -> dict[str, torch.Tensor | Slice]:
     """Describe one rank of a Llama-family model in vLLM under the names that transformers uses.
 

@@ -147,6 +147,11 @@ def test_slices_may_be_any_views_of_parameters():
         assert torch.equal(stacked[0], send["experts"][4].T)
 
 
+def test_the_vllm_preset_guesses_no_rank():
+    with pytest.raises(TypeError, match="tp_rank"):  # or every rank would get the first shard
+        layouts.vllm({}, None, tp_size=2)
+
+
 def test_slices_must_fit():
     with pytest.raises(ValueError, match=r"size \(3,\) that starts at \(2,\) does not fit"):
         layouts.Slice(torch.ones(3), shape=[4], start=[2])

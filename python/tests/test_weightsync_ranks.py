@@ -173,7 +173,7 @@ REFUSALS = {
     "meta": "a: it has no memory",
     "nobody": "no rank of the group passed any tensors as receive=",
     "sizes": "bucket_size is 100 on rank 0, but 101 on rank 1",
-    "size": 'invalid argument "lots" for "bucket_size"',
+    "size": 'invalid argument "lots" for bucket_size: ',
     "changed": "a in send= has come, gone, or changed",
     "corrupt": "a on rank 1 differs from what rank 0 sends",
 }

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -91,7 +92,7 @@ def _plan(matches: Sequence[Match], bucket_size: int | str) -> Any:
             _binary.run(command, folder)
         except _binary.RefusedError as error:
             message = str(error).removeprefix("layouts: ").partition("\nhint: see ")[0]
-            raise ValueError(message.replace("--bucket-size", "bucket_size")) from None
+            raise ValueError(re.sub(r'"?--bucket-size(" flag)?', "bucket_size", message)) from None
         plan = json.loads((folder / "plan").read_bytes())
     if (plan["format"], plan["version"]) != ("lockstep.reshard", 1):
         raise RuntimeError(
