@@ -65,15 +65,18 @@ def read_cases(path: Path | None) -> list[Case]:
     return cases
 
 
-def load_reference(path: Path) -> Callable[..., Any]:
-    spec = importlib.util.spec_from_file_location("multipack_sampler", path)
+def load_reference(
+    path: Path, name: str = "MultipackDistributedBatchSampler"
+) -> Callable[..., Any]:
+    """Return a class or function of a peer's, from its file."""
+    spec = importlib.util.spec_from_file_location("reference", path)
     assert spec is not None
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     sys.dont_write_bytecode = True
     spec.loader.exec_module(module)
-    sampler: Callable[..., Any] = module.MultipackDistributedBatchSampler
-    return sampler
+    found: Callable[..., Any] = getattr(module, name)
+    return found
 
 
 def reference_batches(sampler: Callable[..., Any], case: Case) -> Batches:

@@ -3,7 +3,6 @@
 import argparse
 import csv
 import gzip
-import importlib.util
 import json
 import logging
 import random
@@ -18,7 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from common import BINARY, print_table
+from common import BINARY, load_reference, print_table
 
 from lockstep import collective
 
@@ -37,17 +36,10 @@ def transfers(count: int, senders: int, receivers: int, fan_out: int) -> list[Ta
     return tasks
 
 
-def load_reference(path: Path) -> Scheduler:
+def load_scheduler(path: Path) -> Scheduler:
     logger: Any = SimpleNamespace(logger=logging.getLogger("chatlearn"))
     sys.modules["chatlearn.utils.logger"] = logger  # all that it needs of ChatLearn
-    spec = importlib.util.spec_from_file_location("reference", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    sys.dont_write_bytecode = True
-    spec.loader.exec_module(module)
-    scheduler: Scheduler = module.collective_task_scheduler
-    return scheduler
+    return load_reference(path, "collective_task_scheduler")
 
 
 def command(text: bytes, *flags: str) -> tuple[dict[str, Any], float]:
@@ -106,7 +98,7 @@ def main() -> None:
         header = ["Group", "At the best", "Mean", "Worst", "`--waves`", "Greedy waves", "Slowest"]
         print_table(header, quality_rows(args.cases))
         return
-    reference = args.reference and load_reference(args.reference)
+    reference = args.reference and load_scheduler(args.reference)
     sets = {
         "10,000 pairs, 8 to 16 ranks": (10_000, 8, 16, 1),
         "10,000 pairs, 64 to 64 ranks": (10_000, 64, 64, 1),

@@ -58,7 +58,7 @@ func explainFlagError(cmd *cobra.Command, err error) error {
 		case strings.Contains(flag.Value.Type(), "int") && errors.Is(err, strconv.ErrSyntax):
 			return fmt.Errorf("--%s must be a whole number in digits, not %q", flag.Name, invalid.GetValue())
 		case flag.Value.Type() == "duration":
-			return fmt.Errorf("--%s must be a duration such as 45s, 30m or 2h, not %q", flag.Name, invalid.GetValue())
+			return fmt.Errorf("--%s must be a duration such as 50us, 45s or 2h, not %q", flag.Name, invalid.GetValue())
 		}
 	}
 	if unknown, ok := errors.AsType[*pflag.NotExistError](err); ok && unknown.GetSpecifiedShortnames() == "" {

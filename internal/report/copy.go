@@ -1,7 +1,6 @@
 package report
 
 import (
-	"fmt"
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
@@ -24,16 +23,4 @@ func Copy(r *cluster.CopyReport, took time.Duration) Summary {
 	}
 	s.add("copy", "%s: %s, %s; sent %s in %.1f s", r.Dst, count(r.Files, "file"), size(r.Bytes), size(r.Sent), took.Seconds())
 	return s
-}
-
-// size gives a number of bytes in a binary unit.
-func size(bytes int64) string {
-	if bytes < 1024 {
-		return count(bytes, "byte")
-	}
-	amount, unit := float64(bytes)/1024, 0
-	for ; amount >= 1024; unit++ {
-		amount /= 1024
-	}
-	return fmt.Sprintf("%.1f %ciB", amount, "KMGTPE"[unit])
 }

@@ -20,7 +20,7 @@ func Offload(plan *offload.Plan, opts offload.Options) Summary {
 	s.add("policies", "best %s, belady %s, fifo %s, static pinning %s", size(p.BestBytes), size(p.BeladyBytes), size(p.FIFOBytes), size(p.StaticBytes))
 	s.add("prefetch", "%s", count(p.Prefetch, "step"))
 	s.add("time", "%s an iteration, from %s of loads at %s/s and %s of compute (modelled)",
-		modelledTime(p.Seconds), modelledTime(p.LoadSeconds), size(opts.Bandwidth), modelledTime(p.ComputeSeconds))
+		modelledTime(p.Seconds), modelledTime(p.LoadSeconds), traffic(opts.Bandwidth), modelledTime(p.ComputeSeconds))
 	return s
 }
 

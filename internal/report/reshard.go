@@ -1,9 +1,6 @@
 package report
 
 import (
-	"fmt"
-	"time"
-
 	"github.com/lockstep/lockstep/reshard"
 )
 
@@ -23,25 +20,4 @@ func Reshard(plan *reshard.Plan, opts reshard.Options) Summary {
 		nanoseconds(p.Makespan), float64(p.Makespan)/float64(p.LowerBound), nanoseconds(p.LowerBound), nanoseconds(p.Broadcast))
 	s.add("network", "%s/s into and out of each rank, and %s a transfer", traffic(opts.Bandwidth), nanoseconds(opts.Latency.Nanoseconds()))
 	return s
-}
-
-// traffic gives a number of bytes in a decimal unit, as networks are rated.
-func traffic(bytes int64) string {
-	if bytes < 1000 {
-		return count(bytes, "byte")
-	}
-	amount, unit := float64(bytes)/1000, 0
-	for ; amount >= 1000; unit++ {
-		amount /= 1000
-	}
-	return fmt.Sprintf("%.1f %cB", amount, "kMGTPE"[unit])
-}
-
-// nanoseconds gives a time to three digits.
-func nanoseconds(n int64) string {
-	unit := time.Duration(1)
-	for time.Duration(n)/unit >= 1000 {
-		unit *= 10
-	}
-	return time.Duration(n).Round(unit).String()
 }
