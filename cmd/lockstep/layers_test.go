@@ -1,7 +1,10 @@
 package main
 
 import (
+	"os"
 	"os/exec"
+	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -38,11 +41,27 @@ var layers = []string{
 	"internal/hint",
 }
 
-// pure planners touch no file, clock or log. Package offload may name a time.Duration.
+// pure planners touch no file, clock or log.
 var (
 	pure   = []string{"pack", "collective", "reshard", "offload"}
-	impure = []string{"os", "io", "time", "log", "log/slog", "math/rand", "math/rand/v2"}
+	impure = []string{"os", "io", "log", "log/slog", "math/rand", "math/rand/v2"}
 )
+
+// A planner may import package time for its Duration.
+func TestPlannersReadNoClock(t *testing.T) {
+	clock := regexp.MustCompile(`\btime\.(Now|Since|Until|Sleep|After|Tick|New)`)
+	for _, name := range pure {
+		paths, _ := filepath.Glob(filepath.Join("..", "..", name, "*.go"))
+		if len(paths) == 0 {
+			t.Errorf("%s has no files", name)
+		}
+		for _, path := range paths {
+			if source, err := os.ReadFile(path); err != nil || clock.Match(source) && !strings.HasSuffix(path, "_test.go") {
+				t.Errorf("%s uses %s: %v", path, clock.Find(source), err)
+			}
+		}
+	}
+}
 
 func TestImportsPointDown(t *testing.T) {
 	out, err := exec.Command("go", "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, module+"...").Output()
@@ -62,7 +81,7 @@ func TestImportsPointDown(t *testing.T) {
 			imported, ours := strings.CutPrefix(path, module)
 			columnar := strings.Contains(path, "parquet-go") || strings.Contains(path, "arrow-go")
 			if ours && layerOf(imported) < layerOf(name) ||
-				slices.Contains(pure, name) && slices.Contains(impure, path) && (name != "offload" || path != "time") ||
+				slices.Contains(pure, name) && slices.Contains(impure, path) ||
 				columnar && layerOf(name) != layerOf("lengths") {
 				t.Errorf("%s must not import %s", name, imported)
 			}
