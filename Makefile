@@ -7,6 +7,8 @@ CASES ?=
 
 VENV := .venv/bin
 export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
+# A shared cache hands back other clones' paths, and loses the nolint comments of deleted ones.
+export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 
 .PHONY: build demo demo-rl dist test test-cluster test-slurm test-ray cluster-tests lint bench clean
 
