@@ -60,6 +60,7 @@ else:
         "role_mesh": "_roles",
     }
     _SUBMODULES = ["collective", "layouts"]
+    __all__ = sorted([*_MODULES, *_SUBMODULES])
 
     def __getattr__(name):
         if name == "__version__":
@@ -71,4 +72,4 @@ else:
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
     def __dir__():
-        return sorted([*_MODULES, *_SUBMODULES])
+        return __all__
