@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from lockstep._arguments import RENAMED, in_python_terms
 from lockstep._arrays import Ints, checksum
-from lockstep._binary import RefusedError, find_binary, run
+from lockstep._binary import RefusedError, check_format, find_binary, run
 from lockstep._node import SharedFolder
 from lockstep._segments import Segments
 
@@ -65,12 +65,7 @@ class Plan:
             metadata = file.metadata() or {}
             names = file.keys()
             tensors = {name: file.get_tensor(name).numpy() for name in names}
-        found = metadata.get("format"), metadata.get("version")
-        if found != (FORMAT, VERSION):
-            raise RuntimeError(
-                f"{find_binary()} wrote a plan in format {found}, not {(FORMAT, VERSION)}\n"
-                "hint: unset LOCKSTEP_BINARY, or point it at the same release as this package"
-            )
+        check_format(metadata, FORMAT, VERSION)
         self.samples: Ints = tensors["samples"]
         self.offsets: Ints = tensors["offsets"]
         self.starts: Ints | None = tensors.get("starts")

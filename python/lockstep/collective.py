@@ -18,12 +18,9 @@ Processes that plan the same list get the same plan, so each rank can plan for i
 """
 
 import inspect
-import json
 import re
-import tempfile
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from pathlib import Path
 from queue import SimpleQueue
 from threading import Event
 from typing import Any, Generic, TypeVar
@@ -180,16 +177,13 @@ def plan(tasks: Iterable[T], *, waves: bool = False, effort: int = 5) -> Plan[T]
         ValueError: for a duplicate id, a repeated actor, a bad cost or a dependency cycle.
     """
     listed = TaskList(tasks)
-    args = ["schedule", "tasks.json", "-o", "plan.json", f"--effort={effort}"]
-    with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
-        Path(scratch, "tasks.json").write_text(listed.to_json())
-        try:
-            _binary.run([*args, "--waves"] if waves else args, Path(scratch))
-        except _binary.RefusedError as error:
-            # The caller knows neither the file nor the command line.
-            noise = r"^tasks\.json[:\d]* |^--|\nhint: see 'lockstep.*"
-            raise ValueError(re.sub(noise, "", str(error))) from None
-        return Plan(listed, json.loads(Path(scratch, "plan.json").read_bytes()))
+    command = ["schedule", "tasks.json", f"--effort={effort}", *(["--waves"] if waves else [])]
+    try:
+        return Plan(listed, _binary.solve(command, "tasks.json", listed.to_json(), version=1))
+    except _binary.RefusedError as error:
+        # The caller knows neither the file nor the command line.
+        noise = r"^tasks\.json[:\d]* |^--|\nhint: see 'lockstep.*"
+        raise ValueError(re.sub(noise, "", str(error))) from None
 
 
 def collective_task_scheduler(tasks: Iterable[T]) -> Iterator[list[T]]:

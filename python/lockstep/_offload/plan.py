@@ -1,15 +1,11 @@
 """Has ``lockstep offload`` plan a trace, and lays the plan out step by step."""
 
 import json
-import tempfile
 from bisect import bisect_left
-from pathlib import Path
 from typing import Any
 
-from lockstep._binary import find_binary, run
+from lockstep._binary import solve
 from lockstep._offload.weight import Placement, Step, Trace
-
-FORMAT, VERSION = "lockstep.offload", 1
 
 _LOOKAHEAD = 4  # steps by which to fetch a weight that the plan takes to be held, if it is not
 
@@ -61,16 +57,5 @@ def _solve(trace: Trace, budget: int, align: int) -> Any:
         "tensors": {weight.name: weight.slot_size for step in trace for weight in step},
         "steps": [[weight.name for weight in step] for step in trace],
     }
-    with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
-        folder = Path(scratch)
-        (folder / "trace.json").write_text(json.dumps(problem))
-        flags = [f"--budget={budget}", f"--align={align}"]
-        run(["offload", "trace.json", *flags, "-o", "plan.json"], cwd=folder)
-        plan = json.loads((folder / "plan.json").read_bytes())
-    found = plan.get("format"), plan.get("version")
-    if found != (FORMAT, VERSION):
-        raise RuntimeError(
-            f"{find_binary()} wrote a plan in format {found}, not {(FORMAT, VERSION)}\n"
-            "hint: unset LOCKSTEP_BINARY, or point it at the same release as this package"
-        )
-    return plan
+    command = ["offload", "trace.json", f"--budget={budget}", f"--align={align}"]
+    return solve(command, "trace.json", json.dumps(problem), version=1)

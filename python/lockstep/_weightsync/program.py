@@ -3,10 +3,8 @@
 import json
 import math
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -84,22 +82,12 @@ def _plan(matches: Sequence[Match], bucket_size: int | str) -> Any:
         }
         for match in matches
     ]
-    with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
-        folder = Path(scratch)
-        (folder / "layouts").write_text(json.dumps({"tensors": tensors}))
-        command = ["reshard", "--layouts=layouts", f"--bucket-size={bucket_size}", "--output=plan"]
-        try:
-            _binary.run(command, folder)
-        except _binary.RefusedError as error:
-            message = str(error).removeprefix("layouts: ").partition("\nhint: see ")[0]
-            raise ValueError(re.sub(r'"?--bucket-size(" flag)?', "bucket_size", message)) from None
-        plan = json.loads((folder / "plan").read_bytes())
-    if (plan["format"], plan["version"]) != ("lockstep.reshard", 1):
-        raise RuntimeError(
-            f"{_binary.find_binary()} wrote {plan['format']} version {plan['version']}\n"
-            "hint: use the binary of this release of Lockstep"
-        )
-    return plan
+    command = ["reshard", "--layouts=layouts", f"--bucket-size={bucket_size}"]
+    try:
+        return _binary.solve(command, "layouts", json.dumps({"tensors": tensors}), version=1)
+    except _binary.RefusedError as error:
+        message = str(error).removeprefix("layouts: ").partition("\nhint: see ")[0]
+        raise ValueError(re.sub(r'"?--bucket-size(" flag)?', "bucket_size", message)) from None
 
 
 def _shards(holding: Holding) -> list[dict[str, Any]]:
