@@ -66,8 +66,8 @@ func (l *launcher) replace(ctx context.Context) error {
 }
 
 // clear kills what an attempt left on the nodes, and drops the workers of those that are lost.
-// It returns how many nodes remain, and whether any was lost.
-func (l *launcher) clear(ctx context.Context) (remain int, lost bool) {
+// It reports whether any was.
+func (l *launcher) clear(ctx context.Context) (lost bool) {
 	var pool cluster.Pool[[]*cluster.Worker]
 	for _, node := range byNode(l.workers) {
 		pool.Add(ctx, node[0], func(ctx context.Context) ([]*cluster.Worker, error) { return node, node[0].ClearNode(ctx) })
@@ -76,11 +76,9 @@ func (l *launcher) clear(ctx context.Context) (remain int, lost bool) {
 		if _, gone := errors.AsType[*cluster.LostError](result.Err); gone {
 			_, l.workers = cluster.Colocated(l.workers, result.Value[0].Node.Name)
 			lost = true
-		} else {
-			remain++
 		}
 	}
-	return remain, lost
+	return lost
 }
 
 // byNode splits workers, which come node by node, into each node's.

@@ -75,15 +75,14 @@ func (l *launcher) run(ctx context.Context) error {
 			return err
 		}
 
-		var remain int
 		var lost bool
 		if l.unlessStopped(ctx, func(ctx context.Context) error {
-			remain, lost = l.clear(ctx)
+			lost = l.clear(ctx)
 			return ctx.Err()
 		}) != nil {
 			return cmp.Or(context.Cause(ctx), err)
 		}
-		if lost && elastic && remain >= l.MinNodes {
+		if lost && elastic && len(byNode(l.workers)) >= l.MinNodes {
 			l.console.Printf("%v\ngoing on with %s", err, countRanks(len(l.workers)))
 			continue // which can happen only so often, and so is not counted
 		}
