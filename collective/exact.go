@@ -3,6 +3,8 @@ package collective
 import (
 	"math/bits"
 	"slices"
+
+	"github.com/lockstep/lockstep/internal/ints"
 )
 
 // A search decides, for each pair of tasks that share an actor, which goes first. Each decision
@@ -107,7 +109,7 @@ func newSearch(p *problem, from schedule, work *budget) *search {
 			add(other, t)
 		}
 	}
-	s.open, s.pairsOf = indices(len(s.pairs)), members.transpose(len(p.cost))
+	s.open, s.pairsOf = ints.Indices(len(s.pairs)), members.transpose(len(p.cost))
 	return s
 }
 

@@ -39,21 +39,13 @@ func (l *lists) transpose(n int) lists {
 	return t
 }
 
-func indices(n int) []int32 {
-	s := make([]int32, n)
-	for i := range s {
-		s[i] = int32(i)
-	}
-	return s
-}
-
 func reversed(s []int32) []int32 {
 	s = slices.Clone(s)
 	slices.Reverse(s)
 	return s
 }
 
-func ints(s []int32) []int {
+func widened(s []int32) []int {
 	wide := make([]int, len(s))
 	for i, v := range s {
 		wide[i] = int(v)

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/ints"
 )
 
 // maxTotalCost leaves room to add a few times within 64 bits.
@@ -69,7 +70,7 @@ func newProblem(tasks []Task) (*problem, error) {
 		p.after.end()
 	}
 	p.tasks, p.before = p.actors.transpose(len(p.names)), p.after.transpose(len(tasks))
-	if p.given = p.feasible(indices(len(tasks))); len(p.given) < len(tasks) {
+	if p.given = p.feasible(ints.Indices(len(tasks))); len(p.given) < len(tasks) {
 		return nil, p.cycleError(tasks)
 	}
 	p.head = p.chains()

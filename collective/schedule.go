@@ -39,5 +39,5 @@ func (s schedule) shorter(other schedule) schedule {
 
 func (s schedule) plan() *Plan {
 	order := sortedBy(s.order, func(t int32) int64 { return s.starts[t] })
-	return &Plan{Order: ints(order), Starts: s.starts, Summary: Summary{Makespan: s.makespan}}
+	return &Plan{Order: widened(order), Starts: s.starts, Summary: Summary{Makespan: s.makespan}}
 }

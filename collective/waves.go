@@ -3,6 +3,8 @@ package collective
 import (
 	"cmp"
 	"slices"
+
+	"github.com/lockstep/lockstep/internal/ints"
 )
 
 // waves is a plan with barriers.
@@ -20,13 +22,13 @@ func (w waves) makespan() (sum int64) {
 
 // members returns the tasks of each wave.
 func (w waves) members() lists {
-	byTask := lists{w.of, indices(len(w.of) + 1)[1:]}
+	byTask := lists{w.of, ints.Indices(len(w.of) + 1)[1:]}
 	return byTask.transpose(len(w.cost))
 }
 
 func (w waves) plan() *Plan {
 	members := w.members()
-	plan := &Plan{Order: ints(members.values), Starts: make([]int64, len(w.of)), Waves: make([][]int, len(w.cost))}
+	plan := &Plan{Order: widened(members.values), Starts: make([]int64, len(w.of)), Waves: make([][]int, len(w.cost))}
 	rest, now := plan.Order, int64(0)
 	for i, cost := range w.cost {
 		size := len(members.of(int32(i)))
@@ -93,7 +95,7 @@ func (p *problem) refit(w waves, goal int64, work *budget) waves {
 	var rng dice
 	for w.makespan() > goal && work.left() {
 		members, order := w.members(), make([]int32, 0, len(w.of))
-		shuffled := sortedBy(indices(len(w.cost)), func(int32) int64 { return rng.below(1 << 32) })
+		shuffled := sortedBy(ints.Indices(len(w.cost)), func(int32) int64 { return rng.below(1 << 32) })
 		for _, wave := range sortedBy(shuffled, func(wave int32) int64 { return -w.cost[wave] }) {
 			order = append(order, members.of(wave)...)
 		}

@@ -1,6 +1,10 @@
 package offload
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/ints"
+)
 
 // boundWork is the number of reads and steps that the lower bound replays on a short trace.
 const boundWork = 1 << 19
@@ -50,7 +54,7 @@ func (m *model) pagingBound() (bound int64) {
 		for c, held := range r.held {
 			gained += max(0, held-before[c])
 		}
-		bound = max(bound, ceilDiv(r.loaded-gained, int64(i-since)))
+		bound = max(bound, ints.CeilDiv(r.loaded-gained, int64(i-since)))
 		if slices.Equal(before, r.held) {
 			break
 		}

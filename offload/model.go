@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/ints"
 )
 
 // A model is a trace in numbers.
@@ -46,7 +47,7 @@ func newModel(trace Trace, opts Options) (*model, error) {
 			}
 			if _, seen := index[name]; !seen {
 				index[name] = len(m.tensors)
-				m.tensors = append(m.tensors, tensor{name: name, bytes: bytes, size: ceilDiv(bytes, m.Align) * m.Align})
+				m.tensors = append(m.tensors, tensor{name: name, bytes: bytes, size: ints.CeilDiv(bytes, m.Align) * m.Align})
 			}
 			t := &m.tensors[index[name]]
 			if len(t.reads) > 0 && t.reads[len(t.reads)-1] == step {
@@ -83,5 +84,3 @@ func (m *model) sortedSizes(of func(tensor) int64) []int64 {
 	slices.Sort(sizes)
 	return sizes
 }
-
-func ceilDiv(a, b int64) int64 { return (a + b - 1) / b }

@@ -3,6 +3,7 @@ package pack
 import (
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/ints"
 	"github.com/lockstep/lockstep/internal/parallel"
 )
 
@@ -32,9 +33,9 @@ func (p problem) arrange(patterns []pattern, idle int64, rng *random) *schedule 
 	var piles []pile
 	free := s.batches
 	for _, band := range p.bands(sorted, copies, idle) {
-		n := ceilDiv(band.High-band.Low, cached)
+		n := ints.CeilDiv(band.High-band.Low, cached)
 		for first := band.Low; first < band.Low+n; first++ {
-			size := ceilDiv(band.High-first, n)
+			size := ints.CeilDiv(band.High-first, n)
 			piles, free = append(piles, pile{free[:size], first, n}), free[size:]
 		}
 	}

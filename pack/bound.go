@@ -1,9 +1,11 @@
 package pack
 
+import "github.com/lockstep/lockstep/internal/ints"
+
 // minBatches returns a number of batches that no packing can undercut.
 func (p problem) minBatches() int {
 	total, budget := p.total(), int64(p.MaxTokens)
-	bound := max(ceilDiv(total.tokens, budget), ceilDiv(total.samples, int64(p.MaxSamples)))
+	bound := max(ints.CeilDiv(total.tokens, budget), ints.CeilDiv(total.samples, int64(p.MaxSamples)))
 
 	// The rest are dual feasible functions (Fekete and Schepers, 2001): ways to re-measure
 	// items under which whatever fitted a batch still fits.
@@ -16,7 +18,7 @@ func (p problem) minBatches() int {
 		for ; long >= 0 && p.kinds[long].tokens > budget-epsilon; long-- {
 			sum += (budget - p.kinds[long].tokens) * int64(p.kinds[long].count)
 		}
-		bound = max(bound, ceilDiv(sum, budget))
+		bound = max(bound, ints.CeilDiv(sum, budget))
 		if epsilon < short.tokens {
 			break
 		}
@@ -29,7 +31,7 @@ func (p problem) minBatches() int {
 		for _, k := range p.kinds {
 			shares += (k.tokens*(n+1) - 1) / budget * int64(k.count)
 		}
-		bound = max(bound, ceilDiv(shares, n))
+		bound = max(bound, ints.CeilDiv(shares, n))
 	}
 	return int(bound)
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/ints"
 	"github.com/lockstep/lockstep/internal/parallel"
 )
 
@@ -163,7 +164,7 @@ func countSamples(lengths []int32, t tally, o *Options) *census {
 func countPieces(lengths []int32, o *Options) (*census, error) {
 	limit, n, long := o.limit(), 0, 0
 	for _, l := range lengths {
-		if n += ceilDiv(int(l), limit); int(l) > limit {
+		if n += ints.CeilDiv(int(l), limit); int(l) > limit {
 			long++
 		}
 	}

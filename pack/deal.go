@@ -1,6 +1,10 @@
 package pack
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/ints"
+)
 
 // A weight is the quantity that a deal evens out.
 type weight func(load) int64
@@ -84,7 +88,7 @@ func (d *dealer) patterns() []pattern {
 }
 
 func (p problem) longestFirst() []int32 {
-	order := indices(len(p.kinds))
+	order := ints.Indices(len(p.kinds))
 	slices.Reverse(order)
 	return order
 }

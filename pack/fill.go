@@ -1,6 +1,10 @@
 package pack
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/ints"
+)
 
 const (
 	// pairTries is how many random pairs compete to close a batch.
@@ -120,7 +124,7 @@ func (f *filling) closeWithPair() {
 		return
 	}
 	first, second := int32(none), int32(none)
-	choices := ceilDiv(f.stock.upTo(f.stock.longest(room/2))*f.shortest, 100)
+	choices := ints.CeilDiv(f.stock.upTo(f.stock.longest(room/2))*f.shortest, 100)
 	for try := 0; try < min(pairTries, 2*choices) && waste > 0; try++ {
 		a := f.stock.nth(f.rng.below(choices))
 		b := f.stock.longest(room - f.kinds[a].tokens)

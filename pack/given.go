@@ -4,6 +4,7 @@ import (
 	"slices"
 	"sort"
 
+	"github.com/lockstep/lockstep/internal/ints"
 	"github.com/lockstep/lockstep/internal/parallel"
 )
 
@@ -105,7 +106,7 @@ func (q *queue) dropLast(cuts []int) []int {
 // evenTail adds runs up to a whole step, then moves the last cuts earlier until each run has
 // an item for every rank and, where that fits, nearly the mean number of tokens.
 func (q *queue) evenTail(cuts []int) []int {
-	n, runs := len(q.items), ceilDiv(len(cuts)-1, q.Accum)*q.Accum
+	n, runs := len(q.items), ints.CeilDiv(len(cuts)-1, q.Accum)*q.Accum
 	for len(cuts) <= runs {
 		cuts = append(cuts, n)
 	}
@@ -136,7 +137,7 @@ func (q *queue) evenTail(cuts []int) []int {
 // balance packs each run into a round of like costs.
 func (q *queue) balance(cuts []int) *epoch {
 	runs := len(cuts) - 1
-	s := &schedule{q.problem, make([]pattern, runs*q.Ranks), indices(runs * q.Ranks)}
+	s := &schedule{q.problem, make([]pattern, runs*q.Ranks), ints.Indices(runs * q.Ranks)}
 	parallel.Each(parallel.Split(runs, 64), func(_ int, span parallel.Span) {
 		var r run
 		for i := span.Low; i < span.High; i++ {

@@ -1,16 +1,5 @@
 package pack
 
-func ceilDiv[T int | int64](a, b T) T { return (a + b - 1) / b }
-
-// indices returns 0, 1, ..., n-1.
-func indices(n int) []int32 {
-	s := make([]int32, n)
-	for i := range s {
-		s[i] = int32(i)
-	}
-	return s
-}
-
 // runningSum returns the sums of the first 0, 1, ..., len(s) elements.
 func runningSum(s []int32) []int32 {
 	sums := make([]int32, len(s)+1)

@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/ints"
 )
 
 // Labels of the random streams that an epoch's stages draw from.
@@ -95,6 +96,6 @@ func (p *Plan) addFiller(c *census) {
 			p.Filler = append(p.Filler, int32(b))
 		}
 	}
-	p.Samples, p.Lengths, p.Offsets = items, lengths, indices(batches+1)
+	p.Samples, p.Lengths, p.Offsets = items, lengths, ints.Indices(batches+1)
 	p.Summary.FillerBatches = len(p.Filler)
 }

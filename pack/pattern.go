@@ -1,6 +1,10 @@
 package pack
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/ints"
+)
 
 // A load is what an item takes up, or the sum over several.
 type load struct {
@@ -23,7 +27,7 @@ func (a load) times(n int) load {
 
 // loadOf returns the load of one sample.
 func (o *Options) loadOf(length int) load {
-	l := int64(ceilDiv(length, o.Align) * o.Align)
+	l := int64(ints.CeilDiv(length, o.Align) * o.Align)
 	if o.Attention == AttentionLinear {
 		return load{l, 1, l}
 	}
@@ -68,7 +72,7 @@ func (p problem) items() (n int) {
 }
 
 // steps returns how many steps it takes to run so many batches.
-func (p problem) steps(batches int) int { return ceilDiv(batches, p.batchesPerStep()) }
+func (p problem) steps(batches int) int { return ints.CeilDiv(batches, p.batchesPerStep()) }
 
 func (p problem) add(to *pattern, k int32) {
 	to.kinds = append(to.kinds, k)

@@ -1,6 +1,10 @@
 package pack
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/ints"
+)
 
 // A run is the packing problem of some consecutive items of a queue, on one round's batches.
 // Each item is a kind of its own. A run keeps its memory from one use to the next.
@@ -73,7 +77,7 @@ func (r *run) round(q *queue, low, high int) []pattern {
 	if len(patterns) < r.Ranks || slices.ContainsFunc(patterns, func(b pattern) bool { return len(b.kinds) == 0 }) {
 		patterns = r.spread(patterns, r.Ranks, &rng) // which leaves no pattern with copies
 	}
-	r.even(patterns, indices(r.Ranks), evenWork*(high-low))
+	r.even(patterns, ints.Indices(r.Ranks), evenWork*(high-low))
 	shuffle(&rng, patterns) // or one rank would always get the longest sample
 
 	for _, b := range patterns {

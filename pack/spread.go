@@ -3,6 +3,8 @@ package pack
 import (
 	"cmp"
 	"slices"
+
+	"github.com/lockstep/lockstep/internal/ints"
 )
 
 // spread stretches a tight packing over so many batches. The new batches, and the lightest
@@ -22,7 +24,7 @@ func (p problem) spread(patterns []pattern, batches int, rng *random) []pattern 
 		if !hungry() {
 			break
 		}
-		donors := indices(len(patterns))
+		donors := ints.Indices(len(patterns))
 		shuffle(rng, donors)
 		for next := 0; next < len(donors) && hungry(); {
 			donor, taker := int(donors[next]), takers[0].value

@@ -1,6 +1,10 @@
 package pack
 
-import "math/bits"
+import (
+	"math/bits"
+
+	"github.com/lockstep/lockstep/internal/ints"
+)
 
 const none = -1
 
@@ -19,7 +23,7 @@ func newStock(kinds []kind) *stock {
 		kinds: kinds,
 		left:  make([]int, len(kinds)),
 		tree:  make([]int, len(kinds)+1),
-		below: indices(len(kinds)),
+		below: ints.Indices(len(kinds)),
 	}
 	for k := range kinds {
 		s.take(int32(k), -kinds[k].count)

@@ -1,6 +1,10 @@
 package pack
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/ints"
+)
 
 // modelledDraws bounds how many samples or batches a baseline's model runs through.
 const modelledDraws = 1 << 16
@@ -29,7 +33,7 @@ func modelBaselines(c *census) baselines {
 	// Padded batches hold as many items as would fit if all were the longest.
 	longest := c.kinds[len(c.kinds)-1]
 	size := int(min(int64(c.MaxTokens)/longest.tokens, int64(c.MaxSamples)/longest.samples))
-	size = min(size, ceilDiv(c.items(), c.batchesPerStep()))
+	size = min(size, ints.CeilDiv(c.items(), c.batchesPerStep()))
 	items := drawCosts(c.kinds, size*c.batchesPerStep(), &rng)
 	var padded []int64
 	for batch := range slices.Chunk(items, size) {
@@ -49,7 +53,7 @@ func modelBaselines(c *census) baselines {
 // many, it returns those of an evenly spaced selection that is a whole number of steps.
 func drawCosts(kinds []kind, perStep int, rng *random) []int64 {
 	all := problem{kinds: kinds}.items()
-	n := min(all, ceilDiv(modelledDraws, perStep)*perStep)
+	n := min(all, ints.CeilDiv(modelledDraws, perStep)*perStep)
 	costs, passed := make([]int64, 0, n), 0
 	for _, k := range kinds {
 		for passed += k.count; len(costs) < n && (2*len(costs)+1)*all/(2*n) < passed; {

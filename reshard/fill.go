@@ -3,6 +3,8 @@ package reshard
 import (
 	"cmp"
 	"slices"
+
+	"github.com/lockstep/lockstep/internal/ints"
 )
 
 // fill divides a route into buckets of at most limit bytes. It makes them equal, because a
@@ -15,7 +17,7 @@ func fill(tensors []Tensor, r *route, limit int64) (buckets []Bucket) {
 
 	for left := r.bytes; left > 0; {
 		var b Bucket
-		goal := ceilDiv(left, ceilDiv(left, limit))
+		goal := ints.CeilDiv(left, ints.CeilDiv(left, limit))
 		for b.Bytes < goal {
 			top := len(stack) - 1
 			part, unit := stack[top], elementSize(stack[top])
@@ -23,7 +25,7 @@ func fill(tensors []Tensor, r *route, limit int64) (buckets []Bucket) {
 				break
 			}
 			room := (limit - b.Bytes) / unit
-			if need := min(ceilDiv(goal-b.Bytes, unit), room); part.elements() > need {
+			if need := min(ints.CeilDiv(goal-b.Bytes, unit), room); part.elements() > need {
 				if first, rest, ok := split(part.Box, need, room); ok {
 					stack = append(stack[:top], Part{part.Tensor, rest}, Part{part.Tensor, first})
 					continue
@@ -43,7 +45,7 @@ func fill(tensors []Tensor, r *route, limit int64) (buckets []Bucket) {
 func split(b Box, need, room int64) (first, rest Box, ok bool) {
 	d := slices.IndexFunc(b.Size, func(n int64) bool { return n > 1 })
 	row := b.elements() / b.Size[d]
-	rows := max(1, min(ceilDiv(need, row), room/row))
+	rows := max(1, min(ints.CeilDiv(need, row), room/row))
 	if rows >= b.Size[d] {
 		return Box{}, Box{}, false
 	}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/ints"
 )
 
 // searchBudget is the number of transfers that may be ordered in trying bucket sizes.
@@ -62,9 +63,7 @@ func search(tensors []Tensor, routes []*route, ranks int, opts Options) (*Plan, 
 // countTransfers counts copies too, and may be a little low where rows do not divide evenly.
 func countTransfers(routes []*route, size int64) (n int64) {
 	for _, r := range routes {
-		n += ceilDiv(r.bytes, size) * int64(len(r.receivers.ranks))
+		n += ints.CeilDiv(r.bytes, size) * int64(len(r.receivers.ranks))
 	}
 	return n
 }
-
-func ceilDiv(a, b int64) int64 { return (a + b - 1) / b }

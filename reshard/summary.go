@@ -1,5 +1,7 @@
 package reshard
 
+import "github.com/lockstep/lockstep/internal/ints"
+
 // survey returns the figures that hold for any plan of these routes.
 //
 // A receiver must take in all that it lacks. Each byte that anyone lacks must leave one of its
@@ -19,10 +21,10 @@ func survey(routes []*route, ranks int, opts Options) (s Summary) {
 		}
 		if len(lacking) > 0 {
 			leaving, sole[r.holders] = leaving+r.bytes, sole[r.holders]+r.bytes
-			s.MinBusiestBytes = max(s.MinBusiestBytes, ceilDiv(sole[r.holders], int64(len(r.holders.ranks))))
+			s.MinBusiestBytes = max(s.MinBusiestBytes, ints.CeilDiv(sole[r.holders], int64(len(r.holders.ranks))))
 		}
 	}
-	s.MinBusiestBytes = max(s.MinBusiestBytes, ceilDiv(leaving, int64(max(s.Senders, 1))))
+	s.MinBusiestBytes = max(s.MinBusiestBytes, ints.CeilDiv(leaving, int64(max(s.Senders, 1))))
 	s.LowerBound, s.Broadcast = opts.duration(s.MinBusiestBytes), opts.duration(s.Bytes)
 	return s
 }

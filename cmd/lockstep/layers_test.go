@@ -38,6 +38,7 @@ var layers = []string{
 	"internal/jsonfile",
 	"internal/safetensors",
 	"internal/parallel",
+	"internal/ints",
 	"internal/hint",
 }
 

@@ -3,6 +3,7 @@ package checkpoint
 import (
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/ints"
 	"github.com/lockstep/lockstep/reshard"
 )
 
@@ -11,7 +12,7 @@ type run struct{ start, size int64 }
 
 // chunk returns the i-th of n parts as torch.chunk cuts them, so the last may be short or empty.
 func (r run) chunk(n, i int) run {
-	full := ceilDiv(r.size, int64(n))
+	full := ints.CeilDiv(r.size, int64(n))
 	low := min(int64(i)*full, r.size)
 	return run{r.start + low, min(full, r.size-low)}
 }
@@ -61,5 +62,3 @@ func (g region) boxes() []reshard.Box {
 	}
 	return boxes
 }
-
-func ceilDiv(a, b int64) int64 { return (a + b - 1) / b }

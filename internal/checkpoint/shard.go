@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/ints"
 	"github.com/lockstep/lockstep/reshard"
 )
 
@@ -97,7 +98,7 @@ func (l *layout) shards(w weight, r role) (shards []reshard.Shard, err error) {
 		for tp := range l.TP {
 			local := whole(w.shape)
 			if r.stacked { // the same experts as if they were separate
-				owned := func(ep int) int64 { return ceilDiv(int64(ep)*w.shape[0], int64(l.EP)) }
+				owned := func(ep int) int64 { return ints.CeilDiv(int64(ep)*w.shape[0], int64(l.EP)) }
 				local[0] = []run{{owned(ep), owned(ep+1) - owned(ep)}}
 			}
 			if err := l.splitTP(local, r, tp); err != nil {
