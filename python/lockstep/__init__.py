@@ -20,22 +20,22 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lockstep import collective as collective
     from lockstep import layouts as layouts
-    from lockstep._balance import balance as balance
-    from lockstep._collator import PackedCollator as PackedCollator
-    from lockstep._dataset import PackedDataset as PackedDataset
-    from lockstep._epoch import PackedBatch as PackedBatch
-    from lockstep._epoch import Piece as Piece
-    from lockstep._isolation import check_isolation as check_isolation
-    from lockstep._loader import PackedLoader as PackedLoader
-    from lockstep._multipack import (
+    from lockstep._integrations.multipack import (
         MultipackDistributedBatchSampler as MultipackDistributedBatchSampler,
     )
+    from lockstep._integrations.transformers import PackedTrainer as PackedTrainer
     from lockstep._offload import offload as offload
     from lockstep._offload import offload_pretrained as offload_pretrained
+    from lockstep._packing.balance import balance as balance
+    from lockstep._packing.collator import PackedCollator as PackedCollator
+    from lockstep._packing.dataset import PackedDataset as PackedDataset
+    from lockstep._packing.epoch import PackedBatch as PackedBatch
+    from lockstep._packing.epoch import Piece as Piece
+    from lockstep._packing.isolation import check_isolation as check_isolation
+    from lockstep._packing.loader import PackedLoader as PackedLoader
+    from lockstep._packing.sampler import PackedSampler as PackedSampler
+    from lockstep._packing.step import pack_step as pack_step
     from lockstep._roles import role_mesh as role_mesh
-    from lockstep._sampler import PackedSampler as PackedSampler
-    from lockstep._step import pack_step as pack_step
-    from lockstep._trainer import PackedTrainer as PackedTrainer
     from lockstep._weightsync import WeightSync as WeightSync
 
     __version__: str
@@ -43,20 +43,20 @@ else:
     # Names load on first use, so that the command line does not wait for torch, and only
     # what wraps transformers needs it.
     _MODULES = {
-        "MultipackDistributedBatchSampler": "_multipack",
-        "PackedBatch": "_epoch",
-        "PackedCollator": "_collator",
-        "PackedDataset": "_dataset",
-        "PackedLoader": "_loader",
-        "PackedSampler": "_sampler",
-        "PackedTrainer": "_trainer",
-        "Piece": "_epoch",
+        "MultipackDistributedBatchSampler": "_integrations.multipack",
+        "PackedBatch": "_packing.epoch",
+        "PackedCollator": "_packing.collator",
+        "PackedDataset": "_packing.dataset",
+        "PackedLoader": "_packing.loader",
+        "PackedSampler": "_packing.sampler",
+        "PackedTrainer": "_integrations.transformers",
+        "Piece": "_packing.epoch",
         "WeightSync": "_weightsync",
-        "balance": "_balance",
-        "check_isolation": "_isolation",
+        "balance": "_packing.balance",
+        "check_isolation": "_packing.isolation",
         "offload": "_offload",
         "offload_pretrained": "_offload",
-        "pack_step": "_step",
+        "pack_step": "_packing.step",
         "role_mesh": "_roles",
     }
     _SUBMODULES = ["collective", "layouts"]

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from lockstep._binary import find_binary
+from lockstep._planner.binary import find_binary
 
 
 def main() -> None:

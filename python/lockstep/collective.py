@@ -25,7 +25,7 @@ from queue import SimpleQueue
 from threading import Event
 from typing import Any, Generic, TypeVar
 
-from lockstep import _binary
+from lockstep._planner import binary
 from lockstep._tasks import TaskList, plain
 
 __all__ = [
@@ -179,8 +179,8 @@ def plan(tasks: Iterable[T], *, waves: bool = False, effort: int = 5) -> Plan[T]
     listed = TaskList(tasks)
     command = ["schedule", "tasks.json", f"--effort={effort}", *(["--waves"] if waves else [])]
     try:
-        return Plan(listed, _binary.solve(command, "tasks.json", listed.to_json(), version=1))
-    except _binary.RefusedError as error:
+        return Plan(listed, binary.solve(command, "tasks.json", listed.to_json(), version=1))
+    except binary.RefusedError as error:
         # The caller knows neither the file nor the command line.
         noise = r"^tasks\.json[:\d]* |^--|\nhint: see 'lockstep.*"
         raise ValueError(re.sub(noise, "", str(error))) from None

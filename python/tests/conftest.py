@@ -70,7 +70,7 @@ def temporary(tmp_path, monkeypatch):
 @pytest.fixture
 def wrap_binary(tmp_path, monkeypatch):
     """Return a function that puts a shell script, in which $real is the binary, in its place."""
-    from lockstep._binary import find_binary
+    from lockstep._planner.binary import find_binary
 
     real = find_binary()
 

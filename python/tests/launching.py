@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import Timer
 
-from lockstep._binary import find_binary
+from lockstep._planner.binary import find_binary
 
 PROJECT = Path(__file__).parent / "project"
 

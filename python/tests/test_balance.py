@@ -63,7 +63,7 @@ def test_the_planner_outlasts_errors_interrupts_threads_forks_and_its_own_death(
         raise KeyboardInterrupt
 
     assert right(1)
-    planner = lockstep._balance._planner
+    planner = lockstep._packing.balance._planner
     planner._process.kill()
     planner._process.wait()
     assert right(2)

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import lockstep
 from forked import fork
-from lockstep._binary import find_binary
+from lockstep._planner.binary import find_binary
 from support import make_model, make_rows
 
 ROOT = Path(__file__).parents[2]

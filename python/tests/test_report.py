@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from selenium import webdriver
 
-from lockstep._binary import find_binary
+from lockstep._planner.binary import find_binary
 
 HOSTILE = [
     "</title></svg><script>document.title='ran'</script>",

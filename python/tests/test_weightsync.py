@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lockstep import WeightSync, layouts
-from lockstep._binary import find_binary
+from lockstep._planner.binary import find_binary
 from support import make_model
 
 

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import torch
 
-from lockstep._binary import find_binary
 from lockstep._offload import huggingface
 from lockstep._offload.budget import parse_budget
 from lockstep._offload.checkpoint import open_checkpoint
@@ -17,6 +16,7 @@ from lockstep._offload.stored import Stored
 from lockstep._offload.streamer import Streamer
 from lockstep._offload.tensor import OffloadedTensor
 from lockstep._offload.weight import Step, Weight
+from lockstep._planner.binary import find_binary
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

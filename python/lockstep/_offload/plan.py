@@ -4,8 +4,8 @@ import json
 from bisect import bisect_left
 from typing import Any
 
-from lockstep._binary import solve
 from lockstep._offload.weight import Placement, Step, Trace
+from lockstep._planner.binary import solve
 
 _LOOKAHEAD = 4  # steps by which to fetch a weight that the plan takes to be held, if it is not
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep import _binary
+from lockstep._planner import binary
 from lockstep._weightsync.matching import Holding, Match
 from lockstep._weightsync.pieces import Box
 
@@ -84,8 +84,8 @@ def _plan(matches: Sequence[Match], bucket_size: int | str) -> Any:
     ]
     command = ["reshard", "--layouts=layouts", f"--bucket-size={bucket_size}"]
     try:
-        return _binary.solve(command, "layouts", json.dumps({"tensors": tensors}), version=1)
-    except _binary.RefusedError as error:
+        return binary.solve(command, "layouts", json.dumps({"tensors": tensors}), version=1)
+    except binary.RefusedError as error:
         message = str(error).removeprefix("layouts: ").partition("\nhint: see ")[0]
         raise ValueError(re.sub(r'"?--bucket-size(" flag)?', "bucket_size", message)) from None
 

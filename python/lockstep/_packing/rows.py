@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lockstep._arrays import Ints, to_numpy
+from lockstep._packing.arrays import Ints, to_numpy
 
 IGNORE_INDEX = -100
 

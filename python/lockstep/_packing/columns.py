@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep._arrays import Ints, checksum, to_numpy
-from lockstep._rows import read_row
+from lockstep._packing.arrays import Ints, checksum, to_numpy
+from lockstep._packing.rows import read_row
 
 _PROBES = 32
 

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from lockstep._arrays import checksum
-from lockstep._balance import balance
-from lockstep._collator import PackedCollator
-from lockstep._dataset import PackedDataset
+from lockstep._packing.arrays import checksum
+from lockstep._packing.balance import balance
+from lockstep._packing.collator import PackedCollator
+from lockstep._packing.dataset import PackedDataset
+from lockstep._packing.rows import IGNORE_INDEX, read_row
 from lockstep._ranks import agreement, find_ranks
-from lockstep._rows import IGNORE_INDEX, read_row
 
 
 def pack_step(

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from lockstep._epoch import PackedBatch, Piece
-from lockstep._rows import IGNORE_INDEX, Rows, keep_tokens, read_row
+from lockstep._packing.epoch import PackedBatch, Piece
+from lockstep._packing.rows import IGNORE_INDEX, Rows, keep_tokens, read_row
 
 
 class PackedDataset(Dataset[dict[str, Any]]):

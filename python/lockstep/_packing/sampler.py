@@ -10,14 +10,14 @@ from numpy.typing import ArrayLike
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Sampler
 
-from lockstep import _state
-from lockstep._arguments import as_integer, group_numbers
-from lockstep._arrays import as_lengths, checksum
-from lockstep._epoch import Epoch, Job, PackedBatch
-from lockstep._plan import Settings
+from lockstep._packing import state as _state
+from lockstep._packing.arguments import as_integer, group_numbers
+from lockstep._packing.arrays import as_lengths, checksum
+from lockstep._packing.epoch import Epoch, Job, PackedBatch
+from lockstep._packing.plan import Settings
+from lockstep._packing.segments import Segments
+from lockstep._packing.state import Position
 from lockstep._ranks import agreement, find_ranks
-from lockstep._segments import Segments
-from lockstep._state import Position
 
 
 class PackedSampler(Sampler[PackedBatch]):

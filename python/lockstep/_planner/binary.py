@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-BUNDLED = Path(__file__).parent / "bin" / "lockstep"
+BUNDLED = Path(__file__).parents[1] / "bin" / "lockstep"
 
 
 class RefusedError(Exception):

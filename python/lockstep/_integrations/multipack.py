@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lockstep._arrays import Ints
-from lockstep._sampler import PackedSampler
+from lockstep._packing.arrays import Ints
+from lockstep._packing.sampler import PackedSampler
 
 
 class MultipackDistributedBatchSampler(PackedSampler):

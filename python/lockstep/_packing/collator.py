@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lockstep._rows import IGNORE_INDEX, Rows, read_row
+from lockstep._packing.rows import IGNORE_INDEX, Rows, read_row
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch.utils.data import DataLoader, IterableDataset
 
-from lockstep import _ranks, _state
-from lockstep._collator import PackedCollator
-from lockstep._columns import read_column, read_lengths, token_checksum
-from lockstep._dataset import PackedDataset
-from lockstep._rows import IGNORE_INDEX
-from lockstep._sampler import PackedSampler
-from lockstep._state import Position
+from lockstep import _ranks
+from lockstep._packing import state as _state
+from lockstep._packing.collator import PackedCollator
+from lockstep._packing.columns import read_column, read_lengths, token_checksum
+from lockstep._packing.dataset import PackedDataset
+from lockstep._packing.rows import IGNORE_INDEX
+from lockstep._packing.sampler import PackedSampler
+from lockstep._packing.state import Position
 
 
 class PackedLoader(DataLoader[Any]):

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from lockstep._arrays import Ints
-from lockstep._plan import Plan, Settings
-from lockstep._segments import WHOLE, Consumed, Segments
+from lockstep._packing.arrays import Ints
+from lockstep._packing.plan import Plan, Settings
+from lockstep._packing.segments import WHOLE, Consumed, Segments
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Literal
 
 from numpy.typing import ArrayLike
 
-from lockstep._arguments import as_integer, group_numbers, in_python_terms
-from lockstep._arrays import MAX_LENGTH, as_lengths
-from lockstep._epoch import PackedBatch
-from lockstep._server import Server
+from lockstep._packing.arguments import as_integer, group_numbers, in_python_terms
+from lockstep._packing.arrays import MAX_LENGTH, as_lengths
+from lockstep._packing.epoch import PackedBatch
+from lockstep._planner.server import Server
 
 _planner = Server("balance")
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lockstep._arrays import Ints, as_groups
+from lockstep._packing.arrays import Ints, as_groups
 
 RENAMED = {"ranks": "num_replicas", "accum": "gradient_accumulation_steps"}
 _CHOICE = r"\b(?:error|truncate|drop|split|quadratic|linear)\b"

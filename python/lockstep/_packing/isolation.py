@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from lockstep._collator import PackedCollator
+from lockstep._packing.collator import PackedCollator
 
 Collate = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
 

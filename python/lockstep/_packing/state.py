@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep._epoch import Epoch, Job
-from lockstep._segments import WHOLE, Consumed
+from lockstep._packing.epoch import Epoch, Job
+from lockstep._packing.segments import WHOLE, Consumed
 
 FORMAT, VERSION = "lockstep.state", 1
 

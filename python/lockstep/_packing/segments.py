@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lockstep._arrays import MAX_LENGTH, Ints, checksum
+from lockstep._packing.arrays import MAX_LENGTH, Ints, checksum
 
 WHOLE = MAX_LENGTH  # the piece size at which every segment is one piece
 

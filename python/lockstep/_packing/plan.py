@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
-from lockstep._arguments import RENAMED, in_python_terms
-from lockstep._arrays import Ints, checksum
-from lockstep._binary import RefusedError, check_format, find_binary, run
-from lockstep._node import SharedFolder
-from lockstep._segments import Segments
+from lockstep._packing.arguments import RENAMED, in_python_terms
+from lockstep._packing.arrays import Ints, checksum
+from lockstep._packing.segments import Segments
+from lockstep._planner.binary import RefusedError, check_format, find_binary, run
+from lockstep._planner.node import SharedFolder
 
 FORMAT, VERSION = "lockstep.pack", "1"
 

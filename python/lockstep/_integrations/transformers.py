@@ -11,9 +11,9 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, seed_worker
 
-from lockstep import _isolation
-from lockstep._loader import PackedLoader
-from lockstep._state import Position
+from lockstep._packing import isolation as _isolation
+from lockstep._packing.loader import PackedLoader
+from lockstep._packing.state import Position
 
 STATE_NAME = "lockstep_state.pt"
 

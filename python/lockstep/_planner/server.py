@@ -8,7 +8,7 @@ from contextlib import suppress
 from multiprocessing.util import Finalize
 from typing import Any
 
-from lockstep._binary import find_binary
+from lockstep._planner.binary import find_binary
 
 
 class Server:

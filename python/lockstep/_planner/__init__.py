@@ -1,0 +1,1 @@
+"""Finds and calls the Go binary."""
