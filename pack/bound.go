@@ -4,6 +4,9 @@ import "github.com/lockstep/lockstep/internal/ints"
 
 // minBatches returns a number of batches that no packing can undercut.
 func (p problem) minBatches() int {
+	if p.Layout == LayoutPadded {
+		return p.minRectangles()
+	}
 	total, budget := p.total(), int64(p.MaxTokens)
 	bound := max(ints.CeilDiv(total.tokens, budget), ints.CeilDiv(total.samples, int64(p.MaxSamples)))
 

@@ -32,7 +32,7 @@ func takeCensus(lengths []int32, o *Options) (*census, error) {
 	}
 	t := tallyLengths(lengths, o)
 	if t.invalid != none {
-		return nil, invalidLength(t.invalid, lengths[t.invalid])
+		return nil, invalidLength(t.invalid, lengths[t.invalid], o)
 	}
 
 	var (
@@ -47,9 +47,10 @@ func takeCensus(lengths []int32, o *Options) (*census, error) {
 	case o.TooLong == TooLongSplit:
 		c, err = countPieces(lengths, o)
 	default:
-		row := slices.IndexFunc(lengths, func(l int32) bool { return int(l) > o.limit() })
-		err = hint.With(&TooLongError{row, int64(lengths[row]), t.long, o.MaxTokens, o.Align, "sample"},
-			"raise --max-tokens to %d, or choose --too-long truncate, drop or split", o.loadOf(int(slices.Max(lengths))).tokens)
+		row := slices.IndexFunc(lengths, func(l int32) bool { return int(l) > o.Limit() })
+		long, longest := o.sampleTooLong(row, lengths[row]), int(slices.Max(lengths))
+		long.Count = t.long
+		err = hint.With(long, "raise %s, or choose --too-long truncate, drop or split", o.limitsFor(longest, o.loadOf(longest).tokens))
 	}
 	if err != nil {
 		return nil, err
@@ -60,42 +61,42 @@ func takeCensus(lengths []int32, o *Options) (*census, error) {
 
 var errTooMany = hint.With(fmt.Errorf("more than %d samples", maxEntries), "plan the data set in parts")
 
-func invalidLength(row int, length int32) error {
+func invalidLength(row int, length int32, o *Options) error {
 	if length < 0 {
 		return hint.With(fmt.Errorf("row %d: the length %d is negative", row, length), "give each sample's number of tokens")
 	}
 	return hint.With(fmt.Errorf("row %d: %d tokens exceed the limit of %d for one sample", row, length, maxItemTokens),
-		"lower --max-tokens to that limit and choose --too-long split")
+		"lower %s to that limit and choose --too-long split", o.limitName())
 }
 
 func (c *census) validate() error {
 	switch {
 	case len(c.kinds) == 0 && c.lost.TooLongSamples > 0:
-		return hint.With(fmt.Errorf("all %d samples are too long, so none would be left", c.lost.TooLongSamples), "raise --max-tokens")
+		return hint.With(fmt.Errorf("all %d samples are too long, so none would be left", c.lost.TooLongSamples), "raise %s", c.limitName())
 	case len(c.kinds) == 0:
 		return hint.With(errors.New("no sample has any tokens"), "check that the data is tokenized and not empty")
 	}
-	spare := int64(1 << 62)
+	spare := int64(maxEpochCost)
 	for _, k := range c.kinds {
 		if k.cost > spare/int64(k.count) {
-			return hint.With(errors.New("the cost of the epoch does not fit 62 bits"), "plan the data set in parts, or choose --attention linear")
+			return errTooCostly
 		}
 		spare -= k.cost * int64(k.count)
 	}
 	return nil
 }
 
-// A tally is a histogram of the lengths that fit a batch.
+// A tally is a histogram of the lengths within the limit.
 type tally struct {
 	counts     []int
-	long       int // samples that do not fit
+	long       int // samples over the limit
 	longTokens int64
 	invalid    int // the first row whose length is negative or beyond all limits, or none
 }
 
 func tallyLengths(lengths []int32, o *Options) tally {
 	parts := parallel.Map(parallel.Split(len(lengths), grain), func(span parallel.Span) tally {
-		t, limit := tally{invalid: none}, o.limit()
+		t, limit := tally{invalid: none}, o.Limit()
 		counts := []int{0}
 		for i, length := range lengths[span.Low:span.High] {
 			switch l := int(length); {
@@ -143,9 +144,9 @@ func countSamples(lengths []int32, t tally, o *Options) *census {
 	}
 	truncate := t.long > 0 && o.TooLong == TooLongTruncate
 	if truncate {
-		t.counts = extend(t.counts, o.limit()+1)
-		t.counts[o.limit()] += t.long
-		c.lost.TooLongTokensLost -= int64(t.long) * int64(o.limit())
+		t.counts = extend(t.counts, o.Limit()+1)
+		t.counts[o.Limit()] += t.long
+		c.lost.TooLongTokensLost -= int64(t.long) * int64(o.Limit())
 	}
 	c.table = slices.Repeat([]int32{none}, len(t.counts))
 	for l, n := range t.counts {
@@ -160,9 +161,9 @@ func countSamples(lengths []int32, t tally, o *Options) *census {
 	return c
 }
 
-// countPieces cuts long samples into pieces that fill a batch, and takes each as an item.
+// countPieces cuts long samples into pieces as long as the limit, and takes each as an item.
 func countPieces(lengths []int32, o *Options) (*census, error) {
-	limit, n, long := o.limit(), 0, 0
+	limit, n, long := o.Limit(), 0, 0
 	for _, l := range lengths {
 		if n += ints.CeilDiv(int(l), limit); int(l) > limit {
 			long++

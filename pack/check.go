@@ -43,11 +43,31 @@ func (c *checker) start(entry int32) int32 {
 	return c.plan.Starts[entry]
 }
 
-func (c *checker) padded(length int32) int {
+func (c *checker) aligned(length int32) int {
 	if c.Align == 1 {
 		return int(length)
 	}
 	return int(length) + (c.Align-int(length)%c.Align)%c.Align
+}
+
+// used returns how much of the budget some samples take up together.
+func (c *checker) used(lengths []int32) (tokens int) {
+	if c.Layout == LayoutPadded {
+		return len(lengths) * c.aligned(slices.Max(lengths))
+	}
+	for _, length := range lengths {
+		tokens += c.aligned(length)
+	}
+	return tokens
+}
+
+// limit returns the most tokens that one entry may have.
+func (c *checker) limit() int32 {
+	limit := c.MaxTokens / c.Align * c.Align
+	if c.MaxLength > 0 && c.MaxLength < limit {
+		limit = c.MaxLength
+	}
+	return int32(limit)
 }
 
 // label names a row's group, which without groups is the row alone.
@@ -95,19 +115,22 @@ func (c *checker) budgets() error {
 		tokens  int64
 		err     error
 	}
-	p, sum := c.plan, totals{}
+	p, limit, sum := c.plan, c.limit(), totals{}
 	for _, part := range parallel.Map(parallel.Split(c.count(), 1<<12), func(span parallel.Span) (t totals) {
 		for b := span.Low; b < span.High; b++ {
 			low, high := int(p.Offsets[b]), int(p.Offsets[b+1])
 			if low < 0 || high <= low || high > len(p.Lengths) {
 				return totals{err: fmt.Errorf("batch %d is empty or out of range", b)}
 			}
-			tokens, used := 0, 0
+			tokens, used := 0, c.used(p.Lengths[low:high])
 			for _, length := range p.Lengths[low:high] {
-				tokens, used = tokens+int(length), used+c.padded(length)
+				tokens += int(length)
 			}
 			if used > c.MaxTokens || high-low > c.MaxSamples {
 				return totals{err: fmt.Errorf("batch %d is over budget with %d tokens in %d samples", b, used, high-low)}
+			}
+			if longest := slices.Max(p.Lengths[low:high]); longest > limit {
+				return totals{err: fmt.Errorf("batch %d has a sample of %d tokens, which is too long", b, longest)}
 			}
 			if !c.isFiller(b) {
 				t.samples, t.tokens = t.samples+high-low, t.tokens+int64(tokens)

@@ -3,6 +3,7 @@ package pack
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/lockstep/lockstep/internal/parallel"
 )
@@ -14,7 +15,7 @@ import (
 // planning did. So both sides are first read in order and compared by a sum of hashes, which
 // a wrong plan matches with a chance of 2⁻⁶⁴. The lookups are needed only if they differ.
 func (c *checker) coverage() error {
-	d := demand{lengths: c.lengths, limit: int32(c.limit()), tooLong: c.TooLong, dropped: c.droppedRows()}
+	d := demand{lengths: c.lengths, limit: c.limit(), tooLong: c.TooLong, dropped: c.droppedRows()}
 	if len(c.plan.Filler) == 0 && c.plan.Summary.DropLastSamples == 0 && c.fingerprint() == d.fingerprint() {
 		return nil
 	}
@@ -66,12 +67,18 @@ func (c *checker) droppedRows() []bool {
 	if !c.grouped() || c.TooLong != TooLongDrop {
 		return nil
 	}
-	tokens, dropped := map[int32]int{}, make([]bool, len(c.lengths))
+	members := map[int32][]int32{}
 	for row, length := range c.lengths {
-		tokens[c.label(int32(row))] += c.padded(length)
+		if label := c.label(int32(row)); length > 0 {
+			members[label] = append(members[label], length)
+		}
+	}
+	long, dropped := map[int32]bool{}, make([]bool, len(c.lengths))
+	for label, lengths := range members {
+		long[label] = c.used(lengths) > c.MaxTokens || slices.Max(lengths) > c.limit()
 	}
 	for row := range dropped {
-		dropped[row] = tokens[c.label(int32(row))] > c.MaxTokens
+		dropped[row] = long[c.label(int32(row))]
 	}
 	return dropped
 }

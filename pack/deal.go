@@ -12,8 +12,10 @@ type weight func(load) int64
 func byCost(l load) int64   { return l.cost }
 func byTokens(l load) int64 { return l.tokens }
 
-// bySquares is the attention term of the cost.
-func (o *Options) bySquares(l load) int64 { return l.cost - 6*int64(o.HiddenSize)*l.tokens }
+// bySquares is the attention terms of the cost.
+func (o *Options) bySquares(l load) int64 {
+	return l.cost - o.Cost.Token*l.tokens - o.Cost.Sample*l.samples
+}
 
 // A dealer shares items among batches. It keeps its memory from one deal to the next.
 type dealer struct {

@@ -10,9 +10,12 @@ import (
 // search stops.
 const nearBound = 5000
 
-// fewestBatches returns the packing that sets the number of steps. It depends on neither
-// seed nor epoch.
+// fewestBatches returns the packing that sets the number of steps. It does not depend on
+// seed, epoch or cost.
 func (p problem) fewestBatches() []pattern {
+	if p.Layout == LayoutPadded {
+		return p.fullRectangles()
+	}
 	const fixedSeed = 0
 	bound := p.steps(p.minBatches())
 	best := p.fill(usualStyle, fixedSeed)

@@ -15,8 +15,9 @@ const evenWork = 16
 //
 // Each run is at least as long as the LPT rule can pack. That rule is monotone: it packs
 // any part of a run that it packs whole. So by induction these runs end no earlier than
-// those of any sampler that cuts by LPT, and there are no more of them.
-func planGiven(c *census) *epoch {
+// those of any sampler that cuts by LPT, and there are no more of them. Cutting rectangles
+// from a stack is monotone too.
+func planGiven(c *census) (*epoch, error) {
 	q := queue{problem: c.problem}
 	for item, key := range c.keys {
 		if k := c.kindOf(key); k != none {
@@ -26,12 +27,15 @@ func planGiven(c *census) *epoch {
 	cuts := q.cut()
 	if q.DropLast {
 		if cuts = q.dropLast(cuts); len(cuts) == 1 {
-			return nil
+			return nil, errNoStep
 		}
 	} else {
 		cuts = q.evenTail(cuts)
 	}
-	return q.balance(cuts)
+	if !q.affords((len(cuts) - 1) * q.Ranks) {
+		return nil, errTooCostly
+	}
+	return q.balance(cuts), nil
 }
 
 // A queue holds the items to be planned, in their given order.
@@ -65,8 +69,8 @@ func (q *queue) cut() []int {
 			}
 		}
 		r.open(q, low, limit)
-		high := limit - gallop(limit-low, func(n int) bool { return r.only(low, limit-n).deals(byTokens) })
-		if q.load(high, limit).tokens > int64(q.Ranks*q.MaxTokens)/100 {
+		high := limit - gallop(limit-low, func(n int) bool { return r.only(low, limit-n).fitsRound() })
+		if q.Layout == LayoutPacked && q.load(high, limit).tokens > int64(q.Ranks*q.MaxTokens)/100 {
 			high += gallop(limit-high, func(n int) bool { return r.only(low, high+n+1).firstFit() == nil })
 		}
 		cuts = append(cuts, high)
@@ -92,7 +96,7 @@ func (q *queue) dropLast(cuts []int) []int {
 	runs := len(cuts) - 1
 	var last run
 	last.open(q, cuts[runs-1], cuts[runs])
-	if last.kinds[0].count++; last.deals(byTokens) {
+	if last.kinds[0].count++; last.fitsRound() {
 		runs--
 	}
 	runs -= runs % q.Accum
@@ -125,7 +129,7 @@ func (q *queue) evenTail(cuts []int) []int {
 			tokens += q.load(wish-1, wish).tokens
 		}
 		r.open(q, wish, high)
-		low = wish + gallop(low-wish, func(n int) bool { return r.only(wish+n, high).deals(byTokens) })
+		low = wish + gallop(low-wish, func(n int) bool { return r.only(wish+n, high).fitsRound() })
 		if low == cuts[i] {
 			break
 		}

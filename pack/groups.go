@@ -15,6 +15,32 @@ type groups struct{ rows, offsets []int32 }
 func (g groups) len() int              { return len(g.offsets) - 1 }
 func (g groups) members(i int) []int32 { return g.rows[g.offsets[i]:g.offsets[i+1]] }
 
+// A shape is what makes groups interchangeable. The cost is no part of it, or the kinds would
+// change with the cost, and the number of steps with them.
+type shape struct {
+	tokens, samples int64
+	length          int64 // before alignment
+	squares         int64 // the sum of the samples' squared tokens, which stands in for the cost
+}
+
+// measure returns the shape and the cost of a group. In the padded layout each of its samples
+// counts as the longest.
+func (o *Options) measure(rows, lengths []int32, longest int32) (s shape, cost int64) {
+	for _, row := range rows {
+		length := lengths[row]
+		if o.Layout == LayoutPadded {
+			length = longest
+		}
+		l := o.loadOf(int(length))
+		s.tokens, s.samples, s.length = s.tokens+l.tokens, s.samples+1, s.length+int64(length)
+		if o.Attention != AttentionLinear {
+			s.squares += l.tokens * l.tokens
+		}
+		cost = min(cost+l.cost, maxEpochCost+1) // which the census refuses
+	}
+	return s, cost
+}
+
 // countGroups takes each group as an item.
 func countGroups(lengths []int32, o *Options) (*census, error) {
 	g, err := findGroups(lengths, o)
@@ -25,46 +51,52 @@ func countGroups(lengths []int32, o *Options) (*census, error) {
 	c.unfold = func(p *Plan) { g.unfold(p, lengths) }
 
 	var (
-		long    *TooLongError
-		longest int64
+		long                   *TooLongError
+		mostLength, mostTokens int64
 	)
-	keyOf := map[kind]int32{}
-	counts := []int{0} // by key; key 0 is for groups that are left out
+	keyOf := map[shape]int32{}
+	byKey := []kind{{}} // key 0 is for groups that are left out
 	for i := range g.len() {
-		rows, k := g.members(i), kind{}
-		for _, row := range rows {
-			k.load = k.plus(o.loadOf(int(lengths[row])))
-			k.length += int64(lengths[row])
+		rows := g.members(i)
+		if len(rows) == 0 {
+			continue
 		}
+		longest := lengths[*extreme(rows, func(row int32) int64 { return int64(lengths[row]) })]
+		s, cost := o.measure(rows, lengths, longest)
 		switch {
-		case len(rows) == 0:
 		case len(rows) > o.MaxSamples:
 			return nil, hint.With(fmt.Errorf("row %d: a group of %d samples exceeds the limit of %d in a batch", rows[0], len(rows), o.MaxSamples),
 				"raise --max-samples")
-		case !o.fits(k.load):
-			long = cmp.Or(long, &TooLongError{int(rows[0]), k.length, 0, o.MaxTokens, o.Align, "group"})
-			long.Count++
-			longest = max(longest, k.tokens)
-			c.lost.TooLongSamples += len(rows)
-			c.lost.TooLongTokensLost += k.length
-		default:
-			if keyOf[k] == 0 {
-				keyOf[k], counts = int32(len(counts)), append(counts, 0)
+		case int(longest) > o.Limit() || s.tokens > int64(o.MaxTokens):
+			if long == nil {
+				long = o.groupTooLong(int(rows[0]), s, longest)
 			}
-			c.keys[i] = keyOf[k]
-			counts[c.keys[i]]++
+			long.Count++
+			mostLength, mostTokens = max(mostLength, int64(longest)), max(mostTokens, s.tokens)
+			c.lost.TooLongSamples += len(rows)
+			for _, row := range rows {
+				c.lost.TooLongTokensLost += int64(lengths[row])
+			}
+		default:
+			if keyOf[s] == 0 {
+				keyOf[s], byKey = int32(len(byKey)), append(byKey, kind{load{s.tokens, s.samples, cost}, s.length, 0})
+			}
+			c.keys[i] = keyOf[s]
+			byKey[c.keys[i]].count++
 		}
 	}
 	if long != nil && o.TooLong == TooLongRefuse {
-		return nil, hint.With(long, "raise --max-tokens to %d, or choose --too-long drop", longest)
+		return nil, hint.With(long, "raise %s, or choose --too-long drop", o.limitsFor(int(mostLength), mostTokens))
 	}
 
-	c.kinds = slices.SortedFunc(maps.Keys(keyOf), func(a, b kind) int {
-		return cmp.Or(cmp.Compare(a.tokens, b.tokens), cmp.Compare(a.cost, b.cost), cmp.Compare(keyOf[a], keyOf[b]))
-	})
-	c.table = slices.Repeat([]int32{none}, len(counts))
-	for i, k := range c.kinds {
-		c.table[keyOf[k]], c.kinds[i].count = int32(i), counts[keyOf[k]]
+	c.table = slices.Repeat([]int32{none}, len(byKey))
+	for _, s := range slices.SortedFunc(maps.Keys(keyOf), func(a, b shape) int {
+		if o.Layout == LayoutPadded {
+			return cmp.Or(cmp.Compare(a.tokens/a.samples, b.tokens/b.samples), cmp.Compare(a.samples, b.samples), cmp.Compare(a.length, b.length))
+		}
+		return cmp.Or(cmp.Compare(a.tokens, b.tokens), cmp.Compare(a.squares, b.squares), cmp.Compare(keyOf[a], keyOf[b]))
+	}) {
+		c.table[keyOf[s]], c.kinds = int32(len(c.kinds)), append(c.kinds, byKey[keyOf[s]])
 	}
 	return c, nil
 }

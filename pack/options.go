@@ -30,7 +30,16 @@ const (
 	OrderGiven    Order = "given"    // each round is a consecutive run of the input
 )
 
-// TooLong says what becomes of a sample that exceeds the budget on its own.
+// Layout says how the samples of a batch lie in memory.
+type Layout string
+
+// The layouts.
+const (
+	LayoutPacked Layout = "packed" // end to end
+	LayoutPadded Layout = "padded" // a row each, all as long as the longest
+)
+
+// TooLong says what becomes of a sample that exceeds [Options.Limit].
 type TooLong string
 
 // The treatments of long samples. [Summary] counts what each one loses.
@@ -38,10 +47,10 @@ const (
 	TooLongRefuse   TooLong = "error"    // fail with a [*TooLongError]
 	TooLongTruncate TooLong = "truncate" // keep its first tokens
 	TooLongDrop     TooLong = "drop"     // leave it out
-	TooLongSplit    TooLong = "split"    // cut it into pieces that fill a batch, and a rest
+	TooLongSplit    TooLong = "split"    // cut it into pieces as long as the limit, and a rest
 )
 
-// Attention says how a sample's cost grows with its length.
+// Attention names a common [Cost].
 type Attention string
 
 // The cost models.
@@ -56,6 +65,8 @@ type Options struct {
 	MaxTokens int // the budget of one batch
 	Ranks     int // data-parallel ranks
 	Accum     int // batches that each rank runs in a step; default 1
+	MaxLength int // the most tokens in a sample, before alignment; default what fits the budget
+	Layout    Layout
 
 	Order    Order
 	Seed     uint64
@@ -63,6 +74,9 @@ type Options struct {
 	DropLast bool // leave out what does not fill a whole step
 	TooLong  TooLong
 
+	// Cost decides which samples are balanced against which, and never the number of steps.
+	// Attention and HiddenSize are a short way to give one, and must be left alone if it is set.
+	Cost       Cost
 	Attention  Attention
 	HiddenSize int // default 4096
 
@@ -78,18 +92,24 @@ type Options struct {
 // Validate reports options that no data set could be planned with. Its errors name an option
 // as the command line does: --max-tokens for MaxTokens.
 func (o Options) Validate() error {
+	if o.Cost != (Cost{}) && (o.Attention != "" || o.HiddenSize != 0) {
+		return hint.With(errors.New("--cost replaces --hidden-size and --attention"), "give only --cost, or leave it out")
+	}
 	o = o.withDefaults()
 	err := cmp.Or(
 		within("--max-tokens", o.MaxTokens, 1, math.MaxInt32),
 		within("--ranks", o.Ranks, 1, maxBatchesPerStep),
 		within("--accum", o.Accum, 1, maxBatchesPerStep/max(o.Ranks, 1)),
+		within("--max-length", o.MaxLength, 0, math.MaxInt32),
 		within("--hidden-size", o.HiddenSize, 1, maxHiddenSize),
 		within("--align", o.Align, 1, min(o.MaxTokens, maxItemTokens)),
 		within("--max-samples", o.MaxSamples, 1, math.MaxInt32),
 		within("--group-size", o.GroupSize, 0, o.MaxSamples),
+		oneOf("--layout", o.Layout, LayoutPacked, LayoutPadded),
 		oneOf("--order", o.Order, OrderShuffled, OrderGiven),
 		oneOf("--too-long", o.TooLong, TooLongRefuse, TooLongTruncate, TooLongDrop, TooLongSplit),
 		oneOf("--attention", o.Attention, AttentionQuadratic, AttentionLinear),
+		o.Cost.validate(),
 	)
 	switch {
 	case err != nil:
@@ -105,10 +125,12 @@ func (o Options) Validate() error {
 
 func (o Options) withDefaults() Options {
 	o.Accum = cmp.Or(o.Accum, 1)
+	o.Layout = cmp.Or(o.Layout, LayoutPacked)
 	o.Order = cmp.Or(o.Order, OrderShuffled)
 	o.TooLong = cmp.Or(o.TooLong, TooLongRefuse)
 	o.Attention = cmp.Or(o.Attention, AttentionQuadratic)
 	o.HiddenSize = cmp.Or(o.HiddenSize, defaultHiddenSize)
+	o.Cost = o.cost()
 	o.Align = cmp.Or(o.Align, 1)
 	o.MaxSamples = cmp.Or(o.MaxSamples, math.MaxInt32)
 	return o
@@ -116,12 +138,15 @@ func (o Options) withDefaults() Options {
 
 func (o *Options) grouped() bool { return o.Groups != nil || o.GroupSize > 1 }
 
-// limit is the length of the longest sample that fits a batch once aligned.
-func (o *Options) limit() int { return o.MaxTokens - o.MaxTokens%o.Align }
+// Limit returns the length of the longest sample or piece: MaxLength, or the budget rounded
+// down to a multiple of Align if that is less.
+func (o *Options) Limit() int {
+	return min(cmp.Or(o.MaxLength, math.MaxInt32), o.MaxTokens-o.MaxTokens%max(o.Align, 1))
+}
 
 func (o *Options) batchesPerStep() int { return o.Ranks * o.Accum }
 
-func within(name string, value, low, high int) error {
+func within[T int | int64](name string, value, low, high T) error {
 	if value < low || value > high {
 		return fmt.Errorf("%s must be from %d to %d, not %d", name, low, high, value)
 	}

@@ -15,6 +15,9 @@ const (
 	streamItems
 )
 
+var errNoStep = hint.With(errors.New("the samples do not fill one step, so none would be left"),
+	"leave out --drop-last, or lower --max-tokens")
+
 // NewPlan plans one epoch over samples of the given lengths.
 //
 // Every sample with a token in it is planned exactly once, unless TooLong or DropLast
@@ -38,11 +41,10 @@ func NewPlan(lengths []int32, opts Options) (*Plan, error) {
 	if opts.Order == OrderGiven {
 		plan = planGiven
 	}
-	e := plan(items)
+	e, err := plan(items)
 	wg.Wait()
-	if e == nil {
-		return nil, hint.With(errors.New("the samples do not fill one step, so none would be left"),
-			"leave out --drop-last, or lower --max-tokens")
+	if err != nil {
+		return nil, err
 	}
 
 	p := &Plan{
@@ -52,10 +54,13 @@ func NewPlan(lengths []int32, opts Options) (*Plan, error) {
 	}
 	p.addFiller(items)
 	items.unfold(p)
+	if opts.Layout == LayoutPadded {
+		p.countPadding(&opts, e.time)
+	}
 	return p, nil
 }
 
-// An epoch is a plan in terms of items. The planners return nil for one without steps.
+// An epoch is a plan in terms of items.
 type epoch struct {
 	problem // the items that are planned
 	items   []int32
@@ -64,7 +69,7 @@ type epoch struct {
 	time    int64 // the sum over steps of the costliest rank's cost
 }
 
-func planShuffled(items *census) *epoch {
+func planShuffled(items *census) (*epoch, error) {
 	rng := random(items.Seed).fork(items.Epoch)
 
 	var (
@@ -72,12 +77,12 @@ func planShuffled(items *census) *epoch {
 		shelved shelves
 	)
 	wg.Go(func() { shelved = shelve(items, rng.fork(streamItems)) })
-	s := items.schedule(rng.fork(streamBatches))
+	s, err := items.schedule(rng.fork(streamBatches))
 	wg.Wait()
-	if s == nil {
-		return nil
+	if err != nil {
+		return nil, err
 	}
-	return s.assign(shelved)
+	return s.assign(shelved), nil
 }
 
 // addFiller puts a shortest item into each empty batch. If one is empty, none has two items.

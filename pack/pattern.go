@@ -28,10 +28,18 @@ func (a load) times(n int) load {
 // loadOf returns the load of one sample.
 func (o *Options) loadOf(length int) load {
 	l := int64(ints.CeilDiv(length, o.Align) * o.Align)
-	if o.Attention == AttentionLinear {
-		return load{l, 1, l}
+	return load{l, 1, o.Cost.of(l)}
+}
+
+// batchLoad returns the load of a batch of samples, with any padding.
+func (o *Options) batchLoad(lengths []int32) (sum load) {
+	if o.Layout == LayoutPadded {
+		return o.loadOf(int(slices.Max(lengths))).times(len(lengths))
 	}
-	return load{l, 1, 6*int64(o.HiddenSize)*l + l*l}
+	for _, length := range lengths {
+		sum = sum.plus(o.loadOf(int(length)))
+	}
+	return sum
 }
 
 func (o *Options) fits(l load) bool {
@@ -51,7 +59,7 @@ type pattern struct {
 	copies int
 }
 
-// A problem is a packing problem on kinds, which ascend by tokens.
+// A problem is a packing problem on kinds, which ascend by tokens, or in the padded layout by width.
 type problem struct {
 	*Options
 	kinds []kind

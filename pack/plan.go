@@ -1,7 +1,5 @@
 package pack
 
-import "fmt"
-
 // A Plan is one epoch for all ranks. Its batches run by step, then micro-batch, then rank.
 type Plan struct {
 	Ranks, Accum int
@@ -39,9 +37,14 @@ type Summary struct {
 	Fill     float64 `json:"fill"`      // Tokens over the budget of all batches
 	Busy     float64 `json:"busy"`      // the share of time that ranks work and do not wait
 
+	// In the padded layout, Padding is the share of the rectangles' tokens that are padding,
+	// and Busy does not count the time spent on it as work.
+	Padding float64 `json:"padding,omitempty"`
+
 	// GainOverPadded compares with shuffled batches of as many samples as always fit the
 	// budget, padded to their longest. GainOverUnbalanced compares with first-fit-decreasing
-	// packing dealt to ranks at random. Both are that epoch's time over this one's.
+	// packing, or in the padded layout with length-sorted batches that fill the budget, dealt to
+	// ranks at random. Both are that epoch's time over this one's.
 	GainOverPadded     float64 `json:"gain_over_padded"`
 	GainOverUnbalanced float64 `json:"gain_over_unbalanced"`
 
@@ -50,30 +53,4 @@ type Summary struct {
 	TooLongSamples    int   `json:"too_long_samples"`     // truncated, dropped or split
 	TooLongTokensLost int64 `json:"too_long_tokens_lost"` // cut off or dropped with them
 	DropLastSamples   int   `json:"drop_last_samples"`    // left out by DropLast
-}
-
-// A TooLongError reports samples, or groups, that exceed the budget on their own.
-type TooLongError struct {
-	Row    int   // the first such sample, or the first row of the first such group
-	Tokens int64 // its length
-	Count  int   // how many there are
-
-	maxTokens, align int
-	noun             string
-}
-
-func (e *TooLongError) Error() string {
-	return fmt.Sprintf("row %d: %s", e.Row, e.Reason())
-}
-
-// Reason is the message without the row, for callers that know a better name for the place.
-func (e *TooLongError) Reason() string {
-	reason := fmt.Sprintf("a %s of %d tokens exceeds the budget of %d", e.noun, e.Tokens, e.maxTokens)
-	if e.align > 1 {
-		reason += fmt.Sprintf(" when aligned to %d", e.align)
-	}
-	if e.Count > 1 {
-		reason += fmt.Sprintf(" (the first of %d such %ss)", e.Count, e.noun)
-	}
-	return reason
 }

@@ -39,6 +39,14 @@ func mustPlan(t fataler, lengths []int32, opts pack.Options) *pack.Plan {
 	return plan
 }
 
+func drawCost(t *rapid.T) pack.Cost {
+	term := func(name string, choices ...int64) int64 { return rapid.SampledFrom(choices).Draw(t, name) }
+	return pack.Cost{
+		Sample: term("sample", 0, 1000, 1<<36), Token: term("token", 1, 24576, 1<<30),
+		Square: term("square", 0, 1, 32), Windowed: term("windowed", 0, 32), Window: term("window", 1, 5, 1024),
+	}
+}
+
 // drawJob draws lengths that fit the budget, from ranges of any width, and plain options.
 func drawJob(t *rapid.T) ([]int32, pack.Options) {
 	opts := pack.Options{
@@ -47,6 +55,10 @@ func drawJob(t *rapid.T) ([]int32, pack.Options) {
 		Accum:     rapid.IntRange(1, 3).Draw(t, "accum"),
 		Seed:      rapid.Uint64().Draw(t, "seed"),
 		Attention: rapid.SampledFrom([]pack.Attention{pack.AttentionQuadratic, pack.AttentionLinear}).Draw(t, "attention"),
+		Layout:    rapid.SampledFrom([]pack.Layout{pack.LayoutPacked, pack.LayoutPadded}).Draw(t, "layout"),
+	}
+	if rapid.Bool().Draw(t, "full cost") {
+		opts.Attention, opts.Cost = "", drawCost(t)
 	}
 	rng := rand.New(rand.NewPCG(opts.Seed, 0))
 	var lengths []int32
@@ -69,6 +81,7 @@ func drawFeatures(t *rapid.T, lengths []int32, opts pack.Options) ([]int32, pack
 	opts.TooLong = rapid.SampledFrom([]pack.TooLong{pack.TooLongTruncate, pack.TooLongDrop, pack.TooLongSplit}).Draw(t, "too long")
 	opts.Align = min(opts.MaxTokens, rapid.SampledFrom([]int{1, 1, 3, 64}).Draw(t, "align"))
 	opts.MaxSamples = rapid.SampledFrom([]int{0, 0, 3, 4, 17}).Draw(t, "max samples")
+	opts.MaxLength = rapid.SampledFrom([]int{0, 0, opts.MaxTokens/3 + 1, 2 * opts.MaxTokens}).Draw(t, "max length")
 	lengths = append(lengths, rapid.SliceOfN(rapid.Int32Range(0, int32(3*opts.MaxTokens)), 0, 5).Draw(t, "extra")...)
 
 	size := rapid.IntRange(2, 3).Draw(t, "group size")
@@ -98,6 +111,19 @@ func TestEveryEpochIsValidAndAsLong(t *testing.T) {
 			t.Fatalf("%d steps undercut the lower bound of %d", first.Steps, first.MinSteps)
 		}
 		opts.Seed, opts.Epoch = opts.Seed+1, 5
+		if later := mustPlan(t, lengths, opts).Summary; later.Steps != first.Steps {
+			t.Fatalf("%d steps, then %d", first.Steps, later.Steps)
+		}
+	})
+}
+
+func TestCostDoesNotChangeTheSteps(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		lengths, opts := drawJob(t)
+		lengths, opts = drawFeatures(t, lengths, opts)
+		opts.Attention, opts.Cost = "", pack.Cost{}
+		first := mustPlan(t, lengths, opts).Summary
+		opts.Cost = drawCost(t)
 		if later := mustPlan(t, lengths, opts).Summary; later.Steps != first.Steps {
 			t.Fatalf("%d steps, then %d", first.Steps, later.Steps)
 		}
@@ -167,7 +193,7 @@ func lptRounds(lengths []int32, maxTokens, ranks int) (rounds int) {
 func TestGivenOrderNeedsNoMoreStepsThanLPT(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		lengths, opts := drawJob(t)
-		opts.Order = pack.OrderGiven
+		opts.Order, opts.Layout = pack.OrderGiven, pack.LayoutPacked
 		got := mustPlan(t, lengths, opts).Summary.Steps
 		if want := (lptRounds(lengths, opts.MaxTokens, opts.Ranks) + opts.Accum - 1) / opts.Accum; got > want {
 			t.Fatalf("%d steps, where LPT needs %d", got, want)
@@ -216,6 +242,8 @@ func TestThreadsDoNotChangeThePlan(t *testing.T) {
 		{MaxTokens: 512, Ranks: 8, TooLong: pack.TooLongSplit},
 		{MaxTokens: 2048, Ranks: 3, Accum: 2, DropLast: true},
 		{MaxTokens: 2048, Ranks: 4, Order: pack.OrderGiven},
+		{MaxTokens: 2048, Ranks: 3, Accum: 2, Layout: pack.LayoutPadded},
+		{MaxTokens: 2048, Ranks: 4, Order: pack.OrderGiven, Layout: pack.LayoutPadded},
 	} {
 		runtime.GOMAXPROCS(1)
 		want := mustPlan(t, lengths, opts)

@@ -43,6 +43,14 @@ func (r *run) only(low, high int) *run {
 
 func (r *run) deals(weigh weight) bool { return r.deal(r.problem, r.Ranks, r.order, weigh) }
 
+// fitsRound reports whether the items fit one batch on each rank. If so, any part of them does.
+func (r *run) fitsRound() bool {
+	if r.Layout == LayoutPadded {
+		return r.stack().count(anyCost) <= r.Ranks
+	}
+	return r.deals(byTokens)
+}
+
 // firstFit returns a first-fit-decreasing packing, or nil if that takes too many batches.
 func (r *run) firstFit() []pattern {
 	if patterns := r.fill(firstFitDecreasing, 0); len(patterns) <= r.Ranks {
@@ -51,9 +59,37 @@ func (r *run) firstFit() []pattern {
 	return nil
 }
 
-// round packs the items at [low, high) into one balanced batch for each rank. The patterns
+// round shares the items at [low, high) among one balanced batch for each rank. The patterns
 // that it returns list positions in the queue in place of kinds.
 func (r *run) round(q *queue, low, high int) []pattern {
+	var patterns []pattern
+	rng := random(low)
+	if q.Layout == LayoutPadded {
+		patterns = r.pad(q, low, high)
+	} else {
+		patterns = r.pack(q, low, high, &rng)
+	}
+	shuffle(&rng, patterns) // or one rank would always get the longest sample
+
+	for _, b := range patterns {
+		for j, k := range b.kinds {
+			b.kinds[j] = int32(r.position(k))
+		}
+		slices.Sort(b.kinds)
+	}
+	return patterns
+}
+
+func (r *run) pad(q *queue, low, high int) []pattern {
+	r.open(q, low, high)
+	patterns := r.levelRectangles(r.Ranks)
+	for last := len(patterns) - 1; patterns[last].copies > 1; { // only filler has copies
+		detach(&patterns, last)
+	}
+	return patterns
+}
+
+func (r *run) pack(q *queue, low, high int, rng *random) []pattern {
 	// First fit is not monotone: a run that lost its end to the next may pack only with
 	// that end put back. It is then taken out of the packing.
 	var patterns []pattern
@@ -73,18 +109,9 @@ func (r *run) round(q *queue, low, high int) []pattern {
 		}
 	}
 
-	rng := random(low)
 	if len(patterns) < r.Ranks || slices.ContainsFunc(patterns, func(b pattern) bool { return len(b.kinds) == 0 }) {
-		patterns = r.spread(patterns, r.Ranks, &rng) // which leaves no pattern with copies
+		patterns = r.spread(patterns, r.Ranks, rng) // which leaves no pattern with copies
 	}
 	r.even(patterns, ints.Indices(r.Ranks), evenWork*(high-low))
-	shuffle(&rng, patterns) // or one rank would always get the longest sample
-
-	for _, b := range patterns {
-		for j, k := range b.kinds {
-			b.kinds[j] = int32(r.position(k))
-		}
-		slices.Sort(b.kinds)
-	}
 	return patterns
 }

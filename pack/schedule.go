@@ -6,6 +6,9 @@ import (
 	"github.com/lockstep/lockstep/internal/parallel"
 )
 
+// mixingIdle is the waiting, in thousandths, that is accepted to keep lengths mixed in a round.
+const mixingIdle = 6
+
 // A schedule puts the copies of patterns in order. Each Ranks batches are a round.
 type schedule struct {
 	problem
@@ -14,31 +17,43 @@ type schedule struct {
 }
 
 // schedule decides everything but which item of a kind goes where.
-func (p problem) schedule(rng random) *schedule {
+func (p problem) schedule(rng random) (*schedule, error) {
 	tight := p.fewestBatches()
 	if p.DropLast {
 		if p, tight = p.dropLast(tight, &rng); len(tight) == 0 {
-			return nil
+			return nil, errNoStep
 		}
 	}
 	batches := p.steps(countBatches(tight)) * p.batchesPerStep()
-
-	// A fresh deal makes batches most alike, but may not fit. It also takes as long as the
-	// tight packing did, and adds little where that is huge.
-	const hugeSlots = 1 << 21
-	var s *schedule
-	if countSlots(tight) < hugeSlots {
-		s = p.dealAfresh(batches, &rng)
+	if !p.affords(batches) {
+		return nil, errTooCostly
 	}
-	if s == nil {
-		patterns := p.spread(tight, batches, &rng)
-		p.remix(patterns, &rng)
-		s = p.balance(patterns, &rng)
+
+	var s *schedule
+	if p.Layout == LayoutPadded {
+		s = p.padRounds(batches, &rng)
+	} else {
+		s = p.packRounds(tight, batches, &rng)
 	}
 	shuffleBlocks(&rng, s.batches, p.Ranks)
 	s.feedRunts()
 	s.levelRanks()
-	return s
+	return s, nil
+}
+
+// packRounds packs the items into so many batches, and makes rounds of those of like cost.
+func (p problem) packRounds(tight []pattern, batches int, rng *random) *schedule {
+	// A fresh deal makes batches most alike, but may not fit. It also takes as long as the
+	// tight packing did, and adds little where that is huge.
+	const hugeSlots = 1 << 21
+	if countSlots(tight) < hugeSlots {
+		if s := p.dealAfresh(batches, rng); s != nil {
+			return s
+		}
+	}
+	patterns := p.spread(tight, batches, rng)
+	p.remix(patterns, rng)
+	return p.balance(patterns, rng)
 }
 
 // dealAfresh returns a schedule of so many dealt batches, or nil if the deal does not fit.
@@ -48,7 +63,7 @@ func (p problem) dealAfresh(batches int, rng *random) *schedule {
 	// Where batches hold many items and none is huge, evening out the attention term evens out
 	// tokens too. Steps are then balanced for any hidden size and any kernel.
 	const manyItems, maxIdle = 8, 2 // in a batch; in thousandths
-	if p.Attention == AttentionQuadratic && p.items() >= manyItems*batches &&
+	if p.Cost.Square+p.Cost.Windowed > 0 && p.items() >= manyItems*batches &&
 		d.deal(p, batches, p.roughlyLongestFirst(rng), p.bySquares) {
 		s := p.arrange(d.patterns(), 0, rng)
 		if ideal := p.total().cost / int64(p.Ranks); s.time(1)-ideal <= perMille(ideal, maxIdle) {
@@ -64,7 +79,7 @@ func (p problem) dealAfresh(batches int, rng *random) *schedule {
 
 // balance makes rounds of batches, giving up a little time to keep them mixed.
 func (p problem) balance(patterns []pattern, rng *random) *schedule {
-	idle := int64(6) // thousandths
+	idle := int64(mixingIdle)
 	if p.items() >= 16*countBatches(patterns) {
 		idle = 1 // a batch of so many items is a mix in itself
 	}

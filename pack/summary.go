@@ -1,6 +1,7 @@
 package pack
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/ints"
@@ -27,59 +28,110 @@ func summarize(all *census, e *epoch, peers baselines) Summary {
 	return s
 }
 
+// countPadding completes the summary of a padded plan. So far it has been told only of items,
+// and a group is an item with its own padding.
+func (p *Plan) countPadding(o *Options, time int64) {
+	var tokens, area, useful int64
+	for b := range len(p.Offsets) - 1 {
+		if _, filler := slices.BinarySearch(p.Filler, int32(b)); filler {
+			continue
+		}
+		lengths := p.Lengths[p.Offsets[b]:p.Offsets[b+1]]
+		area += o.batchLoad(lengths).tokens
+		for _, length := range lengths {
+			tokens, useful = tokens+int64(length), useful+o.loadOf(int(length)).cost
+		}
+	}
+	s := &p.Summary
+	s.Tokens, s.Fill = tokens, float64(tokens)/float64((len(p.Offsets)-1)*o.MaxTokens)
+	s.Padding = float64(area-tokens) / float64(area)
+	s.Busy = float64(useful) / float64(time) / float64(o.Ranks)
+}
+
 func modelBaselines(c *census) baselines {
 	var rng random
 
 	// Padded batches hold as many items as would fit if all were the longest.
 	longest := c.kinds[len(c.kinds)-1]
 	size := int(min(int64(c.MaxTokens)/longest.tokens, int64(c.MaxSamples)/longest.samples))
+	if c.Layout == LayoutPadded {
+		largest := slices.MaxFunc(c.kinds, func(a, b kind) int { return cmp.Compare(a.samples, b.samples) })
+		size = int(max(1, c.maxRows(longest.row().tokens)/largest.samples))
+	}
 	size = min(size, ints.CeilDiv(c.items(), c.batchesPerStep()))
-	items := drawCosts(c.kinds, size*c.batchesPerStep(), &rng)
-	var padded []int64
+	items := drawLoads(c.kinds, size*c.batchesPerStep(), &rng)
+	var padded []load
 	for batch := range slices.Chunk(items, size) {
-		padded = append(padded, slices.Max(batch)*int64(len(batch)))
+		padded = append(padded, c.padAll(batch))
 	}
 
-	var packed []kind
-	for _, b := range c.fill(firstFitDecreasing, rng) {
-		packed = append(packed, kind{load: b.load, count: b.copies})
+	var (
+		full  []kind
+		spent int64
+	)
+	for _, b := range c.unbalanced() {
+		full, spent = append(full, kind{load: b.load, count: b.copies}), spent+b.cost*int64(b.copies)
 	}
-	batches := drawCosts(packed, c.batchesPerStep(), &rng)
+	batches := drawLoads(full, c.batchesPerStep(), &rng)
+	overhead := float64(spent) / float64(c.total().cost) // of padding; 1 if packed
 
-	return baselines{c.timeOf(padded) / sumOf(items), c.timeOf(batches) / sumOf(batches)}
+	return baselines{c.timeOf(padded) / sumOf(items), c.timeOf(batches) / sumOf(batches) * overhead}
 }
 
-// drawCosts returns the costs of all members of the kinds, in random order. If there are
+// unbalanced returns the batches of a planner that only fills the budget.
+func (p problem) unbalanced() []pattern {
+	if p.Layout == LayoutPadded {
+		return p.fullRectangles()
+	}
+	return p.fill(firstFitDecreasing, 0)
+}
+
+// padAll returns the cost of some items padded to the costliest, as a load. In the packed
+// layout a group shares one row.
+func (o *Options) padAll(items []load) (sum load) {
+	var widest int64
+	for _, item := range items {
+		rows := int64(1)
+		if o.Layout == LayoutPadded {
+			rows = item.samples
+		}
+		sum.samples, widest = sum.samples+rows, max(widest, item.cost/rows)
+	}
+	sum.cost = sum.samples * widest
+	return sum
+}
+
+// drawLoads returns the loads of all members of the kinds, in random order. If there are
 // many, it returns those of an evenly spaced selection that is a whole number of steps.
-func drawCosts(kinds []kind, perStep int, rng *random) []int64 {
+func drawLoads(kinds []kind, perStep int, rng *random) []load {
 	all := problem{kinds: kinds}.items()
 	n := min(all, ints.CeilDiv(modelledDraws, perStep)*perStep)
-	costs, passed := make([]int64, 0, n), 0
+	loads, passed := make([]load, 0, n), 0
 	for _, k := range kinds {
-		for passed += k.count; len(costs) < n && (2*len(costs)+1)*all/(2*n) < passed; {
-			costs = append(costs, k.cost)
+		for passed += k.count; len(loads) < n && (2*len(loads)+1)*all/(2*n) < passed; {
+			loads = append(loads, k.load)
 		}
 	}
-	shuffle(rng, costs)
-	return costs
+	shuffle(rng, loads)
+	return loads
 }
 
-// timeOf returns how long batches of these costs take when they go to ranks in turn.
-func (o *Options) timeOf(batches []int64) (time float64) {
+// timeOf returns how long these batches take when they go to ranks in turn.
+func (o *Options) timeOf(batches []load) (time float64) {
 	ranks := make([]float64, o.Ranks)
 	for step := range slices.Chunk(batches, o.batchesPerStep()) {
 		clear(ranks)
-		for b, cost := range step {
-			ranks[b%o.Ranks] += float64(cost)
+		for b, batch := range step {
+			ranks[b%o.Ranks] += float64(batch.cost)
 		}
 		time += slices.Max(ranks)
 	}
 	return time
 }
 
-func sumOf(costs []int64) (sum float64) {
-	for _, cost := range costs {
-		sum += float64(cost)
+func sumOf(loads []load) (sum float64) {
+	for _, l := range loads {
+		sum += float64(l.cost)
 	}
 	return sum
 }

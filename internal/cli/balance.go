@@ -45,8 +45,8 @@ func balance(lengths []int32, opts pack.Options) map[string]any {
 		opts.Accum = plan.Accum
 		err = pack.Check(lengths, opts, plan)
 	}
-	if _, long := errors.AsType[*pack.TooLongError](err); long {
-		err = hint.With(err, "raise --max-tokens, or shorten the samples")
+	if long, ok := errors.AsType[*pack.TooLongError](err); ok {
+		err = hint.With(err, "raise %s, or shorten the samples", long.Option)
 	}
 	if err != nil {
 		return map[string]any{"error": err.Error(), "hint": hint.Of(err)}

@@ -12,6 +12,7 @@ var choices = map[string][]string{
 	"nproc-per-node": {"gpu", "cpu", "auto"},
 	"too-long":       {"error", "truncate", "drop", "split"},
 	"order":          {"shuffled", "given"},
+	"layout":         {"packed", "padded"},
 	"attention":      {"quadratic", "linear"},
 	"policy":         {"best", "belady", "fifo"},
 }

@@ -55,6 +55,8 @@ func explainArgs(cmd *cobra.Command) {
 func explainFlagError(cmd *cobra.Command, err error) error {
 	if invalid, ok := errors.AsType[*pflag.InvalidValueError](err); ok {
 		switch flag := invalid.GetFlag(); {
+		case flag.Value.Type() == "stringToInt64":
+			return fmt.Errorf("--%s must be names with whole numbers, as in token=6,square=1, not %q", flag.Name, invalid.GetValue())
 		case strings.Contains(flag.Value.Type(), "int") && errors.Is(err, strconv.ErrSyntax):
 			return fmt.Errorf("--%s must be a whole number in digits, not %q", flag.Name, invalid.GetValue())
 		case flag.Value.Type() == "duration":

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -20,6 +21,7 @@ import (
 type packFlags struct {
 	data       dataFlags
 	opts       pack.Options
+	cost       map[string]int64
 	groupsFile string
 	out        outputFlags
 }
@@ -44,13 +46,16 @@ DATA is anything that 'lockstep lengths' reads, or - for standard input.`,
 	flags.IntVar(&o.Ranks, "ranks", 0, "number of data-parallel ranks (required)")
 	flags.IntVar(&o.MaxTokens, "max-tokens", 0, "budget of one batch (required)")
 	flags.IntVar(&o.Accum, "accum", 1, "batches that each rank accumulates in a step")
-	flags.StringVar((*string)(&o.TooLong), "too-long", "error", "what to do with a sample over the budget: error, truncate, drop or split")
+	flags.StringVar((*string)(&o.Layout), "layout", "packed", "packed, or padded for models that need a row for each sample")
+	flags.IntVar(&o.MaxLength, "max-length", 0, "most tokens in a sample (default what fits the budget)")
+	flags.StringVar((*string)(&o.TooLong), "too-long", "error", "what to do with a longer sample: error, truncate, drop or split")
 	flags.StringVar((*string)(&o.Order), "order", "shuffled", "shuffled, or given to make each step a consecutive run of the input")
 	flags.Uint64Var(&o.Seed, "seed", 0, "seed of the shuffle")
 	flags.Uint64Var(&o.Epoch, "epoch", 0, "epoch to plan")
 	flags.BoolVar(&o.DropLast, "drop-last", false, "leave out what does not fill a whole step")
 	flags.StringVar((*string)(&o.Attention), "attention", "quadratic", "cost of a sample of length l: quadratic (6*hidden*l + l*l) or linear (l)")
 	flags.IntVar(&o.HiddenSize, "hidden-size", 4096, "the model's hidden size")
+	flags.StringToInt64Var(&f.cost, "cost", nil, "cost of a sample in full, in place of the last two, as `terms` such as sample=0,token=24576,square=1,windowed=0,window=0")
 	flags.IntVar(&o.Align, "align", 1, "pad each sample to a multiple of this")
 	flags.IntVar(&o.MaxSamples, "max-samples", 0, "most samples in a batch (default no limit)")
 	flags.IntVar(&o.GroupSize, "group-size", 0, "keep each so many consecutive samples in one batch")
@@ -68,9 +73,14 @@ func (f *packFlags) validate(cmd *cobra.Command, _ []string) error {
 		}
 	}
 	// The library reads a zero as "the default", which nobody who types one means.
-	for _, name := range []string{"accum", "hidden-size", "align", "max-samples", "group-size"} {
+	for _, name := range []string{"accum", "max-length", "hidden-size", "align", "max-samples", "group-size"} {
 		if n, _ := cmd.Flags().GetInt(name); n < 1 && cmd.Flags().Changed(name) {
 			return fmt.Errorf("--%s must be at least 1, not %d", name, n)
+		}
+	}
+	if cmd.Flags().Changed("cost") {
+		if err := f.setCost(cmd); err != nil {
+			return err
 		}
 	}
 	opts := f.opts
@@ -81,6 +91,28 @@ func (f *packFlags) validate(cmd *cobra.Command, _ []string) error {
 		opts.Groups = []int32{} // not read yet, but they rule out some other options
 	}
 	return cmp.Or(opts.Validate(), f.out.validate())
+}
+
+// setCost puts the terms of --cost in place of the default cost.
+func (f *packFlags) setCost(cmd *cobra.Command) error {
+	o := &f.opts
+	terms := map[string]*int64{
+		"sample": &o.Cost.Sample, "token": &o.Cost.Token, "square": &o.Cost.Square, "windowed": &o.Cost.Windowed, "window": &o.Cost.Window,
+	}
+	for _, name := range slices.Sorted(maps.Keys(f.cost)) {
+		if terms[name] == nil {
+			return hint.With(fmt.Errorf("--cost has no term %q", name), "its terms are sample, token, square, windowed and window")
+		}
+		*terms[name] = f.cost[name]
+	}
+	switch {
+	case cmd.Flags().Changed("attention") || cmd.Flags().Changed("hidden-size"):
+		return hint.With(errors.New("--cost replaces --hidden-size and --attention"), "give only --cost, or leave it out")
+	case o.Cost == pack.Cost{}: // which the library would read as the default
+		return hint.With(errors.New("under this --cost a sample costs nothing"), "set sample, token, square or windowed")
+	}
+	o.Attention, o.HiddenSize = "", 0
+	return nil
 }
 
 func (f *packFlags) run(cmd *cobra.Command, args []string) error {

@@ -25,6 +25,12 @@ func EncodePack(w io.Writer, plan *pack.Plan, opts pack.Options) error {
 		"align":      strconv.Itoa(cmp.Or(opts.Align, 1)),
 		"summary":    string(summary),
 	}
+	if opts.MaxLength > 0 {
+		metadata["max_length"] = strconv.Itoa(opts.MaxLength)
+	}
+	if opts.Layout == pack.LayoutPadded {
+		metadata["layout"] = string(opts.Layout)
+	}
 	vectors := []safetensors.Vector{
 		{Name: "samples", Values: plan.Samples},
 		{Name: "offsets", Values: plan.Offsets},

@@ -1,0 +1,70 @@
+package pack
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/lockstep/lockstep/internal/hint"
+)
+
+// Limits that keep the cost of any one sample under maxEpochCost.
+const (
+	maxEpochCost  = 1 << 62
+	maxSampleTerm = 1 << 40
+	maxTokenTerm  = 1 << 32
+	maxSquareTerm = 1 << 10
+)
+
+var errTooCostly = hint.With(errors.New("the cost of the epoch does not fit 62 bits"),
+	"plan the data set in parts, or give --cost in a larger unit")
+
+// A Cost models the time that a sample takes, in any unit. For an aligned length l it is
+//
+//	Sample + Token·l + Square·l² + Windowed·w(l)
+//
+// where w(l) is l² up to Window and 2·Window·l - Window² beyond it.
+type Cost struct {
+	Sample   int64 // whatever its length
+	Token    int64 // the linear layers
+	Square   int64 // layers that attend to the whole sample
+	Windowed int64 // layers that attend to a sliding window
+	Window   int64 // the tokens in that window
+}
+
+// of returns the cost of a sample of aligned length l.
+func (c *Cost) of(l int64) int64 {
+	window := min(l, c.Window)
+	return c.Sample + c.Token*l + c.Square*l*l + c.Windowed*window*(2*l-window)
+}
+
+// cost returns the cost that the options describe, in whichever way they do.
+func (o *Options) cost() Cost {
+	switch {
+	case o.Cost != Cost{}:
+		return o.Cost
+	case o.Attention == AttentionLinear:
+		return Cost{Token: 1}
+	}
+	return Cost{Token: 6 * int64(o.HiddenSize), Square: 1}
+}
+
+func (c *Cost) validate() error {
+	err := cmp.Or(
+		within("sample", c.Sample, 0, maxSampleTerm),
+		within("token", c.Token, 0, maxTokenTerm),
+		within("square", c.Square, 0, maxSquareTerm),
+		within("windowed", c.Windowed, 0, maxSquareTerm),
+		within("window", c.Window, min(c.Windowed, 1), math.MaxInt32),
+	)
+	switch {
+	case c.Windowed > 0 && c.Window == 0:
+		return hint.With(errors.New("--cost has windowed without window"), "add the tokens in the sliding window, as in window=4096")
+	case err != nil:
+		return hint.With(fmt.Errorf("in --cost, %w", err), "only the ratios of sample, token, square and windowed matter, so scale them together")
+	case c.of(1) == 0:
+		return hint.With(errors.New("under this --cost a sample costs nothing"), "set sample, token, square or windowed")
+	}
+	return nil
+}
