@@ -72,7 +72,11 @@ func invalidLength(row int, length int32, o *Options) error {
 func (c *census) validate() error {
 	switch {
 	case len(c.kinds) == 0 && c.lost.TooLongSamples > 0:
-		return hint.With(fmt.Errorf("all %d samples are too long, so none would be left", c.lost.TooLongSamples), "raise %s", c.limitName())
+		limit := c.limitName()
+		if c.grouped() && c.MaxLength > 0 {
+			limit = "--max-length or --max-tokens"
+		}
+		return hint.With(fmt.Errorf("all %d samples are too long, so none would be left", c.lost.TooLongSamples), "raise %s", limit)
 	case len(c.kinds) == 0:
 		return hint.With(errors.New("no sample has any tokens"), "check that the data is tokenized and not empty")
 	}

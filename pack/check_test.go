@@ -39,6 +39,9 @@ func (j *job) swap(a, b int) {
 	}
 }
 
+// pad makes the plan a valid one of rectangles.
+func (j *job) pad() { j.opts.Layout, j.opts.MaxTokens = pack.LayoutPadded, 12 }
+
 func (j *job) split(starts ...int32) { j.opts.TooLong, j.plan.Starts = pack.TooLongSplit, starts }
 
 func TestCheckFindsEachFault(t *testing.T) {
@@ -64,6 +67,19 @@ func TestCheckFindsEachFault(t *testing.T) {
 		{"batch 1 is over budget", func(j *job) { j.opts.Align = 2 }},
 		{"batch 0 is over budget", func(j *job) { j.opts.MaxSamples = 1 }},
 		{"row 5 does not have the length 9", func(j *job) { j.lengths[5] = 11 }},
+		{"batch 0 is over budget with 12 tokens", func(j *job) { j.opts.Layout = pack.LayoutPadded }},
+		{"batch 2 has a sample of 9 tokens", func(j *job) { j.opts.MaxLength = 8 }},
+		{"row 5 does not have the length 7", func(j *job) {
+			j.opts.MaxLength, j.opts.TooLong, j.plan.Lengths[4], j.plan.Summary.Tokens = 8, pack.TooLongTruncate, 7, 33
+		}},
+		{"batch 1 is over budget with 18 tokens", func(j *job) { j.pad(); j.swap(3, 4) }},
+		{"batch 0 is over budget with 16 tokens", func(j *job) { j.pad(); j.opts.Align = 4 }},
+		{"row 0 does not have the length 4", func(j *job) { j.pad(); j.plan.Lengths[0], j.plan.Lengths[1] = 4, 6 }},
+		{"row 6 has no piece", func(j *job) { // its group fits only when packed, and so is dropped
+			j.pad()
+			j.lengths, j.opts.TooLong = append(j.lengths, 1, 1, 1), pack.TooLongDrop
+			j.opts.Groups = []int32{0, 1, 2, 3, 4, 5, 6, 6, 6, 6, 6}
+		}},
 		{"summary says 7 and 36", func(j *job) { j.plan.Summary.Tokens++ }},
 		{"row 7 is lost", (*job).loseLast},
 		{"miscounts what is left out", func(j *job) { j.opts.DropLast = true; j.loseLast() }},

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/lockstep/lockstep/internal/hint"
 )
@@ -56,15 +57,41 @@ func (c *Cost) validate() error {
 		within("token", c.Token, 0, maxTokenTerm),
 		within("square", c.Square, 0, maxSquareTerm),
 		within("windowed", c.Windowed, 0, maxSquareTerm),
-		within("window", c.Window, min(c.Windowed, 1), math.MaxInt32),
+		within("window", c.Window, 0, math.MaxInt32),
 	)
 	switch {
 	case c.Windowed > 0 && c.Window == 0:
 		return hint.With(errors.New("--cost has windowed without window"), "add the tokens in the sliding window, as in window=4096")
 	case err != nil:
-		return hint.With(fmt.Errorf("in --cost, %w", err), "only the ratios of sample, token, square and windowed matter, so scale them together")
+		return hint.With(fmt.Errorf("in --cost, %w", err), "the unit is yours to choose, so sample, token, square and windowed may be scaled together")
 	case c.of(1) == 0:
 		return hint.With(errors.New("under this --cost a sample costs nothing"), "set sample, token, square or windowed")
 	}
 	return nil
+}
+
+// Costs returns the modelled cost of each batch of a plan, and of each batch of the packing that
+// [Summary.GainOverUnbalanced] compares it with, padding included. Both run by step, then micro-batch,
+// then rank; the unbalanced packing's last step may be short. The plan must be that of these lengths and options.
+func Costs(lengths []int32, opts Options, plan *Plan) (planned, unbalanced []int64, err error) {
+	if err := opts.Validate(); err != nil {
+		return nil, nil, err
+	}
+	opts = opts.withDefaults()
+	items, err := takeCensus(lengths, &opts)
+	if err != nil {
+		return nil, nil, err
+	}
+
+	planned = make([]int64, len(plan.Offsets)-1)
+	for b := range planned {
+		planned[b] = opts.batchLoad(plan.Lengths[plan.Offsets[b]:plan.Offsets[b+1]]).cost
+	}
+
+	var rng random
+	for _, p := range items.unbalanced() {
+		unbalanced = append(unbalanced, slices.Repeat([]int64{p.cost}, p.copies)...)
+	}
+	shuffle(&rng, unbalanced)
+	return planned, unbalanced, nil
 }

@@ -1,13 +1,14 @@
-// Package pack plans an epoch of padding-free training for all ranks at once: the fewest
-// steps that it can find, then the least waiting within each step.
+// Package pack plans an epoch of training for all ranks at once: the fewest steps that it
+// can find, then the least waiting within each step.
 //
 // # Words
 //
 //   - A sample is one row of the data set, known only by its length in tokens.
 //   - A batch is what one rank runs in one forward pass. Its budget is [Options.MaxTokens].
 //   - A round is one batch on every rank, and a step is [Options.Accum] rounds.
-//   - The cost of a sample of length l is 6·hidden·l + l², in proportion to a
-//     transformer's arithmetic. A step takes as long as its costliest rank.
+//   - A sample's [Cost] is its modelled time. A step takes as long as its costliest rank.
+//   - A packed batch holds its samples end to end. A padded batch is a rectangle: it has a
+//     row for each sample, and its width is the longest of them, aligned.
 //   - An item is what the planner places: a sample, a piece of one, or a group.
 //   - A kind is a set of items that are interchangeable, usually those of one length.
 //   - A pattern is a list of kinds that fits the budget, with a number of copies.
@@ -18,9 +19,11 @@
 //	lengths ─ census ─▶ kinds ─ fill or deal ─▶ patterns ─ arrange ─▶ rounds ─┐
 //	              └───▶ items of each kind, shuffled by seed and epoch ───────┴─ assign ─▶ Plan
 //
+// In the padded layout the patterns are cut from a stack of the kinds, sorted by width.
+//
 // The search sees kinds and patterns only, so its work follows the number of distinct
 // lengths and not the number of samples. The number of steps comes from a search that
-// ignores seed and epoch, which is why it never changes.
+// ignores seed, epoch and cost, which is why it never changes.
 //
 // Every decision uses integers and a fixed amount of work, so the same input gives the same
 // plan on any machine and any number of threads. [Check] verifies a plan without sharing

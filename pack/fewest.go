@@ -16,9 +16,8 @@ func (p problem) fewestBatches() []pattern {
 	if p.Layout == LayoutPadded {
 		return p.fullRectangles()
 	}
-	const fixedSeed = 0
 	bound := p.steps(p.minBatches())
-	best := p.fill(usualStyle, fixedSeed)
+	best := p.fill(usualStyle)
 	steps := func() int { return p.steps(countBatches(best)) }
 	settled := func() bool { return steps() <= bound+bound/nearBound }
 	if settled() {
@@ -27,7 +26,7 @@ func (p problem) fewestBatches() []pattern {
 
 	// First-fit decreasing mixes lengths worst, so it comes last and wins no tie.
 	styles := append(slices.Clone(tightStyles), firstFitDecreasing)
-	for _, other := range parallel.Map(styles, func(how style) []pattern { return p.fill(how, fixedSeed) }) {
+	for _, other := range parallel.Map(styles, p.fill) {
 		if p.steps(countBatches(other)) < steps() {
 			best = other
 		}

@@ -42,8 +42,8 @@ var (
 // fill packs all items into few batches, one pattern at a time. A pattern opens with the
 // longest item left, which is the hardest to place, takes random items while room is ample,
 // which keeps the stock varied, and closes with the one or two that fit best.
-func (p problem) fill(how style, rng random) []pattern {
-	f := filling{problem: p, style: how, stock: newStock(p.kinds), rng: rng}
+func (p problem) fill(how style) []pattern {
+	f := filling{problem: p, style: how, stock: newStock(p.kinds)}
 	var patterns []pattern
 	for f.stock.size > 0 {
 		f.open = pattern{kinds: f.open.kinds[:0]}
@@ -64,7 +64,7 @@ type filling struct {
 	problem
 	style
 	stock *stock
-	rng   random
+	rng   random // starts alike in every epoch
 	sweep random // for draws that are spread over all lengths, so that batches come out alike
 	open  pattern
 }

@@ -16,7 +16,8 @@ func (g groups) len() int              { return len(g.offsets) - 1 }
 func (g groups) members(i int) []int32 { return g.rows[g.offsets[i]:g.offsets[i+1]] }
 
 // A shape is what makes groups interchangeable. The cost is no part of it, or the kinds would
-// change with the cost, and the number of steps with them.
+// change with the cost, and the number of steps with them. Groups of one shape cost the same,
+// but for a small difference under a window, where the first stands for all.
 type shape struct {
 	tokens, samples int64
 	length          int64 // before alignment
@@ -33,7 +34,7 @@ func (o *Options) measure(rows, lengths []int32, longest int32) (s shape, cost i
 		}
 		l := o.loadOf(int(length))
 		s.tokens, s.samples, s.length = s.tokens+l.tokens, s.samples+1, s.length+int64(length)
-		if o.Attention != AttentionLinear {
+		if o.Attention != AttentionLinear { // which needs no finer kinds
 			s.squares += l.tokens * l.tokens
 		}
 		cost = min(cost+l.cost, maxEpochCost+1) // which the census refuses

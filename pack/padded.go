@@ -62,6 +62,7 @@ func (s *stack) lower(ceiling int64, batches int) int64 {
 // widen. What it leaves behind is narrower than what it took, and so fits the other's place.
 func (p problem) remixRectangles(patterns []pattern, rng *random) {
 	// A rectangle draws from as many items as 8 like it hold, and widens by at most a 64th.
+	// On the benchmarks' length sets that leaves padding at about 1% or less.
 	const reach, widening = 8, 64
 	var (
 		singles []*pattern
@@ -77,8 +78,12 @@ func (p problem) remixRectangles(patterns []pattern, rng *random) {
 	pool := slices.Clone(sorted)
 	for _, b := range singles {
 		n := len(b.kinds)
-		width := p.kinds[sorted[n-1]].row().tokens
-		width = min(width+width/widening, int64(p.MaxTokens)/b.samples)
+		widest := p.kinds[sorted[n-1]]
+		extra := widest.row().tokens / widening
+		if widest.count == 1 {
+			extra = max(extra, 1) // or short lengths that occur once would never move
+		}
+		width := min(widest.row().tokens+extra, int64(p.MaxTokens)/b.samples)
 		choices := sort.Search(min(reach*n, len(sorted)), func(i int) bool { return p.kinds[sorted[i]].row().tokens > width })
 		for i := range n {
 			if j := i + rng.below(choices-i); p.kinds[pool[i]].samples == p.kinds[pool[j]].samples {

@@ -178,6 +178,9 @@ func BenchmarkNewPlan(b *testing.B) {
 		{"tight", chat, pack.Options{MaxTokens: 4096, Ranks: 8}},
 		{"long tail", longTail, pack.Options{MaxTokens: 131072, Ranks: 64}},
 		{"given order", chat, pack.Options{MaxTokens: 32768, Ranks: 8, Order: pack.OrderGiven}},
+		{"padded", chat, pack.Options{MaxTokens: 4096, Ranks: 8, Layout: pack.LayoutPadded}},
+		{"padded long tail", longTail, pack.Options{MaxTokens: 131072, Ranks: 64, Layout: pack.LayoutPadded}},
+		{"padded given order", chat, pack.Options{MaxTokens: 32768, Ranks: 8, Order: pack.OrderGiven, Layout: pack.LayoutPadded}},
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			for b.Loop() {

@@ -53,7 +53,7 @@ func (r *run) fitsRound() bool {
 
 // firstFit returns a first-fit-decreasing packing, or nil if that takes too many batches.
 func (r *run) firstFit() []pattern {
-	if patterns := r.fill(firstFitDecreasing, 0); len(patterns) <= r.Ranks {
+	if patterns := r.fill(firstFitDecreasing); len(patterns) <= r.Ranks {
 		return patterns
 	}
 	return nil

@@ -11,6 +11,7 @@ func TestAStepHasNoMoreBatchesThanAnEpoch(t *testing.T) {
 	rng := rand.New(rand.NewPCG(8, 8))
 	for range 200 {
 		opts := pack.Options{MaxTokens: 100 + rng.IntN(400), Ranks: 1 + rng.IntN(8), GroupSize: 1 + rng.IntN(2), MaxSamples: 2 * rng.IntN(5)}
+		opts.Layout = []pack.Layout{pack.LayoutPacked, pack.LayoutPadded}[rng.IntN(2)]
 		lengths := make([]int32, opts.GroupSize*(1+rng.IntN(100)))
 		for i := range lengths {
 			lengths[i] = 1 + rng.Int32N(50)

@@ -83,7 +83,7 @@ func (p problem) unbalanced() []pattern {
 	if p.Layout == LayoutPadded {
 		return p.fullRectangles()
 	}
-	return p.fill(firstFitDecreasing, 0)
+	return p.fill(firstFitDecreasing)
 }
 
 // padAll returns the cost of some items padded to the costliest, as a load. In the packed

@@ -55,7 +55,8 @@ DATA is anything that 'lockstep lengths' reads, or - for standard input.`,
 	flags.BoolVar(&o.DropLast, "drop-last", false, "leave out what does not fill a whole step")
 	flags.StringVar((*string)(&o.Attention), "attention", "quadratic", "cost of a sample of length l: quadratic (6*hidden*l + l*l) or linear (l)")
 	flags.IntVar(&o.HiddenSize, "hidden-size", 4096, "the model's hidden size")
-	flags.StringToInt64Var(&f.cost, "cost", nil, "cost of a sample in full, in place of the last two, as `terms` such as sample=0,token=24576,square=1,windowed=0,window=0")
+	flags.StringToInt64Var(&f.cost, "cost", nil, "cost of a sample by its `terms`, such as token=24576,square=1; the others are sample, windowed and window")
+	flags.Lookup("cost").DefValue = "" // or the help would show "[]"
 	flags.IntVar(&o.Align, "align", 1, "pad each sample to a multiple of this")
 	flags.IntVar(&o.MaxSamples, "max-samples", 0, "most samples in a batch (default no limit)")
 	flags.IntVar(&o.GroupSize, "group-size", 0, "keep each so many consecutive samples in one batch")
@@ -105,13 +106,12 @@ func (f *packFlags) setCost(cmd *cobra.Command) error {
 		}
 		*terms[name] = f.cost[name]
 	}
-	switch {
-	case cmd.Flags().Changed("attention") || cmd.Flags().Changed("hidden-size"):
-		return hint.With(errors.New("--cost replaces --hidden-size and --attention"), "give only --cost, or leave it out")
-	case o.Cost == pack.Cost{}: // which the library would read as the default
+	if o.Cost == (pack.Cost{}) { // which the library would read as the default
 		return hint.With(errors.New("under this --cost a sample costs nothing"), "set sample, token, square or windowed")
 	}
-	o.Attention, o.HiddenSize = "", 0
+	if !cmd.Flags().Changed("attention") && !cmd.Flags().Changed("hidden-size") {
+		o.Attention, o.HiddenSize = "", 0
+	}
 	return nil
 }
 

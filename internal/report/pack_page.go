@@ -8,20 +8,32 @@ import (
 	"github.com/lockstep/lockstep/pack"
 )
 
-// PackPage pictures a batch plan beside unbalanced packing.
+// layoutWords are what a page calls the baselines and the work of one layout.
+type layoutWords struct{ unbalanced, fixed, dealt, work, caveat string }
+
+var (
+	packedWords = layoutWords{"Unbalanced packing", "Padded batches", "first-fit-decreasing batches", "working", ""}
+	paddedWords = layoutWords{"Length-sorted batches", "Fixed-size batches", "length-sorted batches", "working, padding included", ", not counting padding"}
+)
+
+// PackPage pictures a batch plan beside unbalanced batches of the same layout.
 func PackPage(plan *pack.Plan, lengths []int32, opts pack.Options) (page.Page, error) {
 	planned, unbalanced, err := pack.Costs(lengths, opts, plan)
 	if err != nil {
 		return page.Page{}, err
 	}
-	s, before, after := plan.Summary, newRankLoads(unbalanced, plan), newRankLoads(planned, plan)
+	words := packedWords
+	if opts.Layout == pack.LayoutPadded {
+		words = paddedWords
+	}
+	s, before, after := plan.Summary, newRankLoads(unbalanced, plan, words.work), newRankLoads(planned, plan, words.work)
 	times := func(x float64) string { return fmt.Sprintf("%.3f×", x) }
 	p := page.Page{
-		Headline: fmt.Sprintf("%s, with ranks busy for %.2f%% of the modelled time", count(s.Steps, "step"), 100*s.Busy),
+		Headline: fmt.Sprintf("%s, with ranks busy for %.2f%% of the modelled time%s", count(s.Steps, "step"), 100*s.Busy, words.caveat),
 		Comparisons: []page.Comparison{
 			compare("Time of an epoch (modelled)", times, 1, 1/s.Busy,
-				baseline[float64]{"Unbalanced packing", s.GainOverUnbalanced / s.Busy}, baseline[float64]{"Padded batches", s.GainOverPadded / s.Busy}),
-			compare("Steps", number, s.MinSteps, s.Steps, baseline[int]{"Unbalanced packing", before.steps()}),
+				baseline[float64]{words.unbalanced, s.GainOverUnbalanced / s.Busy}, baseline[float64]{words.fixed, s.GainOverPadded / s.Busy}),
+			compare("Steps", number, s.MinSteps, s.Steps, baseline[int]{words.unbalanced, before.steps()}),
 		},
 	}
 
@@ -29,7 +41,7 @@ func PackPage(plan *pack.Plan, lengths []int32, opts pack.Options) (page.Page, e
 	shown := min(max(page.MaxBlocks/2/plan.Ranks, 1), 24, before.steps(), after.steps())
 	length := max(before.time(shown), after.time(shown))
 	p.Charts = append(p.Charts,
-		before.closeUp("Before balancing", "first-fit-decreasing batches, dealt at random. In each, all ranks wait for the slowest.", shown, length),
+		before.closeUp("Before balancing", words.dealt+", dealt at random. In each, all ranks wait for the slowest.", shown, length),
 		after.closeUp("After balancing", "this plan, on the same scale.", shown, length))
 	if shown < max(before.steps(), after.steps()) {
 		p.Charts = append(p.Charts, before.overview("The whole epoch, before balancing"), after.overview("The whole epoch, after balancing"))
@@ -42,11 +54,12 @@ func PackPage(plan *pack.Plan, lengths []int32, opts pack.Options) (page.Page, e
 type rankLoads struct {
 	ranks int
 	costs []int64
+	work  string // the legend for them
 }
 
-func newRankLoads(batches []int64, plan *pack.Plan) rankLoads {
+func newRankLoads(batches []int64, plan *pack.Plan, work string) rankLoads {
 	perStep := plan.Ranks * plan.Accum
-	l := rankLoads{plan.Ranks, make([]int64, (len(batches)+perStep-1)/perStep*plan.Ranks)}
+	l := rankLoads{plan.Ranks, make([]int64, (len(batches)+perStep-1)/perStep*plan.Ranks), work}
 	for b, cost := range batches {
 		l.costs[b/perStep*plan.Ranks+b%plan.Ranks] += cost
 	}
@@ -81,7 +94,7 @@ func (l rankLoads) overview(title string) page.Chart {
 
 // timeline lays the first steps end to end, each as wide as width says for its costliest rank.
 func (l rankLoads) timeline(steps int, width func(slowest float64) float64) page.Timeline {
-	t := page.Timeline{Legend: []page.Key{{Ink: page.Main, Label: "working"}, {Ink: page.Waste, Label: "idle"}}}
+	t := page.Timeline{Legend: []page.Key{{Ink: page.Main, Label: l.work}, {Ink: page.Waste, Label: "idle"}}}
 	for rank := range l.ranks {
 		t.Rows = append(t.Rows, fmt.Sprint("rank ", rank))
 	}
