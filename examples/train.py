@@ -23,8 +23,7 @@ from tokenizers import ByteLevelBPETokenizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import lockstep
 
@@ -42,11 +41,8 @@ def main() -> None:
     say(f"{len(dataset):,} functions, {tokens:,} tokens, {dist.get_world_size()} ranks on {device}")
 
     model = load_model(args.model, device)
-    lockstep.check_isolation(model)
-    packed = lockstep.PackedLoader(
-        dataset, args.max_tokens, hidden_size=model.config.hidden_size, device=device
-    )
-    say(f"\npacked batches of up to {args.max_tokens:,} tokens")
+    packed = lockstep.PackedLoader(dataset, args.max_tokens, model=model, device=device)
+    say(f"\nLockstep's {packed.layout} batches of up to {args.max_tokens:,} tokens")
     packed_speed = train(model, packed_batches(packed), args.steps, args.learning_rate)
 
     # As many samples a step on average, so that an epoch takes as many steps either way.
@@ -103,8 +99,7 @@ def train(model: torch.nn.Module, batches: Iterator[Batch], steps: int, rate: fl
 
 
 def packed_batches(loader: lockstep.PackedLoader) -> Iterator[Batch]:
-    for epoch in itertools.count():
-        loader.set_epoch(epoch)
+    while True:
         yield from loader
 
 
@@ -153,11 +148,9 @@ def functions() -> Iterator[str]:
 
 def load_model(name: str | None, device: torch.device) -> Any:
     torch.manual_seed(0)
-    AttentionInterface.register("per_sample", attend_per_sample)
-    options = {"attn_implementation": "per_sample", "dtype": torch.float32}
     model: Any
     if name:
-        model = AutoModelForCausalLM.from_pretrained(name, **options)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     else:
         config = LlamaConfig(
             vocab_size=VOCABULARY,
@@ -167,30 +160,8 @@ def load_model(name: str | None, device: torch.device) -> Any:
             num_attention_heads=4,
             max_position_embeddings=LONGEST,
         )
-        model = AutoModelForCausalLM.from_config(config, **options)
+        model = AutoModelForCausalLM.from_config(config)
     return model.to(device)
-
-
-def attend_per_sample(
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: None,
-    cu_seq_lens_q: torch.Tensor | None = None,
-    **kwargs: Any,
-) -> tuple[torch.Tensor, None]:
-    """Run causal attention on each sample by itself, as flash attention does on a GPU.
-
-    transformers' default is also correct, but scores every pair of tokens in a packed batch
-    and then masks most of them.
-    """
-    sizes = [query.shape[2]] if cu_seq_lens_q is None else cu_seq_lens_q.diff().tolist()
-    if max(sizes) > (kwargs.get("sliding_window") or LONGEST):
-        raise ValueError("a sample is longer than the model's sliding window: lower --max-tokens")
-    samples = zip(*(states.split(sizes, dim=2) for states in (query, key, value)), strict=True)
-    outputs = [sdpa_attention_forward(module, q, k, v, None, **kwargs)[0] for q, k, v in samples]
-    return torch.cat(outputs, dim=1), None
 
 
 def join_ranks() -> torch.device:

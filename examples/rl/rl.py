@@ -55,7 +55,12 @@ def train(checkpoint: str, mesh: DeviceMesh) -> None:
     for step in range(1, STEPS + 1):
         rollouts = share([])
         for batch in lockstep.pack_step(
-            rollouts, MAX_TOKENS, group_size=GROUP, columns=["reward"], device_mesh=mesh
+            rollouts,
+            MAX_TOKENS,
+            model=[policy, reference],
+            group_size=GROUP,
+            columns=["reward"],
+            device_mesh=mesh,
         ):
             (grpo_loss(policy, reference, batch) * mesh.size()).backward()
         optimizer.step()
@@ -70,21 +75,21 @@ def train(checkpoint: str, mesh: DeviceMesh) -> None:
 
 def grpo_loss(policy: Any, reference: Any, batch: dict[str, Any]) -> torch.Tensor:
     """Return this batch's share of the step's mean loss over the answers' tokens."""
-    labels, total = batch.pop("labels")[0, 1:], batch.pop("num_items_in_batch")
+    labels, total = batch.pop("labels")[:, 1:], batch.pop("num_items_in_batch")
     answered = labels != -100
 
     rewards = batch.pop("reward").view(-1, GROUP)  # a group is never divided among batches
     advantages = (rewards - rewards.mean(1, keepdim=True)).flatten()
-    advantages = advantages[batch["seq_idx"][0, 1:][answered]]
+    advantages = advantages[batch["seq_idx"][:, 1:][answered]]
 
     def log_probs(model: Any) -> torch.Tensor:
-        logits: torch.Tensor = model(**batch).logits[0, :-1][answered]
+        logits: torch.Tensor = model(**batch).logits[:, :-1][answered]
         return logits.log_softmax(-1)
 
     with torch.no_grad():
         frozen = log_probs(reference)
     current = log_probs(policy)
-    chosen = current.gather(1, labels[answered, None]).flatten()
+    chosen = current.gather(1, labels[answered][:, None]).flatten()
     drift = (current.exp() * (current - frozen)).sum(-1)
     loss: torch.Tensor = (KL_WEIGHT * drift - advantages * chosen).sum() / total
     return loss

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         MultipackDistributedBatchSampler as MultipackDistributedBatchSampler,
     )
     from lockstep._integrations.transformers import PackedTrainer as PackedTrainer
+    from lockstep._model.cost import Cost as Cost
     from lockstep._offload import offload as offload
     from lockstep._offload import offload_pretrained as offload_pretrained
     from lockstep._packing.balance import balance as balance
@@ -43,6 +44,7 @@ else:
     # Names load on first use, so that the command line does not wait for torch, and only
     # what wraps transformers needs it.
     _MODULES = {
+        "Cost": "_model.cost",
         "MultipackDistributedBatchSampler": "_integrations.multipack",
         "PackedBatch": "_packing.epoch",
         "PackedCollator": "_packing.collator",

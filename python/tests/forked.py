@@ -5,6 +5,7 @@ ends the others when one dies, so a test can see what they make of it.
 """
 
 import multiprocessing
+import os
 import time
 import traceback
 from datetime import timedelta
@@ -46,6 +47,13 @@ def fork(ranks, function, *args):
     failures = [f"rank {rank}: {text}" for rank, (ok, text) in enumerate(outcomes) if not ok]
     assert not failures, "\n".join(failures)
     return [result for _, result in outcomes]
+
+
+def join_as_launched(rank, ranks):
+    """Set what a launcher would, for frameworks that find their ranks in the environment."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0", TORCHELASTIC_RUN_ID="0")
+    os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks), OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
 
 
 def _outcome(pipe, deadline):

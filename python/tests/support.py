@@ -1,13 +1,23 @@
 """Small models and data, and the unpacked computation that packing must equal."""
 
 import random
+import re
 from collections import Counter
+from pathlib import Path
 
 import torch
 
 from lockstep import PackedSampler, Piece
 
+ROOT = Path(__file__).parents[2]
+RELEASED = Path(__file__).parent / "testdata" / "released"  # what the first release wrote
 VOCABULARY = 97
+
+
+def manual_code(page, containing):
+    """Return the first block of Python on a page of the manual that has some text."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    return next(block for block in blocks if containing in block)
 
 
 def make_model(family="llama", **overrides):

@@ -92,7 +92,7 @@ def test_columns_follow_their_samples_and_tokens():
     assert batch["reward"].tolist() == [1, 0.5]
     assert batch["old"].tolist() == [pytest.approx([0.1, 0.2, 0.3, 0, 0.4, 0])]
     with pytest.raises(ValueError, match="no column 'value'"):
-        lockstep.PackedCollator(columns=["value"])(rows)
+        lockstep.PackedCollator(columns=["value", "old"])(rows)
     with pytest.raises(ValueError, match=r"3 tokens, but its old has shape \(2,\)"):
         lockstep.PackedCollator(columns=["old"])([{**rows[0], "old": [1, 2]}])
 
@@ -100,15 +100,15 @@ def test_columns_follow_their_samples_and_tokens():
 def test_padding_leaves_a_column_of_bfloat16():
     old = torch.tensor([9, 0.5, 2], dtype=torch.bfloat16)
     row = {"input_ids": [0, 4, 5], "attention_mask": [0, 1, 1], "old": old}
-    (batch,) = lockstep.pack_step([row], None, columns=["old"])
+    (batch,) = lockstep.pack_step([row], None, model=None, columns=["old"])
     torch.testing.assert_close(batch["old"], old[None, 1:])
 
 
 def test_what_is_not_rows_is_named():
     with pytest.raises(TypeError, match="rows is a mapping of columns"):
-        lockstep.pack_step({"input_ids": [[1, 2], [3]]}, 8)
+        lockstep.pack_step({"input_ids": [[1, 2], [3]]}, 8, model=None)
     with pytest.raises(ValueError, match="rows is empty"):
-        lockstep.pack_step([], 8)
+        lockstep.pack_step([], 8, model=None)
 
 
 ROWS = [{"input_ids": [row] * (2 + row % 5), "row": row} for row in range(12)]
@@ -121,11 +121,15 @@ def scenarios(_):
     result = {"mesh": (mesh.mesh_dim_names, mesh.mesh.tolist())}
     if rank != 1:
         options = {"columns": ["row"], "device_mesh": mesh}
-        result["batches"] = lockstep.pack_step(ROWS, 16, group_size=3, **options)
-        result["scarce"] = lockstep.pack_step(ROWS[:1], 16, **options)
-        result["error"] = ranks.error_of(lambda: lockstep.pack_step(ROWS[rank:], 16, **options))
-        masked = [{"input_ids": [1, 2, 3], "completion_mask": [0, rank, 1]}]
-        result["labels"] = ranks.error_of(lambda: lockstep.pack_step(masked, 8, device_mesh=mesh))
+        result["batches"] = lockstep.pack_step(ROWS, 16, model=None, group_size=3, **options)
+        result["scarce"] = lockstep.pack_step(ROWS[:1], 16, model=None, **options)
+        result["error"] = ranks.error_of(
+            lambda: lockstep.pack_step(ROWS[rank:], 16, model=None, **options)
+        )
+        masked = [{"input_ids": [1, 2, 3], "completion_mask": [0, rank // 2, 1]}]
+        result["labels"] = ranks.error_of(
+            lambda: lockstep.pack_step(masked, 8, model=None, device_mesh=mesh)
+        )
     return result
 
 

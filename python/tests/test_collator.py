@@ -53,6 +53,9 @@ def test_alignment_changes_no_real_token_even_at_the_longest_position(family, ov
         {"input_ids": np.array([4, 5, 6], np.uint16), "completion_mask": [0, 0, 1]},
         {"input_ids": torch.tensor([4, 5, 6]), "assistant_masks": [False, False, True]},
         {"input_ids": [4, 5, 6], "completion_mask": [0, 1, 1], "assistant_masks": [1, 0, 1]},
+        {"input_ids": [4, 5, 6], "loss_mask": [0.0, 0.0, 1.0], "text": "abc", "tags": [7]},
+        {"input_ids": [4, 5, 6], "labels": [4, 5, 6], "response_mask": [0, 0, 1]},
+        {"input_ids": [4, 5, 6], "labels": [4, -100, 6], "token_type_ids": [0, 0, 0]},
         {"input_ids": [4, 5, 6, 0], "labels": [-100, -100, 6, 0], "attention_mask": [1, 1, 1, 0]},
         {"input_ids": [0, 4, 5, 6], "labels": [0, 4, -100, 6], "attention_mask": [0, 1, 1, 1]},
     ],
@@ -80,7 +83,8 @@ def test_leaves_its_rows_alone():
         ({"input_ids": [1.5]}, "not a flat sequence of integers"),
         ({"input_ids": [1, 2], "labels": 1}, "row 1: labels is 1"),
         ({"input_ids": [1, 2], "labels": [2]}, "row 1 has 2 input_ids but 1 values in labels"),
-        ({"input_ids": [1, 2], "seq_lengths": [1, 1]}, "set packing=False"),
+        ({"input_ids": [1, 2], "loss_mask": [1, 0.5]}, "row 1: loss_mask holds 0.5"),
+        ({"input_ids": [1, 2], "attention_mask": [1, -1]}, "row 1: attention_mask holds -1"),
     ],
 )
 def test_a_bad_row_is_named(row, message):
@@ -93,7 +97,9 @@ values = st.recursive(
     lambda inner: st.lists(inner, max_size=3),
     max_leaves=6,
 ) | st.lists(st.integers(0, 2), min_size=3, max_size=3)
-columns = st.sampled_from(["input_ids", "labels", "attention_mask", "completion_mask", "other"])
+columns = st.sampled_from(
+    ["input_ids", "labels", "attention_mask", "completion_mask", "position_ids", "other"]
+)
 
 
 @given(st.dictionaries(columns, values) | values)

@@ -1,8 +1,6 @@
 """Two real ranks over gloo. One launch runs every scenario, and the tests judge the results."""
 
-import re
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,9 +11,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ranks
 from lockstep import PackedLoader, PackedSampler, check_isolation
-from support import backward_unpacked, gradients, make_lengths, make_model, make_rows, rows_in
+from support import (
+    backward_unpacked,
+    gradients,
+    make_lengths,
+    make_model,
+    make_rows,
+    manual_code,
+    rows_in,
+)
 
-ROOT = Path(__file__).parents[2]
 LENGTHS = make_lengths(100)
 
 
@@ -39,7 +44,7 @@ class Recorder:
         model.register_forward_pre_hook(self.see, with_kwargs=True)
 
     def see(self, model, args, batch):
-        if "labels" in batch:  # and so not the isolation check's
+        if torch.is_grad_enabled():  # and so not in the loader's proof
             self.rows += rows_in(batch)
 
     def step(self):
@@ -52,11 +57,9 @@ class Recorder:
 
 def run_loop(page, model, data, **given):
     """Execute the first training loop on a page of the documentation."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    code = next(block for block in blocks if "loader.steps()" in block)
     optimizer = Recorder(model)
     given.update(model=model, optimizer=optimizer, dataset=DATA[data], max_tokens=32, epochs=2)
-    exec(code, {"device": "cpu", **given})
+    exec(manual_code(page, "loader.steps()"), {"device": "cpu", **given})
     return optimizer.steps
 
 
@@ -79,10 +82,10 @@ def disagreements(rank):
         return ranks.error_of(lambda: PackedSampler(lengths, max_tokens, **options))
 
     def loader(rows=DATA["masked prompts"], epoch=0, resume=False, **options):
-        loader = PackedLoader(rows, 64, **options)
+        loader = PackedLoader(rows, 64, model=None, **options)
         loader.set_epoch(epoch)
         if resume:
-            alone = PackedLoader(rows, 64, num_replicas=1, rank=0)
+            alone = PackedLoader(rows, 64, model=None, num_replicas=1, rank=0)
             next(iter(alone))
             loader.load_state_dict(alone.state_dict())
         return ranks.error_of(lambda: next(iter(loader)))
@@ -109,7 +112,9 @@ def through_accelerate(folder):
     accelerator = Accelerator(cpu=True, dataloader_config=config)
 
     def prepare(max_tokens):
-        loader = PackedLoader(DATA["masked prompts"], max_tokens, device=accelerator.device)
+        loader = PackedLoader(
+            DATA["masked prompts"], max_tokens, model=None, device=accelerator.device
+        )
         return accelerator.prepare(loader)
 
     steps = run_loop("docs/trainers.md", make_model(), "masked prompts", accelerator=accelerator)
@@ -142,7 +147,7 @@ def scenarios(folder):
     results.update(through_accelerate(folder))
     results["no labels"] = [
         make_model()(**batch).loss.item()
-        for batch in PackedLoader(without_labels(make_rows(4)), 64)
+        for batch in PackedLoader(without_labels(make_rows(4)), 64, model=None)
     ]
     return results
 
@@ -151,7 +156,7 @@ def on_a_mesh():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
 
     def epoch(**options):
-        loader = PackedLoader(DATA["masked prompts"], 64, **options)
+        loader = PackedLoader(DATA["masked prompts"], 64, model=None, **options)
         return [(rows_in(batch), int(batch["num_items_in_batch"])) for batch in loader]
 
     return {

@@ -136,7 +136,7 @@ def the_readers_program(rank, folder):
         "dataset": dataset,
         "lengths": lengths,
         "rollouts": rollouts,
-        "loader": lockstep.PackedLoader(dataset, 256),
+        "loader": lockstep.PackedLoader(dataset, 256, model=None),
         "collate_fn": lockstep.PackedCollator(),
         "name": str(folder / "model"),
         "path": folder / "checkpoint.pt",
@@ -159,13 +159,15 @@ def extras(page, rank, folder):
     if page in ("README.md", "docs/trainers.md"):
         import accelerate
         import datasets
+        import lightning
         import transformers
         import trl
 
         args = transformers.TrainingArguments(folder / "out", use_cpu=True)
         rows = datasets.Dataset.from_list(make_rows(16))
         accelerator = accelerate.Accelerator(cpu=True)
-        return {"args": args, "trl": trl, "accelerator": accelerator, "dataset": rows}
+        libraries = {"trl": trl, "lightning": lightning}
+        return {"args": args, "accelerator": accelerator, "dataset": rows, **libraries}
     if page == "docs/resume.md":
         from torchdata.stateful_dataloader import StatefulDataLoader
 

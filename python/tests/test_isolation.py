@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import kinds
 from lockstep import PackedCollator, check_isolation
 from support import make_model
 
@@ -58,7 +59,7 @@ def test_names_a_collator_that_leaks(changes, cause):
 class CountsPositionsItself(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.tokens, self.positions = torch.nn.Embedding(50, 8), torch.nn.Embedding(64, 8)
+        self.tokens, self.positions = torch.nn.Embedding(50, 8), torch.nn.Embedding(1024, 8)
 
     def forward(self, input_ids, **unused):
         return self.tokens(input_ids) + self.positions(torch.arange(input_ids.shape[1]))
@@ -67,6 +68,21 @@ class CountsPositionsItself(torch.nn.Module):
 def test_names_positions_that_do_not_restart():
     with pytest.raises(RuntimeError, match="its positions do not restart"):
         check_isolation(CountsPositionsItself())
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("place in the batch", "its place in the batch matters"),
+        ("activated lora", "other outputs when it is packed"),
+        ("router loss", "does not return the batch's summed loss"),
+        ("drops the count", "does not return the batch's summed loss"),
+    ],
+)
+def test_finds_what_short_random_samples_do_not_show(kind, message):
+    case = kinds.make(kind)
+    with pytest.raises(RuntimeError, match=f"{message}.*\nhint: pass it to PackedLoader"):
+        check_isolation(case.model, dataset=case.rows, max_tokens=kinds.BUDGET)
 
 
 def test_does_not_pass_a_model_whose_outputs_say_nothing():

@@ -22,9 +22,15 @@ def served(loader):
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_workers_change_nothing(context):
     options = {"too_long": "split", "align": 4, "gradient_accumulation_steps": 2}
-    plain = PackedLoader(ROWS, 16, **options)
+    plain = PackedLoader(ROWS, 16, model=None, **options)
     workers = PackedLoader(
-        ROWS, 16, num_workers=2, persistent_workers=True, multiprocessing_context=context, **options
+        ROWS,
+        16,
+        model=None,
+        num_workers=2,
+        persistent_workers=True,
+        multiprocessing_context=context,
+        **options,
     )
     for epoch in range(2):
         plain.set_epoch(epoch)
@@ -33,7 +39,9 @@ def test_workers_change_nothing(context):
 
 
 def test_a_wrapped_collator_keeps_the_alignment():
-    wrapped = PackedLoader(ROWS, 64, align=8, collate_fn=lambda rows: PackedCollator()(rows))
+    wrapped = PackedLoader(
+        ROWS, 64, model=None, align=8, collate_fn=lambda rows: PackedCollator()(rows)
+    )
     assert {length % 8 for length in map(len, served(wrapped))} == {0}
     assert any(len(row["input_ids"]) % 8 for row in ROWS)
 
@@ -47,8 +55,9 @@ def test_a_misused_sampler_says_what_to_do():
 
 
 def test_steps_are_the_batches_in_groups_with_their_label_count():
-    loader = PackedLoader(ROWS, 64, gradient_accumulation_steps=3)
+    loader = PackedLoader(ROWS, 64, model=None, gradient_accumulation_steps=3)
     steps = list(loader.steps())
+    loader.set_epoch(0)
     assert [rows_in(b) for step in steps for b in step] == [rows_in(b) for b in loader]
     assert [len(step) for step in steps] == [3] * (len(loader) // 3)
     for step in steps:
@@ -59,7 +68,7 @@ def test_steps_are_the_batches_in_groups_with_their_label_count():
 def test_ranks_without_a_process_group_still_count_the_whole_step():
     model, loaders = (
         make_model(),
-        [PackedLoader(ROWS, 64, num_replicas=3, rank=r) for r in range(3)],
+        [PackedLoader(ROWS, 64, model=None, num_replicas=3, rank=r) for r in range(3)],
     )
     batches = [next(iter(loader)) for loader in loaders]
     sum(model(**batch).loss for batch in batches).backward()
@@ -72,9 +81,11 @@ def test_ranks_without_a_process_group_still_count_the_whole_step():
 def test_long_rows_are_served_in_pieces_or_truncated():
     rows = [list(range(1, 24)), [50, 51]]
     pieces = [list(range(1, 11)), list(range(11, 21)), [21, 22, 23], [50, 51]]
-    assert sorted(served(PackedLoader(rows, 10, too_long="split"))) == pieces
+    assert sorted(served(PackedLoader(rows, 10, model=None, too_long="split"))) == pieces
     with pytest.warns(UserWarning, match="13 tokens"):
-        assert sorted(served(PackedLoader(rows, 10, too_long="truncate"))) == pieces[::3]
+        assert (
+            sorted(served(PackedLoader(rows, 10, model=None, too_long="truncate"))) == pieces[::3]
+        )
 
 
 def with_padding(row, side):
@@ -122,14 +133,14 @@ VIEWS = {
 def test_serves_a_hugging_face_dataset(stored, view):
     numbers = VIEWS[view](Dataset.from_dict({"n": range(60)}))["n"]
     expected = sorted(ROWS[n]["input_ids"] for n in numbers)
-    assert sorted(served(PackedLoader(VIEWS[view](STORED[stored]()), 64))) == expected
+    assert sorted(served(PackedLoader(VIEWS[view](STORED[stored]()), 64, model=None))) == expected
 
 
 def test_takes_lengths_without_reading_every_row(monkeypatch):
     dataset = Dataset.from_dict({"input_ids": [[1, 2, 3]] * 5000}).shuffle(seed=0)
     reads, read = [], Dataset._getitem
     monkeypatch.setattr(Dataset, "_getitem", lambda d, key: reads.append(key) or read(d, key))
-    assert PackedLoader(dataset, 30).batch_sampler.summary()["tokens"] == 15_000
+    assert PackedLoader(dataset, 30, model=None).batch_sampler.summary()["tokens"] == 15_000
     assert 0 < len(reads) < 40
 
 
@@ -137,7 +148,9 @@ def test_a_transform_decides_the_lengths():
     halves = Dataset.from_list(ROWS).with_transform(
         lambda rows: {"input_ids": [tokens[::2] for tokens in rows["input_ids"]]}
     )
-    assert sorted(served(PackedLoader(halves, 64))) == [row["input_ids"][::2] for row in ROWS]
+    assert sorted(served(PackedLoader(halves, 64, model=None))) == [
+        row["input_ids"][::2] for row in ROWS
+    ]
 
 
 @pytest.mark.parametrize("make", [list, lambda rows: Dataset.from_list(rows).shuffle(seed=0)])
@@ -147,19 +160,21 @@ def test_lengths_and_groups_can_be_columns(make):
     def collate(rows):
         return PackedCollator()(rows) | {"prompts": [row["prompt"] for row in rows]}
 
-    loader = PackedLoader(make(rows), 128, lengths="n", groups="prompt", collate_fn=collate)
+    loader = PackedLoader(
+        make(rows), 128, model=None, lengths="n", groups="prompt", collate_fn=collate
+    )
     prompts = [set(batch["prompts"]) for batch in loader]
     assert sum(map(len, prompts)) == len(set.union(*prompts)) == 20
 
 
 def test_moves_tensors_to_the_device():
-    batch = next(iter(PackedLoader(ROWS, 64, device="meta")))
+    batch = next(iter(PackedLoader(ROWS, 64, model=None, device="meta")))
     assert {value.device.type for value in batch.values() if torch.is_tensor(value)} == {"meta"}
     assert type(batch["max_length_q"]) is int
 
 
 def test_stale_lengths_are_an_error_not_an_overfull_batch():
-    loader = PackedLoader([[1, 2], [1, 2, 3, 4, 5]], 4, lengths=[2, 2])
+    loader = PackedLoader([[1, 2], [1, 2, 3, 4, 5]], 4, model=None, lengths=[2, 2])
     with pytest.raises(ValueError, match="row 1 has 5 tokens, but was planned with 2"):
         list(loader)
 
@@ -168,7 +183,8 @@ def test_stale_lengths_are_an_error_not_an_overfull_batch():
     ("dataset", "options", "message"),
     [
         (lambda: Dataset.from_dict({"text": ["hi"]}), {}, "no input_ids, only text"),
-        (lambda: Dataset.from_dict({"input_ids": [[1], None]}), {}, "row 1: input_ids is null"),
+        (lambda: Dataset.from_dict({"input_ids": [[1], None]}), {}, "row 1: input_ids is None"),
+        (lambda: Dataset.from_dict({"input_ids": [[1], None] + [[1]] * 98}), {}, "row 1: .* null"),
         (lambda: Dataset.from_list(ROWS).to_iterable_dataset(), {}, "is a stream"),
         (lambda: DatasetDict(train=Dataset.from_list(ROWS)), {}, r"dataset\['train'\]"),
         (lambda: Dataset.from_list(ROWS), {"groups": "id"}, "no column 'id'"),
@@ -180,4 +196,4 @@ def test_stale_lengths_are_an_error_not_an_overfull_batch():
 )
 def test_bad_input_is_explained(dataset, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        PackedLoader(dataset(), 64, **options)
+        PackedLoader(dataset(), 64, model=None, **options)

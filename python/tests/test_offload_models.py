@@ -132,7 +132,7 @@ def test_packed_batches_of_changing_shape_share_a_plan(pair):
     model, offloaded = pair("llama")
     rows = [{"input_ids": list(range(1, length))} for length in range(3, 20)]
     with torch.no_grad():
-        for batch in lockstep.PackedLoader(rows, 40):
+        for batch in lockstep.PackedLoader(rows, 40, model=[model, offloaded]):
             assert torch.equal(offloaded(**batch).loss, model(**batch).loss)
     assert offloaded.offload_stats.plans == 1
 

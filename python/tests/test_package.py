@@ -30,7 +30,7 @@ def test_only_the_trainer_needs_transformers():
         "import lockstep\n"
         "names = [name for name in dir(lockstep) if name in lockstep._MODULES]\n"
         "print(*(getattr(lockstep, n).__name__ for n in names if n != 'PackedTrainer'))\n"
-        "print(len(list(lockstep.PackedLoader([[1, 2], [3, 4]], 2))))"
+        "print(len(list(lockstep.PackedLoader([[1, 2], [3, 4]], 2, model=None))))"
     )
     *names, batches = output(sys.executable, "-c", code).split()
     assert (set(names), batches) == (lockstep._MODULES.keys() - {"PackedTrainer"}, "2")
@@ -48,7 +48,7 @@ def test_a_wrong_binary_is_named(monkeypatch):
 
 MAIN_JOB = """
 import sys, lockstep
-batches = list(lockstep.PackedLoader([[1] * 3, [2] * 5, [3] * 8], 8))
+batches = list(lockstep.PackedLoader([[1] * 3, [2] * 5, [3] * 8], 8, model=None))
 print(sys.prefix, lockstep.__file__, len(batches))
 """
 

@@ -6,10 +6,21 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lockstep import PackedCollator, PackedDataset, PackedLoader, PackedSampler
-from support import all_ranks, every_token, make_lengths, make_rows, rows_in, spans, tokens_served
+from support import (
+    RELEASED,
+    all_ranks,
+    every_token,
+    make_lengths,
+    make_model,
+    make_rows,
+    rows_in,
+    spans,
+    tokens_served,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*filler")
 
@@ -39,6 +50,8 @@ runs = st.fixed_dictionaries(
         "gradient_accumulation_steps": st.integers(1, 2),
         "align": st.sampled_from([1, 4]),
         "shuffle": st.booleans(),
+        "layout": st.sampled_from(["packed", "padded"]),
+        "max_length": st.none() | st.integers(5, 30),
     }
 )
 
@@ -134,20 +147,67 @@ def test_a_truncated_row_is_done_with():
 
 
 def test_a_step_that_was_only_begun_is_served_again():
-    loader = PackedLoader(ROWS, 64, gradient_accumulation_steps=3)
+    loader = PackedLoader(ROWS, 64, model=None, gradient_accumulation_steps=3)
     epoch = [rows_in(batch) for batch in loader]
-    resumed = PackedLoader(ROWS, 64, gradient_accumulation_steps=3)
+    loader.set_epoch(0)
+    resumed = PackedLoader(ROWS, 64, model=None, gradient_accumulation_steps=3)
     resumed.load_state_dict(saved_after(loader, 5))
     assert [rows_in(batch) for batch in resumed] == epoch[3:]
 
 
 def test_a_look_at_the_first_batch_does_not_lose_the_place():
-    loader = PackedLoader(ROWS, 64)
+    loader = PackedLoader(ROWS, 64, model=None)
     epoch = [rows_in(batch) for batch in loader]
+    loader.set_epoch(0)
     loader.load_state_dict(saved_after(loader, 5))
     assert rows_in(next(iter(loader))) == epoch[5]
     assert [rows_in(batch) for batch in loader] == epoch[5:]
-    assert [rows_in(batch) for batch in loader] == epoch
+    assert sorted(row for batch in loader for row in rows_in(batch)) == list(range(90))
+
+
+@pytest.mark.parametrize("make", [lambda: packed(64), lambda: PackedSampler(LENGTHS, 64)])
+def test_a_finished_pass_is_followed_by_the_next_epoch(make):
+    def text(batches):
+        return [str(batch) for batch in batches]
+
+    left_alone, told = make(), make()
+    for epoch in range(3):
+        told.set_epoch(epoch)
+        take(left_alone, 2)  # a pass that is abandoned does not count
+        assert text(take(left_alone, len(left_alone))) == text(told)
+        assert left_alone.epoch == epoch
+
+
+@pytest.mark.parametrize("taken", [0, 5, 10**6])
+def test_a_bare_sampler_leaves_out_what_workers_have_prefetched(taken):
+    sampler, resumed = (PackedSampler(LENGTHS, 64, gradient_accumulation_steps=2) for _ in range(2))
+    epoch = [list(batch) for batch in resumed]
+    batches = iter(DataLoader(range(200), batch_sampler=sampler, collate_fn=list, num_workers=2))
+    served = take(batches, taken)
+    del batches
+    resumed.load_state_dict(sampler.state_dict())
+    assert list(resumed) == epoch[len(served) // 2 * 2 :]
+
+
+def test_the_first_releases_state_opens_with_a_model():
+    saved = torch.load(RELEASED / "loader.pt", weights_only=True)
+    loader = PackedLoader(ROWS, 64, model=make_model())
+    assert loader.state_dict().keys() == saved["loader"].keys()  # or DCP would not load it
+    loader.load_state_dict(saved["loader"])
+    assert loader.epoch == 1
+    assert sorted(itertools.chain(saved["seen"], *map(rows_in, loader))) == list(range(90))
+
+
+def test_the_first_releases_state_of_packed_rows_counts_their_samples():
+    pairs = [(a["input_ids"], b["input_ids"]) for a, b in zip(ROWS[::2], ROWS[1::2], strict=True)]
+    rows = [
+        {"input_ids": a + b, "position_ids": [*range(len(a)), *range(len(b))]} for a, b in pairs
+    ]
+    saved = torch.load(RELEASED / "packed_rows.pt", weights_only=True)
+    loader = PackedLoader(rows, 64, model=None)
+    loader.load_state_dict(saved["loader"])
+    seen = [row + second for row in saved["seen"] for second in (0, 1)]
+    assert sorted(itertools.chain(seen, *map(rows_in, loader))) == list(range(90))
 
 
 def stateful(max_tokens, **options):
@@ -158,7 +218,7 @@ def stateful(max_tokens, **options):
 
 
 def packed(max_tokens, **options):
-    return PackedLoader(ROWS, max_tokens, **options)
+    return PackedLoader(ROWS, max_tokens, model=None, **options)
 
 
 def epoch_of(loader, epoch):
@@ -232,7 +292,7 @@ def test_a_state_of_version_one_keeps_its_meaning():
 )
 def test_state_from_another_data_set_is_refused(rows, difference):
     with pytest.raises(ValueError, match=f"from another data set: {difference}"):
-        PackedLoader(rows, 64).load_state_dict(saved_after(packed(64), 3))
+        PackedLoader(rows, 64, model=None).load_state_dict(saved_after(packed(64), 3))
 
 
 def test_a_message_about_the_rest_names_the_data_sets_row(wrap_binary):

@@ -25,23 +25,25 @@ LENGTHS = make_lengths(200)
     align=st.sampled_from([1, 3, 8]),
     max_samples=st.none() | st.integers(1, 4),
     shuffle=st.booleans(),
+    layout=st.sampled_from(["packed", "padded"]),
     epoch=st.integers(0, 3),
 )
 def test_every_token_is_served_once_within_budget(
-    lengths, max_tokens, ranks, accumulation, align, max_samples, shuffle, epoch
+    lengths, max_tokens, ranks, accumulation, align, max_samples, shuffle, layout, epoch
 ):
     options = {"align": align, "max_samples": max_samples, "shuffle": shuffle, "too_long": "split"}
-    batches = []
+    options["layout"], batches = layout, []
     for sampler in all_ranks(
         lengths, max_tokens, ranks, gradient_accumulation_steps=accumulation, **options
     ):
         sampler.set_epoch(epoch)
-        assert len(sampler) == sampler.summary()["steps"] * accumulation == len(list(sampler))
-        batches += sampler
+        own = list(sampler)
+        assert len(sampler) == sampler.summary()["steps"] * accumulation == len(own)
+        batches += own
     assert tokens_served(batches) == every_token(lengths)
     for batch in batches:
         sizes = [-(-(stop - start) // align) * align for _, start, stop in spans(batch)]
-        assert 0 < sum(sizes) <= max_tokens
+        assert 0 < (sum(sizes) if layout == "packed" else len(sizes) * max(sizes)) <= max_tokens
         assert len(batch) <= (max_samples or max_tokens)
 
 
@@ -188,6 +190,7 @@ def test_pickles_without_its_plan():
     sampler = PackedSampler(np.full(50_000, 5), 64)
     sampler.set_epoch(3)
     batches = list(sampler)
+    sampler.set_epoch(3)
     pickled = pickle.dumps(sampler)
     assert len(pickled) < 4 * 50_000 + 2000  # the lengths alone
     assert list(pickle.loads(pickled)) == batches

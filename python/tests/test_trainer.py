@@ -1,5 +1,7 @@
 """PackedTrainer, alone and mixed into TRL's SFTTrainer, on two real ranks and resumed on one."""
 
+import shutil
+
 import pytest
 import torch
 from datasets import Dataset
@@ -9,7 +11,7 @@ from trl import SFTConfig, SFTTrainer
 
 import ranks
 from lockstep import PackedTrainer
-from support import VOCABULARY, backward_unpacked, make_model, make_rows, rows_in, weights
+from support import RELEASED, VOCABULARY, backward_unpacked, make_model, make_rows, rows_in, weights
 
 ROWS = make_rows(72)
 KINDS = ["trainer", "sft"]
@@ -18,6 +20,11 @@ RATE = 0.5
 
 class PackedSFTTrainer(PackedTrainer, SFTTrainer):
     pass
+
+
+def make_tokenizer():
+    words = models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0")
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="0", pad_token="0")
 
 
 def make_trainer(kind, folder, rows=ROWS, model=None, max_tokens=48, arguments=None, **options):
@@ -35,10 +42,10 @@ def make_trainer(kind, folder, rows=ROWS, model=None, max_tokens=48, arguments=N
     options.update(max_tokens=max_tokens, train_dataset=Dataset.from_list(rows))
     if kind == "trainer":
         return PackedTrainer(model or make_model(), TrainingArguments(**arguments), **options)
-    words = models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0")
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="0")
     config = SFTConfig(**arguments)
-    return PackedSFTTrainer(model or make_model(), config, processing_class=tokenizer, **options)
+    return PackedSFTTrainer(
+        model or make_model(), config, processing_class=make_tokenizer(), **options
+    )
 
 
 def train(trainer, checkpoint=None):
@@ -66,10 +73,8 @@ def scenarios(folder):
     peers = make_trainer("trainer", folder / "step", arguments=plain_sgd)
     peers.get_tp_size = lambda: 2
     results["peers"] = train(peers)
-    local_mean = {"average_tokens_across_devices": False}
-    results["local mean"] = ranks.error_of(
-        lambda: make_trainer("trainer", folder, arguments=local_mean)
-    )
+    local_mean = plain_sgd | {"average_tokens_across_devices": False}
+    results["local mean"] = train(make_trainer("trainer", folder / "step", arguments=local_mean))
     for kind in KINDS:
         for name, rows in {"step": ROWS, "filler": ROWS[:3]}.items():
             trainer = make_trainer(kind, folder / "step", rows, arguments=plain_sgd)
@@ -191,38 +196,43 @@ def test_a_step_without_labels_leaves_the_weights_finite(tmp_path):
     assert weights(trainer.model).isfinite().all()
 
 
-def test_a_model_that_leaks_is_stopped_before_training(tmp_path):
-    trainer = make_trainer("trainer", tmp_path, model=make_model("bloom"))
-    with pytest.raises(RuntimeError, match="BloomForCausalLM lets packed samples see each other"):
-        trainer.train()
-    assert trainer.state.global_step == 0
+def test_the_first_releases_checkpoint_is_resumed(tmp_path):
+    train(make_trainer("trainer", tmp_path, arguments={"max_steps": 3}))
+    shutil.copy(RELEASED / "lockstep_state.pt", tmp_path / "checkpoint-3")
+    before = [71, 39, 10, 18, 1, 51, 44, 60, 31, 48, 41, 32, 21, 14, 8, 19, 23, 46, 34]
+    resumed = train(make_trainer("trainer", tmp_path), tmp_path / "checkpoint-3")
+    assert_epochs([before, *resumed["steps"].values()], 2)
 
 
-def test_trls_own_packing_is_refused(tmp_path):
-    trainer = make_trainer("sft", tmp_path, arguments={"packing": True, "max_length": 32})
-    with pytest.raises(ValueError, match="set packing=False"):
-        trainer.train()
+def test_a_finished_run_is_not_trained_further(tmp_path):
+    whole = train(make_trainer("trainer", tmp_path, max_tokens=300))
+    last = tmp_path / f"checkpoint-{len(whole['steps'])}"
+    assert train(make_trainer("trainer", tmp_path, max_tokens=300), last)["steps"] == {}
 
 
-def test_setups_that_would_train_wrongly_are_refused(results, tmp_path):
-    assert "set average_tokens_across_devices=True" in results[0]["local mean"]
+def test_ranks_weigh_labels_alike_whatever_trainer_is_told(results):
+    (rows,) = merged(results, "local mean")
+    assert_unpacked_step(results[0]["local mean"]["weights"], rows)
+
+
+def test_a_batch_size_that_is_to_be_found_is_refused(tmp_path):
     with pytest.raises(ValueError, match="cannot shrink a packed batch"):
         make_trainer("trainer", tmp_path, arguments={"auto_find_batch_size": True})
-    model = make_model()
-    model.accepts_loss_kwargs = False
-    with pytest.raises(ValueError, match="does not take num_items_in_batch"):
-        make_trainer("trainer", tmp_path, model=model)
 
 
-def test_inputs_that_packing_passes_over_are_warned_of(tmp_path):
-    def masks_prompts(rows):
-        raise AssertionError("not for training")
+@pytest.mark.parametrize(
+    "method", ["set_initial_training_values", "get_batch_samples", "save_model"]
+)
+def test_an_override_that_is_not_called_is_an_error(tmp_path, monkeypatch, method):
+    monkeypatch.delattr(PackedTrainer, method)
+    with pytest.raises(RuntimeError, match=f"did not call PackedTrainer's {method}"):
+        make_trainer("trainer", tmp_path).train()
 
-    with pytest.warns(UserWarning, match="masks_prompts is used for evaluation only"):
-        make_trainer("trainer", tmp_path, data_collator=masks_prompts).get_train_dataloader()
-    rows = [{**row, "token_type_ids": row["input_ids"], "source": "web"} for row in ROWS]
-    with pytest.warns(UserWarning, match=r"leave out \['token_type_ids'\]"):
-        make_trainer("trainer", tmp_path, rows, make_model("gpt2")).get_train_dataloader()
+
+def test_a_hook_that_trl_has_lost_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.delattr(SFTTrainer, "_prepare_dataset")
+    with pytest.raises(RuntimeError, match=r"has no SFTTrainer\._prepare_dataset"):
+        make_trainer("sft", tmp_path)
 
 
 def test_speed_counts_packed_samples_and_not_the_batch_size(tmp_path):

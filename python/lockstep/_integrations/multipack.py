@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from lockstep._packing.arrays import Ints
-from lockstep._packing.sampler import PackedSampler
+from lockstep import PackedSampler
 
 
 class MultipackDistributedBatchSampler(PackedSampler):
@@ -31,7 +30,7 @@ class MultipackDistributedBatchSampler(PackedSampler):
         self.lengths = lengths
         self.drop_last_batch = drop_last_batch
 
-    def iter(self) -> Iterator[Ints]:
+    def iter(self) -> Iterator[NDArray[np.int64]]:
         """Yield this rank's batches as arrays of row numbers."""
         return (np.array(batch, np.int64) for batch in self)
 

@@ -2,15 +2,20 @@
 
 import operator
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lockstep._model.cost import Cost
 from lockstep._packing.arrays import Ints, as_groups
+from lockstep._packing.format import Layout
+
+DEFAULT_COST = Cost(token=6 * 4096, square=1)  # that of a transformer of width 4096
 
 RENAMED = {"ranks": "num_replicas", "accum": "gradient_accumulation_steps"}
-_CHOICE = r"\b(?:error|truncate|drop|split|quadratic|linear)\b"
+_CHOICE = r"\b(?:error|truncate|drop|split|packed|padded)\b"
 
 
 def as_integer(name: str, value: Any) -> int:
@@ -21,6 +26,37 @@ def as_integer(name: str, value: Any) -> int:
     if number < 0:
         raise ValueError(f"{name} is {number}, but must not be negative")
     return number
+
+
+def as_names(name: str, value: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(value, str):
+        raise TypeError(f"{name} must be a list of names, such as [{value!r}]")
+    return tuple(value)
+
+
+def as_layout(value: Layout | None) -> Layout | None:
+    if value not in (None, "packed", "padded"):
+        raise ValueError(f"layout must be 'packed' or 'padded', not {value!r}")
+    return value
+
+
+def as_cost(cost: Cost | None, hidden_size: int | None, attention: str | None) -> Cost | None:
+    """Return the cost that the arguments describe, or None if they leave it open."""
+    if cost is not None:
+        if not isinstance(cost, Cost):
+            raise TypeError(f"cost is {cost!r}, but must be a lockstep.Cost")
+        if hidden_size is not None or attention is not None:
+            raise ValueError("pass either cost, or hidden_size and attention")
+        return cost
+    if attention not in (None, "quadratic", "linear"):
+        raise ValueError(f"attention must be 'quadratic' or 'linear', not {attention!r}")
+    if hidden_size is not None and not 1 <= as_integer("hidden_size", hidden_size) <= 2**20:
+        raise ValueError(f"hidden_size must be from 1 to {2**20}, not {hidden_size}")
+    if attention == "linear":
+        return Cost()
+    if hidden_size is None:
+        return None if attention is None else DEFAULT_COST
+    return Cost(token=6 * hidden_size, square=1)
 
 
 def group_numbers(groups: ArrayLike | None, group_size: int | None, rows: int) -> Ints | None:

@@ -16,6 +16,10 @@ def to_numpy(values: Any) -> NDArray[Any]:
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
 
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
 def as_lengths(values: Any) -> Ints:
     """Return a checked int32 copy of ``values``."""
     hint = "hint: pass one token count for each row, such as [len(ids) for ids in input_ids]"

@@ -5,9 +5,18 @@ from typing import Literal
 
 from numpy.typing import ArrayLike
 
-from lockstep._packing.arguments import as_integer, group_numbers, in_python_terms
+from lockstep._model.cost import Cost
+from lockstep._packing.arguments import (
+    DEFAULT_COST,
+    as_cost,
+    as_integer,
+    as_layout,
+    group_numbers,
+    in_python_terms,
+)
 from lockstep._packing.arrays import MAX_LENGTH, as_lengths
 from lockstep._packing.epoch import PackedBatch
+from lockstep._packing.format import Layout
 from lockstep._planner.server import Server
 
 _planner = Server("balance")
@@ -22,8 +31,10 @@ def balance(
     max_samples: int | None = None,
     groups: ArrayLike | None = None,
     group_size: int | None = None,
-    hidden_size: int = 4096,
-    attention: Literal["quadratic", "linear"] = "quadratic",
+    layout: Layout = "packed",
+    cost: Cost | None = None,
+    hidden_size: int | None = None,
+    attention: Literal["quadratic", "linear"] | None = None,
 ) -> list[list[PackedBatch]]:
     """Divide the samples of one step, such as fresh rollouts, into batches for each rank.
 
@@ -36,6 +47,7 @@ def balance(
     if not sizes.all():
         raise ValueError(f"row {sizes.argmin()} has no tokens\nhint: leave out empty samples")
     keys = group_numbers(groups, group_size, len(sizes))
+    cost = as_cost(cost, hidden_size, attention) or DEFAULT_COST
     request = {
         "Lengths": sizes.tolist(),
         "Groups": None if keys is None else keys.tolist(),
@@ -43,8 +55,8 @@ def balance(
         "MaxSamples": _count("max_samples", max_samples),
         "Ranks": _count("num_replicas", num_replicas),
         "Align": _count("align", align),
-        "HiddenSize": _count("hidden_size", hidden_size),
-        "Attention": str(attention),
+        "Layout": as_layout(layout),
+        "Cost": {name.title(): value for name, value in vars(cost).items()},
     }
     plan = _planner.ask(request)
     if "error" in plan:
@@ -55,7 +67,8 @@ def balance(
     for number, (start, stop) in enumerate(itertools.pairwise(plan["offsets"])):
         rows = plan["samples"][start:stop]
         batch = PackedBatch(rows)
-        batch.filler, batch.lengths, batch.align = number in filler, sizes[rows].tolist(), align
+        batch.filler, batch.lengths = number in filler, sizes[rows].tolist()
+        batch.align, batch.layout = align, layout
         batches.append(batch)
     return [batches[rank::num_replicas] for rank in range(num_replicas)]
 

@@ -1,91 +1,75 @@
-"""Reads lengths and columns from a whole data set: through Arrow where it can, else by row."""
+"""Accounts for the columns that a batch would leave out, so that none is lost unnoticed."""
 
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lockstep._packing.arrays import Ints, checksum, to_numpy
-from lockstep._packing.rows import read_row
+from lockstep._packing.format import Format
+from lockstep._packing.rows import UNDERSTOOD, Row, has, is_per_token
 
-_PROBES = 32
-
-
-def read_lengths(dataset: Any) -> Ints:
-    """Return each row's token count, without padding."""
-    if not _is_arrow(dataset):
-        return np.fromiter(map(len, _tokens(dataset, range(len(dataset)))), np.int64, len(dataset))
-
-    columns = read_row(dataset[0], "row 0")  # fails on text, or on rows that are already packed
-    if "attention_mask" in columns:
-        name, count = "attention_mask", _attended
-    else:
-        name, count = "input_ids", _list_lengths
-    lengths = _in_order(dataset, np.concatenate([count(c) for c in dataset.data[name].chunks]))
-    if lengths.min() < 0:
-        raise ValueError(f"row {lengths.argmin()}: {name} is null\nhint: filter out such rows")
-    return lengths
+# What tokenizers add for each token, which says nothing of how to train on it.
+_BY_PRODUCTS = {"special_tokens_mask", "offset_mapping", "word_ids"}
 
 
-def read_column(dataset: Any, name: str) -> NDArray[Any]:
-    """Return a column that has one value a row."""
-    if _is_arrow(dataset):
-        names = dataset.column_names
-        if name in names:
-            return _in_order(dataset, dataset.data[name].to_numpy())
-    else:
-        first = dataset[0]
-        names = list(first) if isinstance(first, Mapping) else []
-        if name in names:
-            return np.array([to_numpy(dataset[i][name]).tolist() for i in range(len(dataset))])
-    raise ValueError(f"the data set has no column {name!r}, only {names}")
+def left_out(rows: Sequence[Row], format: Format, kept: Collection[str]) -> dict[str, str | None]:
+    """Return the columns that are not for a batch, each with a reason to think that it matters.
 
-
-def token_checksum(dataset: Any) -> str | None:
-    """Tell data sets of equal lengths apart by the tokens of a few rows.
-
-    Returns None for one that computes its rows, since it may draw them at random.
+    Text, identifiers and the like have none.
     """
-    if not (_is_arrow(dataset) or isinstance(dataset, list | tuple) or hasattr(dataset, "ndim")):
+    names = {name for row in rows for name in row if has(row, name)}
+    names -= UNDERSTOOD | format.unused | set(kept)
+    return {
+        name: _meaning(name, [row for row in rows if has(row, name)], format)
+        for name in sorted(names, key=str)
+        if not format.takes(name)
+    }
+
+
+def refuse_to_lose(columns: Mapping[str, str | None], format: Format) -> None:
+    for name, meaning in columns.items():
+        if meaning:
+            model = "" if format.inputs is not None else "if the model takes it, pass model; "
+            raise ValueError(
+                f"the column {name!r} {meaning}, but batches would leave it out\n"
+                f"hint: {model}to get it in each batch, list it in columns; "
+                "to train without it, list it in ignore_columns"
+            )
+
+
+def refuse_unmarked_padding(rows: Sequence[Row], pad_token_id: int | None) -> None:
+    """Refuse rows that were padded to one length, with nothing to keep the padding untrained."""
+    tokens = [row["input_ids"] for row in rows if not has(row, "attention_mask")]
+    if len({len(ids) for ids in tokens}) != 1:
+        return
+    pads = [ids == pad_token_id for ids in tokens]
+    if sum((is_pad[-3:].all() or is_pad[:3].all()) and not is_pad.all() for is_pad in pads) > 1:
+        raise ValueError(
+            f"rows are padded with token {pad_token_id}, but have no attention_mask, so the model "
+            "would be trained on padding\nhint: tokenize without padding, or keep attention_mask"
+        )
+
+
+def _meaning(name: str, rows: list[Row], format: Format) -> str | None:
+    axes = _axes(rows[0][name])
+    if not axes or name in _BY_PRODUCTS:
         return None
-    probes = range(0, len(dataset), max(len(dataset) // _PROBES, 1))
-    return checksum(*map(np.ascontiguousarray, _tokens(dataset, probes)))
+    if name.endswith("token_type_ids") and (
+        format.inputs is not None or not any(np.any(np.asarray(row[name])) for row in rows)
+    ):
+        return None
+    if all(is_per_token(row, name, format) for row in rows):
+        return "has a number for each token"
+    return "looks like an input of a model" if axes > 1 and format.inputs is None else None
 
 
-def _tokens(dataset: Any, numbers: range) -> Iterator[Ints]:
-    return (read_row(dataset[i], f"row {i}")["input_ids"] for i in numbers)
-
-
-def _is_arrow(dataset: Any) -> bool:
-    """Report whether this is a Hugging Face Dataset that serves its rows as they are stored."""
-    kind = getattr(sys.modules.get("datasets"), "Dataset", None)  # without importing it
-    return kind is not None and isinstance(dataset, kind) and dataset.format["type"] != "custom"
-
-
-def _in_order(dataset: Any, stored: NDArray[Any]) -> NDArray[Any]:
-    """Apply select, filter and shuffle, which leave the table alone and keep a list of indices.
-
-    The public way to follow them, the "arrow" format, slices the table row by row in Python.
-    """
-    return stored if dataset._indices is None else stored[dataset._indices.column(0).to_numpy()]
-
-
-def _list_lengths(chunk: Any) -> Ints:
-    """Return the length of each list in an Arrow array, or -1 for null, from offsets alone."""
-    import pyarrow.compute as pc
-
-    return np.asarray(pc.list_value_length(chunk).fill_null(-1))
-
-
-def _attended(chunk: Any) -> Ints:
-    """Count the set values in each of an Arrow array's masks, or -1 for null."""
-    lengths = _list_lengths(chunk)
-    values = chunk.flatten().to_numpy(zero_copy_only=False)
-    if values.all():
-        return lengths
-    counts, filled = lengths.copy(), lengths > 0
-    starts = np.cumsum(lengths[filled]) - lengths[filled]
-    counts[filled] = np.add.reduceat(values != 0, starts, dtype=counts.dtype)
-    return counts
+def _axes(value: Any) -> int:
+    """Count the axes of an array of numbers. Anything else has none."""
+    axes = 0
+    while isinstance(value, list | tuple) and value:
+        value, axes = value[0], axes + 1
+    if isinstance(value, np.ndarray | np.generic):
+        return axes + value.ndim if value.dtype.kind in "biuf" else 0
+    if hasattr(value, "detach"):
+        return axes + int(value.ndim)
+    return axes if isinstance(value, int | float) else 0

@@ -1,12 +1,15 @@
 """Serves the rows that a batch names."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
+from lockstep._model.loss import IGNORE_INDEX
 from lockstep._packing.epoch import PackedBatch, Piece
-from lockstep._packing.rows import IGNORE_INDEX, Rows, keep_tokens, read_row
+from lockstep._packing.format import Format
+from lockstep._packing.rows import Rows, cut, read_row
 
 
 class PackedDataset(Dataset[dict[str, Any]]):
@@ -14,12 +17,13 @@ class PackedDataset(Dataset[dict[str, Any]]):
 
     A row is a sequence of token ids, or a mapping with ``input_ids``. It comes out as a dict
     with ``input_ids`` and ``labels`` as arrays, and its other columns. Padding is removed by
-    ``attention_mask``, a ``Piece`` is cut from every column that has one value a token, and
-    all labels of filler are -100.
+    ``attention_mask``, loss masks are applied to the labels, a ``Piece`` is cut from every
+    column that has one value a token, and all labels of filler are -100.
     """
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
+        self._format = Format()
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -33,9 +37,11 @@ class PackedDataset(Dataset[dict[str, Any]]):
             fetched = fetch(numbers)
         else:
             fetched = [self.dataset[number] for number in numbers]
-        rows = [read_row(row, f"row {n}") for n, row in zip(numbers, fetched, strict=True)]
+        format = self._format
+        rows = [read_row(row, f"row {n}", format) for n, row in zip(numbers, fetched, strict=True)]
 
         if isinstance(batch, PackedBatch):
+            format = replace(format, align=batch.align, layout=batch.layout)
             for number, row, planned in zip(numbers, rows, batch.lengths, strict=True):
                 if len(row["input_ids"]) != planned:
                     raise ValueError(
@@ -44,11 +50,9 @@ class PackedDataset(Dataset[dict[str, Any]]):
                         "hint: lengths must count each row's tokens without padding, in the "
                         "data set's order, and a row must keep its length"
                     )
-                if batch.filler:
+                if batch.filler and "labels" in row and format.labels.by_token:
                     row["labels"] = np.full(planned, IGNORE_INDEX)
-        served = Rows(
-            keep_tokens(row, slice(entry.start, entry.stop)) if isinstance(entry, Piece) else row
-            for entry, row in zip(batch, rows, strict=True)
-        )
-        served.align = batch.align if isinstance(batch, PackedBatch) else 1
-        return served
+        for i, entry in enumerate(batch):
+            if isinstance(entry, Piece):
+                rows[i] = cut(rows[i], entry.start, entry.stop, f"row {entry.row}", format)
+        return Rows(rows, format)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lockstep._packing.arrays import Ints
+from lockstep._packing.format import Layout
 from lockstep._packing.plan import Plan, Settings
 from lockstep._packing.segments import WHOLE, Consumed, Segments
 
@@ -40,11 +41,13 @@ class PackedBatch(list[int | Piece]):
             elsewhere, so it must add nothing to the loss.
         lengths: The length that each whole row was planned with.
         align: The multiple that each sample's length was rounded up to.
+        layout: Whether its samples were planned to be "packed" or "padded".
     """
 
     filler: bool
     lengths: list[int]
     align: int
+    layout: Layout
 
     def __int__(self) -> NoReturn:
         raise TypeError(
@@ -100,6 +103,14 @@ class Epoch:
         numbers = range(step * self._batches_per_step, (step + 1) * self._batches_per_step)
         return [self._batch(b) for b in numbers[rank :: self.job.settings.num_replicas]]
 
+    def samples(self, step: int) -> int:
+        """Count a step's samples on all ranks, without filler."""
+        first, offsets = step * self._batches_per_step, self.plan.offsets
+        numbers = range(first, first + self._batches_per_step)
+        filler = self.plan.filler.intersection(numbers)
+        repeated = sum(offsets[b + 1] - offsets[b] for b in filler)
+        return int(offsets[numbers.stop] - offsets[first] - repeated)
+
     def _batch(self, number: int) -> PackedBatch:
         plan = self.plan
         entries = slice(plan.offsets[number], plan.offsets[number + 1])
@@ -115,7 +126,7 @@ class Epoch:
             batch[i] = Piece(int(rows[i]), int(starts[i]), int(starts[i] + sizes[i]))
         batch.filler = number in plan.filler
         batch.lengths = lengths.tolist()
-        batch.align = self.job.settings.align
+        batch.align, batch.layout = self.job.settings.align, self.job.settings.layout
         return batch
 
     def consumed(self, steps: int) -> Consumed:

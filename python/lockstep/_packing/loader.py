@@ -2,49 +2,64 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from lockstep import _ranks
-from lockstep._packing import state as _state
+from lockstep._model.cost import Cost
+from lockstep._packing import state
+from lockstep._packing.adapter import Adapter
+from lockstep._packing.arguments import as_cost, as_layout, as_names
 from lockstep._packing.collator import PackedCollator
-from lockstep._packing.columns import read_column, read_lengths, token_checksum
 from lockstep._packing.dataset import PackedDataset
-from lockstep._packing.rows import IGNORE_INDEX
-from lockstep._packing.sampler import PackedSampler
-from lockstep._packing.state import Position
+from lockstep._packing.epoch import Epoch
+from lockstep._packing.fitting import REQUIRED, Models, announce, cost_of, describe, mark
+from lockstep._packing.format import Layout
+from lockstep._packing.progress import Progress, steps_from
+from lockstep._packing.sampler import LoaderSampler, PackedSampler
+from lockstep._packing.source import Source
+from lockstep._packing.too_long import default_max_length, lost_labels
 
 
 class PackedLoader(DataLoader[Any]):
-    """A DataLoader of packed, balanced batches that go to ``model(**batch)``.
+    """A DataLoader of full, balanced batches that go to ``model(**batch)``.
 
-    Each batch has ``PackedCollator``'s keys and ``num_items_in_batch``: the labels in its whole
-    step, over all ranks. A transformers model divides its summed loss by that, and DDP then
-    averages over ranks, so ``loss * loader.num_replicas`` gives the gradient of the mean loss
-    of the step.
+    The loader tries the model on a few real rows. It packs samples if each then gets the outputs
+    that it has alone, and otherwise pads samples of near-equal lengths. Hooks on the model give
+    these batches a fast attention, and make their loss their share of the step's mean loss. So
+    under DDP or FSDP, ``loss * loader.num_replicas`` gives the gradient of that mean. Other calls
+    of the model are left alone.
 
-    All ranks must iterate together. Before each pass they check that they agree on data,
-    arguments, epoch and position.
+    All ranks must construct the loader and iterate together. Before each pass they check that
+    they agree on data, arguments, epoch and position.
 
     Args:
         dataset: A map-style data set whose rows ``PackedDataset`` can read.
-        max_tokens: The most tokens in one batch.
+        max_tokens: The most tokens in one batch, padding included.
+        model: The model that will be given the batches, wrapped or not, or a list of such
+            models. None says that the caller keeps packed samples apart and weighs the loss.
+        layout: "packed" or "padded", to have that one or an error.
+        check_isolation: If false, the layout is not proved by running the model.
+        cost: What a sample costs. By default it comes from the model's config. "measured" fits
+            it to some timed batches, and keeps it in the state.
         lengths: The token count of every row, or the column that holds it. By default they come
             from a Hugging Face ``Dataset``'s Arrow table, or else from reading every row.
         groups: The group of every row, or the column that holds it.
-        collate_fn: Replaces ``PackedCollator``. If it returns a mapping with ``labels``, the
-            loader adds ``num_items_in_batch``.
+        columns: Further columns to put in each batch, as ``PackedCollator`` does.
+        ignore_columns: Columns to pass over, whatever they hold.
+        collate_fn: Replaces ``PackedCollator``.
         device: Where to move each batch's tensors.
         **kwargs: Any other argument of ``PackedSampler`` or ``DataLoader``.
     """
 
-    batch_sampler: PackedSampler
+    batch_sampler: LoaderSampler
     dataset: PackedDataset
 
     # These make Accelerator.prepare return the loader as it is instead of sharding it again,
@@ -57,33 +72,59 @@ class PackedLoader(DataLoader[Any]):
         dataset: Any,
         max_tokens: int,
         *,
+        model: Models | None = REQUIRED,
+        layout: Layout | None = None,
+        check_isolation: bool = True,
+        cost: Cost | Literal["measured"] | None = None,
         lengths: ArrayLike | str | None = None,
         groups: ArrayLike | str | None = None,
+        columns: Sequence[str] = (),
+        ignore_columns: Sequence[str] = (),
         collate_fn: Callable[[list[dict[str, Any]]], Any] | None = None,
         device: torch.device | str | int | None = None,
         **kwargs: Any,
     ) -> None:
-        _check_usage(dataset, kwargs)
-        if lengths is None:
-            lengths = read_lengths(dataset)
-        elif isinstance(lengths, str):
-            lengths = read_column(dataset, lengths)
-        if isinstance(groups, str):
-            groups = read_column(dataset, groups)
+        models = describe(model, "PackedLoader")
+        _check_usage(kwargs)
+        if columns and collate_fn:
+            raise ValueError("columns is for the default collator\nhint: pass it to PackedCollator")
+        collate_fn = collate_fn or PackedCollator(columns=columns)
+        ignored = frozenset(as_names("ignore_columns", ignore_columns))
+        if isinstance(collate_fn, PackedCollator):
+            ignored = ignored.union(collate_fn.ignore_columns)
+        size = kwargs.pop("group_size", None)
+        self._source = source = Source(dataset, models, lengths, groups, size, ignored)
 
+        self._measures = cost == "measured"
+        given = kwargs.pop("hidden_size", None), kwargs.pop("attention", None)
+        cost = as_cost(None if cost == "measured" else cost, *given) or cost_of(models)
+        if kwargs.get("max_length") is None:
+            kwargs["max_length"] = default_max_length(models, kwargs.get("too_long", "error"))
         names = inspect.signature(PackedSampler).parameters.keys() & kwargs.keys()
         planning = {name: kwargs.pop(name) for name in names}
-        sampler = PackedSampler(lengths, max_tokens, groups=groups, **planning)
-        if (count := len(sampler._job.rows.lengths)) != len(dataset):
-            raise ValueError(f"lengths has {count:,} values for {len(dataset):,} rows")
-        super().__init__(
-            PackedDataset(dataset),
-            batch_sampler=sampler,
-            collate_fn=collate_fn or PackedCollator(),
-            **kwargs,
-        )
-        self.device = device
-        self._token_checksum = token_checksum(dataset)
+        planning.update(groups=source.groups, cost=cost, layout=as_layout(layout) or "packed")
+        with source.naming_rows():
+            sampler = LoaderSampler(source.lengths, max_tokens, **planning)
+        super().__init__(source.dataset, batch_sampler=sampler, collate_fn=collate_fn, **kwargs)
+        vars(self)["sampler"] = sampler  # where Lightning looks, and DataLoader would not put it
+        self.device = None if device is None else torch.device(device)
+
+        self._adapter = Adapter(models, source, sampler, collate_fn, check_isolation)
+        unused = self._adapter.account_for_columns()
+        choice = self._adapter.choose_layout(layout, self.device) if models else None
+        if self._measures:
+            sampler.replan(cost=self._adapter.measure(self.device))
+        lost = sampler._summary["too_long_labels_lost"] = lost_labels(self._progress.job, source)
+        sampler._warn()
+        if sampler.rank == 0:
+            announce(choice, unused)
+            if lost:
+                message = f"samples that are too long lose {lost:,} labels in each epoch"
+                warnings.warn(message, stacklevel=2)
+
+    @property
+    def _progress(self) -> Progress:
+        return self.batch_sampler.progress
 
     @property
     def num_replicas(self) -> int:
@@ -91,60 +132,102 @@ class PackedLoader(DataLoader[Any]):
         return self.batch_sampler.num_replicas
 
     @property
+    def gradient_accumulation_steps(self) -> int:
+        """This rank's batches in a step."""
+        return self._progress.job.settings.gradient_accumulation_steps
+
+    @property
+    def layout(self) -> Layout:
+        """Whether batches are "packed" or "padded"."""
+        return self._progress.job.settings.layout
+
+    @property
+    def cost(self) -> Cost:
+        """What the batches are balanced by."""
+        return self._progress.job.settings.cost
+
+    @property
     def epoch(self) -> int:
-        """The epoch that was last set or loaded."""
-        return self.batch_sampler.epoch
+        """The epoch that was last set, loaded or begun."""
+        return self._progress.epoch
+
+    @property
+    def steps_left(self) -> int:
+        """The steps of this epoch that have not been yielded."""
+        return self._progress.reached.steps_left
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch to shuffle for. Choosing a loaded state's epoch keeps its place."""
+        """Choose the epoch to shuffle for. Choosing a loaded state's epoch keeps its place.
+
+        Without this, each pass that is finished is followed by the next epoch.
+        """
         self.batch_sampler.set_epoch(epoch)
 
     def steps(self) -> Iterator[list[Any]]:
         """Yield this rank's batches for one optimizer step at a time."""
-        for position, step in self._load():
-            position.step += 1
-            yield step
+        self._progress.open()
+        return self._steps()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        for position, (*leading, last) in self._load():
-            yield from leading
-            position.step += 1
-            yield last
+        self._progress.open()
+        return self._batches()
 
     def state_dict(self) -> dict[str, Any]:
         """Return what all ranks have consumed of this epoch. It is the same on every rank.
 
         Prefetched batches do not count, nor do those of a step that was only partly yielded.
         """
-        return self._state_at(self.batch_sampler._position)
-
-    def _state_at(self, position: Position) -> dict[str, Any]:
-        return {**_state.save(position), "token_checksum": self._token_checksum}
+        saved = {**self._progress.save(), "token_checksum": self._source.token_checksum}
+        return saved | {"cost": list(astuple(self.cost))} if self._measures else saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue a saved epoch, replanning its rest if the ranks or arguments have changed."""
-        _state.check(self.batch_sampler._job, state_dict)
-        saved = state_dict.get("token_checksum")
-        if saved and self._token_checksum and saved != self._token_checksum:
-            raise _state.another_data_set("the rows have the same lengths, but other tokens")
+        state.check_form(state_dict)
+        unpacked = self._source.unpacked
+        if unpacked is not None and unpacked.is_of_stored_rows(state_dict):
+            state_dict = unpacked.by_sample(state_dict)
+        state.check_rows(self._progress.job, state_dict)
+        saved, own = state_dict.get("token_checksum"), self._source.token_checksum
+        if saved and own and saved != own:
+            raise state.another_data_set("the rows have the same lengths, but other tokens")
+        if self._measures and "cost" in state_dict:  # a new measurement would give other batches
+            self.batch_sampler.replan(cost=state.cost_of(state_dict))
         self.batch_sampler.load_state_dict(state_dict)
 
-    def _load(self) -> Iterator[tuple[Position, list[Any]]]:
-        """Yield each step, and the position to advance once the caller has been given it."""
-        sampler = self.batch_sampler
+    def check(self, model: Models) -> None:
+        """Prove the layout on a model that has been wrapped, and now runs only as a whole.
+
+        For a model that has only been moved or cast, the next pass does so by itself.
+        """
+        self._adapter.replace_models(describe(model, "check"))
+        self._adapter.check()
+
+    def _steps(self) -> Iterator[list[Any]]:
+        for step, after in self._load():
+            self._progress.reach(after)
+            yield step
+
+    def _batches(self) -> Iterator[Any]:
+        for (*leading, last), after in self._load():
+            yield from leading
+            self._progress.reach(after)
+            yield last
+
+    def _load(self) -> Iterator[tuple[list[Any], state.Position]]:
+        """Yield each step, and the position that is reached once the caller has been given it."""
+        start = self._progress.begin()
         self._agree()
-        position = replace(sampler._origin)
+        self._adapter.check()
         batches = super().__iter__()
-        sampler._position = position  # the sampler's own count runs ahead, with the workers
-        size = sampler._job.settings.gradient_accumulation_steps
-        while step := list(itertools.islice(batches, size)):
-            self._add_label_count(step, position)
-            yield position, step if self.device is None else [self._to_device(b) for b in step]
+        for number, after in steps_from(start):
+            step = list(itertools.islice(batches, self.gradient_accumulation_steps))
+            self._weigh(step, start.epoch, number)
+            yield step if self.device is None else [self._to_device(b) for b in step], after
 
     @property
     def _group(self) -> "dist.ProcessGroup | None":
         """The other ranks, if there are any and they can be reached."""
-        group = self.batch_sampler._group or _ranks.world()
+        group = self.batch_sampler.group or _ranks.world()
         return group if group and dist.get_world_size(group) == self.num_replicas > 1 else None
 
     def _agree(self) -> None:
@@ -153,7 +236,7 @@ class PackedLoader(DataLoader[Any]):
             return
         with _ranks.agreement(group) as facts:
             facts.update(self.batch_sampler._facts())
-            facts["the checksum of tokens"] = self._token_checksum
+            facts["the checksum of tokens"] = self._source.token_checksum
         ranks = _ranks.gather(self.batch_sampler.rank, group)
         if len(set(ranks)) < len(ranks):
             raise ValueError(
@@ -161,20 +244,25 @@ class PackedLoader(DataLoader[Any]):
                 "hint: leave out rank and num_replicas, or pass the global rank, not the local one"
             )
 
-    def _add_label_count(self, step: list[Any], position: Position) -> None:
-        if not (isinstance(step[0], Mapping) and "labels" in step[0]):
+    def _weigh(self, step: list[Any], epoch: Epoch, number: int) -> None:
+        """Count the labels of a step over all ranks, and tell its batches."""
+        models, own_rank = self._adapter.models, self.batch_sampler.rank
+        if not (isinstance(step[0], Mapping) and ("labels" in step[0] or models)):
             return
-        count = sum(map(_count_labels, step))
+        labels, planned = self._source.format.labels, epoch.batches(number, own_rank)
+        counts = [int(labels.count(b)) * (not p.filler) for p, b in zip(planned, step, strict=True)]
         if group := self._group:
-            total = _ranks.total(count, group)
+            total = _ranks.total(sum(counts), group)
         else:  # with no way to ask the other ranks, read their batches
-            for rank in set(range(self.num_replicas)) - {self.batch_sampler.rank}:
-                for batch in position.epoch.batches(position.step, rank):
-                    count += _count_labels(self.collate_fn(self.dataset.__getitems__(batch)))
-            total = torch.tensor(count)
+            ranks = set(range(self.num_replicas)) - {own_rank}
+            others = (b for rank in ranks for b in epoch.batches(number, rank) if not b.filler)
+            collated = (self.collate_fn(self.dataset.__getitems__(batch)) for batch in others)
+            total = torch.tensor(sum(counts) + sum(int(labels.count(b)) for b in collated))
         total.clamp_(min=1)  # a step without labels has loss 0, not 0/0
-        for batch in step:
+        for batch, plan, count in zip(step, planned, counts, strict=True):
             batch["num_items_in_batch"] = total
+            if models:
+                mark(batch, count / total, plan.filler, epoch.samples(number))
 
     def _to_device(self, batch: Any) -> Any:
         if isinstance(batch, torch.Tensor):
@@ -186,24 +274,7 @@ class PackedLoader(DataLoader[Any]):
         return batch
 
 
-def _count_labels(batch: Mapping[str, Any]) -> int:
-    """Count the labels that a causal model predicts, which excludes each sequence's first."""
-    return int((torch.as_tensor(batch["labels"])[..., 1:] != IGNORE_INDEX).sum())
-
-
-def _check_usage(dataset: Any, kwargs: Mapping[str, Any]) -> None:
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        raise TypeError(
-            f"{type(dataset).__name__} is a stream, but planning needs every row's length\n"
-            "hint: pass a map-style data set; in datasets, load without streaming=True"
-        )
-    if isinstance(dataset, Mapping) and 0 not in dataset:
-        raise TypeError(
-            f"{type(dataset).__name__} holds {list(dataset)[:5]}, not numbered rows\n"
-            "hint: pass one split or column, such as dataset['train']"
-        )
-    if len(dataset) == 0:
-        raise ValueError("the data set is empty")
+def _check_usage(kwargs: Mapping[str, Any]) -> None:
     for name in kwargs.keys() & {"batch_size", "sampler", "batch_sampler"}:
         raise TypeError(
             f"PackedLoader forms its own batches, so it takes no {name}\n"

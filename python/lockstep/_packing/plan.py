@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
+from lockstep._model.cost import Cost
 from lockstep._packing.arguments import RENAMED, in_python_terms
 from lockstep._packing.arrays import Ints, checksum
+from lockstep._packing.format import Layout
 from lockstep._packing.segments import Segments
 from lockstep._planner.binary import RefusedError, check_format, find_binary, run
 from lockstep._planner.node import SharedFolder
@@ -32,13 +34,21 @@ class Settings:
     too_long: str
     align: int
     max_samples: int | None
-    hidden_size: int
-    attention: str
+    max_length: int | None
+    layout: Layout
+    cost: Cost
+
+    @property
+    def limit(self) -> int:
+        """The most tokens in a sample or piece."""
+        budget = self.max_tokens - self.max_tokens % self.align
+        return min(budget, self.max_length or budget)
 
     def flags(self) -> list[str]:
         flag_of = {name: flag for flag, name in RENAMED.items()}
         values = {flag_of.get(name, name): value for name, value in vars(self).items()}
         values["order"] = "shuffled" if values.pop("shuffle") else "given"
+        values["cost"] = ",".join(f"{name}={value}" for name, value in vars(self.cost).items())
         return [f"--{k.replace('_', '-')}={v}" for k, v in values.items() if v is not None]
 
 
@@ -70,7 +80,7 @@ class Plan:
         self.offsets: Ints = tensors["offsets"]
         self.starts: Ints | None = tensors.get("starts")
         self.filler = frozenset(tensors["filler"].tolist())
-        self.limit = settings.max_tokens - settings.max_tokens % settings.align
+        self.limit = settings.limit
         self.summary: dict[str, Any] = json.loads(metadata["summary"])
         self.warnings: list[str] = json.loads((self._folder.path / "warnings").read_text())
 

@@ -8,13 +8,17 @@ from typing import Any, Literal
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.data import Sampler
+from torch.utils.data import DistributedSampler, Sampler
 
-from lockstep._packing import state as _state
-from lockstep._packing.arguments import as_integer, group_numbers
+from lockstep._model.cost import Cost
+from lockstep._packing import state
+from lockstep._packing.arguments import DEFAULT_COST, as_cost, as_integer, group_numbers
 from lockstep._packing.arrays import as_lengths, checksum
-from lockstep._packing.epoch import Epoch, Job, PackedBatch
+from lockstep._packing.epoch import Job, PackedBatch
+from lockstep._packing.format import Layout
 from lockstep._packing.plan import Settings
+from lockstep._packing.prefetch import Prefetcher
+from lockstep._packing.progress import Progress, steps_from
 from lockstep._packing.segments import Segments
 from lockstep._packing.state import Position
 from lockstep._ranks import agreement, find_ranks
@@ -41,14 +45,18 @@ class PackedSampler(Sampler[PackedBatch]):
         gradient_accumulation_steps: Batches per rank in one optimizer step.
         shuffle: If false, each step is a consecutive run of rows.
         drop_last: Leave out the samples beyond the last whole step, with a warning.
-        too_long: What to do with a row over ``max_tokens``. "truncate" and "drop" lose tokens,
+        max_length: The most tokens in one sample, if that is less than ``max_tokens``.
+        too_long: What to do with a row over either limit. "truncate" and "drop" lose tokens,
             and warn how many; "split" serves the row in pieces.
+        layout: With "padded", a batch is budgeted as its samples times the longest of them.
         align: Budget each sample as its length rounded up to a multiple of this.
         max_samples: The most samples in one batch.
         groups: An integer or string for every row. Rows with equal keys share a batch.
         group_size: Instead of ``groups``: each run of this many rows shares a batch.
-        hidden_size: The model's width. A sample of ``n`` tokens costs ``6*hidden_size*n + n*n``.
-        attention: "linear" balances tokens alone.
+        cost: What a sample costs, such as ``Cost.from_config(model.config)``.
+        hidden_size: Instead of ``cost``: ``n`` tokens cost ``6*hidden_size*n + n*n``, which
+            with 4096 is the default.
+        attention: Instead of ``cost``: "linear" balances tokens alone.
         process_group: The data-parallel ranks, if not the whole world.
         device_mesh: The same as a one-dimensional mesh, such as ``mesh["dp"]``.
     """
@@ -64,13 +72,16 @@ class PackedSampler(Sampler[PackedBatch]):
         gradient_accumulation_steps: int = 1,
         shuffle: bool = True,
         drop_last: bool = False,
+        max_length: int | None = None,
         too_long: Literal["error", "truncate", "drop", "split"] = "error",
+        layout: Layout = "packed",
         align: int = 1,
         max_samples: int | None = None,
         groups: ArrayLike | None = None,
         group_size: int | None = None,
-        hidden_size: int = 4096,
-        attention: Literal["quadratic", "linear"] = "quadratic",
+        cost: Cost | None = None,
+        hidden_size: int | None = None,
+        attention: Literal["quadratic", "linear"] | None = None,
         process_group: "dist.ProcessGroup | None" = None,
         device_mesh: DeviceMesh | None = None,
     ) -> None:
@@ -90,51 +101,48 @@ class PackedSampler(Sampler[PackedBatch]):
                 too_long=too_long,
                 align=as_integer("align", align),
                 max_samples=None if max_samples is None else as_integer("max_samples", max_samples),
-                hidden_size=as_integer("hidden_size", hidden_size),
-                attention=attention,
+                max_length=None if max_length is None else as_integer("max_length", max_length),
+                layout=layout,
+                cost=as_cost(cost, hidden_size, attention) or DEFAULT_COST,
             )
             rows = Segments(as_lengths(lengths))
-            self._job = Job(rows, group_numbers(groups, group_size, len(rows.lengths)), settings)
-            first = Epoch(self._job, 0)
-            self._move_to(Position(first))
-            self._summary = first.plan.summary
+            self._plan(Job(rows, group_numbers(groups, group_size, len(rows.lengths)), settings))
             facts.update(self._facts())
-        self._warn(first)
+        self._prefetcher: Prefetcher | None = None
+        self._announce()
 
-    def _move_to(self, position: Position) -> None:
-        self._origin = position  # where a pass over the epoch starts
-        self._position = replace(position)  # how far the latest pass has come
+    def _plan(self, job: Job) -> None:
+        self._progress = Progress(job)
+        self._summary = self._progress.start.epoch.plan.summary
 
     @property
     def epoch(self) -> int:
-        """The epoch that was last set or loaded."""
-        return self._origin.epoch.number
+        """The epoch that was last set, loaded or begun."""
+        return self._progress.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch to shuffle for. Choosing a loaded state's epoch keeps its place."""
-        epoch = as_integer("epoch", epoch)
-        self._move_to(self._origin if epoch == self.epoch else Position(Epoch(self._job, epoch)))
+        """Choose the epoch to shuffle for. Choosing a loaded state's epoch keeps its place.
+
+        Without this, each pass that is finished is followed by the next epoch.
+        """
+        self._progress.set_epoch(as_integer("epoch", epoch))
+        self._prefetcher = None
 
     def __len__(self) -> int:
-        """Return the batches in a pass: an epoch's, or after ``load_state_dict``, its rest."""
-        origin = self._origin
-        whole = origin.step == 0 and not origin.epoch.history
-        steps: int = self._summary["steps"] if whole else origin.steps_left
-        return steps * self._job.settings.gradient_accumulation_steps
+        """Return the batches in an epoch, or right after ``load_state_dict``, in its rest."""
+        return self._progress.length * self._progress.job.settings.gradient_accumulation_steps
 
     def __iter__(self) -> Iterator[PackedBatch]:
-        self._move_to(self._origin)
-        return self._batches(self._origin, self._position)
+        self._progress.open()
+        return self._batches()
 
-    def _batches(self, origin: Position, position: Position) -> Iterator[PackedBatch]:
-        epoch = origin.epoch
-        for step in range(origin.step, epoch.steps):
-            *leading, last = epoch.batches(step, self.rank)
+    def _batches(self) -> Iterator[PackedBatch]:
+        self._prefetcher, start = Prefetcher.calling(), self._progress.begin()
+        for step, after in steps_from(start):
+            *leading, last = start.epoch.batches(step, self.rank)
             yield from leading
-            position.step = step + 1
+            self._progress.reach(after)
             yield last
-        if self._origin is origin:  # a resumed epoch is done with; any further pass is whole
-            self._origin = Position(Epoch(self._job, epoch.number) if epoch.history else epoch)
 
     def efficiency(self) -> float:
         """Return the share of an epoch's token budget, over all ranks, that holds tokens."""
@@ -147,41 +155,72 @@ class PackedSampler(Sampler[PackedBatch]):
     def state_dict(self) -> dict[str, Any]:
         """Return what all ranks have consumed of this epoch, in whole steps.
 
-        The state is the same on every rank. It counts the batches that left the sampler, so
-        with workers take it from a ``StatefulDataLoader`` or a ``PackedLoader``: a plain
-        ``DataLoader`` prefetches, and the batches that it holds would be lost.
+        The state is the same on every rank. Batches that a DataLoader's workers have only
+        prefetched do not count.
         """
-        return _state.save(self._position)
+        if self._prefetcher is None:
+            return self._progress.save()
+        start, size = self._progress.start, self._progress.job.settings.gradient_accumulation_steps
+        return state.save(Position(start.epoch, start.step + self._prefetcher.yielded // size))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue a saved epoch, replanning its rest if the ranks or arguments have changed."""
-        position = _state.restore(self._job, state_dict)
-        # StatefulDataLoader loads late, after the training loop has set the next epoch. The end
-        # of one epoch and the start of the next are the same place, so stay.
-        if state_dict["finished"] and self.epoch == state_dict["epoch"] + 1:
-            position = Position(Epoch(self._job, self.epoch))
-        if position.epoch.history:
-            self._warn(position.epoch)
-        self._move_to(position)
+        self._progress.load(state_dict)
+        self._prefetcher = None
+        if self._progress.start.epoch.history:
+            self._warn()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_group": None}
+        return {**vars(self), "_group": None, "_prefetcher": None}
 
     def _facts(self) -> dict[str, Any]:
         """Return what ranks must agree on before a pass."""
-        job, origin = self._job, self._origin
+        job, start = self._progress.job, self._progress.start
         return {
             "the number of rows": len(job.rows.lengths),
             "the checksum of lengths": job.rows.checksum,
             "the checksum of groups": None if job.groups is None else checksum(job.groups),
             **vars(job.settings),
             "the epoch": self.epoch,
-            "the steps left in the epoch": origin.steps_left,
-            "the checksum of the plan": origin.epoch.plan.checksum,
+            "the steps left in the epoch": start.steps_left,
+            "the checksum of the plan": start.epoch.plan.checksum,
         }
 
-    def _warn(self, epoch: Epoch) -> None:
-        for message in epoch.plan.warnings if self.rank == 0 else []:
+    def _announce(self) -> None:
+        self._warn(stacklevel=4)
+
+    def _warn(self, stacklevel: int = 3) -> None:
+        for message in self._progress.start.epoch.plan.warnings if self.rank == 0 else []:
             if "filler" in message:
                 message += "\nhint: without PackedLoader or PackedDataset, check batch.filler"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=stacklevel)
+
+
+class LoaderSampler(PackedSampler, DistributedSampler[PackedBatch]):  # type: ignore[override]
+    """A PackedLoader's sampler. It only reads the position, since it runs ahead with the workers.
+
+    Lightning replaces any sampler that is not a DistributedSampler.
+    """
+
+    @property
+    def progress(self) -> Progress:
+        return self._progress
+
+    @property
+    def group(self) -> "dist.ProcessGroup | None":
+        """The ranks that made their samplers together."""
+        return self._group
+
+    def replan(self, **changes: Any) -> None:
+        """Change some settings, and go back to the start of the epoch."""
+        job, epoch = self._progress.job, self.epoch
+        if (settings := replace(job.settings, **changes)) != job.settings:
+            self._plan(replace(job, settings=settings))
+            self.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[PackedBatch]:
+        start = self._progress.start
+        return (b for step, _ in steps_from(start) for b in start.epoch.batches(step, self.rank))
+
+    def _announce(self) -> None:
+        """Leave that to the loader, which may yet change the plan."""

@@ -1,9 +1,10 @@
 """Saves a position in an epoch, and finds it again under any settings and any planner."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
+from lockstep._model.cost import Cost
 from lockstep._packing.epoch import Epoch, Job
 from lockstep._packing.segments import WHOLE, Consumed
 
@@ -21,7 +22,7 @@ _FIELDS = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Position:
     """The point after ``step`` steps of an epoch's plan."""
 
@@ -50,7 +51,8 @@ def save(position: Position) -> dict[str, Any]:
 
 
 def restore(job: Job, state: Mapping[str, Any]) -> Position:
-    check(job, state)
+    check_form(state)
+    check_rows(job, state)
     number, step = state["epoch"], state["step"]
     if state["finished"]:
         epoch = Epoch(job, number)
@@ -65,8 +67,7 @@ def restore(job: Job, state: Mapping[str, Any]) -> Position:
     return Position(Epoch(job, number, (*earlier, last)))
 
 
-def check(job: Job, state: Mapping[str, Any]) -> None:
-    """Refuse a state that is malformed, or not about this job's rows."""
+def check_form(state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise ValueError(
             "this is not the state of a PackedSampler or PackedLoader\n"
@@ -89,11 +90,20 @@ def check(job: Job, state: Mapping[str, Any]) -> None:
     ):
         raise ValueError("the state is damaged: its record of consumed samples is invalid")
 
+
+def check_rows(job: Job, state: Mapping[str, Any]) -> None:
     rows = len(job.rows.lengths)
     if state["rows"] != rows:
         raise another_data_set(f"it had {state['rows']:,} rows, and this one has {rows:,}")
     if state["lengths_checksum"] != job.rows.checksum:
         raise another_data_set("the rows differ in length or in order")
+
+
+def cost_of(state: Mapping[str, Any]) -> Cost:
+    values, names = state["cost"], [field.name for field in fields(Cost)]
+    if not (isinstance(values, list) and list(map(type, values)) == [int] * len(names)):
+        raise ValueError("the state is damaged: 'cost' is invalid")
+    return Cost(**dict(zip(names, values, strict=True)))
 
 
 def another_data_set(difference: str) -> ValueError:

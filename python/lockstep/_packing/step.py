@@ -1,26 +1,53 @@
 """Packs one step's rows into this rank's batches."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from lockstep._model.cost import Cost
+from lockstep._model.info import ModelInfo
+from lockstep._packing.arguments import as_cost, as_layout, as_names, group_numbers
 from lockstep._packing.arrays import checksum
 from lockstep._packing.balance import balance
 from lockstep._packing.collator import PackedCollator
+from lockstep._packing.columns import left_out, refuse_to_lose
 from lockstep._packing.dataset import PackedDataset
-from lockstep._packing.rows import IGNORE_INDEX, read_row
-from lockstep._ranks import agreement, find_ranks
+from lockstep._packing.epoch import PackedBatch
+from lockstep._packing.fitting import (
+    REQUIRED,
+    Choice,
+    Fitting,
+    Models,
+    announce,
+    cost_of,
+    describe,
+    mark,
+    telling_rows,
+)
+from lockstep._packing.format import Format, Layout, format_for
+from lockstep._packing.rows import Row, has, read_row, samples_of
+from lockstep._ranks import agreement, find_ranks, total
 
 
 def pack_step(
     rows: Sequence[Any],
     max_tokens: int | None,
     *,
+    model: Models | None = REQUIRED,
+    layout: Layout | None = None,
+    cost: Cost | None = None,
     columns: Sequence[str] = (),
+    ignore_columns: Sequence[str] = (),
+    groups: ArrayLike | None = None,
+    group_size: int | None = None,
     device: torch.device | str | int | None = None,
     process_group: "dist.ProcessGroup | None" = None,
     device_mesh: DeviceMesh | None = None,
@@ -30,42 +57,129 @@ def pack_step(
 
     This is for samples that exist for one step only, such as rollouts. All data-parallel ranks
     must call it together with the same rows, and all get an error if their tokens or labels differ.
-    Filler has labels of -100 but keeps its other columns, so mask any loss by the labels.
+    The layout is proved in the first call, and again when a sample or batch is the longest yet.
 
     Args:
         rows: All samples of the step, in a form that ``PackedDataset`` can read.
         max_tokens: The most tokens in one batch, or None for a single batch on each rank.
-        columns: Further columns to put in each batch, as ``PackedCollator`` does.
-        device: Where to move each batch's tensors.
         process_group: The data-parallel ranks, if not the whole world.
         device_mesh: The same as a one-dimensional mesh.
-        **kwargs: Any keyword argument of ``balance``, such as ``group_size``.
+        **kwargs: Any keyword argument of ``balance``. The others are ``PackedLoader``'s.
     """
+    models = describe(model, "pack_step")
     ranks, rank, group = find_ranks(None, None, process_group, device_mesh)
     with agreement(group) as facts:
-        read = _read(rows)
-        plan = balance([len(row["input_ids"]) for row in read], max_tokens, ranks, **kwargs)
-        dataset, collate = PackedDataset(read), PackedCollator(columns=columns)
-        batches = [collate(dataset.__getitems__(batch)) for batch in plan[rank]]
-        facts["the number of rows"] = len(read)
-        facts["the checksum of tokens"] = checksum(np.concatenate([r["input_ids"] for r in read]))
-        facts["the checksum of labels"] = checksum(np.concatenate([r["labels"] for r in read]))
-        facts["the checksum of the plan"] = checksum(*(np.array(b) for own in plan for b in own))
+        collate = PackedCollator(columns=columns)
+        samples, origins, format = _read(rows, models, as_names("ignore_columns", ignore_columns))
+        unused = left_out(samples, format, columns)
+        refuse_to_lose(unused, format)
+        format = replace(format, align=kwargs.get("align", 1), unused=frozenset(unused))
+        keys = group_numbers(groups, group_size, len(rows))
+        given = kwargs.pop("hidden_size", None), kwargs.pop("attention", None)
+        kwargs.update(groups=None if keys is None else keys[origins])
+        kwargs.update(cost=as_cost(cost, *given) or cost_of(models))
+        lengths = [len(sample["input_ids"]) for sample in samples]
+        plan = balance(lengths, max_tokens, ranks, layout=as_layout(layout) or "packed", **kwargs)
+        facts.update(_facts(samples, format, plan))
 
-    labels = sum(int((row["labels"][1:] != IGNORE_INDEX).sum()) for row in read)
-    for batch in batches:
-        batch["num_items_in_batch"] = torch.tensor(max(labels, 1))
+    if models:
+        single = kwargs.get("max_samples") == 1
+        chosen = _layout(models, samples, plan, format, collate, layout, single, max_tokens, group)
+        if chosen != plan[0][0].layout:
+            plan = balance(lengths, max_tokens, ranks, layout=chosen, **kwargs)
+
+    dataset = PackedDataset(samples)
+    dataset._format = format
+    with agreement(group):
+        batches = [collate(dataset.__getitems__(batch)) for batch in plan[rank]]
+    fillers = [batch.filler for batch in plan[rank]]
+    counts = [int(format.labels.count(b)) * (not f) for b, f in zip(batches, fillers, strict=True)]
+    labels = (total(sum(counts), group) if group else torch.tensor(sum(counts))).cpu().clamp(min=1)
+    for batch, count, filler in zip(batches, counts, fillers, strict=True):
+        batch["num_items_in_batch"] = labels
+        if models:
+            mark(batch, count / labels, filler, len(samples))
         batch.update({k: v.to(device) for k, v in batch.items() if isinstance(v, torch.Tensor)})
     return batches
 
 
-def _read(rows: Sequence[Any]) -> list[dict[str, Any]]:
+def _read(
+    rows: Sequence[Any], models: list[ModelInfo], ignored: Sequence[str]
+) -> tuple[list[Row], list[int], Format]:
+    """Return the samples, the row that each comes from, and their format."""
     if isinstance(rows, Mapping):
         raise TypeError(
             "rows is a mapping of columns, but must have an entry for each sample\n"
             "hint: pass [dict(zip(batch, values)) for values in zip(*batch.values())]"
         )
-    read = [read_row(row, f"row {number}") for number, row in enumerate(rows)]
-    if not read:
+    if not len(rows):
         raise ValueError("rows is empty\nhint: skip a step without samples, on all ranks")
-    return read
+    format = format_for(models, rows, ignored)
+    samples, origins = [], []
+    for number, stored in enumerate(rows):
+        row = read_row(stored, place := f"row {number}", format)
+        own = samples_of(row, place, format) or [row]  # an empty one is for balance to name
+        samples += own
+        origins += [number] * len(own)
+    return samples, origins, format
+
+
+def _facts(samples: list[Row], format: Format, plan: list[list[PackedBatch]]) -> dict[str, Any]:
+    labels = [np.ravel(s["labels"]) for s in samples if "labels" in s] or [np.zeros(0)]
+    return {
+        "the number of rows": len(samples),
+        "the checksum of tokens": checksum(np.concatenate([s["input_ids"] for s in samples])),
+        "the checksum of labels": checksum(np.concatenate(labels)),
+        "the checksum of the plan": checksum(*(np.array(b) for own in plan for b in own)),
+    }
+
+
+@dataclass(frozen=True)
+class _Proof:
+    """What a layout was proved on. It holds for anything that is no longer and has no more."""
+
+    choice: Choice
+    circumstances: Any
+    inputs: frozenset[str]
+    sample: int
+    batch: int
+
+
+_proofs: WeakKeyDictionary[nn.Module, _Proof] = WeakKeyDictionary()
+
+
+def _layout(
+    models: list[ModelInfo],
+    samples: list[Row],
+    plan: list[list[PackedBatch]],
+    format: Format,
+    collate: PackedCollator,
+    wanted: Layout | None,
+    single: bool,
+    max_tokens: int | None,
+    group: "dist.ProcessGroup | None",
+) -> Layout:
+    sizes = -(-np.array([len(s["input_ids"]) for s in samples]) // format.align) * format.align
+    fullest = max(int(sizes[batch].sum()) for own in plan for batch in own)
+    examples = {k: n for n, s in enumerate(samples) for k in s if format.takes(k) and has(s, k)}
+    circumstances = [m.circumstances for m in models], wanted, single, format.labels
+
+    known = _proofs.get(models[0].module)
+    if (
+        known
+        and known.circumstances == circumstances
+        and known.inputs >= examples.keys()
+        and known.sample >= sizes.max()
+        and known.batch >= fullest
+    ):
+        return known.choice.layout
+
+    budget = max_tokens or 2 * fullest
+    rows = [samples[n] for n in telling_rows(sizes, budget, list(examples.values()))]
+    tokens = min(budget, 2 * fullest)  # which spares most later proofs
+    choice = Fitting(models, rows, format, collate, budget, tokens, single, group).choose(wanted)
+    if (not known or known.choice != choice) and (group is None or dist.get_rank(group) == 0):
+        announce(choice, sorted(format.unused))
+    proof = _Proof(choice, circumstances, frozenset(examples), int(sizes.max()), tokens)
+    _proofs[models[0].module] = proof
+    return choice.layout

@@ -20,7 +20,7 @@ hang_after = sys.argv[2:] if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" els
 
 dist.init_process_group("gloo")
 history = torch.nn.Embedding.from_pretrained(torch.zeros(ROWS, 1).double(), freeze=False)
-loader = lockstep.PackedLoader([[row] * (2 + row % 13) for row in range(ROWS)], 40)
+loader = lockstep.PackedLoader([[row] * (2 + row % 13) for row in range(ROWS)], 40, model=None)
 if checkpoint.exists():
     saved = torch.load(checkpoint)
     history.load_state_dict(saved["model"])

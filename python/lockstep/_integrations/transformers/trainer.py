@@ -1,0 +1,301 @@
+"""The Trainer itself."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import (
+    DataCollatorWithPadding,
+    Trainer,
+    TrainerCallback,
+    TrainerState,
+    TrainingArguments,
+    default_data_collator,
+)
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, seed_worker
+
+from lockstep import PackedCollator
+from lockstep._integrations.transformers.collators import EachAlone, only_pads, without_padding
+from lockstep._integrations.transformers.epochs import TrainerLoader
+from lockstep._integrations.transformers.neftune import noisy_embeddings
+from lockstep._integrations.trl import SFTSupport
+
+STATE_NAME = "lockstep_state.pt"
+
+
+class PackedTrainer(SFTSupport, Trainer):
+    """A Trainer whose training batches come from a ``PackedLoader``.
+
+    To pack for a subclass of Trainer, put this class before it::
+
+        class PackedSFTTrainer(PackedTrainer, SFTTrainer): ...
+
+    Args:
+        max_tokens: The most tokens in one batch. It replaces ``per_device_train_batch_size``.
+        packing_kwargs: Further arguments of ``PackedLoader``, such as ``too_long``.
+        check_isolation: Whether to prove the batches' layout on the model before training.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        max_tokens: int,
+        packing_kwargs: Mapping[str, Any] | None = None,
+        check_isolation: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        self.max_tokens = max_tokens
+        self.packing_kwargs = {"check_isolation": check_isolation, **(packing_kwargs or {})}
+        self._check_sft_hook()
+        super().__init__(*args, **kwargs)
+        self._refuse_inexact_setups()
+        self._noise_alpha, self.neftune_noise_alpha = self.neftune_noise_alpha, None
+        self._run: _Run | None = None
+        self._saved: dict[str, Any] | None = None  # from the checkpoint that is being resumed
+        self.add_callback(_Callback(self))
+
+        # Trainer's default collators cannot pad labels, and so could evaluate nothing.
+        given = args[2] if len(args) > 2 else kwargs.get("data_collator")
+        own = self.data_collator
+        if not given and (own is default_data_collator or type(own) is DataCollatorWithPadding):
+            self.data_collator = PackedCollator(
+                layout="padded",
+                model=self.model,
+                columns=self.packing_kwargs.get("columns", ()),
+                ignore_columns=self.packing_kwargs.get("ignore_columns", ()),
+            )
+
+    def _refuse_inexact_setups(self) -> None:
+        if self.args.n_gpu > 1:
+            raise ValueError(
+                "nn.DataParallel cannot split a packed batch\n"
+                "hint: launch one process a GPU with torchrun"
+            )
+        parallelism = getattr(self.accelerator, "parallelism_config", None)
+        if any(getattr(parallelism, name, 1) > 1 for name in ("cp_size", "sp_size")):
+            raise ValueError(
+                "PackedTrainer cannot keep samples apart under context or sequence parallelism\n"
+                "hint: turn it off, or use PackedLoader with align in a loop of your own"
+            )
+        if self.args.auto_find_batch_size:
+            raise ValueError(
+                "auto_find_batch_size cannot shrink a packed batch\n"
+                "hint: turn it off and lower max_tokens"
+            )
+
+    def get_train_dataloader(self) -> TrainerLoader:
+        if self.train_dataset is None:
+            raise ValueError("training needs a train_dataset")
+        dataset = without_padding(self.train_dataset, self.data_collator)
+        with self.accelerator.autocast():  # so that the proof runs the kernels that training will
+            return TrainerLoader(dataset, self.max_tokens, **self._loader_kwargs())
+
+    def _loader_kwargs(self) -> dict[str, Any]:
+        args = self.args
+        kwargs = {
+            "model": self.model,
+            "device": args.device,
+            "seed": args.seed if args.data_seed is None else args.data_seed,
+            "shuffle": getattr(args, "train_sampling_strategy", None) != "sequential",
+            "drop_last": args.dataloader_drop_last,
+            "num_workers": args.dataloader_num_workers,
+            "pin_memory": args.dataloader_pin_memory,
+            "persistent_workers": args.dataloader_persistent_workers,
+            "prefetch_factor": args.dataloader_prefetch_factor,
+            "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
+            "worker_init_fn": partial(
+                seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index
+            ),
+            "process_group": self._data_parallel_group,
+        }
+        if not only_pads(self.data_collator, self.model):
+            collator = self._get_collator_with_removed_columns(self.data_collator, "training")
+            self._set_signature_columns_if_needed()
+            kwargs["collate_fn"] = EachAlone(collator, self._signature_columns or ())
+
+        kwargs = self._with_sft_defaults(kwargs | self.packing_kwargs)
+        steps = kwargs.setdefault("gradient_accumulation_steps", args.gradient_accumulation_steps)
+        if steps != args.gradient_accumulation_steps:
+            raise ValueError("set gradient_accumulation_steps in the TrainingArguments")
+        return kwargs
+
+    @cached_property
+    def _data_parallel_group(self) -> Any:
+        """Tensor-parallel peers are neighbouring ranks, and need the same batches."""
+        peers, world = self.get_tp_size(), self.args.world_size
+        if peers == 1:
+            return None
+        groups = [list(range(first, world, peers)) for first in range(peers)]
+        return dist.new_subgroups_by_enumeration(groups)[0]
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with self._keeping_masks():
+            return super().get_eval_dataloader(*args, **kwargs)
+
+    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with self._keeping_masks():
+            return super().get_test_dataloader(*args, **kwargs)
+
+    def _keeping_masks(self) -> contextlib.AbstractContextManager[None]:
+        """Let PackedCollator see the loss masks, so that evaluation counts what training does."""
+        removes = self.args.remove_unused_columns and type(self.data_collator) is not PackedCollator
+        return _setting(self.args, remove_unused_columns=removes)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Any]:
+        if self._run:
+            self._run.before_step = self.state.global_step, self._run.loader.state_dict()
+        batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
+        return batches, batches[0]["num_items_in_batch"] if batches else None
+
+    def training_step(
+        self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None
+    ) -> Any:
+        """Have the loss computed as for a step of this batch alone, and weigh it by its share.
+
+        Trainers, models and loss functions disagree on who divides by what when a step has
+        several batches or ranks. With one of each they all give the mean.
+        """
+        share, compute_loss = inputs["loss_share"], self.compute_loss
+        count = (share * inputs["num_items_in_batch"]).round().long().clamp(min=1)
+        replicas = self.args.world_size // self.get_tp_size()
+
+        def weighed(*args: Any, **kwargs: Any) -> Any:
+            loss = compute_loss(*args, **kwargs)
+            return torch.where(share > 0, loss * share * replicas, 0)  # a mean of nothing is NaN
+
+        with (
+            _setting(self.args, average_tokens_across_devices=False),
+            _setting(self, current_gradient_accumulation_steps=1, compute_loss=weighed),
+            noisy_embeddings(self.model, self._noise_alpha, inputs),
+        ):
+            return super().training_step(model, {**inputs, "num_items_in_batch": count}, count)
+
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir)
+        self._saved = self._run = None
+        if checkpoint:
+            self._saved = _read_checkpoint(Path(str(checkpoint)), self.args.ignore_data_skip)
+        with _setting(self.args, ignore_data_skip=self.args.ignore_data_skip):
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def set_initial_training_values(
+        self, args: TrainingArguments, dataloader: Any, *others: Any, **named: Any
+    ) -> Any:
+        values: Any = super().set_initial_training_values(args, dataloader, *others, **named)
+        epochs, epoch_steps, rows, samples, batch_size, _, max_steps = values
+        # Trainer reports speed from a batch size that packing replaces.
+        if args.max_steps > 0:
+            samples = rows * max_steps // epoch_steps
+        if not isinstance(batch_size, bool):  # before transformers 5, something else was here
+            batch_size = round(rows / epoch_steps)
+
+        step = self._saved["global_step"] if self._saved else 0
+        dataloader.start_at(step // epoch_steps, self._saved and self._saved["loader"])
+        # How far global_step is ahead of a run that had today's settings all along.
+        lead = step + dataloader.steps_left - (dataloader.epoch + 1) * epoch_steps
+        if args.max_steps > 0:
+            epochs = math.ceil((max_steps - lead) / epoch_steps)
+        else:
+            max_steps += lead
+        self._run = _Run(dataloader, epochs, args.ignore_data_skip)
+        args.ignore_data_skip = True  # until training begins
+        to_spare = max_steps // epoch_steps + 3 if step < max_steps else 0
+        return to_spare, epoch_steps, rows, samples, batch_size, len(dataloader), max_steps
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        step = self.state.global_step
+        is_checkpoint = output_dir and Path(output_dir).name == f"{PREFIX_CHECKPOINT_DIR}-{step}"
+        if self._run and output_dir and is_checkpoint and self.args.should_save:
+            Path(output_dir).mkdir(parents=True, exist_ok=True)
+            saved = {"global_step": step, "loader": self._run.state_after(step)}
+            torch.save(saved, Path(output_dir, STATE_NAME))
+            self._run.saved_step = step
+        super().save_model(output_dir, *args, **kwargs)
+
+
+class _Run:
+    """One call of ``train``."""
+
+    def __init__(self, loader: TrainerLoader, epochs: int, ignore_data_skip: bool) -> None:
+        self.loader, self.epochs, self.ignore_data_skip = loader, epochs, ignore_data_skip
+        self.before_step: tuple[int, dict[str, Any]] | None = None
+        self.saved_step: int | None = None
+
+    def state_after(self, step: int) -> dict[str, Any]:
+        """The loader is a step further when a signal asks for a checkpoint in the middle of one."""
+        if self.before_step and self.before_step[0] == step:
+            return self.before_step[1]
+        return self.loader.state_dict()
+
+
+class _Callback(TrainerCallback):
+    """Does what must wait for the wrapped model, and sees that Trainer called the overrides."""
+
+    def __init__(self, trainer: PackedTrainer) -> None:
+        self.trainer = trainer
+
+    @property
+    def run(self) -> _Run:
+        if self.trainer._run is None:
+            raise _not_called("set_initial_training_values")
+        return self.trainer._run
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        args.ignore_data_skip, state.num_train_epochs = self.run.ignore_data_skip, self.run.epochs
+        with self.trainer.accelerator.autocast():
+            self.run.loader.check(self.trainer.model_wrapped)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.run.before_step is None:
+            raise _not_called("get_batch_samples")
+        state.epoch = self.run.loader.epochs_done
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.should_save and self.run.saved_step != state.global_step:
+            raise _not_called("save_model")
+
+
+def _not_called(method: str) -> RuntimeError:
+    return RuntimeError(
+        f"Trainer did not call PackedTrainer's {method}, which training depends on\n"
+        "hint: have an override of it call super(), or upgrade lockstep-torch"
+    )
+
+
+def _read_checkpoint(folder: Path, ignore_data_skip: bool) -> dict[str, Any]:
+    if ignore_data_skip:
+        state = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME))
+        return {"global_step": state.global_step, "loader": None}
+    if not (path := folder / STATE_NAME).is_file():
+        raise FileNotFoundError(
+            f"{path} is missing, so the samples already trained on are unknown\n"
+            "hint: resume from a checkpoint of PackedTrainer, or set ignore_data_skip=True"
+        )
+    saved: dict[str, Any] = torch.load(path, weights_only=True)
+    return saved
+
+
+@contextlib.contextmanager
+def _setting(owner: Any, **values: Any) -> Iterator[None]:
+    """Change attributes for a while. One that has gone from transformers is an error."""
+    before = {name: getattr(owner, name) for name in values}
+    own = vars(owner).keys() & values.keys()
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(owner)[name]
+        vars(owner).update({name: before[name] for name in own})

@@ -1,0 +1,56 @@
+"""What TRL's SFTTrainer needs beyond being a Trainer."""
+
+import copy
+import dataclasses
+import sys
+from typing import Any
+
+# Columns that TRL would leave whole when it cuts the tokens that they belong to.
+_BY_TOKEN = {"attention_mask", "position_ids", "token_type_ids"}
+
+
+class SFTSupport:
+    """Keeps SFTConfig's default ``max_length``, which is for padded batches, from cutting rows.
+
+    A limit that the user chose is left to TRL.
+    """
+
+    packing_kwargs: dict[str, Any]
+    _lifted_limit = False
+
+    def _is_sft(self) -> bool:
+        module = sys.modules.get("trl.trainer.sft_trainer")
+        return module is not None and isinstance(self, module.SFTTrainer)
+
+    def _check_sft_hook(self) -> None:
+        if self._is_sft() and not hasattr(super(), "_prepare_dataset"):
+            raise RuntimeError(
+                "this release of TRL has no SFTTrainer._prepare_dataset, so PackedTrainer cannot "
+                "keep it from cutting samples\nhint: upgrade lockstep-torch, or install TRL 1.20"
+            )
+
+    def _prepare_dataset(
+        self, dataset: Any, processing_class: Any, args: Any, *others: Any, **named: Any
+    ) -> Any:
+        prepare = super()._prepare_dataset  # type: ignore[misc]
+        for_training = named.get("dataset_name", others and others[-1]) == "train"
+        if not (self._is_sft() and for_training) or args.packing or args.max_length is None:
+            return prepare(dataset, processing_class, args, *others, **named)
+
+        (default,) = (f.default for f in dataclasses.fields(args) if f.name == "max_length")
+        if args.max_length == default != self.packing_kwargs.get("max_length"):
+            args, self._lifted_limit = copy.copy(args), True
+            args.max_length = None
+        elif names := sorted(_BY_TOKEN.intersection(dataset.column_names or ())):
+            keeps_end = getattr(args, "truncation_mode", None) == "keep_end"
+            kept = slice(-args.max_length, None) if keeps_end else slice(args.max_length)
+            dataset = dataset.map(lambda row: {name: row[name][kept] for name in names})
+        return prepare(dataset, processing_class, args, *others, **named)
+
+    def _with_sft_defaults(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Complete the loader's arguments."""
+        if not getattr(self, "completion_only_loss", True):
+            kwargs["ignore_columns"] = [*kwargs.get("ignore_columns", ()), "completion_mask"]
+        if self._lifted_limit:  # a long row was no error before, so it is none now
+            kwargs.setdefault("too_long", "truncate")
+        return kwargs

@@ -1,0 +1,143 @@
+"""What can be told of a model without running it."""
+
+import contextlib
+import inspect
+import itertools
+import sys
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+_STATEFUL_LAYERS = ("Mixer", "Conv1d", "DeltaNet", "Rglru", "RwkvSelfAttention", "LSTM", "GRU")
+
+
+class ModelInfo:
+    """A model, seen through its wrappers.
+
+    Attributes:
+        module: The model without DDP and ``torch.compile``, so calling it waits for neither.
+        core: The outermost transformers model in it, if there is one.
+        config: The configuration of that model's text part.
+    """
+
+    def __init__(self, model: Any) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"model is a {type(model).__name__}, not a torch.nn.Module\n"
+                "hint: pass the model that will be given the batches"
+            )
+        while inner := _wrapped(model):
+            (model,) = inner
+        self.module: nn.Module = model
+        self.core: Any = next(filter(is_pretrained, model.modules()), None)
+        self.config: Any = self.core and self.core.config.get_text_config()
+        self.name = type(self.core or model).__name__.removeprefix("FSDP")
+        if hasattr(model, "peft_config"):
+            self.name += " with its adapter"
+
+        # A wrapper such as PEFT's hands the arguments that it does not name to the model inside.
+        self.inputs, self.takes_any = _parameters(model)
+        if self.core and self.takes_any:
+            named, self.takes_any = _parameters(self.core)
+            self.inputs |= named
+
+    @property
+    def encoder_decoder(self) -> bool:
+        return bool(self.core and self.core.config.is_encoder_decoder)
+
+    @cached_property
+    def causal(self) -> bool:
+        """Whether it may predict each token from those before. One of the user's own making may."""
+        if self.core is None:
+            return True
+        if self.core.base_model is self.core and not self.core.can_generate():  # it has no head
+            causal = any(getattr(layer, "is_causal", False) for layer in self.core.modules())
+        else:
+            causal = self.core.can_generate()
+        return causal and not self.encoder_decoder
+
+    @property
+    def attention(self) -> str | None:
+        """The name of the attention that it was loaded with."""
+        return getattr(self.config, "_attn_implementation", None)
+
+    @property
+    def pad_token_id(self) -> int:
+        """The token by which a classifier finds the end of a sample."""
+        return max(getattr(self.config, "pad_token_id", None) or 0, 0)
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens in a sample that the model was made for."""
+        context = getattr(self.config, "max_position_embeddings", None)
+        return context if isinstance(context, int) and context > 0 else None
+
+    @property
+    def has_position_table(self) -> bool:
+        """Whether it looks positions up, and so cannot run past its context at all."""
+        return any(
+            isinstance(layer, nn.Embedding)
+            and layer is not self.embedding
+            and 0 <= layer.num_embeddings - self.context <= 2  # some keep rows for padding
+            for layer in self.module.modules()
+            if self.context
+        )
+
+    @property
+    def stateful_layers(self) -> list[str]:
+        """The kinds of layer that seem to carry state along the sequence."""
+        decoder = self.core.get_decoder() if hasattr(self.core, "get_decoder") else None
+        kinds = {type(layer).__name__ for layer in (decoder or self.module).modules()}
+        return sorted(kind for kind in kinds if kind.endswith(_STATEFUL_LAYERS))
+
+    @property
+    def embedding(self) -> nn.Embedding:
+        declared = []
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            declared.append(self.core.get_input_embeddings())
+        for layer in itertools.chain(declared, self.module.modules()):
+            if isinstance(layer, nn.Embedding):
+                return layer
+        raise TypeError(
+            f"cannot check {self.name}: it has no nn.Embedding for tokens\n"
+            "hint: pass model=None, and keep the samples of a batch apart yourself"
+        )
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """One of its weights, which stands for where and how all are held."""
+        return self.embedding.weight
+
+    @property
+    def circumstances(self) -> tuple[Any, ...]:
+        """What chooses the kernels that it runs. A proof holds while these do."""
+        return id(self.module), self.weight.device, self.weight.dtype, self.attention
+
+    def runs_on(self, device: torch.device | None) -> bool:
+        """Report whether it has reached the device that it will train on, as far as is known."""
+        if isinstance(self.module, FSDPModule | FullyShardedDataParallel):
+            return not self.weight.is_meta  # it moves weights and inputs itself
+        if not self.weight.numel() or self.weight.is_meta:
+            return False
+        return device is None or device.type == self.weight.device.type
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")  # without importing it
+    return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def _wrapped(model: nn.Module) -> list[nn.Module]:
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return [model.module]
+    return [child for name, child in model.named_children() if name == "_orig_mod"]
+
+
+def _parameters(module: nn.Module) -> tuple[frozenset[str], bool]:
+    """Return the names of a module's arguments, and whether it takes any others."""
+    _, *parameters = inspect.signature(type(module).forward).parameters.values()
+    named = (p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
+    return frozenset(named), any(p.kind is p.VAR_KEYWORD for p in parameters)

@@ -1,0 +1,44 @@
+"""Times a model's forward and backward passes."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lockstep._model.info import ModelInfo
+from lockstep._model.loss import loss_of
+from lockstep._model.sandbox import call, untouched
+
+_REPEATS = 3  # of which the quickest counts, which leaves out warming up and most disturbances
+
+
+def time_batches(model: ModelInfo, batches: Sequence[Mapping[str, Any]]) -> list[float]:
+    """Return the seconds that training on each batch takes. Gradients and buffers are kept."""
+    with untouched(model, training=True), torch.enable_grad():
+        gradients = [(p, p.grad) for p in model.module.parameters()]
+        buffers = [(b, b.clone()) for b in model.module.buffers()]
+        try:
+            rounds = [[_time(model, batch) for batch in batches] for _ in range(_REPEATS)]
+        finally:
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
+            for buffer, saved in buffers:
+                buffer.data.copy_(saved)
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def _time(model: ModelInfo, batch: Mapping[str, Any]) -> float:
+    model.module.zero_grad(set_to_none=True)
+    start = _now()
+    output = call(model, batch)
+    if (loss := loss_of(output)) is None:
+        loss = (output if isinstance(output, torch.Tensor) else output[0]).float().mean()
+    loss.backward()
+    return _now() - start
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

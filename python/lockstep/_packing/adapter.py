@@ -1,0 +1,136 @@
+"""Adapts a loader's plan to its model and its columns, before the first batch."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lockstep._model.cost import Cost
+from lockstep._model.info import ModelInfo
+from lockstep._model.loss import Labels
+from lockstep._model.observer import Collate
+from lockstep._model.sandbox import same_draws
+from lockstep._packing.collator import PackedCollator
+from lockstep._packing.columns import left_out, refuse_to_lose, refuse_unmarked_padding
+from lockstep._packing.epoch import Job, Piece
+from lockstep._packing.fitting import Choice, Fitting, telling_rows
+from lockstep._packing.format import Layout
+from lockstep._packing.measure import measure_cost
+from lockstep._packing.rows import Row, Rows
+from lockstep._packing.sampler import LoaderSampler
+from lockstep._packing.source import Source
+from lockstep._packing.too_long import served_lengths
+
+
+class Adapter:
+    def __init__(
+        self,
+        models: list[ModelInfo],
+        source: Source,
+        sampler: LoaderSampler,
+        collate: Collate,
+        checks: bool,
+    ) -> None:
+        self.models, self.source, self.sampler, self.collate = models, source, sampler, collate
+        self._checks = checks
+        self._proved_on: list[Any] | None = None
+        self._had_adapters = self._adapters()
+
+    @property
+    def _job(self) -> Job:
+        return self.sampler.progress.job
+
+    def account_for_columns(self) -> list[str]:
+        """Return the columns that batches leave out, refusing any that seems to matter.
+
+        What a collator of the user's own does with its columns is its own business.
+        """
+        ours = self.collate if isinstance(self.collate, PackedCollator) else None
+        rows = Rows(self.source.some_rows, self.source.format)
+        format = ours.format_of(rows) if ours else rows.format
+        columns = left_out(rows, format, ours.columns if ours else ())
+        self.source.reformat(unused=frozenset(name for name in columns if not columns[name]))
+        if ours:
+            refuse_to_lose(columns, format)
+            if self.models and format.labels is Labels.NEXT and not self.source.has_labels:
+                refuse_unmarked_padding(rows, getattr(self.models[0].config, "pad_token_id", None))
+        return list(columns) if ours else []
+
+    def choose_layout(self, wanted: Layout | None, device: torch.device | None) -> Choice:
+        """Plan with a layout that is proved exact. If the model cannot run yet, the proof waits."""
+        self._find_labels_of_collator()
+        if self._checks and all(model.runs_on(device) for model in self.models):
+            choice = self._fitting().choose(wanted)
+            self._proved_on = self._circumstances()
+        else:
+            choice = self._fitting().assume(wanted)
+        self.sampler.replan(layout=choice.layout)
+        return choice
+
+    def check(self) -> None:
+        """Prove the layout, unless that was done on the models as they are now."""
+        if self._adapters() != self._had_adapters:
+            raise RuntimeError(
+                "the model was given adapters after the loader had checked it\n"
+                "hint: make the loader last, and pass it the model that get_peft_model returns"
+            )
+        if self._checks and self.models and self._proved_on != self._circumstances():
+            self._fitting().choose(self._job.settings.layout)
+            self._proved_on = self._circumstances()
+
+    def replace_models(self, models: list[ModelInfo]) -> None:
+        self.models = models
+        self._had_adapters = self._adapters()
+
+    def measure(self, device: torch.device | None) -> Cost:
+        if not (self.models and self.models[0].runs_on(device)):
+            raise ValueError(
+                "cost='measured' needs a model that can run\n"
+                "hint: pass model, once it is on its device"
+            )
+        settings = self._job.settings
+        format = replace(self.source.format, layout=settings.layout, align=settings.align)
+
+        def collate(numbers: list[int]) -> Any:
+            return self.collate(Rows(self._served(numbers), format))
+
+        lengths = served_lengths(self._job)
+        return measure_cost(self.models[0], lengths, settings, collate, self.sampler.group)
+
+    def _circumstances(self) -> list[Any]:
+        return [model.circumstances for model in self.models]
+
+    def _adapters(self) -> list[bool]:
+        return [hasattr(model.module, "peft_config") for model in self.models]
+
+    def _fitting(self) -> Fitting:
+        settings, lengths = self._job.settings, served_lengths(self._job)
+        sizes = -(-lengths.astype(int) // settings.align) * settings.align
+        examples = self.source.examples.values()
+        return Fitting(
+            self.models,
+            self._served(telling_rows(sizes, settings.max_tokens, list(examples))),
+            replace(self.source.format, align=settings.align),
+            self.collate,
+            settings.max_tokens,
+            int(sizes.sum()),
+            settings.max_samples == 1,
+            self.sampler.group,
+        )
+
+    def _served(self, numbers: list[int]) -> list[Row]:
+        lengths, limit = self._job.rows.lengths, self._job.settings.limit
+        entries = [Piece(n, 0, limit) if lengths[n] > limit else n for n in numbers]
+        return self.source.dataset.__getitems__(entries)
+
+    def _find_labels_of_collator(self) -> None:
+        """Look at the labels that a collator makes, as that of a masked language model does."""
+        format = self.source.format
+        if format.labels is Labels.SAMPLE and "labels" not in self.source.examples:
+            rows = self._fitting().rows[-1:]
+            with same_draws():
+                batch = self.collate(Rows(rows, replace(format, layout="padded")))
+            labels = batch.get("labels") if isinstance(batch, Mapping) else None
+            if labels is not None and labels.shape == batch["input_ids"].shape:
+                self.source.reformat(labels=Labels.TOKEN)

@@ -1,0 +1,185 @@
+"""Fits batches to a model: chooses their layout, proves it, and says what each batch weighs."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lockstep import _ranks
+from lockstep._model.cost import Cost
+from lockstep._model.info import ModelInfo
+from lockstep._model.loss import Labels, LossShare
+from lockstep._model.observer import Collate
+from lockstep._model.probe import UNSHIFTED, Fault, Trial, find_fault
+from lockstep._packing.arrays import Ints
+from lockstep._packing.format import Format, Layout
+from lockstep._packing.rows import Row, Rows, attachments, cut
+
+Models = nn.Module | Sequence[nn.Module]
+
+_TYPICAL_ROWS = 3
+
+log = logging.getLogger("lockstep")
+
+
+class _Required:
+    def __repr__(self) -> str:
+        return "required"
+
+
+REQUIRED: Any = _Required()
+
+
+def describe(model: Models | None, caller: str) -> list[ModelInfo]:
+    """Return what is known of each model that was passed."""
+    if model is REQUIRED:
+        raise TypeError(
+            f"{caller} needs to know the model, to give it batches that it trains on exactly\n"
+            "hint: pass model=model, or model=None if you keep packed samples apart yourself"
+        )
+    models = [] if model is None else model if isinstance(model, list | tuple) else [model]
+    return [ModelInfo(each) for each in models]
+
+
+def cost_of(models: list[ModelInfo]) -> Cost | None:
+    return Cost.from_config(models[0].config) if models and models[0].core else None
+
+
+def telling_rows(lengths: Ints, budget: int, examples: Sequence[int] = ()) -> list[int]:
+    """Choose rows to try a model on, from the shortest to the longest. Length 0 rules a row out."""
+    usable = np.flatnonzero(lengths)
+    sizes = lengths[usable]
+    typical = np.linspace(0, len(usable) - 1, _TYPICAL_ROWS).astype(int)
+    shares_a_batch = np.where(2 * sizes <= budget, sizes, 0).argmax()
+    chosen = usable[[sizes.argmin(), sizes.argmax(), shares_a_batch, *typical]].tolist()
+    return sorted({*chosen, *(n for n in examples if lengths[n])}, key=lambda n: (lengths[n], n))
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout
+    reason: str
+
+    def __str__(self) -> str:
+        return f"batches are {self.layout}, since {self.reason}"
+
+
+@dataclass
+class Fitting:
+    """Some models, and the batches that they are to be given.
+
+    Attributes:
+        rows: Those that ``telling_rows`` chose, as they are served.
+        tokens: Those of all rows, which no packed batch can exceed.
+        single: Whether a batch never holds more than one sample.
+        group: The ranks that decide together.
+    """
+
+    models: list[ModelInfo]
+    rows: list[Row]
+    format: Format
+    collate: Collate
+    budget: int
+    tokens: int
+    single: bool
+    group: "dist.ProcessGroup | None"
+
+    def choose(self, wanted: Layout | None) -> Choice:
+        """Return a layout in which all the models are proved exact, or raise a RuntimeError."""
+        obstacle = None if wanted == "padded" else self._obstacle() or self._fault("packed")
+        if wanted != "padded" and obstacle is None:
+            names = " and ".join(dict.fromkeys(model.name for model in self.models))
+            return Choice("packed", f"{names} gives each packed sample the outputs it has alone")
+        if obstacle and wanted == "packed":
+            raise RuntimeError(
+                f"batches cannot be packed, since {obstacle.cause}\nhint: pass layout='padded'"
+            )
+        if fault := self._fault("padded"):
+            raise RuntimeError(f"{fault.cause}\nhint: {fault.hint}")
+        return Choice("padded", obstacle.cause if obstacle else "that layout was asked for")
+
+    def assume(self, wanted: Layout | None) -> Choice:
+        """Return the layout that is likely to be exact, without running anything."""
+        if wanted:
+            choice = Choice(wanted, "that layout was asked for")
+        elif obstacle := self._obstacle():
+            choice = Choice("padded", obstacle.cause)
+        elif layers := [kind for model in self.models for kind in model.stateful_layers]:
+            choice = Choice("padded", f"{layers[0]} may carry state from sample to sample")
+        else:
+            choice = Choice("packed", "the model has not been run, and nothing speaks against it")
+        for model in self.models:
+            self._prepare(model, choice.layout)
+        return choice
+
+    def _obstacle(self) -> Fault | None:
+        """Return what rules packing out before anything is run."""
+        if self.format.labels is not Labels.NEXT:
+            return Fault(f"{self.models[0].name} is not a causal language model", "")
+        if attached := [name for row in self.rows for name in attachments(row, self.format)]:
+            return Fault(f"rows have {attached[0]}, which cannot be packed", "")
+        return Fault("each holds one sample", "") if self.single else None
+
+    def _fault(self, layout: Layout) -> Fault | None:
+        format, packed = replace(self.format, layout=layout), layout == "packed"
+        trial = Trial(
+            self.rows,
+            cutter(format) if packed else lambda row, _: row,
+            lambda rows: self.collate(Rows(rows, format)),
+            min(self.budget, self.tokens) if packed else self.budget,
+            packed,
+            format.labels,
+            format.align,
+            single=self.single,
+        )
+        for model in self.models:
+            undo = self._prepare(model, layout)
+            fault = find_fault(model, trial, first_of_all_ranks(self.group))
+            if fault == UNSHIFTED:
+                LossShare.of(model).shifts_labels = True
+                fault = find_fault(model, trial, first_of_all_ranks(self.group))
+            if fault:
+                undo()
+                return replace(fault, cause=f"{model.name} {fault.cause}")
+        return None
+
+    def _prepare(self, model: ModelInfo, layout: Layout) -> Callable[[], None]:
+        """Install the hooks. Return a function that turns off an attention that proves wrong."""
+        LossShare.of(model).labels = self.format.labels
+        if layout == "padded" or model.core is None:
+            return lambda: None
+        from lockstep._model.switch import AttentionSwitch  # which needs transformers
+
+        switch = AttentionSwitch.of(model)
+        was_enabled, switch.enabled = switch.enabled, True
+        return lambda: setattr(switch, "enabled", was_enabled)
+
+
+def first_of_all_ranks(group: "dist.ProcessGroup | None") -> Callable[[Fault | None], Fault | None]:
+    return lambda fault: next(filter(None, _ranks.gather(fault, group)), None)
+
+
+def cutter(format: Format) -> Callable[[Row, int], Row]:
+    return lambda row, tokens: cut(row, 0, tokens, "a row", format)
+
+
+def announce(choice: Choice | None, unused: Sequence[str]) -> None:
+    """Say in one line how batches are laid out, and which columns are not in them."""
+    columns = unused and f"columns not used: {', '.join(map(repr, unused))}"
+    if parts := [str(part) for part in (choice, columns) if part]:
+        log.warning("lockstep: %s", "; ".join(parts))
+
+
+def mark(batch: Any, share: Tensor, filler: bool, samples: int) -> None:
+    """Add the keys that say what part of its step a batch is."""
+    batch["loss_share"] = share
+    batch["is_filler"] = filler
+    batch["num_samples_in_step"] = torch.tensor(samples)
+    if "seq_idx" not in batch and "attention_mask" in batch:  # so that it serves both layouts
+        lines, width = batch["input_ids"].shape
+        batch["seq_idx"] = torch.arange(lines, dtype=torch.int32)[:, None].repeat(1, width)

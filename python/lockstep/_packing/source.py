@@ -1,0 +1,97 @@
+"""Opens a user's data set for a loader."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import ArrayLike
+from torch.utils.data import IterableDataset
+
+from lockstep._model.info import ModelInfo
+from lockstep._packing.arguments import group_numbers
+from lockstep._packing.dataset import PackedDataset
+from lockstep._packing.format import Format, format_for
+from lockstep._packing.rows import LOSS_MASKS, read_row
+from lockstep._packing.survey import read_column, spread, survey, token_checksum
+from lockstep._packing.unpacked import Unpacked
+
+_LABELS = {"labels", *LOSS_MASKS}
+
+
+class Source:
+    """A data set with one sample a row, and what planning needs to know of it.
+
+    Attributes:
+        examples: For each column, a row that has it.
+        has_labels: Whether rows choose the tokens to train on.
+        some_rows: A few rows from all over, among which every column occurs.
+        unpacked: What takes the stored rows apart, if any hold several samples.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        models: list[ModelInfo],
+        lengths: ArrayLike | str | None,
+        groups: ArrayLike | str | None,
+        group_size: int | None,
+        ignored: frozenset[str],
+    ) -> None:
+        _check(dataset)
+        stored = {number: dataset[number] for number in spread(len(dataset))}
+        format = format_for(models, list(stored.values()), ignored)
+        some = {number: read_row(row, f"row {number}", format) for number, row in stored.items()}
+        self.has_labels = any(isinstance(r, Mapping) and _LABELS & set(r) for r in stored.values())
+        if isinstance(lengths, str):
+            lengths = read_column(dataset, lengths)
+        if isinstance(groups, str):
+            groups = read_column(dataset, groups)
+
+        found = survey(dataset, some, format, lengths)
+        self.token_checksum = token_checksum(dataset, some)
+        self.groups = group_numbers(groups, group_size, len(dataset))
+        self.unpacked = Unpacked(dataset, found, format) if found.starts else None
+        if self.unpacked is not None:
+            dataset, found = self.unpacked, self.unpacked.survey
+            self.groups = None if self.groups is None else self.groups[self.unpacked.rows]
+        self.lengths, self.examples = found.lengths, found.examples
+        self.dataset = PackedDataset(dataset)
+        self.dataset._format = format
+        examples = (self.dataset[number] for number in sorted(set(found.examples.values())))
+        self.some_rows = [*some.values(), *examples]
+
+    @property
+    def format(self) -> Format:
+        return self.dataset._format
+
+    def reformat(self, **changes: Any) -> None:
+        self.dataset._format = replace(self.format, **changes)
+
+    @contextlib.contextmanager
+    def naming_rows(self) -> Iterator[None]:
+        """Have the planner's errors, which count samples, name the stored rows."""
+        try:
+            yield
+        except ValueError as error:
+            if self.unpacked is None:
+                raise
+            rows = self.unpacked.rows
+            message = re.sub(r"^row (\d+)", lambda m: f"row {rows[int(m[1])]}", str(error))
+            raise ValueError(message) from None
+
+
+def _check(dataset: Any) -> None:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        raise TypeError(
+            f"{type(dataset).__name__} is a stream, but planning needs every row's length\n"
+            "hint: pass a map-style data set; in datasets, load without streaming=True"
+        )
+    if isinstance(dataset, Mapping) and 0 not in dataset:
+        raise TypeError(
+            f"{type(dataset).__name__} holds {list(dataset)[:5]}, not numbered rows\n"
+            "hint: pass one split or column, such as dataset['train']"
+        )
+    if len(dataset) == 0:
+        raise ValueError("the data set is empty")

@@ -1,0 +1,108 @@
+"""The manual's LightningModule, alone and on two real ranks."""
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from forked import fork, join_as_launched
+from support import backward_unpacked, make_model, make_rows, manual_code, rows_in, weights
+
+ROWS = make_rows(40)
+EVERY_ROW = list(range(40))
+
+
+def fit(folder, max_tokens=48, checkpoint=None, ranks=1, **options):
+    """Return the rows of each epoch's batches, and the final weights."""
+    names = {"lightning": lightning, "dataset": ROWS, "max_tokens": max_tokens}
+    exec("import lockstep\n" + manual_code("docs/trainers.md", "LightningModule"), names)
+    epochs = {}
+
+    class Recording(names["FineTuning"]):
+        def training_step(self, batch):
+            rows = [] if batch["is_filler"] else rows_in(batch)
+            epochs.setdefault(self.current_epoch, []).append(rows)
+            return super().training_step(batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    saving = [
+        ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True),
+    ]
+    options = {"max_epochs": 3, "accumulate_grad_batches": 2, "callbacks": saving, **options}
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    module = Recording(make_model())
+    trainer = lightning.Trainer(accelerator="cpu", devices=ranks, **options, **quiet)
+    trainer.fit(module, ckpt_path=checkpoint)
+    return epochs, weights(module).tolist()
+
+
+def flat(*runs):
+    return sorted(row for batches in runs for batch in batches for row in batch)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    return folder, *fit(folder)
+
+
+def test_each_epoch_has_every_row_in_another_order(whole):
+    _, epochs, _ = whole
+    assert [flat(epoch) for epoch in epochs.values()] == [EVERY_ROW] * 3
+    assert epochs[0] != epochs[1] != epochs[2]
+
+
+@pytest.mark.parametrize("max_tokens", [48, 26, 150])
+@pytest.mark.parametrize("where", ["first epoch", "last batch", "epoch's end", "second epoch"])
+def test_a_resumed_run_serves_the_rest_and_then_whole_epochs(whole, tmp_path, where, max_tokens):
+    folder, epochs, final = whole
+    size = len(epochs[0]) // 2
+    step = {"first epoch": size - 2, "second epoch": size + 1}.get(where, size)
+    name = "epoch=0" if where == "epoch's end" else f"step={step}"
+    resumed, trained = fit(tmp_path, max_tokens, folder / f"{name}.ckpt")
+    for number, epoch in epochs.items():
+        before = epoch[: max(2 * (step - number * size), 0)]
+        assert flat(before, resumed.get(number, [])) == EVERY_ROW
+    assert (trained == final) == (max_tokens == 48)
+
+
+def on_two_ranks(rank, folder):
+    join_as_launched(rank, 2)
+    options = {"ranks": 2, "strategy": "ddp"}
+    return (
+        fit(folder / "step", max_steps=1, **options),
+        fit(folder, **options),
+        fit(folder / "resumed", checkpoint=folder / "step=1.ckpt", **options),
+    )
+
+
+def test_two_ranks_take_the_right_step_and_resume_on_two_or_one(tmp_path):
+    steps, wholes, resumed = zip(*fork(2, on_two_ranks, tmp_path), strict=True)
+    first_step = [epochs[0] for epochs, _ in steps]
+    model = make_model()
+    backward_unpacked(model, [ROWS[row] for row in flat(*first_step)])
+    torch.optim.SGD(model.parameters(), 0.5).step()
+    for _, trained in steps:
+        torch.testing.assert_close(torch.tensor(trained), weights(model), rtol=0, atol=1e-6)
+
+    assert [flat(*(epochs[n] for epochs, _ in wholes)) for n in range(3)] == [EVERY_ROW] * 3
+    assert [trained for _, trained in resumed] == [trained for _, trained in wholes]
+    alone, _ = fit(tmp_path / "alone", checkpoint=tmp_path / "step=1.ckpt")
+    assert [flat(*first_step, alone[0]), flat(alone[1]), flat(alone[2])] == [EVERY_ROW] * 3
+
+
+def test_another_accumulation_than_the_loaders_is_refused():
+    import lockstep
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch): ...
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1)])
+
+    trainer = lightning.Trainer(accumulate_grad_batches=2, max_epochs=1, barebones=True)
+    with pytest.raises(ValueError, match="weighs them in steps of 1"):
+        trainer.fit(Module(), lockstep.PackedLoader(ROWS, 48, model=None))

@@ -1,0 +1,298 @@
+"""The loader with a model: the right layout and gradient, and no other trace."""
+
+import copy
+import io
+import logging
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+import kinds
+from kinds import BUDGET, assert_same_gradient, gradient, texts, tiny
+from lockstep import PackedCollator, PackedLoader, pack_step
+
+
+def one_step(model, rows, **options):
+    """Return batches that hold all the rows as a single step."""
+    (step,) = PackedLoader(
+        rows, BUDGET, model=model, gradient_accumulation_steps=5, **options
+    ).steps()
+    return step
+
+
+def trained(model, batches):
+    for batch in batches:
+        model(**batch).loss.backward()
+    return gradient(model)
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_a_step_has_the_gradient_of_each_sample_alone(kind, caplog):
+    case, want = kinds.make(kind), kinds.expected(kind)
+    step = one_step(case.model, case.rows)
+    layout = "packed" if "cu_seq_lens_q" in step[0] else "padded"
+    assert layout in case.layouts
+    (line,) = [record.getMessage() for record in caplog.records if record.name == "lockstep"]
+    assert line.startswith(f"lockstep: batches are {layout}, since ")
+    assert "\n" not in line
+    assert max(batch["input_ids"].numel() for batch in step) <= BUDGET
+    assert_same_gradient(trained(case.model, step), want)
+
+    assert_same_gradient(trained(case.model, pack_step(case.rows, BUDGET, model=case.model)), want)
+    kinds.backward_alone(case)
+    assert_same_gradient(gradient(case.model), want)
+
+
+@pytest.mark.filterwarnings("ignore:.*filler")
+@pytest.mark.parametrize("kind", ["router loss", "drops the count", "reward model", "tagger"])
+def test_filler_adds_nothing_and_says_what_it_is(kind):
+    case = kinds.make(kind)
+    case.rows = case.rows[:2]
+    kinds.backward_alone(case)
+    want, step = gradient(case.model), one_step(case.model, case.rows)
+    assert sum(batch["is_filler"] for batch in step) == 3
+    assert [int(batch["num_samples_in_step"]) for batch in step] == [2] * 5
+    assert sum(batch["loss_share"] for batch in step) == pytest.approx(1)
+    assert [case.model(**b).loss.item() for b in step if b["is_filler"]] == [0, 0, 0]
+    assert_same_gradient(trained(case.model, step), want)
+
+
+def test_the_model_is_required_and_none_gives_plain_batches():
+    for make in PackedLoader, pack_step:
+        with pytest.raises(TypeError, match="hint: pass model=model, or model=None"):
+            make(texts(), BUDGET)
+    (batch,) = PackedLoader([[1, 2, 3]], BUDGET, model=None)
+    assert batch.keys() == PackedCollator()([[1, 2, 3]]).keys() | {"num_items_in_batch"}
+
+
+def test_labels_that_the_loop_changes_are_counted_anew():
+    case = kinds.make("llama")
+    step = one_step(case.model, case.rows)
+    for row in case.rows:
+        row["labels"] = [label if label % 2 else -100 for label in row["labels"]]
+    for batch in step:
+        batch["labels"][batch["labels"] % 2 == 0] = -100
+    for batch in step:
+        batch["num_items_in_batch"] = sum((b["labels"] != -100).sum() for b in step)
+    kinds.backward_alone(case)
+    want = gradient(case.model)
+    assert_same_gradient(trained(case.model, step), want)
+
+
+def test_a_masked_language_model_trains_on_its_collators_labels():
+    def mask(rows):
+        batch = PackedCollator(layout="padded")(rows)
+        chosen = (torch.rand(batch["input_ids"].shape) < 0.3) & batch["attention_mask"].bool()
+        tokens = batch["input_ids"]
+        return batch | {
+            "input_ids": tokens.masked_fill(chosen, 1),
+            "labels": tokens.where(chosen, -100),
+        }
+
+    model = tiny("bert", hf.AutoModelForMaskedLM, **kinds.NO_DROPOUT)
+    step = one_step(model, [row["input_ids"] for row in texts()], collate_fn=mask)
+    rows = [
+        {name: batch[name][i][attended.bool()].tolist() for name in ("input_ids", "labels")}
+        for batch in step
+        for i, attended in enumerate(batch["attention_mask"])
+    ]
+    kinds.backward_alone(kinds.Case(model, "", [r for r in rows if max(r["labels"]) > 0], "token"))
+    want = gradient(model)
+    assert_same_gradient(trained(model, step), want)
+
+
+class Recurrent(nn.Module):
+    """A model of the user's own, which takes only what it names and returns a bare loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.rnn, self.head = nn.Embedding(200, 8), nn.GRU(8, 8), nn.Linear(8, 200)
+
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        logits = self.head(self.rnn(self.tokens(input_ids.T))[0]).transpose(0, 1)
+        return nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:]), logits
+
+
+def test_a_model_of_the_users_own():
+    model, rows = Recurrent(), texts()
+    counts = [len(row["labels"]) - 3 for row in rows]
+    for row, count in zip(rows, counts, strict=True):
+        loss, _ = model(**{name: torch.tensor([value]) for name, value in row.items()})
+        (loss * count / sum(counts)).backward()
+    want = gradient(model)
+    for batch in one_step(model, rows):
+        model(**batch)[0].backward()
+    assert_same_gradient(gradient(model), want)
+
+
+def test_a_loss_that_is_no_mean_is_refused():
+    model = Recurrent()
+    model.register_forward_hook(lambda _, args, output: (output[0] * len(output[1]), output[1]))
+    with pytest.raises(RuntimeError, match=r"does not return the batch's summed loss.*\nhint"):
+        one_step(model, texts())
+
+
+def long_rope():
+    rope = {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    if hf.__version__.startswith("4."):
+        settings = {"rope_scaling": rope | {"type": "longrope"}}
+    else:
+        rope.update(rope_type="longrope", rope_theta=1e4, original_max_position_embeddings=50)
+        settings = {"rope_parameters": rope}
+    return tiny("phi3", original_max_position_embeddings=50, **settings)
+
+
+def test_long_rope_is_refused_only_where_it_would_be_wrong():
+    case = kinds.Case(long_rope(), "")
+    with pytest.raises(RuntimeError, match=r"by the longest sample.*\nhint: .*max_length=50"):
+        one_step(case.model, case.rows)
+    assert PackedLoader(texts([50, 9, 20]), BUDGET, model=case.model).layout == "packed"
+    loader = PackedLoader(
+        case.rows, BUDGET, model=case.model, max_samples=1, gradient_accumulation_steps=9
+    )
+    kinds.backward_alone(case)
+    want = gradient(case.model)
+    assert_same_gradient(trained(case.model, loader), want)
+
+
+def test_a_step_is_proved_again_only_when_it_is_the_longest_yet():
+    model, calls = long_rope(), []
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    pack_step(texts([40, 9, 20]), BUDGET, model=model)
+    assert calls
+    calls.clear()
+    pack_step(texts([30, 9, 40]), BUDGET, model=model)
+    assert not calls
+    with pytest.raises(RuntimeError, match="by the longest sample"):
+        pack_step(texts([60, 9]), BUDGET, model=model)
+
+
+def test_a_layout_can_be_asked_for_but_not_forced():
+    assert PackedLoader(texts(), BUDGET, model=tiny("llama"), layout="padded").layout == "padded"
+    with pytest.raises(RuntimeError, match=r"cannot be packed, since Mamba.*\nhint"):
+        PackedLoader(texts(), BUDGET, model=tiny("mamba"), layout="packed")
+
+
+def test_all_models_of_a_list_must_be_exact():
+    assert PackedLoader(texts(), BUDGET, model=[tiny("llama"), tiny("bloom")]).layout == "padded"
+
+
+@pytest.mark.parametrize(("family", "message"), [("llama", None), ("bloom", "layout='padded'")])
+def test_a_model_without_weights_is_proved_before_the_first_pass(family, message):
+    real = tiny(family)
+    with torch.device("meta"):
+        model = tiny(family)
+    loader = PackedLoader(texts(), BUDGET, model=model)
+    model.to_empty(device="cpu").load_state_dict(real.state_dict())
+    for ours, theirs in zip(model.buffers(), real.buffers(), strict=True):
+        ours.copy_(theirs)
+    if message:
+        with pytest.raises(RuntimeError, match=message):
+            next(iter(loader))
+    else:
+        assert model(**next(iter(loader))).loss.isfinite()
+
+
+def test_adapters_that_come_after_the_loader_are_refused():
+    import peft
+
+    model = tiny("llama")
+    loader = PackedLoader(texts(), BUDGET, model=model)
+    peft.get_peft_model(model, peft.LoraConfig())
+    with pytest.raises(RuntimeError, match="make the loader last"):
+        next(iter(loader))
+
+
+@pytest.mark.parametrize("options", [{}, {"cost": "measured"}])
+@pytest.mark.parametrize("kind", ["lora", "hybrid"])
+def test_making_the_loader_leaves_no_trace(kind, options):
+    case = kinds.make(kind)
+    model = case.model.train()
+    next(iter(model.children())).eval()
+    kinds.backward_alone(case)
+
+    def everything():
+        tensors = [*model.state_dict().values(), torch.get_rng_state()]
+        tensors += [p.grad for p in model.parameters() if p.grad is not None]
+        modes = [module.training for module in model.modules()]
+        versions = [p._version for p in model.parameters()]
+        draws = random.getstate(), np.random.get_state()[1].tolist()
+        return [t.tolist() for t in tensors], modes, versions, draws, model.config.to_dict()
+
+    before = everything()
+    PackedLoader(case.rows, BUDGET, model=model, **options)
+    assert everything() == before
+
+
+def test_ordinary_use_copying_and_saving_are_as_before(tmp_path):
+    case = kinds.make("sliding window")
+    model, plain = case.model, copy.deepcopy(case.model)
+    step, prompt = one_step(model, case.rows), torch.randint(3, 150, (2, 20))
+    want = trained(model, step)
+
+    assert model.config._attn_implementation == plain.config._attn_implementation
+    options = {"max_new_tokens": 5, "attention_mask": torch.ones_like(prompt)}
+    assert torch.equal(model.generate(prompt, **options), plain.generate(prompt, **options))
+    ordinary = {"input_ids": prompt, "labels": prompt, "num_items_in_batch": 7}
+    assert model(**ordinary).loss == plain(**ordinary).loss
+    for name, each in {"ours": model, "plain": plain}.items():
+        each.save_pretrained(tmp_path / name)
+    for file in (tmp_path / "plain").iterdir():
+        assert file.read_bytes() == (tmp_path / "ours" / file.name).read_bytes()
+
+    torch.save(model, file := io.BytesIO())
+    for twin in copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
+        assert torch.equal(trained(twin, step), want)
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_call_that_is_cut_short_leaves_the_model_usable(error):
+    def fail(*_):
+        raise error
+
+    case = kinds.make("llama")
+    batch, prompt = one_step(case.model, case.rows)[0], torch.randint(3, 150, (2, 9))
+    want = case.model(prompt).logits
+    with case.model.model.layers[1].mlp.register_forward_hook(fail), pytest.raises(error):
+        case.model(**batch)
+    assert torch.equal(case.model(prompt).logits, want)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", ["sliding window", "lora"])
+def test_activation_checkpointing(kind, reentrant):
+    case = kinds.make(kind)
+    case.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    case.model.enable_input_require_grads()
+    got = trained(case.model.train(), one_step(case.model, case.rows))
+    assert_same_gradient(got, kinds.expected(kind))
+
+
+@pytest.mark.parametrize("kind", ["llama", "classifier"])
+def test_a_compiled_model(kind):
+    case = kinds.make(kind)
+    model = torch.compile(case.model, backend="eager")
+    assert_same_gradient(trained(model, one_step(model, case.rows)), kinds.expected(kind))
+
+
+def test_rounding_in_a_mixture_of_experts_refuses_nothing():
+    for seed in range(8):
+        torch.manual_seed(seed)
+        model = tiny("mixtral", num_local_experts=16, num_hidden_layers=6).to(torch.bfloat16)
+        assert PackedLoader(texts(), BUDGET, model=model).layout == "packed"
+
+
+@pytest.mark.parametrize("kind", ["alibi", "state space", "hybrid", "activated lora"])
+def test_rounding_hides_no_fault(kind):
+    case = kinds.make(kind)
+    assert PackedLoader(case.rows, BUDGET, model=case.model.bfloat16()).layout == "padded"
+
+
+def test_only_the_first_rank_says_the_layout(caplog):
+    with caplog.at_level(logging.WARNING, "lockstep"):
+        PackedLoader(texts(), BUDGET, model=tiny("llama"), num_replicas=2, rank=1)
+    assert not caplog.records
