@@ -4,13 +4,14 @@ GOLANGCI_LINT_VERSION := 2.12.2
 # Optional inputs of `make bench`; docs/benchmarks.md says where to get them.
 REFERENCE ?=
 CASES ?=
+LENGTHS ?=
 
 VENV := .venv/bin
 export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 # A shared cache hands back other clones' paths, and loses the nolint comments of deleted ones.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 
-.PHONY: build demo demo-rl dist test test-cluster test-slurm test-ray cluster-tests lint bench clean
+.PHONY: build demo demo-rl dist test test-oldest test-gpu test-cluster test-slurm test-ray cluster-tests lint bench clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
@@ -32,6 +33,23 @@ dist-%: | $(VENV)/pip
 test: build .venv/.dev
 	GORACE=atexit_sleep_ms=0 go test -race ./...
 	$(VENV)/pytest --numprocesses 2 --dist loadfile
+
+# The tests of what depends on the release of torch, transformers or their like.
+MODEL_TESTS := $(patsubst %,python/tests/test_%.py,attention collator columns cost isolation lightning \
+	models models_on_ranks resume too_long trainer trainer_inputs)
+
+# On the oldest releases that pyproject.toml admits, and then with the transformers that axolotl pins,
+# which that torch cannot compile.
+test-oldest: build .venv-oldest/.installed
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile $(MODEL_TESTS)
+	PYTHONPATH=.venv-oldest/transformers-5 .venv-oldest/bin/pytest --numprocesses 2 --dist loadfile \
+		-k 'not compile' $(filter %models.py %trainer.py %inputs.py,$(MODEL_TESTS))
+
+# Needs bin/lockstep and a Python with torch and transformers, but no Go, pip or network.
+test-gpu: export PYTHONPATH := $(CURDIR)/python:$(CURDIR)/python/tests
+test-gpu:
+	$(PYTHON) -m unittest discover --start-directory python/gpu_tests
+	$(PYTHON) python/gpu_tests/speed.py
 
 # Needs root. docs/testbed.md describes the clusters.
 test-cluster: test-slurm test-ray
@@ -61,11 +79,11 @@ lint: bin/golangci-lint .venv/.dev
 bench: build .venv/.bench
 	$(VENV)/python bench/pack_quality.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/pack_speed.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
-	$(VENV)/python bench/train_time.py $(if $(REFERENCE),--reference $(REFERENCE))
+	$(VENV)/python bench/train_time.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(LENGTHS),--lengths $(LENGTHS))
 	for name in balance lengths launch schedule weight_sync offload offload_plan; do $(VENV)/python bench/$$name.py || exit; done
 
 clean:
-	rm -rf .venv .venv-ray bin dist python/lockstep/bin
+	rm -rf .venv .venv-oldest .venv-ray bin dist python/lockstep/bin
 
 $(VENV)/pip:
 	$(PYTHON) -m venv .venv
@@ -73,6 +91,12 @@ $(VENV)/pip:
 # .venv/.NAME records that the package is installed with its extra NAME.
 .venv/.%: pyproject.toml | $(VENV)/pip
 	$(VENV)/pip install --quiet $(PIP_FLAGS) --editable '.[$*]'
+	touch $@
+
+.venv-oldest/.installed: pyproject.toml python/oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet $(PIP_FLAGS) --requirement python/oldest.txt --editable '.[trainer]'
+	.venv-oldest/bin/pip install --quiet $(PIP_FLAGS) --upgrade --no-warn-conflicts --target .venv-oldest/transformers-5 'transformers==5.16.*'
 	touch $@
 
 # conda-forge's build saves minutes of compiling.

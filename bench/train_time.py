@@ -1,137 +1,172 @@
-"""Measured training time of padded batches, Multipack V2 and Lockstep, beside the cost model's.
+"""Measured training time of Lockstep's batches and its peers', beside the cost model's.
 
-Two ranks run live under DDP. For eight, each batch is timed alone and a step takes as long as
-its slowest. Every rank has one CPU thread.
+For eight ranks, each batch is timed alone in processor seconds, and a step takes as long as its
+slowest. Two ranks run live under DDP, by the clock. Every rank has one CPU thread. All packers
+get Lockstep's attention, as on a GPU all would get flash attention.
 """
 
 import json
+import logging
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import common
+import datasets
 import numpy as np
 import torch
 import torch.distributed as dist
 from common import Batches, Case
-from torch import Tensor, nn
+from pack_quality import trl_batches
 from torch.multiprocessing.spawn import spawn
-from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForCausalLM, LlamaConfig
 
-HIDDEN_SIZE, HEADS, LAYERS, VOCABULARY = 64, 2, 2, 256
+import lockstep
+
+# Lengths, budget and width are all a sixteenth of a 7B model's at a context of 131,072, so that
+# attention has the same share of the arithmetic.
+SCALE, MAX_TOKENS, VOCABULARY = 16, 8192, 512
+SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
 PROCESSES = 2
-CASE = Case("long-tailed", common.log_normal(2400, 150, 1.3, 4096), max_tokens=8192, ranks=2)
-
-Shapes = list[list[int]]
-"""The lengths that the model runs in each batch, padding included."""
+TIMED_BATCHES = {8: 200, PROCESSES: 60}  # of each plan, by the number of ranks
 
 
-class Block(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        h = HIDDEN_SIZE
-        self.qkv = nn.Sequential(nn.LayerNorm(h), nn.Linear(h, 3 * h))
-        self.out = nn.Linear(h, h)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(h), nn.Linear(h, 4 * h), nn.GELU(), nn.Linear(4 * h, h)
-        )
+@dataclass(frozen=True)
+class Plan:
+    """The lengths in each batch of some steps, by step and then rank."""
 
-    def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
-        attended = []
-        for sample in self.qkv(x).split(lengths):
-            q, k, v = sample.view(1, len(sample), 3, HEADS, -1).permute(2, 0, 3, 1, 4)
-            heads = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-            attended.append(heads[0].transpose(0, 1).flatten(1))
-        x = x + self.out(torch.cat(attended))
-        result: Tensor = x + self.mlp(x)
-        return result
+    steps: list[list[list[int]]]
+    padded: bool = False
 
+    def run_lengths(self, batch: list[int]) -> list[int]:
+        return [max(batch)] * len(batch) if self.padded else batch
 
-class Transformer(nn.Module):
-    """Attention runs on each sample alone, as in a variable-length kernel."""
+    def modelled(self, cost: lockstep.Cost) -> list[float]:
+        return [max(cost(self.run_lengths(b)).sum() for b in step) for step in self.steps]
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.embed = nn.Embedding(VOCABULARY, HIDDEN_SIZE)
-        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
-        self.head = nn.Linear(HIDDEN_SIZE, VOCABULARY)
-
-    def forward(self, lengths: list[int]) -> Tensor:
-        tokens = torch.randint(VOCABULARY, (sum(lengths),))
-        x = self.embed(tokens)
-        for block in self.blocks:
-            x = block(x, lengths)
-        return functional.cross_entropy(self.head(x), tokens.roll(-1))
+    def some_steps(self, count: int, cost: lockstep.Cost) -> "Plan":
+        """Return steps that are evenly spaced in cost, and so stand for the whole epoch."""
+        order = np.argsort(self.modelled(cost))
+        places = (np.arange(count) + 0.5) * len(order) / count
+        return replace(self, steps=[self.steps[i] for i in order[places.astype(int)]])
 
 
-def run_process(process: int, live: bool, plans: list[Shapes], scratch: Path) -> None:
+def new_model() -> Any:
+    torch.manual_seed(0)
+    sizes: dict[str, Any] = {"vocab_size": VOCABULARY, "num_hidden_layers": 1, **SIZES}
+    return AutoModelForCausalLM.from_config(LlamaConfig(**sizes)).train()
+
+
+def inputs(lengths: list[int], padded: bool) -> dict[str, Any]:
+    samples = [torch.randint(VOCABULARY, (length,)) for length in lengths]
+    batch = lockstep.PackedCollator(layout="padded" if padded else "packed")(samples)
+    batch.pop("attention_mask", None)  # causal attention is faster without, and never sees padding
+    return batch
+
+
+def run_process(process: int, live: bool, plans: list[Plan], scratch: Path) -> None:
     """Time this process's batches. The plans take turns, so that a slow spell hits all alike."""
     torch.set_num_threads(1)
+    logging.disable()
+    model = new_model()
+    lockstep.PackedLoader([[1, 2, 3]], MAX_TOKENS, model=model)  # which gives it the attention
     store = (scratch / "store").as_uri()
     dist.init_process_group("gloo", init_method=store, rank=process, world_size=PROCESSES)
-    model = DistributedDataParallel(Transformer()) if live else Transformer()
-    own = [shapes[process::PROCESSES] for shapes in plans]
-    for shapes in own:  # to warm up
-        model(shapes[0]).backward()
+    model = DistributedDataParallel(model) if live else model
+    clock = time.perf_counter if live else time.process_time
+    for _ in range(2):  # to warm up
+        model(**inputs([MAX_TOKENS // 4] * 4, False)).loss.backward()
 
     seconds: list[list[float]] = [[] for _ in plans]
-    turns = ((i / len(shapes), p, i) for p, shapes in enumerate(own) for i in range(len(shapes)))
-    for _, p, i in sorted(turns):
-        start = time.perf_counter()
-        model(own[p][i]).backward()
-        model.zero_grad()
-        seconds[p].append(time.perf_counter() - start)
+    for steps in zip(*(plan.steps for plan in plans), strict=True):
+        for plan, step, times in zip(plans, steps, seconds, strict=True):
+            for lengths in step[process::PROCESSES]:
+                batch = inputs(lengths, plan.padded)
+                start = clock()
+                model(**batch).loss.backward()
+                times.append(clock() - start)
     (scratch / f"{process}.json").write_text(json.dumps(seconds))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def time_epochs(plans: list[Shapes], ranks: int) -> Iterator[float]:
-    live = ranks == PROCESSES
+def time_plans(plans: list[Plan], ranks: int) -> Iterator[float]:
+    """Yield each plan's mean seconds a step."""
     with tempfile.TemporaryDirectory() as scratch:
-        spawn(run_process, (live, plans, Path(scratch)), nprocs=PROCESSES)
+        spawn(run_process, (ranks == PROCESSES, plans, Path(scratch)), nprocs=PROCESSES)
         results = [json.loads(Path(scratch, f"{n}.json").read_text()) for n in range(PROCESSES)]
     for by_process in zip(*results, strict=True):
-        steps = np.transpose(by_process).reshape(-1, ranks)
-        yield float(steps.sum(axis=0).max() if live else steps.max(axis=1).sum())
+        yield float(np.transpose(by_process).reshape(-1, ranks).max(axis=1).mean())
 
 
-def padded_batches(case: Case) -> Batches:
-    """As many samples a batch as always fit the budget."""
-    size = case.max_tokens // case.lengths.max()
-    rows = np.arange(len(case.lengths))
-    return list(rows[: len(rows) - len(rows) % (size * case.ranks)].reshape(-1, size))
+def lockstep_batches(case: Case, cost: lockstep.Cost) -> Batches:
+    samplers = [
+        lockstep.PackedSampler(case.lengths, case.max_tokens, case.ranks, rank, cost=cost)
+        for rank in range(case.ranks)
+    ]
+    return [np.array(batch) for step in zip(*samplers, strict=True) for batch in step]
 
 
-def compare(case: Case, reference: Path | None) -> Iterator[list[object]]:
-    plans = {"padded": padded_batches(case)}
+def sorted_batches(case: Case) -> Batches:
+    """Rectangles from the longest sample down. Neighbours share a step, which balances it too."""
+    batches: Batches = []
+    rest = np.argsort(-case.lengths)
+    while len(rest):
+        batch, rest = np.split(rest, [case.max_tokens // case.lengths[rest[0]]])
+        batches.append(batch)
+    return batches
+
+
+def compare(
+    case: Case, costs: dict[str, lockstep.Cost], reference: Path | None
+) -> Iterator[list[object]]:
+    named = {f"Lockstep, {name}": lockstep_batches(case, cost) for name, cost in costs.items()}
     if reference:
-        plans["Multipack V2"] = common.reference_batches(common.load_reference(reference), case)
-    plans["Lockstep"] = common.lockstep_batches(case, "--hidden-size", str(HIDDEN_SIZE))
+        named["Multipack V2"] = common.reference_batches(common.load_reference(reference), case)
+    named.update({"TRL": trl_batches(case), "sorted and padded": sorted_batches(case)})
 
-    shapes = {name: [case.lengths[b].tolist() for b in batches] for name, batches in plans.items()}
-    tokens = np.array([sum(map(sum, batches)) for batches in shapes.values()])
-    shapes["padded"] = [[max(batch)] * len(batch) for batch in shapes["padded"]]
+    plans, tokens = [], []
+    for name, batches in named.items():
+        lengths = [case.lengths[batch].tolist() for batch in batches]
+        steps = [lengths[i : i + case.ranks] for i in range(0, len(lengths), case.ranks)]
+        plans.append(Plan([step for step in steps if len(step) == case.ranks], "padded" in name))
+        tokens.append(np.mean([sum(map(sum, step)) for step in plans[-1].steps]))
+    count = TIMED_BATCHES[case.ranks] // case.ranks
+    timed = [plan.some_steps(count, costs["measured cost"]) for plan in plans]
 
-    def modelled_time(batches: Shapes) -> float:
-        costs = np.array([common.cost(np.array(batch), HIDDEN_SIZE).sum() for batch in batches])
-        return float(common.by_step(costs, case.ranks).max(axis=1).sum())
-
-    measured = tokens / np.array(list(time_epochs(list(shapes.values()), case.ranks)))
-    modelled = tokens / np.array([modelled_time(batches) for batches in shapes.values()])
-    for i, (name, batches) in enumerate(shapes.items()):
-        gains = f"{measured[i] / measured[0]:.2f}x", f"{modelled[i] / modelled[0]:.2f}x"
-        yield [case.ranks, name, len(batches) // case.ranks, f"{measured[i]:,.0f}", *gains]
+    speeds = [np.divide(tokens, list(time_plans(timed, case.ranks)))]
+    speeds += [np.divide(tokens, [np.mean(p.modelled(c)) for p in timed]) for c in costs.values()]
+    for i, (name, batches) in enumerate(named.items()):
+        gains = (f"{speed[0] / speed[i]:.2f}x" for speed in speeds)
+        yield [case.ranks, name, -(-len(batches) // case.ranks), f"{speeds[0][i]:,.0f}", *gains]
 
 
 def main() -> None:
-    reference = common.parser(__doc__, cases=False).parse_args().reference
-    header = ["Ranks", "Batches", "Steps", "Useful tokens/s", "Measured gain", "Modelled gain"]
-    cases = [CASE, replace(CASE, ranks=8)]
-    common.print_table(header, (row for case in cases for row in compare(case, reference)))
+    parser = common.parser(__doc__, cases=False)
+    parser.add_argument("--lengths", type=Path, help="a file with a length a line, to divide by 16")
+    args = parser.parse_args()
+    datasets.disable_progress_bars()
+    torch.set_num_threads(1)
+    lengths = common.log_normal(12000, 7000, 1.1, SCALE * MAX_TOKENS)
+    if args.lengths:
+        lengths = np.loadtxt(args.lengths, np.int64)
+    lengths = np.random.default_rng(0).permutation(np.clip(lengths // SCALE, 2, MAX_TOKENS))
+
+    model, tokens = new_model(), np.arange(MAX_TOKENS) % VOCABULARY
+    rows = [tokens[:length] for length in lengths]
+    costs = {
+        "default": lockstep.PackedLoader(rows, MAX_TOKENS, model=model).cost,
+        "measured cost": lockstep.PackedLoader(rows, MAX_TOKENS, model=model, cost="measured").cost,
+    }
+    print(*costs.values(), "", sep="\n")
+    header = ["Ranks", "Batches", "Steps", "Useful tokens/s", "The default's gain, measured"]
+    header += [f"Modelled, {name}" for name in costs]
+    cases = [Case("", lengths, MAX_TOKENS, ranks) for ranks in TIMED_BATCHES]
+    common.print_table(header, (row for c in cases for row in compare(c, costs, args.reference)))
 
 
 if __name__ == "__main__":

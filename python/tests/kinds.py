@@ -1,8 +1,9 @@
 """A tiny model of each kind that packing treats differently, with rows and the right gradient."""
 
+import importlib.util
 from dataclasses import dataclass, field
+from unittest import SkipTest
 
-import pytest
 import torch
 import transformers as hf
 
@@ -22,21 +23,20 @@ SIZES = {
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 LENGTHS = 7, 45, 12, 38, 21, 60, 9, 30, 16
 BUDGET = 128
+VERSION_4 = hf.__version__.startswith("4.")
 
 
 @dataclass
 class Case:
-    """``layouts`` has both where the release of transformers decides."""
-
     model: torch.nn.Module
-    layouts: str
+    layout: str
     rows: list = field(default_factory=lambda: texts())
     unit: str = "next"  # what the loss is a mean over
 
 
 def tiny(family, head=hf.AutoModelForCausalLM, **settings):
     if family not in hf.CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {family}")
+        raise SkipTest(f"this transformers has no {family}")
     return head.from_config(hf.AutoConfig.for_model(family, **SIZES | settings))
 
 
@@ -49,11 +49,13 @@ def labelled(label):
     return [{**row, "labels": label(i, row["input_ids"])} for i, row in enumerate(texts())]
 
 
-def adapted(kind, layouts, **options):
+def adapted(kind, layout, **options):
+    if not importlib.util.find_spec("peft"):
+        raise SkipTest("needs peft")
     import peft
 
     config = getattr(peft, kind)(task_type="CAUSAL_LM", **options)
-    return Case(peft.get_peft_model(tiny("llama"), config), layouts)
+    return Case(peft.get_peft_model(tiny("llama"), config), layout)
 
 
 def activated_lora():
@@ -73,12 +75,12 @@ def router_loss():
 def drops_the_count():
     audio = {"d_model": 8, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 8}
     config = hf.Qwen2AudioConfig(text_config=SIZES | {"model_type": "qwen2"}, audio_config=audio)
-    return Case(hf.Qwen2AudioForConditionalGeneration(config), "packed padded")
+    return Case(hf.Qwen2AudioForConditionalGeneration(config), "padded" if VERSION_4 else "packed")
 
 
 def qwen_vl(images):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
-    name = "rope_scaling" if hf.__version__.startswith("4.") else "rope_parameters"
+    name = "rope_scaling" if VERSION_4 else "rope_parameters"
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     vision.update(out_hidden_size=32, deepstack_visual_indexes=[0], patch_size=2)
     tokens = {"image_token_id": 190, "video_token_id": 191, "vision_start_token_id": 192}
@@ -93,7 +95,7 @@ def qwen_vl(images):
         )
         row["pixel_values"] = torch.randn(side * side, 24)
         row["image_grid_thw"] = torch.tensor([[1, side, side]])
-        if name == "rope_parameters":
+        if not VERSION_4:
             row["mm_token_type_ids"] = [int(token == 190) for token in row["input_ids"]]
     return Case(hf.Qwen3VLForConditionalGeneration(config), "padded" if images else "packed", rows)
 
@@ -101,7 +103,7 @@ def qwen_vl(images):
 def token_types():
     dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     rows = [{**row, "token_type_ids": [t % 2 for t in row["input_ids"]]} for row in texts()]
-    return Case(tiny("gpt2", **dropout), "packed", rows)
+    return Case(tiny("gpt2", **dropout), "padded" if VERSION_4 else "packed", rows)
 
 
 def t5():

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import MambaConfig
 
 from kinds import BUDGET, texts, tiny
 from lockstep import Cost, PackedLoader, PackedSampler
@@ -36,7 +37,7 @@ def test_windows_and_layers_without_attention():
     cost = Cost.from_config(config)
     assert (cost.square, cost.windowed, cost.window) == (4, 12, 10)
     assert cost(30) == 30 * cost.token + 4 * 900 + 12 * (900 - 400)
-    assert Cost.from_config(tiny("mamba").config) == Cost(token=1)
+    assert Cost.from_config(MambaConfig()) == Cost(token=1)
 
 
 def test_layers_may_differ_in_size():

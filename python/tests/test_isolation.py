@@ -34,7 +34,6 @@ def test_passes_a_model_until_its_cache_is_on(family, dtype):
 @pytest.mark.parametrize(
     ("family", "cause"),
     [
-        ("bloom", "its eager attention ignores the boundaries"),
         ("mpt", "its eager attention ignores the boundaries"),
         ("mamba", "layers that carry state along the sequence .*MambaMixer"),
     ],
@@ -76,13 +75,18 @@ def test_names_positions_that_do_not_restart():
         ("place in the batch", "its place in the batch matters"),
         ("activated lora", "other outputs when it is packed"),
         ("router loss", "does not return the batch's summed loss"),
-        ("drops the count", "does not return the batch's summed loss"),
     ],
 )
 def test_finds_what_short_random_samples_do_not_show(kind, message):
     case = kinds.make(kind)
     with pytest.raises(RuntimeError, match=f"{message}.*\nhint: pass it to PackedLoader"):
         check_isolation(case.model, dataset=case.rows, max_tokens=kinds.BUDGET)
+
+
+@pytest.mark.skipif(kinds.VERSION_4, reason="the model takes no packed batch at all")
+def test_finds_a_model_that_drops_the_label_count():
+    with pytest.raises(RuntimeError, match="does not return the batch's summed loss"):
+        check_isolation(kinds.make("drops the count").model)
 
 
 def test_does_not_pass_a_model_whose_outputs_say_nothing():

@@ -35,7 +35,7 @@ def test_a_step_has_the_gradient_of_each_sample_alone(kind, caplog):
     case, want = kinds.make(kind), kinds.expected(kind)
     step = one_step(case.model, case.rows)
     layout = "packed" if "cu_seq_lens_q" in step[0] else "padded"
-    assert layout in case.layouts
+    assert layout == case.layout
     (line,) = [record.getMessage() for record in caplog.records if record.name == "lockstep"]
     assert line.startswith(f"lockstep: batches are {layout}, since ")
     assert "\n" not in line
@@ -138,7 +138,7 @@ def test_a_loss_that_is_no_mean_is_refused():
 
 def long_rope():
     rope = {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
-    if hf.__version__.startswith("4."):
+    if kinds.VERSION_4:
         settings = {"rope_scaling": rope | {"type": "longrope"}}
     else:
         rope.update(rope_type="longrope", rope_theta=1e4, original_max_position_embeddings=50)
@@ -279,6 +279,13 @@ def test_a_compiled_model(kind):
     assert_same_gradient(trained(model, one_step(model, case.rows)), kinds.expected(kind))
 
 
+def test_an_ordinary_call_still_compiles_whole():
+    case, prompt = kinds.make("llama"), torch.randint(3, 150, (2, 9))
+    one_step(case.model, case.rows)
+    compiled = torch.compile(case.model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(prompt, use_cache=False).logits, case.model(prompt).logits)
+
+
 def test_rounding_in_a_mixture_of_experts_refuses_nothing():
     for seed in range(8):
         torch.manual_seed(seed)
@@ -286,7 +293,9 @@ def test_rounding_in_a_mixture_of_experts_refuses_nothing():
         assert PackedLoader(texts(), BUDGET, model=model).layout == "packed"
 
 
-@pytest.mark.parametrize("kind", ["alibi", "state space", "hybrid", "activated lora"])
+@pytest.mark.parametrize(
+    "kind", ["alibi", "state space", "hybrid", "activated lora", "place in the batch"]
+)
 def test_rounding_hides_no_fault(kind):
     case = kinds.make(kind)
     assert PackedLoader(case.rows, BUDGET, model=case.model.bfloat16()).layout == "padded"

@@ -40,6 +40,15 @@ def test_the_package_and_the_command_are_one_release():
     assert output(sys.executable, "-m", "lockstep", "version").split()[1] == lockstep.__version__
 
 
+def test_the_oldest_releases_that_are_tested_are_those_that_are_admitted():
+    project = (ROOT / "pyproject.toml").read_text()
+    lines = re.findall(r"^(?:dependencies|trainer) = .*", project, re.M)
+    admitted = {f"{name}=={low}.*" for name, low in re.findall(r'"(\w+)>=([\d.]+)"', str(lines))}
+    assert admitted == set(
+        (ROOT / "python/oldest.txt").read_text().split("\n\n")[0].splitlines()[1:]
+    )
+
+
 def test_a_wrong_binary_is_named(monkeypatch):
     monkeypatch.setenv("LOCKSTEP_BINARY", "/no/such/file")
     with pytest.raises(FileNotFoundError, match="LOCKSTEP_BINARY is '/no/such/file'"):

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def longest(loader):
-    return max(batch["max_length_q"] for batch in loader)
+    return max(batch.get("max_length_q", batch["input_ids"].shape[1]) for batch in loader)
 
 
 def test_pieces_stay_within_the_models_context():

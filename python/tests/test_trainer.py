@@ -67,6 +67,10 @@ def with_dropout():
 
 
 def scenarios(folder):
+    # Older releases of Trainer load a rank's optimizer to "cpu:0", which torch does not know.
+    torch.serialization.register_package(
+        0, lambda _: None, lambda s, to: s if "cpu" in to else None
+    )
     results = {"folder": folder}
     plain_sgd = {"optim": "sgd", "learning_rate": RATE, "max_grad_norm": 0, "max_steps": 1}
     # accelerate refuses real tensor parallelism on a CPU. To the loss, two replicas are the same.

@@ -140,7 +140,7 @@ def test_a_length_that_was_chosen_cuts(tmp_path, limit, options):
 
 
 def test_trls_own_packing_is_taken_apart_again(tmp_path):
-    rows = rows_of()
+    rows = [{"input_ids": row["input_ids"]} for row in rows_of()]
     assert_step(step(tmp_path, rows, "sft", {"packing": True, "max_length": 90}), rows)
 
 

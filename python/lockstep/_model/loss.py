@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, quick to import
 
 from lockstep._model.info import ModelInfo
 
@@ -68,10 +69,19 @@ class LossShare:
         found: LossShare = vars(module)["_lockstep_loss"]
         return found
 
+    # torch.compile traces these two, so that they cost an ordinary call no graph break. It must
+    # not trace what they call: under torch 2.6 the change to the output would be lost.
+
     def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._share = None
-        if "loss_share" not in kwargs:
-            return None
+        if self._share is not None:  # from a call that failed
+            self._share = None
+        return self._as_own_step(args, kwargs) if "loss_share" in kwargs else None
+
+    def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return self._weighed(output) if self._share is not None else None
+
+    @_disable_dynamo
+    def _as_own_step(self, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = {name: value for name, value in kwargs.items() if name not in LOOP_KEYS}
         if "cu_seq_lens_q" not in inputs and inputs.get("attention_mask") is not None:
             inputs.pop("seq_idx", None)  # to some kernels it would announce a packed batch
@@ -92,7 +102,8 @@ class LossShare:
             )
         return args, {name: value for name, value in inputs.items() if name not in self._unwanted}
 
-    def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
+    @_disable_dynamo
+    def _weighed(self, output: Any) -> Any:
         share, self._share = self._share, None
         if share is None or (loss := loss_of(output)) is None:
             return None

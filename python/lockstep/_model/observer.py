@@ -145,6 +145,14 @@ class Observer:
             picked = [values[s.line, p] for s, p in zip(spans, places, strict=True)]
         return [value.flatten(1)[:, :_FEATURES].float().cpu() for value in picked]
 
+    def twice(self, batch: Batch, spans: Sequence[Span]) -> list[Tensor]:
+        """Return each sample's outputs under this salt and the next, stacked."""
+        first = self.outputs(batch, spans)
+        self.salt += 1
+        second = self.outputs(batch, spans)
+        self.salt -= 1
+        return [torch.stack(pair) for pair in zip(first, second, strict=True)]
+
     def loss(self, batch: Batch, total: int | None) -> tuple[float | None, bool]:
         """Return a batch's loss in a step of ``total`` labels, and whether it has other parts."""
         if total is None and self.model.core is None:

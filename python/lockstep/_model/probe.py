@@ -5,7 +5,7 @@ choice and change a token a great deal. So every check measures the noise that i
 for, looks at many tokens, and finds a fault only if it shows under every one of several salts.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from lockstep._model.sandbox import awake, untouched
 
 _ATTEMPTS = 3
 _MARGIN = 3  # how many times the noise a difference must be
+_ALIKE = 0.3  # the cosine from which two errors have a common cause
 _WITNESSES, _WITNESS_TOKENS = 5, 4  # in the check for leaks
 _LONGEST_EAGER = 4096  # beyond which a sample alone may not fit, as eager attention holds all pairs
 _LOSS_TOKENS = 24
@@ -141,12 +142,6 @@ def _rectangle(trial: Trial) -> list[Row]:
     return [*rest[: trial.budget // trial.size(widest) - 1], widest]
 
 
-def _distances(a: Tensor, b: Tensor) -> Tensor:
-    tokens = min(len(a), len(b))  # a decoder's outputs go on over its padding
-    distances: Tensor = (a[:tokens] - b[:tokens]).norm(dim=-1)
-    return distances
-
-
 def _check_leaks(observer: Observer, trial: Trial) -> Fault | None:
     """Change some samples of a batch, and see whether the samples right after them change.
 
@@ -167,7 +162,7 @@ def _check_leaks(observer: Observer, trial: Trial) -> Fault | None:
     scale = float(torch.cat(runs[0]).std(dim=0).norm())
     if not 0 < scale < float("inf"):
         return _NO_OUTPUTS
-    changes = [float(_distances(*pair).max()) for pair in zip(*runs, strict=True)]
+    changes = [float((a - b).norm(dim=-1).max()) for a, b in zip(*runs, strict=True)]
     front, behind = changes[:_WITNESSES], sorted(changes[_WITNESSES:])
     if behind[1] > _MARGIN * max(front) + 1e-5 * scale:
         return _leak(observer.model, batch)
@@ -175,37 +170,42 @@ def _check_leaks(observer: Observer, trial: Trial) -> Fault | None:
 
 
 def _check_outputs(
-    observer: Observer, trial: Trial, rows: list[Row], looked_at: Any
+    observer: Observer, trial: Trial, rows: list[Row], looked_at: Sequence[int]
 ) -> Fault | None:
-    """Compare some samples' outputs in a batch with their outputs alone."""
+    """Compare some samples' outputs in a batch with their outputs alone, under two salts."""
     batch, spans = observer.collate(rows, trial.packed)
     if not looked_at:
         return None
-    together = observer.outputs(batch, [spans[i] for i in looked_at])
-
-    known: dict[tuple[int, bytes], tuple[Tensor, Tensor]] = {}
-    differences = []
+    known: dict[tuple[int, bytes], Tensor] = {}
+    errors = []
+    together = observer.twice(batch, [spans[i] for i in looked_at])
     for i, outputs in zip(looked_at, together, strict=True):
         single = observer.alone(rows[i], batch, spans[i], trial.packed)
         key = id(rows[i]), single["input_ids"].cpu().numpy().tobytes()
         if key not in known:
-            known[key] = _alone_and_noise(observer, single, spans[i].stop - spans[i].start)
-        differences.append(_distances(outputs, known[key][0]))
+            (known[key],) = observer.twice(single, [Span(0, 0, spans[i].stop - spans[i].start)])
+        errors.append(outputs[:, : known[key].shape[1]] - known[key])  # a decoder's go on further
 
-    alone, noise = (torch.cat(parts) for parts in zip(*known.values(), strict=True))
+    alone = torch.cat(list(known.values()), dim=1)
     if not alone.isfinite().all():
         return _NO_OUTPUTS
-    allowed = _MARGIN * (noise.quantile(0.9) + observer.precision * alone.norm(dim=-1).mean() / 2)
-    wrong = [not all(run.median() <= allowed for run in d.split(RUN)) for d in differences]
+    noise = (alone[0] - alone[1]).norm(dim=-1) + observer.precision / 4 * alone[0].norm(
+        dim=-1
+    ).mean()
+    wrong = [any(_is_no_chance(run, noise) for run in error.split(RUN, dim=1)) for error in errors]
     return _difference(observer.model, trial, wrong) if any(wrong) else None
 
 
-def _alone_and_noise(observer: Observer, single: Batch, length: int) -> tuple[Tensor, Tensor]:
-    (outputs,) = observer.outputs(single, [Span(0, 0, length)])
-    observer.salt += 1
-    (again,) = observer.outputs(single, [Span(0, 0, length)])
-    observer.salt -= 1
-    return outputs, _distances(outputs, again)
+def _is_no_chance(error: Tensor, noise: Tensor) -> bool:
+    """Judge the errors of a run of tokens, by salt, token and feature.
+
+    A small error is a fault too if it points the same way under both salts, as rounding does not.
+    """
+    size = error.norm(dim=-1).amin(dim=0).median()
+    if not size <= _MARGIN * noise.quantile(0.9):
+        return True
+    likeness = torch.cosine_similarity(*error, dim=-1).median()
+    return bool(error.shape[1] == RUN and likeness > _ALIKE and size > noise.median() / 4)
 
 
 def _check_loss(observer: Observer, trial: Trial) -> Fault | None:

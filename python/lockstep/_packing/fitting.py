@@ -123,6 +123,10 @@ class Fitting:
             return Fault(f"{self.models[0].name} is not a causal language model", "")
         if attached := [name for row in self.rows for name in attachments(row, self.format)]:
             return Fault(f"rows have {attached[0]}, which cannot be packed", "")
+        for model in self.models:
+            told = model.takes_any or "cu_seq_lens_q" in model.inputs
+            if not told and model.attention in ("sdpa", "eager"):
+                return Fault(f"{model.name} would score all pairs of tokens in a packed batch", "")
         return Fault("each holds one sample", "") if self.single else None
 
     def _fault(self, layout: Layout) -> Fault | None:

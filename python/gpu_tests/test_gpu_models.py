@@ -1,0 +1,47 @@
+"""The loader's proof and gradient on the device, for a model of each kind."""
+
+import logging
+import unittest
+
+import torch
+
+import kinds
+import lockstep
+from device import DEVICE
+
+
+def loader_for(model, rows):
+    options = {"model": model, "gradient_accumulation_steps": 5, "device": DEVICE}
+    return lockstep.PackedLoader(rows, kinds.BUDGET, **options)
+
+
+class Models(unittest.TestCase):
+    def setUp(self):
+        logging.disable()
+        self.addCleanup(logging.disable, logging.NOTSET)
+
+    def test_the_gradient_in_float32(self):
+        for kind in kinds.KINDS:
+            with self.subTest(kind):
+                case = kinds.make(kind)
+                model = case.model.to(DEVICE)
+                for batch in loader_for(model, case.rows):
+                    model(**batch).loss.backward()
+                kinds.assert_same_gradient(kinds.gradient(model).cpu(), kinds.expected(kind))
+
+    def test_the_proof_in_bf16(self):
+        # With their kernels installed, hybrids can be packed.
+        for kind in kinds.KINDS.keys() - {"state space", "hybrid"}:
+            with self.subTest(kind):
+                case = kinds.make(kind)
+                model = case.model.to(DEVICE, torch.bfloat16)
+                assert loader_for(model, case.rows).layout == case.layout
+
+    def test_rounding_in_a_mixture_of_experts_refuses_nothing(self):
+        for seed in range(12):
+            with self.subTest(seed=seed):
+                torch.manual_seed(seed)
+                model = kinds.tiny("mixtral", num_local_experts=16, num_hidden_layers=6)
+                assert (
+                    loader_for(model.to(DEVICE, torch.bfloat16), kinds.texts()).layout == "packed"
+                )

@@ -1,0 +1,25 @@
+"""A model whose weights are streamed to the device, beside the same model held there."""
+
+import tempfile
+import unittest
+
+import torch
+
+import kinds
+import lockstep
+from device import DEVICE
+
+
+class Offload(unittest.TestCase):
+    def test_outputs_are_those_of_the_whole_model(self):
+        torch.manual_seed(0)
+        model = kinds.tiny("llama", hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
+        size = sum(p.nbytes for p in model.parameters())
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+            model.save_pretrained(folder)
+            offloaded = lockstep.offload_pretrained(folder, budget=size // 3, device=DEVICE)
+            model.to(DEVICE).eval()
+            for length in 9, 300, 9, 300:  # a load that overtook a kernel would show in a long one
+                tokens = torch.randint(200, (4, length), device=DEVICE)
+                assert torch.equal(offloaded(tokens).logits, model(tokens).logits)
+            assert offloaded.offload_stats.bytes_read > size // 2

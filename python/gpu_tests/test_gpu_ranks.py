@@ -1,0 +1,51 @@
+"""A rank on each GPU over NCCL, started by ``lockstep run``. As a script, this is the rank."""
+
+import os
+import subprocess
+import sys
+import unittest
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import kinds
+import lockstep
+from device import DEVICE, ON_GPU
+from lockstep._planner.binary import find_binary
+
+
+class Ranks(unittest.TestCase):
+    def test_a_step_under_ddp_and_fsdp(self):
+        ranks = torch.cuda.device_count() if ON_GPU else 2
+        command = [find_binary(), "run", f"--nproc-per-node={ranks}", __file__]
+        subprocess.run(
+            command, env=os.environ | {"PYTHON_EXEC": sys.executable}, timeout=200, check=True
+        )
+
+
+def sharded(model):
+    return fully_shard(model, mesh=init_device_mesh(DEVICE.type, (dist.get_world_size(),)))
+
+
+def main():
+    if ON_GPU:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if ON_GPU else "gloo")
+    for kind in "llama", "router loss", "classifier":
+        for wrap in DistributedDataParallel, sharded:
+            case, want = kinds.make(kind), kinds.expected(kind)
+            model = wrap(case.model.to(DEVICE))
+            given = {"model": model, "device": DEVICE}
+            loader = lockstep.PackedLoader(case.rows, 128, gradient_accumulation_steps=5, **given)
+            for step in next(loader.steps()), lockstep.pack_step(case.rows, 128, **given):
+                for batch in step:
+                    (model(**batch).loss * loader.num_replicas).backward()
+                kinds.assert_same_gradient(kinds.gradient(model).cpu(), want)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
