@@ -55,18 +55,18 @@ test-gpu:
 test-cluster: test-slurm test-ray
 
 test-slurm: cluster-tests
-	cluster/testbed/run slurm -- sh -c '$(call on-cluster,slurm)'
+	testbed/run slurm -- sh -c '$(call on-cluster,slurm)'
 
 test-ray: cluster-tests
-	cluster/testbed/run --token ray -- sh -c '$(call on-cluster,ray)'
+	testbed/run --token ray -- sh -c '$(call on-cluster,ray)'
 
 cluster-tests: build .venv/.dev
-	cluster/testbed/install
-	CGO_ENABLED=0 go test -c -trimpath -o bin/ ./internal/cli ./cluster/ray ./cluster/slurm
+	testbed/install
+	CGO_ENABLED=0 go test -c -trimpath -o bin/ ./cmd/lockstep/internal/cli ./cluster/ray ./cluster/slurm
 
 # The engine's tests come last, since they kill nodes.
 on-cluster = $(VENV)/pytest python/tests/test_run_cluster.py && \
-	(cd internal/cli && ../../bin/cli.test -test.run Cluster) && \
+	(cd cmd/lockstep/internal/cli && $(CURDIR)/bin/cli.test -test.run Cluster) && \
 	cd cluster/$(1) && ../../bin/$(1).test -test.timeout 15m
 
 lint: bin/golangci-lint .venv/.dev

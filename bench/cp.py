@@ -1,6 +1,6 @@
 """Times `lockstep cp` beside upload_file_to_all_nodes, inside the Ray test cluster.
 
-    cluster/testbed/run --token ray -- python bench/cp.py --reference ray_cluster_util.py
+    testbed/run --token ray -- python bench/cp.py --reference ray_cluster_util.py
 
 Both send one file of random bytes from the head to the other two nodes, in turns, and every
 copy is checked. The exit status is 1 if cp misses a target.

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"net/http"
 
+	"github.com/lockstep/lockstep/cluster/internal/mirror"
 	"github.com/lockstep/lockstep/internal/hint"
-	"github.com/lockstep/lockstep/internal/mirror"
 )
 
 // A Copy is a file or folder to put on a job's nodes.

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/lockstep/lockstep/internal/agent"
+	"github.com/lockstep/lockstep/cluster/internal/agent"
 	"github.com/lockstep/lockstep/internal/hint"
 )
 

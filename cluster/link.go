@@ -10,7 +10,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/lockstep/lockstep/internal/agent"
+	"github.com/lockstep/lockstep/cluster/internal/agent"
 )
 
 // ErrClosed is the error of a call on a job that has been closed.

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/lockstep/lockstep/internal/agent"
+	"github.com/lockstep/lockstep/cluster/internal/agent"
 )
 
 // A Worker is a share of one node. Any number of commands and calls may run on it at once.

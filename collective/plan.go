@@ -3,6 +3,8 @@ package collective
 import (
 	"cmp"
 	"fmt"
+
+	"github.com/lockstep/lockstep/internal/hint"
 )
 
 // A Task is a transfer, or any other work that needs several actors at once.
@@ -34,7 +36,7 @@ type Options struct {
 // the command line does.
 func (o Options) Validate() error {
 	if effort := cmp.Or(o.Effort, DefaultEffort); effort < MinEffort || effort > MaxEffort {
-		return fmt.Errorf("--effort must be from %d to %d, not %d", MinEffort, MaxEffort, effort)
+		return hint.Errorf("{Effort} must be from %d to %d, not %d", MinEffort, MaxEffort, effort)
 	}
 	return nil
 }

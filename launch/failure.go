@@ -37,6 +37,9 @@ type Failure struct {
 
 func (f *Failure) Error() string { return f.text }
 
+// Text keeps the lines of the message apart when the command prints it.
+func (f *Failure) Text() hint.Text { return hint.Lines(f.text) }
+
 func stoppedBy(signal syscall.Signal) error {
 	return &Failure{Rank: -1, Code: codeSignal + int(signal), text: "stopped by " + unix.SignalName(signal), wanted: true}
 }

@@ -68,7 +68,7 @@ func newModel(trace Trace, opts Options) (*model, error) {
 		}
 	}
 	if m.minimum = worst.Minimum; m.minimum > m.Budget {
-		return nil, hint.With(worst, "raise --budget to at least %d", m.minimum)
+		return nil, hint.With(worst, "raise {Budget} to at least %d", m.minimum)
 	}
 	m.Budget = min(m.Budget, maxReadBytes)
 	return m, nil

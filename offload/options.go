@@ -2,8 +2,9 @@ package offload
 
 import (
 	"cmp"
-	"fmt"
 	"time"
+
+	"github.com/lockstep/lockstep/internal/hint"
 )
 
 // Limits that keep bytes and modelled time within 64 bits, and the work near-linear.
@@ -54,17 +55,17 @@ type Options struct {
 func (o Options) Validate() error {
 	switch o = o.withDefaults(); {
 	case o.Budget < 1:
-		return fmt.Errorf("--budget must be at least 1 byte, not %d", o.Budget)
+		return hint.Errorf("{Budget} must be at least 1 byte, not %d", o.Budget)
 	case o.Align < 1 || o.Align > maxAlign:
-		return fmt.Errorf("--align must be from 1 byte to 1GiB, not %d", o.Align)
+		return hint.Errorf("{Align} must be from 1 byte to 1GiB, not %d", o.Align)
 	case o.Policy != PolicyBest && o.Policy != PolicyBelady && o.Policy != PolicyFIFO:
-		return fmt.Errorf("--policy must be best, belady or fifo, not %q", o.Policy)
+		return hint.Errorf("{Policy} must be best, belady or fifo, not %q", o.Policy)
 	case o.Prefetch < AutoPrefetch || o.Prefetch > maxPrefetch:
-		return fmt.Errorf("--prefetch must be auto or from 0 to %d, not %d", maxPrefetch, o.Prefetch)
+		return hint.Errorf("{Prefetch} must be auto or from 0 to %d, not %d", maxPrefetch, o.Prefetch)
 	case o.Bandwidth < 1 || o.Bandwidth > maxBandwidth:
-		return fmt.Errorf("--bandwidth must be from 1 byte to 10TB a second, not %d", o.Bandwidth)
+		return hint.Errorf("{Bandwidth} must be from 1 byte to 10TB a second, not %d", o.Bandwidth)
 	case o.Compute < 0 || o.Compute > maxCompute:
-		return fmt.Errorf("--compute must be from 0 to 1h, not %v", o.Compute)
+		return hint.Errorf("{Compute} must be from 0 to 1h, not %v", o.Compute)
 	}
 	return nil
 }

@@ -50,7 +50,7 @@ func takeCensus(lengths []int32, o *Options) (*census, error) {
 		row := slices.IndexFunc(lengths, func(l int32) bool { return int(l) > o.Limit() })
 		long, longest := o.sampleTooLong(row, lengths[row]), int(slices.Max(lengths))
 		long.Count = t.long
-		err = hint.With(long, "raise %s, or choose --too-long truncate, drop or split", o.limitsFor(longest, o.loadOf(longest).tokens))
+		err = hint.With(long, "raise %s, or choose {TooLong=truncate|drop|split}", o.limitsFor(longest, o.loadOf(longest).tokens))
 	}
 	if err != nil {
 		return nil, err
@@ -63,18 +63,18 @@ var errTooMany = hint.With(fmt.Errorf("more than %d samples", maxEntries), "plan
 
 func invalidLength(row int, length int32, o *Options) error {
 	if length < 0 {
-		return hint.With(fmt.Errorf("row %d: the length %d is negative", row, length), "give each sample's number of tokens")
+		return hint.With(hint.Errorf("%s: the length %d is negative", hint.Row(row), length), "give each sample's number of tokens")
 	}
-	return hint.With(fmt.Errorf("row %d: %d tokens exceed the limit of %d for one sample", row, length, maxItemTokens),
-		"lower %s to that limit and choose --too-long split", o.limitName())
+	return hint.With(hint.Errorf("%s: %d tokens exceed the limit of %d for one sample", hint.Row(row), length, maxItemTokens),
+		"lower %s to that limit and choose {TooLong=split}", o.limitName())
 }
 
 func (c *census) validate() error {
 	switch {
 	case len(c.kinds) == 0 && c.lost.TooLongSamples > 0:
-		limit := c.limitName()
+		limit := hint.Text{c.limitName()}
 		if c.grouped() && c.MaxLength > 0 {
-			limit = "--max-length or --max-tokens"
+			limit = hint.Textf("{MaxLength} or {MaxTokens}")
 		}
 		return hint.With(fmt.Errorf("all %d samples are too long, so none would be left", c.lost.TooLongSamples), "raise %s", limit)
 	case len(c.kinds) == 0:

@@ -3,7 +3,6 @@ package pack
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"math"
 	"slices"
 
@@ -19,7 +18,7 @@ const (
 )
 
 var errTooCostly = hint.With(errors.New("the cost of the epoch does not fit 62 bits"),
-	"plan the data set in parts, or give --cost in a larger unit")
+	"plan the data set in parts, or give {Cost} in a larger unit")
 
 // A Cost models the time that a sample takes, in any unit. For an aligned length l it is
 //
@@ -61,11 +60,11 @@ func (c *Cost) validate() error {
 	)
 	switch {
 	case c.Windowed > 0 && c.Window == 0:
-		return hint.With(errors.New("--cost has windowed without window"), "add the tokens in the sliding window, as in window=4096")
+		return hint.With(hint.Errorf("{Cost} has windowed without window"), "add the tokens in the sliding window, as in window=4096")
 	case err != nil:
-		return hint.With(fmt.Errorf("in --cost, %w", err), "the unit is yours to choose, so sample, token, square and windowed may be scaled together")
+		return hint.With(hint.Errorf("in {Cost}, %w", err), "the unit is yours to choose, so sample, token, square and windowed may be scaled together")
 	case c.of(1) == 0:
-		return hint.With(errors.New("under this --cost a sample costs nothing"), "set sample, token, square or windowed")
+		return hint.With(hint.Errorf("under this {Cost} a sample costs nothing"), "set sample, token, square or windowed")
 	}
 	return nil
 }

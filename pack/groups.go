@@ -66,8 +66,8 @@ func countGroups(lengths []int32, o *Options) (*census, error) {
 		s, cost := o.measure(rows, lengths, longest)
 		switch {
 		case len(rows) > o.MaxSamples:
-			return nil, hint.With(fmt.Errorf("row %d: a group of %d samples exceeds the limit of %d in a batch", rows[0], len(rows), o.MaxSamples),
-				"raise --max-samples")
+			return nil, hint.With(hint.Errorf("%s: a group of %d samples exceeds the limit of %d in a batch", hint.Row(rows[0]), len(rows), o.MaxSamples),
+				"raise {MaxSamples}")
 		case int(longest) > o.Limit() || s.tokens > int64(o.MaxTokens):
 			if long == nil {
 				long = o.groupTooLong(int(rows[0]), s, longest)
@@ -87,7 +87,7 @@ func countGroups(lengths []int32, o *Options) (*census, error) {
 		}
 	}
 	if long != nil && o.TooLong == TooLongRefuse {
-		return nil, hint.With(long, "raise %s, or choose --too-long drop", o.limitsFor(int(mostLength), mostTokens))
+		return nil, hint.With(long, "raise %s, or choose {TooLong=drop}", o.limitsFor(int(mostLength), mostTokens))
 	}
 
 	c.table = slices.Repeat([]int32{none}, len(byKey))
@@ -106,7 +106,7 @@ func findGroups(lengths []int32, o *Options) (groups, error) {
 	switch {
 	case o.Groups == nil && len(lengths)%o.GroupSize != 0:
 		return groups{}, hint.With(fmt.Errorf("%d samples do not divide into groups of %d", len(lengths), o.GroupSize),
-			"check --group-size, and that no row of a group was filtered out")
+			"check {GroupSize}, and that no row of a group was filtered out")
 	case o.Groups != nil && len(o.Groups) != len(lengths):
 		return groups{}, hint.With(fmt.Errorf("there are %d group labels for %d samples", len(o.Groups), len(lengths)),
 			"give one label for each sample")

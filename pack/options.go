@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strings"
 
 	"github.com/lockstep/lockstep/internal/hint"
 )
@@ -89,26 +88,25 @@ type Options struct {
 	GroupSize int
 }
 
-// Validate reports options that no data set could be planned with. Its errors name an option
-// as the command line does: --max-tokens for MaxTokens.
+// Validate reports options that no data set could be planned with.
 func (o Options) Validate() error {
 	if o.Cost != (Cost{}) && (o.Attention != "" || o.HiddenSize != 0) {
-		return hint.With(errors.New("--cost replaces --hidden-size and --attention"), "give only --cost, or leave it out")
+		return hint.With(hint.Errorf("{Cost} replaces {HiddenSize} and {Attention}"), "give only {Cost}, or leave it out")
 	}
 	o = o.withDefaults()
 	err := cmp.Or(
-		within("--max-tokens", o.MaxTokens, 1, math.MaxInt32),
-		within("--ranks", o.Ranks, 1, maxBatchesPerStep),
-		within("--accum", o.Accum, 1, maxBatchesPerStep/max(o.Ranks, 1)),
-		within("--max-length", o.MaxLength, 0, math.MaxInt32),
-		within("--hidden-size", o.HiddenSize, 1, maxHiddenSize),
-		within("--align", o.Align, 1, min(o.MaxTokens, maxItemTokens)),
-		within("--max-samples", o.MaxSamples, 1, math.MaxInt32),
-		within("--group-size", o.GroupSize, 0, o.MaxSamples),
-		oneOf("--layout", o.Layout, LayoutPacked, LayoutPadded),
-		oneOf("--order", o.Order, OrderShuffled, OrderGiven),
-		oneOf("--too-long", o.TooLong, TooLongRefuse, TooLongTruncate, TooLongDrop, TooLongSplit),
-		oneOf("--attention", o.Attention, AttentionQuadratic, AttentionLinear),
+		within(hint.Option("MaxTokens"), o.MaxTokens, 1, math.MaxInt32),
+		within(hint.Option("Ranks"), o.Ranks, 1, maxBatchesPerStep),
+		within(hint.Option("Accum"), o.Accum, 1, maxBatchesPerStep/max(o.Ranks, 1)),
+		within(hint.Option("MaxLength"), o.MaxLength, 0, math.MaxInt32),
+		within(hint.Option("HiddenSize"), o.HiddenSize, 1, maxHiddenSize),
+		within(hint.Option("Align"), o.Align, 1, min(o.MaxTokens, maxItemTokens)),
+		within(hint.Option("MaxSamples"), o.MaxSamples, 1, math.MaxInt32),
+		within(hint.Option("GroupSize"), o.GroupSize, 0, o.MaxSamples),
+		oneOf("Layout", o.Layout, LayoutPacked, LayoutPadded),
+		oneOf("Order", o.Order, OrderShuffled, OrderGiven),
+		oneOf("TooLong", o.TooLong, TooLongRefuse, TooLongTruncate, TooLongDrop, TooLongSplit),
+		oneOf("Attention", o.Attention, AttentionQuadratic, AttentionLinear),
 		o.Cost.validate(),
 	)
 	switch {
@@ -118,7 +116,7 @@ func (o Options) Validate() error {
 		return hint.With(errors.New("groups are given both by label and by size"), "give only one of them")
 	case o.grouped() && (o.TooLong == TooLongTruncate || o.TooLong == TooLongSplit):
 		return hint.With(fmt.Errorf("cannot %s a group", o.TooLong),
-			"shorten the samples when you tokenize them, or choose --too-long error or drop")
+			"shorten the samples when you tokenize them, or choose {TooLong=error|drop}")
 	}
 	return nil
 }
@@ -146,21 +144,20 @@ func (o *Options) Limit() int {
 
 func (o *Options) batchesPerStep() int { return o.Ranks * o.Accum }
 
-func within[T int | int64](name string, value, low, high T) error {
+func within[T int | int64](name any, value, low, high T) error {
 	if value < low || value > high {
-		return fmt.Errorf("%s must be from %d to %d, not %d", name, low, high, value)
+		return hint.Errorf("%s must be from %d to %d, not %d", name, low, high, value)
 	}
 	return nil
 }
 
-func oneOf[T ~string](name string, value T, choices ...T) error {
+func oneOf[T ~string](name hint.Option, value T, choices ...T) error {
 	if !slices.Contains(choices, value) {
 		names := make([]string, len(choices))
 		for i, choice := range choices {
 			names[i] = string(choice)
 		}
-		last := len(names) - 1
-		return fmt.Errorf("%s must be %s or %s, not %q", name, strings.Join(names[:last], ", "), names[last], value)
+		return hint.Errorf("%s must be %s, not %q", name, hint.Either(names), value)
 	}
 	return nil
 }

@@ -16,7 +16,7 @@ const (
 )
 
 var errNoStep = hint.With(errors.New("the samples do not fill one step, so none would be left"),
-	"leave out --drop-last, or lower --max-tokens")
+	"leave out {DropLast}, or lower {MaxTokens}")
 
 // NewPlan plans one epoch over samples of the given lengths.
 //

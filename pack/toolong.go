@@ -2,76 +2,76 @@ package pack
 
 import (
 	"fmt"
-	"strings"
+
+	"github.com/lockstep/lockstep/internal/hint"
 )
+
+// The two limits on a sample.
+const maxTokens, maxLength hint.Option = "MaxTokens", "MaxLength"
 
 // A TooLongError reports samples, or groups, that exceed a limit on their own.
 type TooLongError struct {
 	Row    int    // the first such sample, or the first row of the first such group
 	Tokens int64  // its length
 	Count  int    // how many there are
-	Option string // the limit that the first one exceeds: --max-tokens or --max-length
+	Option string // the limit that the first one exceeds: MaxTokens or MaxLength
 
-	noun, reason string
+	noun   string
+	reason hint.Text
 }
 
-func (e *TooLongError) Error() string {
-	return fmt.Sprintf("row %d: %s", e.Row, e.Reason())
-}
+func (e *TooLongError) Error() string { return e.Text().String() }
 
-// Reason is the message without the row, for callers that know a better name for the place.
-func (e *TooLongError) Reason() string {
+// Text is the message, for Lockstep's command to word.
+func (e *TooLongError) Text() hint.Text {
 	if e.Count > 1 {
-		return fmt.Sprintf("%s (the first of %d such %ss)", e.reason, e.Count, e.noun)
+		return hint.Textf("%s: %s (the first of %d such %ss)", hint.Row(e.Row), e.reason, e.Count, e.noun)
 	}
-	return e.reason
+	return hint.Textf("%s: %s", hint.Row(e.Row), e.reason)
 }
 
 func (o *Options) sampleTooLong(row int, length int32) *TooLongError {
-	e := &TooLongError{Row: row, Tokens: int64(length), Option: o.limitName(), noun: "sample"}
-	e.reason = fmt.Sprintf("a sample of %d tokens exceeds %s", length, o.describe(e.Option))
-	return e
+	reason := hint.Textf("a sample of %d tokens exceeds %s", length, o.describe(o.limitName()))
+	return &TooLongError{Row: row, Tokens: int64(length), Option: string(o.limitName()), noun: "sample", reason: reason}
 }
 
 func (o *Options) groupTooLong(row int, s shape, longest int32) *TooLongError {
-	e := &TooLongError{Row: row, Tokens: s.length, Option: "--max-tokens", noun: "group"}
-	group := fmt.Sprintf("of %d tokens", s.length)
+	limit, group := maxTokens, fmt.Sprintf("of %d tokens", s.length)
 	if o.MaxLength > 0 && int(longest) > o.MaxLength {
-		e.Option, group = "--max-length", fmt.Sprintf("with a sample of %d tokens", longest)
+		limit, group = maxLength, fmt.Sprintf("with a sample of %d tokens", longest)
 	} else if o.Layout == LayoutPadded && s.samples > 1 {
 		group = fmt.Sprintf("of %d samples padded to %d tokens each", s.samples, longest)
 	}
-	e.reason = fmt.Sprintf("a group %s exceeds %s", group, o.describe(e.Option))
-	return e
+	reason := hint.Textf("a group %s exceeds %s", group, o.describe(limit))
+	return &TooLongError{Row: row, Tokens: s.length, Option: string(limit), noun: "group", reason: reason}
 }
 
 // limitName names the option that sets [Options.Limit].
-func (o *Options) limitName() string {
+func (o *Options) limitName() hint.Option {
 	if o.Limit() == o.MaxLength {
-		return "--max-length"
+		return maxLength
 	}
-	return "--max-tokens"
+	return maxTokens
 }
 
-func (o *Options) describe(limitName string) string {
+func (o *Options) describe(limit hint.Option) hint.Text {
 	switch {
-	case limitName == "--max-length":
-		return fmt.Sprint("--max-length ", o.MaxLength)
+	case limit == maxLength:
+		return hint.Textf("{MaxLength} %d", o.MaxLength)
 	case o.Align > 1:
-		return fmt.Sprintf("the budget of %d when aligned to %d", o.MaxTokens, o.Align)
+		return hint.Textf("the budget of %d when aligned to %d", o.MaxTokens, o.Align)
 	}
-	return fmt.Sprint("the budget of ", o.MaxTokens)
+	return hint.Textf("the budget of %d", o.MaxTokens)
 }
 
 // limitsFor says which limits must rise, and how far, to allow a sample of this length and an
 // item of so many tokens.
-func (o *Options) limitsFor(length int, tokens int64) string {
-	var limits []string
-	if o.MaxLength > 0 && length > o.MaxLength {
-		limits = append(limits, fmt.Sprint("--max-length to ", length))
+func (o *Options) limitsFor(length int, tokens int64) hint.Text {
+	switch {
+	case o.MaxLength == 0 || length <= o.MaxLength:
+		return hint.Textf("{MaxTokens} to %d", tokens)
+	case tokens <= int64(o.MaxTokens):
+		return hint.Textf("{MaxLength} to %d", length)
 	}
-	if tokens > int64(o.MaxTokens) {
-		limits = append(limits, fmt.Sprint("--max-tokens to ", tokens))
-	}
-	return strings.Join(limits, " and ")
+	return hint.Textf("{MaxLength} to %d and {MaxTokens} to %d", length, tokens)
 }

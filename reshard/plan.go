@@ -2,9 +2,10 @@ package reshard
 
 import (
 	"cmp"
-	"fmt"
 	"math/bits"
 	"time"
+
+	"github.com/lockstep/lockstep/internal/hint"
 )
 
 // The defaults of [Options].
@@ -29,11 +30,11 @@ type Options struct {
 func (o Options) Validate() error {
 	switch o = o.withDefaults(); {
 	case o.BucketSize < 16:
-		return fmt.Errorf("--bucket-size must be at least 16 bytes, not %d", o.BucketSize)
+		return hint.Errorf("{BucketSize} must be at least 16 bytes, not %d", o.BucketSize)
 	case o.Bandwidth < 1e6 || o.Bandwidth > 1e15:
-		return fmt.Errorf("--bandwidth must be from 1 MB to 1,000 TB a second, not %d bytes", o.Bandwidth)
+		return hint.Errorf("{Bandwidth} must be from 1 MB to 1,000 TB a second, not %d bytes", o.Bandwidth)
 	case o.Latency < 0 || o.Latency > time.Second:
-		return fmt.Errorf("--latency must be from 1ns to 1s, not %v", o.Latency)
+		return hint.Errorf("{Latency} must be from 1ns to 1s, not %v", o.Latency)
 	}
 	return nil
 }

@@ -42,7 +42,7 @@ func search(tensors []Tensor, routes []*route, ranks int, opts Options) (*Plan, 
 		size = max(size, min(r.bytes, opts.BucketSize))
 	}
 	if n := countTransfers(routes, size); n > maxTransfers {
-		return nil, hint.With(fmt.Errorf("the plan needs %d transfers, and the limit is %d", n, maxTransfers), "raise --bucket-size")
+		return nil, hint.With(fmt.Errorf("the plan needs %d transfers, and the limit is %d", n, maxTransfers), "raise {BucketSize}")
 	}
 	var best *Plan
 	for work := int64(0); ; {

@@ -18,7 +18,7 @@ import (
 	"syscall"
 
 	"github.com/lockstep/lockstep/cluster"
-	"github.com/lockstep/lockstep/internal/agent"
+	"github.com/lockstep/lockstep/cluster/internal/agent"
 )
 
 // An Engine shares this machine among the jobs that are started through it. It knows nothing

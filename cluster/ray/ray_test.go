@@ -17,11 +17,11 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/cluster/internal/agent"
 	"github.com/lockstep/lockstep/cluster/internal/conformance"
-	"github.com/lockstep/lockstep/internal/agent"
 )
 
-// The tests in this file need cluster/testbed. Some run again in a child, outside the cluster.
+// The tests in this file need the testbed. Some run again in a child, outside the cluster.
 var (
 	testbed = os.Getenv("LOCKSTEP_TESTBED")
 	outside = os.Getenv("LOCKSTEP_TEST_OUTSIDE") != ""

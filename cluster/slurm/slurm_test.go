@@ -15,12 +15,12 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/cluster/internal/agent"
 	"github.com/lockstep/lockstep/cluster/internal/conformance"
-	"github.com/lockstep/lockstep/internal/agent"
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
-// The tests in this file need cluster/testbed.
+// The tests in this file need the testbed.
 var testbed = os.Getenv("LOCKSTEP_TESTBED")
 
 // wholeCluster are salloc's options for all that the testbed has.

@@ -12,34 +12,20 @@ import (
 
 const module = "github.com/lockstep/lockstep/"
 
-// layers lists the packages from the top down. Each may import only those after it.
-var layers = []string{
-	"cmd/lockstep",
-	"examples",
-	"internal/cli",
-	"internal/report",
-	"internal/planfile",
-	"launch",
-	"internal/label",
-	"cluster/local",
-	"cluster/ray",
-	"cluster/slurm",
-	"cluster/internal",
-	"cluster",
-	"internal/agent",
-	"internal/mirror",
-	"lengths",
-	"internal/checkpoint",
-	"reshard",
-	"offload",
-	"collective",
-	"chunk",
-	"pack",
-	"internal/jsonfile",
-	"internal/safetensors",
-	"internal/parallel",
-	"internal/ints",
-	"internal/hint",
+// allowed lists, for each top-level folder, the others that it may import. The compiler sees to it
+// that a folder's own internal packages stay its own.
+var allowed = map[string][]string{
+	"cmd":        {"launch", "cluster", "lengths", "pack", "reshard", "offload", "collective", "internal"},
+	"examples":   {"cluster"},
+	"launch":     {"cluster", "internal"},
+	"cluster":    {"internal"},
+	"lengths":    {"internal"},
+	"pack":       {"internal"},
+	"reshard":    {"collective", "internal"},
+	"offload":    {"chunk", "internal"},
+	"collective": {"internal"},
+	"chunk":      {"internal"},
+	"internal":   {},
 }
 
 // pure planners touch no file, clock or log.
@@ -69,21 +55,21 @@ func TestImportsPointDown(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	layerOf := func(name string) int {
-		return slices.IndexFunc(layers, func(l string) bool { return name == l || strings.HasPrefix(name, l+"/") })
-	}
 	for line := range strings.Lines(string(out)) {
 		fields := strings.Fields(line)
 		name := strings.TrimPrefix(fields[0], module)
-		if layerOf(name) < 0 {
+		folder, _, _ := strings.Cut(name, "/")
+		below, listed := allowed[folder]
+		if !listed {
 			t.Errorf("%s has no place in the layers", name)
 		}
 		for _, path := range fields[1:] {
 			imported, ours := strings.CutPrefix(path, module)
+			other, _, _ := strings.Cut(imported, "/")
 			columnar := strings.Contains(path, "parquet-go") || strings.Contains(path, "arrow-go")
-			if ours && layerOf(imported) < layerOf(name) ||
-				slices.Contains(pure, name) && slices.Contains(impure, path) ||
-				columnar && layerOf(name) != layerOf("lengths") {
+			if ours && other != folder && !slices.Contains(below, other) ||
+				slices.Contains(pure, folder) && slices.Contains(impure, path) ||
+				columnar && folder != "lengths" {
 				t.Errorf("%s must not import %s", name, imported)
 			}
 		}

@@ -2,7 +2,7 @@
 //
 // It expects nodes with at least two CPUs and exactly two GPUs each, which may be pretend, and
 // one unit of the custom resource "ssd" on the last node alone. With more than one node it needs
-// the control of cluster/testbed.
+// the control of the testbed.
 package conformance
 
 import (

@@ -17,7 +17,7 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
-	"github.com/lockstep/lockstep/internal/agent"
+	"github.com/lockstep/lockstep/cluster/internal/agent"
 )
 
 // family prints the ids of the keeper, the agent, itself, a child, and an orphan that has left

@@ -1,0 +1,212 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/cluster/ray"
+	"github.com/lockstep/lockstep/cmd/lockstep/internal/report"
+	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/launch"
+)
+
+type runFlags struct {
+	engineFlags
+	torchrun torchrunFlags
+	logs     logFlags
+	patience cluster.Patience
+
+	file           string
+	env            []string
+	restarts       int
+	grace, stall   time.Duration
+	dryRun, detach bool
+}
+
+func runCommand() *cobra.Command {
+	var r runFlags
+	cmd := &cobra.Command{
+		Use:   "run [flags] SCRIPT [ARGS...]\n  lockstep run [flags] -f JOB.yaml",
+		Short: "Launch and supervise training, in place of torchrun",
+		Long: `Launch a PyTorch script on this machine, on Ray or on Slurm. It takes torchrun's flags and gives
+the ranks torchrun's environment. A job file describes several roles that form one world.
+
+When a rank fails, the rest are stopped. The first to fail is named with the end of its error
+output, and its exit status becomes this command's.`,
+		Example: `  lockstep run --nproc-per-node gpu train.py --lr 3e-4
+  lockstep run --engine ray --nnodes 2:4 --nproc-per-node 8 --max-restarts 3 train.py
+  lockstep run --engine slurm -f job.yaml --dry-run`,
+		DisableFlagsInUseLine: true,
+		RunE:                  work(r.run),
+	}
+	flags := cmd.Flags()
+	flags.SetInterspersed(false) // flags after SCRIPT are its own
+	flags.StringVarP(&r.file, "file", "f", "", "run the roles of this YAML `file`")
+	r.torchrun.register(flags)
+	flags.StringArrayVarP(&r.env, "env", "e", nil, "give the ranks `NAME=value`, or NAME with its value here; repeatable")
+	flags.IntVar(&r.restarts, "max-restarts", 0, "how often to restart all ranks after a failure")
+	flags.DurationVar(&r.grace, "grace", 30*time.Second, "how long ranks have to stop after a signal")
+	flags.DurationVar(&r.stall, "stall-timeout", 0, "fail if no rank prints for so long")
+	r.logs.register(flags)
+	flags.BoolVar(&r.dryRun, "dry-run", false, "print where the ranks would run, and start nothing")
+	r.register(cmd)
+	flags.BoolVar(&r.detach, "detach", false, "ray: leave the job running, and print its id for attach and stop")
+	flags.DurationVar(&r.patience.Timeout, "timeout", 10*time.Minute, "ray, slurm: how long to wait for the nodes to be granted")
+	flags.DurationVar(&r.patience.LostAfter, "lost-after", 30*time.Second, "ray, slurm: how long a node may be out of reach")
+	cmd.PreRunE = r.validate
+	return cmd
+}
+
+func (r *runFlags) validate(cmd *cobra.Command, args []string) error {
+	if r.file == "" {
+		if err := readPETVariables(cmd.Flags()); err != nil {
+			return err
+		}
+	}
+	for i, pair := range r.env {
+		if name, _, given := strings.Cut(pair, "="); name == "" {
+			return fmt.Errorf("--env must be NAME=value or NAME, not %q", pair)
+		} else if value, set := os.LookupEnv(name); !given && !set {
+			return hint.With(fmt.Errorf("--env %s has no value to pass on", name), "set it, or write --env %s=value", name)
+		} else if !given {
+			r.env[i] = name + "=" + value
+		}
+	}
+	switch {
+	case r.restarts < 0 || r.stall < 0:
+		return errors.New("--max-restarts and --stall-timeout cannot be negative")
+	case r.grace <= 0 || r.patience.Timeout <= 0 || r.patience.LostAfter <= 0:
+		return errors.New("--grace, --timeout and --lost-after must be more than zero")
+	case r.detach && r.name != "ray":
+		return hint.With(errors.New("--detach needs --engine ray"), "use sbatch on Slurm, and nohup or tmux on one machine")
+	case r.detach && r.logs.dir != "" && !strings.HasPrefix(r.logs.dir, "/"):
+		return hint.With(errors.New("a detached job writes its logs on Ray's head"), "give --log-dir an absolute path there")
+	case r.file == "" && len(args) == 0:
+		return errors.New("there is nothing to run: give a script, or a job file with -f")
+	case r.file == "" && (strings.HasSuffix(args[0], ".yaml") || strings.HasSuffix(args[0], ".yml")):
+		return hint.With(fmt.Errorf("%s is not a script", args[0]), "put -f before a job file")
+	case r.file != "" && len(args) > 0:
+		return hint.With(fmt.Errorf("a job file has its own commands, so %q has no place", args[0]), "leave out -f or the arguments; --env sets a variable for all roles")
+	}
+	return cmp.Or(r.engineFlags.validate(), r.torchrun.validate(cmd.Flags(), r), r.logs.validate())
+}
+
+func (r *runFlags) run(cmd *cobra.Command, args []string) error {
+	engine := r.engine()
+	if onRay, ok := engine.(*ray.Engine); ok {
+		onRay.Folder = "."
+	}
+	job, err := r.job(cmd, args, engine)
+	if err == nil {
+		err = checkScripts(job, engine, r.file != "")
+	}
+	switch {
+	case err != nil:
+		return err
+	case r.dryRun:
+		seats, err := launch.Preview(cmd.Context(), engine, job)
+		if err == nil {
+			_, err = io.WriteString(cmd.OutOrStdout(), report.Placement(job, seats))
+		}
+		return r.explain(err)
+	case r.detach:
+		return r.explain(detach(cmd, engine.(*ray.Engine), job, r.patience))
+	case r.name == "local":
+		r.patience.LostAfter = 24 * 365 * time.Hour // a dead agent is noticed at once, and Ctrl-Z is no death
+	}
+	return r.explain(supervise(cmd, engine, job, r.patience))
+}
+
+// job puts together the script or the file, and the flags, which override the file.
+func (r *runFlags) job(cmd *cobra.Command, args []string, engine cluster.Engine) (job launch.Job, err error) {
+	if r.file != "" {
+		job, err = readJob(r.file)
+	} else {
+		job, err = r.torchrun.job(cmd, args, engine, r.name)
+	}
+	if err != nil {
+		return job, err
+	}
+	for i := range job.Roles {
+		role := &job.Roles[i]
+		role.Env = slices.Concat(role.Env, r.env)
+		if r.name == "local" {
+			role.Resources.CPUs = 0 // one machine's ranks take turns
+		}
+	}
+	changed := cmd.Flags().Changed
+	if changed("max-restarts") {
+		job.MaxRestarts = r.restarts
+	}
+	if changed("grace") || job.Grace == 0 {
+		job.Grace = r.grace
+	}
+	if changed("stall-timeout") {
+		job.StallTimeout = r.stall
+	}
+	job.MasterPort, job.ID = cmp.Or(job.MasterPort, r.torchrun.masterPort), r.torchrun.id
+	job.Python = findPython(r.name != "ray")
+	job.LogDir, job.Hide = r.logs.folder(), r.logs.hidden()
+	r.logs.warn(cmd, job)
+	if r.name == "slurm" {
+		warnOfSlurm(cmd, job)
+		job.Dir, err = os.Getwd() // or a node that lacks it would run them in /tmp
+	}
+	return job, err
+}
+
+func readJob(path string) (launch.Job, error) {
+	const fix = "give -f the path of a job file"
+	file, err := os.Open(path)
+	if err != nil {
+		return launch.Job{}, unreadable(err, fix)
+	}
+	defer file.Close()
+	job, err := launch.ReadJob(path, file)
+	return job, unreadable(err, fix)
+}
+
+// explain adds to the engine's advice how a job that does not fit came to ask for so much.
+func (r *runFlags) explain(err error) error {
+	if !errors.Is(err, cluster.ErrNeverFits) {
+		return err
+	}
+	fix := hint.Of(err)
+	if r.file == "" {
+		fix += "\nhint: the job's size comes from --nnodes, --nproc-per-node, --gpus-per-proc and --cpus-per-proc"
+	}
+	if r.name == "slurm" && os.Getenv("SLURM_JOB_ID") != "" {
+		fix += "\nhint: a node has only what the Slurm job holds of it, so raise its --cpus-per-task or --gpus-per-node"
+	}
+	return hint.With(err, "%s", fix)
+}
+
+// supervise runs a job, and passes it this process's signals.
+func supervise(cmd *cobra.Command, engine cluster.Engine, job launch.Job, patience cluster.Patience) error {
+	signals := make(chan os.Signal, 8)
+	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2)
+	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
+		signal.Notify(signals, syscall.SIGHUP)
+	}
+	defer signal.Stop(signals)
+	// Or a write to a closed pipe would end this process, and so kill the ranks without grace.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+
+	options := launch.Options{Stdout: cmd.OutOrStdout(), Stderr: cmd.ErrOrStderr(), Signals: signals, Patience: announce(cmd, patience)}
+	err := launch.Run(cmd.Context(), engine, job, options)
+	if failure, ok := errors.AsType[*launch.Failure](err); ok {
+		return exitWith{err, failure.Code}
+	}
+	return err
+}
