@@ -18,14 +18,14 @@ Processes that plan the same list get the same plan, so each rank can plan for i
 """
 
 import inspect
-import re
+import numbers
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from threading import Event
 from typing import Any, Generic, TypeVar
 
-from lockstep._planner import binary
+from lockstep._planner import solve
 from lockstep._tasks import TaskList, plain
 
 __all__ = [
@@ -176,14 +176,10 @@ def plan(tasks: Iterable[T], *, waves: bool = False, effort: int = 5) -> Plan[T]
     Raises:
         ValueError: for a duplicate id, a repeated actor, a bad cost or a dependency cycle.
     """
-    listed = TaskList(tasks)
-    command = ["schedule", "tasks.json", f"--effort={effort}", *(["--waves"] if waves else [])]
-    try:
-        return Plan(listed, binary.solve(command, "tasks.json", listed.to_json(), version=1))
-    except binary.RefusedError as error:
-        # The caller knows neither the file nor the command line.
-        noise = r"^tasks\.json[:\d]* |^--|\nhint: see 'lockstep.*"
-        raise ValueError(re.sub(noise, "", str(error))) from None
+    if not (isinstance(effort, numbers.Integral) and 1 <= int(effort) <= 9):
+        raise ValueError(f"effort must be from 1 to 9, not {effort!r}")
+    listed, options = TaskList(tasks), {"Effort": int(effort), "Waves": bool(waves)}
+    return Plan(listed, solve("schedule", options, listed.to_json()))
 
 
 def collective_task_scheduler(tasks: Iterable[T]) -> Iterator[list[T]]:

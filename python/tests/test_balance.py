@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import lockstep
 import ranks
+from lockstep._planner.connection import KEPT
 
 
 @given(
@@ -45,6 +46,7 @@ def test_ranks_get_nearly_the_same_cost():
     ("arguments", "message"),
     [
         (([3, 9], 8, 2), "row 1: a sample of 9 tokens .*\nhint: raise max_tokens, or shorten"),
+        (([2**25], None, 1), "^row 0: .* for one sample\nhint: shorten the samples$"),
         (([3, 0], 8, 2), "row 1 has no tokens"),
         (([3], 0, 2), "max_tokens is 0"),
         (([3], 8, 2**21), "num_replicas must be from 1"),
@@ -63,7 +65,7 @@ def test_the_planner_outlasts_errors_interrupts_threads_forks_and_its_own_death(
         raise KeyboardInterrupt
 
     assert right(1)
-    planner = lockstep._packing.balance._planner
+    planner = KEPT
     planner._process.kill()
     planner._process.wait()
     assert right(2)

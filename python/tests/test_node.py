@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import resource
 import signal
 import stat
 from pathlib import Path
@@ -111,15 +112,30 @@ def test_a_refusal_leaves_nothing(temporary):
     assert list(temporary.iterdir()) == []
 
 
+def test_a_removed_temporary_folder_is_survived(temporary):
+    expected = list(PackedSampler(LENGTHS, 64))
+    temporary.rmdir()
+    assert list(PackedSampler(LENGTHS, 64)) == expected
+
+
+def test_a_full_temporary_folder_is_survived(temporary):
+    expected = list(PackedSampler(LENGTHS, 64))
+
+    def job(_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        assert list(PackedSampler(LENGTHS, 64)) == expected
+
+    assert run_all(job, 2) == [0, 0]
+    assert list(temporary.iterdir()) == []
+
+
 def test_a_crash_of_the_binary_is_not_blamed_on_the_input(wrap_binary):
-    wrap_binary("echo 'out of memory' >&2; exit 2")
-    with pytest.raises(RuntimeError, match="ended with status 2\nout of memory"):
+    wrap_binary("kill -9 $$")
+    with pytest.raises(RuntimeError, match=r"ended with status -9 .*\nhint: .*out of memory"):
         PackedSampler(LENGTHS, 64)
 
 
-def test_a_plan_of_another_version_is_refused(wrap_binary):
-    wrap_binary(
-        '"$real" "$@" && LC_ALL=C perl -0pi -e \'s/"version":"1"/"version":"2"/\' plan',
-    )
-    with pytest.raises(RuntimeError, match=r"wrote a plan in format \('lockstep.pack', '2'\)"):
+def test_another_protocol_is_refused(wrap_binary):
+    wrap_binary("""echo '{"protocol": 2}'""")
+    with pytest.raises(RuntimeError, match="speaks protocol 2, not 1"):
         PackedSampler(LENGTHS, 64)

@@ -11,8 +11,8 @@ from safetensors.torch import load, save, save_file
 from torch import nn
 
 import lockstep
-from lockstep._offload.budget import parse_budget
 from lockstep._offload.checkpoint import open_checkpoint
+from lockstep._planner import bytes_in
 
 TENSORS = {"weight": torch.arange(12.0).view(3, 4), "bias": torch.arange(3.0)}
 INDEX = "model.safetensors.index.json"
@@ -136,9 +136,9 @@ def test_stored_tensors_fuse_and_split_as_real_ones_do(tmp_path_factory, cat, st
 def test_budgets():
     sizes = {"2GiB": 2**31, "500MB": 500_000_000, " 1.5 kib ": 1536, "34.0": 34, "7B": 7, 2e9: 2e9}
     sizes |= {"2Gi": 2**31, "2e+09": 2e9}
-    with pytest.raises(ValueError, match="say '2GiB' for powers of 1024, or '2GB'"):
-        parse_budget("2g")
-    assert {budget: parse_budget(budget) for budget in sizes} == sizes
+    with pytest.raises(ValueError, match="say 2GiB for powers of 1024, or 2GB"):
+        bytes_in("budget", "2g")
+    assert {budget: bytes_in("budget", budget) for budget in sizes} == sizes
     for budget in ("", "50%", "1,5GB", "2GiBs", "-1", "0", 0, 0.5, -1, None, float("nan")):
         with pytest.raises(ValueError, match="is not a size"):
-            parse_budget(budget)
+            bytes_in("budget", budget)

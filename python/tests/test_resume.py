@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lockstep import PackedCollator, PackedDataset, PackedLoader, PackedSampler
+from lockstep._packing.plan import Settings
 from support import (
     RELEASED,
     all_ranks,
@@ -105,12 +106,17 @@ def test_the_same_settings_continue_identically(options, replanned):
     assert list(resumed) == list(original)
 
 
-def test_holds_when_the_planner_changes(wrap_binary):
+def change_planner(monkeypatch, **changes):
+    options = Settings.options
+    monkeypatch.setattr(Settings, "options", lambda settings: options(settings) | changes)
+
+
+def test_holds_when_the_planner_changes(monkeypatch):
     sampler = PackedSampler(LENGTHS, 64)
     batches = iter(sampler)
     before, state, old_rest = take(batches, 9), sampler.state_dict(), list(batches)
 
-    wrap_binary('exec "$real" "$@" --seed=99')
+    change_planner(monkeypatch, Seed=99)
     resumed = PackedSampler(LENGTHS, 64)
     resumed.load_state_dict(state)
     rest = list(resumed)
@@ -295,10 +301,10 @@ def test_state_from_another_data_set_is_refused(rows, difference):
         PackedLoader(rows, 64, model=None).load_state_dict(saved_after(packed(64), 3))
 
 
-def test_a_message_about_the_rest_names_the_data_sets_row(wrap_binary):
+def test_a_message_about_the_rest_names_the_data_sets_row(monkeypatch):
     state = saved_after(PackedSampler([2, 2, 2, 2, 3], 4, shuffle=False), 1)
     resumed = PackedSampler([2, 2, 2, 2, 3], 8)
-    wrap_binary('exec "$real" "$@" --max-tokens=2')
+    change_planner(monkeypatch, MaxTokens=2)
     with pytest.raises(ValueError, match=r"^row 4: a sample of 3 tokens"):
         resumed.load_state_dict(state)
 

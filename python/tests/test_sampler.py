@@ -108,7 +108,7 @@ def test_is_unaffected_by_later_changes_to_the_callers_array():
             "hint: raise max_tokens to \\d+, or choose too_long='truncate', 'drop' or 'split'$",
         ),
         ([4], {"too_long": "wrap"}, "^too_long must be .*not .wrap"),
-        ([4], {"gradient_accumulation_steps": 0}, "^gradient_accumulation_steps must be at least"),
+        ([4], {"gradient_accumulation_steps": 0}, "^gradient_accumulation_steps is 0, but"),
         ([4], {"hidden_size": 2**40}, "^hidden_size must be"),
         ([4], {"seed": -1}, "^seed is -1, but"),
         (

@@ -31,7 +31,7 @@ def test_rotary_positions_may_run_past_the_context():
 
 
 def test_lost_labels_are_warned_of():
-    with pytest.warns(UserWarning, match="lose 60 labels"):
+    with pytest.warns(UserWarning, match=r"losing 80 tokens .*; 60 labels are lost"):
         PackedLoader(texts([100], prompt=40), 128, model=None, max_length=20, too_long="truncate")
 
 

@@ -8,7 +8,6 @@ from typing import TypeVar
 import torch
 
 from lockstep._offload import huggingface
-from lockstep._offload.budget import parse_budget
 from lockstep._offload.checkpoint import open_checkpoint
 from lockstep._offload.match import initial_buffers, match, missing_buffers, missing_parameters
 from lockstep._offload.memory import choose_memory
@@ -16,7 +15,7 @@ from lockstep._offload.stored import Stored
 from lockstep._offload.streamer import Streamer
 from lockstep._offload.tensor import OffloadedTensor
 from lockstep._offload.weight import Step, Weight
-from lockstep._planner.binary import find_binary
+from lockstep._planner import bytes_in
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -48,9 +47,8 @@ def offload(
             f"checkpoint must be a path, not {type(checkpoint).__name__}\n"
             "hint: save tensors with safetensors.torch.save_file; for shards, give their folder"
         )
-    size, path = parse_budget(budget), Path(checkpoint).expanduser()
+    size, path = bytes_in("budget", budget), Path(checkpoint).expanduser()
     memory, device = choose_memory(device)
-    find_binary()  # its absence should not wait for the second call
     parameters = {n: p for n, p in model.named_parameters(remove_duplicate=False) if p.is_meta}
     if not parameters:
         raise ValueError(

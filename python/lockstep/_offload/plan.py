@@ -1,11 +1,11 @@
-"""Has ``lockstep offload`` plan a trace, and lays the plan out step by step."""
+"""Has the planner plan a trace, and lays the plan out step by step."""
 
 import json
 from bisect import bisect_left
 from typing import Any
 
 from lockstep._offload.weight import Placement, Step, Trace
-from lockstep._planner.binary import solve
+from lockstep._planner import solve
 
 _LOOKAHEAD = 4  # steps by which to fetch a weight that the plan takes to be held, if it is not
 
@@ -57,5 +57,4 @@ def _solve(trace: Trace, budget: int, align: int) -> Any:
         "tensors": {weight.name: weight.slot_size for step in trace for weight in step},
         "steps": [[weight.name for weight in step] for step in trace],
     }
-    command = ["offload", "trace.json", f"--budget={budget}", f"--align={align}"]
-    return solve(command, "trace.json", json.dumps(problem), version=1)
+    return solve("offload", {"Budget": budget, "Align": align}, json.dumps(problem))

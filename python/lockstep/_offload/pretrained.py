@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from lockstep._offload.budget import parse_budget
 from lockstep._offload.checkpoint import open_checkpoint
 from lockstep._offload.install import offload
 from lockstep._offload.memory import choose_memory
+from lockstep._planner import bytes_in
 
 _FILES = ["adapter_config.json", "config.json", "generation_config.json", "model*.safetensors*"]
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
@@ -53,7 +53,7 @@ def offload_pretrained(
     """
     import transformers
 
-    size = parse_budget(budget)  # these before a long download
+    size = bytes_in("budget", budget)  # these before a long download
     choose_memory(device)
     for key, hint in _INSTEAD.items():
         if options.pop(key, None):

@@ -1,7 +1,6 @@
-"""Checks the planner's arguments, and words its messages with their Python names."""
+"""Checks the planner's arguments."""
 
 import operator
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,18 +13,20 @@ from lockstep._packing.format import Layout
 
 DEFAULT_COST = Cost(token=6 * 4096, square=1)  # that of a transformer of width 4096
 
-RENAMED = {"ranks": "num_replicas", "accum": "gradient_accumulation_steps"}
-_CHOICE = r"\b(?:error|truncate|drop|split|packed|padded)\b"
 
-
-def as_integer(name: str, value: Any) -> int:
+def as_integer(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} is {value!r}, but must be an integer") from None
-    if number < 0:
-        raise ValueError(f"{name} is {number}, but must not be negative")
+    if not least <= number <= most:
+        bound = f"at least {least}" if number < least else f"at most {most:,}"
+        raise ValueError(f"{name} is {number}, but must be {bound}")
     return number
+
+
+def as_limit(name: str, value: Any) -> int | None:
+    return None if value is None else as_integer(name, value, 1)
 
 
 def as_names(name: str, value: Sequence[str]) -> tuple[str, ...]:
@@ -59,6 +60,10 @@ def as_cost(cost: Cost | None, hidden_size: int | None, attention: str | None) -
     return Cost(token=6 * hidden_size, square=1)
 
 
+def cost_option(cost: Cost) -> dict[str, int]:
+    return {name.title(): value for name, value in vars(cost).items()}
+
+
 def group_numbers(groups: ArrayLike | None, group_size: int | None, rows: int) -> Ints | None:
     """Give each row a group number, which still holds when only some rows are replanned."""
     if group_size is None:
@@ -71,22 +76,3 @@ def group_numbers(groups: ArrayLike | None, group_size: int | None, rows: int) -
             "hint: correct group_size, or name each row's group with groups"
         )
     return np.arange(rows, dtype=np.int32) // int(group_size)
-
-
-def in_python_terms(message: str, rows: Ints | None = None) -> str:
-    """Reword a message of the binary's with argument names and the data set's row numbers."""
-
-    def row(match: re.Match[str]) -> str:
-        number = int(match[1].replace(",", ""))
-        return f"row {number if rows is None else rows[number]}"
-
-    def quoted(match: re.Match[str]) -> str:
-        return f"--{match[1]}=" + re.sub(_CHOICE, r"'\g<0>'", match[2])
-
-    def argument(match: re.Match[str]) -> str:
-        return RENAMED.get(match[1], match[1].replace("-", "_"))
-
-    message = re.sub(r"(?:lengths|groups)\.npy: |\nhint: see '.* --help'", "", message)
-    message = re.sub(r"\brow (\d+(?:,\d{3})*)", row, message)
-    message = re.sub(rf"--([a-z-]+) ({_CHOICE}(?:(?:, | or ){_CHOICE})*)", quoted, message)
-    return re.sub(r"--([a-z-]+)", argument, message)

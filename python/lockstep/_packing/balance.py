@@ -4,6 +4,7 @@ import itertools
 from typing import Literal
 
 from numpy.typing import ArrayLike
+from safetensors.numpy import load
 
 from lockstep._model.cost import Cost
 from lockstep._packing.arguments import (
@@ -11,15 +12,14 @@ from lockstep._packing.arguments import (
     as_cost,
     as_integer,
     as_layout,
+    as_limit,
+    cost_option,
     group_numbers,
-    in_python_terms,
 )
 from lockstep._packing.arrays import MAX_LENGTH, as_lengths
 from lockstep._packing.epoch import PackedBatch
 from lockstep._packing.format import Layout
-from lockstep._planner.server import Server
-
-_planner = Server("balance")
+from lockstep._planner import ask
 
 
 def balance(
@@ -47,23 +47,20 @@ def balance(
     if not sizes.all():
         raise ValueError(f"row {sizes.argmin()} has no tokens\nhint: leave out empty samples")
     keys = group_numbers(groups, group_size, len(sizes))
-    cost = as_cost(cost, hidden_size, attention) or DEFAULT_COST
-    request = {
-        "Lengths": sizes.tolist(),
-        "Groups": None if keys is None else keys.tolist(),
-        "MaxTokens": _count("max_tokens", max_tokens),
-        "MaxSamples": _count("max_samples", max_samples),
-        "Ranks": _count("num_replicas", num_replicas),
-        "Align": _count("align", align),
+    options = {
+        "MaxTokens": as_limit("max_tokens", max_tokens) or MAX_LENGTH,
+        "MaxSamples": as_limit("max_samples", max_samples),
+        "Ranks": as_integer("num_replicas", num_replicas, 1),
+        "Align": as_integer("align", align, 1),
         "Layout": as_layout(layout),
-        "Cost": {name.title(): value for name, value in vars(cost).items()},
+        "Cost": cost_option(as_cost(cost, hidden_size, attention) or DEFAULT_COST),
+        "Grouped": keys is not None,
     }
-    plan = _planner.ask(request)
-    if "error" in plan:
-        message = f"{plan['error']}\nhint: {plan['hint']}".removesuffix("\nhint: ")
-        raise ValueError(in_python_terms(message))
+    data = [array.data for array in (sizes, keys) if array is not None]
+    answer = ask("balance", options, data, hint="shorten the samples", kept=True)
+    plan = {name: values.tolist() for name, values in load(answer.output).items()}
 
-    filler, batches = set(plan["filler"] or ()), []
+    filler, batches = set(plan["filler"]), []
     for number, (start, stop) in enumerate(itertools.pairwise(plan["offsets"])):
         rows = plan["samples"][start:stop]
         batch = PackedBatch(rows)
@@ -71,10 +68,3 @@ def balance(
         batch.align, batch.layout = align, layout
         batches.append(batch)
     return [batches[rank::num_replicas] for rank in range(num_replicas)]
-
-
-def _count(name: str, value: int | None) -> int:
-    count = MAX_LENGTH if value is None else as_integer(name, value)
-    if not 1 <= count <= MAX_LENGTH:
-        raise ValueError(f"{name} is {count}, but must be from 1 to {MAX_LENGTH:,}")
-    return count

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from typing import Any, Literal
@@ -115,12 +114,9 @@ class PackedLoader(DataLoader[Any]):
         if self._measures:
             sampler.replan(cost=self._adapter.measure(self.device))
         lost = sampler._summary["too_long_labels_lost"] = lost_labels(self._progress.job, source)
-        sampler._warn()
+        sampler._warn({"too long": f"; {lost:,} labels are lost"})
         if sampler.rank == 0:
             announce(choice, unused)
-            if lost:
-                message = f"samples that are too long lose {lost:,} labels in each epoch"
-                warnings.warn(message, stacklevel=2)
 
     @property
     def _progress(self) -> Progress:

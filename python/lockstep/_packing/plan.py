@@ -1,24 +1,23 @@
-"""Has ``lockstep pack`` plan some segments, and maps the plan."""
+"""Has the planner plan some segments, and maps the plan."""
 
 import hashlib
 import json
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import safe_open
+from safetensors.numpy import load
 
 from lockstep._model.cost import Cost
-from lockstep._packing.arguments import RENAMED, in_python_terms
+from lockstep._packing.arguments import cost_option
 from lockstep._packing.arrays import Ints, checksum
 from lockstep._packing.format import Layout
 from lockstep._packing.segments import Segments
-from lockstep._planner.binary import RefusedError, check_format, find_binary, run
+from lockstep._planner import Answer, ask, find_binary
 from lockstep._planner.node import SharedFolder
-
-FORMAT, VERSION = "lockstep.pack", "1"
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,22 @@ class Settings:
         budget = self.max_tokens - self.max_tokens % self.align
         return min(budget, self.max_length or budget)
 
-    def flags(self) -> list[str]:
-        flag_of = {name: flag for flag, name in RENAMED.items()}
-        values = {flag_of.get(name, name): value for name, value in vars(self).items()}
-        values["order"] = "shuffled" if values.pop("shuffle") else "given"
-        values["cost"] = ",".join(f"{name}={value}" for name, value in vars(self.cost).items())
-        return [f"--{k.replace('_', '-')}={v}" for k, v in values.items() if v is not None]
+    def options(self) -> dict[str, Any]:
+        """Return the fields of the planner's options."""
+        return {
+            "MaxTokens": self.max_tokens,
+            "Ranks": self.num_replicas,
+            "Seed": self.seed,
+            "Accum": self.gradient_accumulation_steps,
+            "Order": "shuffled" if self.shuffle else "given",
+            "DropLast": self.drop_last,
+            "TooLong": self.too_long,
+            "Align": self.align,
+            "MaxSamples": self.max_samples,
+            "MaxLength": self.max_length,
+            "Layout": self.layout,
+            "Cost": cost_option(self.cost),
+        }
 
 
 class Plan:
@@ -62,43 +71,47 @@ class Plan:
     def __init__(
         self, segments: Segments, groups: Ints | None, settings: Settings, epoch: int
     ) -> None:
-        flags = [*settings.flags(), f"--epoch={epoch}"]
+        options = {**settings.options(), "Epoch": epoch, "Grouped": groups is not None}
         binary = find_binary().stat()
-        inputs = (segments.checksum, groups is not None and checksum(groups), flags)
+        inputs = (segments.checksum, groups is not None and checksum(groups), options)
         key = repr((binary.st_dev, binary.st_ino, binary.st_mtime_ns, inputs))
-        self._folder = SharedFolder(
-            hashlib.sha256(key.encode()).hexdigest()[:32], partial(_pack, segments, groups, flags)
-        )
-
-        # The numpy backend would copy the tensors; the torch backend maps them.
-        with safe_open(self._folder.path / "plan", "pt") as file:
-            metadata = file.metadata() or {}
-            names = file.keys()
-            tensors = {name: file.get_tensor(name).numpy() for name in names}
-        check_format(metadata, FORMAT, VERSION)
+        plan = cache(partial(_pack, segments, groups, options))
+        try:
+            self._folder = SharedFolder(
+                hashlib.sha256(key.encode()).hexdigest()[:32], lambda to: _write(plan(), to)
+            )
+            tensors, self.summary, self.warnings = _read(self._folder.path)
+        except OSError:  # so this process holds a copy of its own
+            tensors, self.summary, self.warnings = (
+                load(plan().output),
+                plan().summary,
+                plan().warnings,
+            )
         self.samples: Ints = tensors["samples"]
         self.offsets: Ints = tensors["offsets"]
         self.starts: Ints | None = tensors.get("starts")
         self.filler = frozenset(tensors["filler"].tolist())
         self.limit = settings.limit
-        self.summary: dict[str, Any] = json.loads(metadata["summary"])
-        self.warnings: list[str] = json.loads((self._folder.path / "warnings").read_text())
 
     @cached_property
     def checksum(self) -> str:
         return checksum(self.samples, self.offsets)
 
 
-def _pack(segments: Segments, groups: Ints | None, flags: list[str], folder: Path) -> None:
-    args = ["pack", "lengths.npy", *flags, "-o", "plan"]
-    np.save(folder / "lengths.npy", segments.lengths)
-    if groups is not None:
-        np.save(folder / "groups.npy", groups)
-        args.append("--groups=groups.npy")
-    try:
-        warnings = [in_python_terms(warning, segments.rows) for warning in run(args, cwd=folder)]
-    except RefusedError as error:
-        raise ValueError(in_python_terms(str(error), segments.rows)) from None
-    (folder / "warnings").write_text(json.dumps(warnings))
-    for array in folder.glob("*.npy"):
-        array.unlink()
+def _pack(segments: Segments, groups: Ints | None, options: dict[str, Any]) -> Answer:
+    data = [array.data for array in (segments.lengths, groups) if array is not None]
+    return ask("pack", options, data, row=lambda n: int(segments.locate(np.array(n))[0]))
+
+
+def _write(answer: Answer, folder: Path) -> None:
+    (folder / "plan").write_bytes(answer.output)
+    (folder / "notes").write_text(json.dumps([answer.summary, answer.warnings]))
+
+
+def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
+    # The numpy backend would copy the tensors; the torch backend maps them.
+    with safe_open(folder / "plan", "pt") as file:
+        names = file.keys()
+        tensors = {name: file.get_tensor(name).numpy() for name in names}
+    summary, warnings = json.loads((folder / "notes").read_text())
+    return tensors, summary, warnings

@@ -12,7 +12,14 @@ from torch.utils.data import DistributedSampler, Sampler
 
 from lockstep._model.cost import Cost
 from lockstep._packing import state
-from lockstep._packing.arguments import DEFAULT_COST, as_cost, as_integer, group_numbers
+from lockstep._packing.arguments import (
+    DEFAULT_COST,
+    as_cost,
+    as_integer,
+    as_layout,
+    as_limit,
+    group_numbers,
+)
 from lockstep._packing.arrays import as_lengths, checksum
 from lockstep._packing.epoch import Job, PackedBatch
 from lockstep._packing.format import Layout
@@ -90,19 +97,19 @@ class PackedSampler(Sampler[PackedBatch]):
         )
         with agreement(self._group) as facts:
             settings = Settings(
-                max_tokens=as_integer("max_tokens", max_tokens),
+                max_tokens=as_integer("max_tokens", max_tokens, 1),
                 num_replicas=as_integer("num_replicas", self.num_replicas),
-                seed=as_integer("seed", seed),
+                seed=as_integer("seed", seed, most=2**64 - 1),
                 gradient_accumulation_steps=as_integer(
-                    "gradient_accumulation_steps", gradient_accumulation_steps
+                    "gradient_accumulation_steps", gradient_accumulation_steps, 1
                 ),
                 shuffle=bool(shuffle),
                 drop_last=bool(drop_last),
-                too_long=too_long,
-                align=as_integer("align", align),
-                max_samples=None if max_samples is None else as_integer("max_samples", max_samples),
-                max_length=None if max_length is None else as_integer("max_length", max_length),
-                layout=layout,
+                too_long=str(too_long),
+                align=as_integer("align", align, 1),
+                max_samples=as_limit("max_samples", max_samples),
+                max_length=as_limit("max_length", max_length),
+                layout=as_layout(layout) or "packed",
                 cost=as_cost(cost, hidden_size, attention) or DEFAULT_COST,
             )
             rows = Segments(as_lengths(lengths))
@@ -168,7 +175,7 @@ class PackedSampler(Sampler[PackedBatch]):
         self._progress.load(state_dict)
         self._prefetcher = None
         if self._progress.start.epoch.history:
-            self._warn()
+            self._warn({})
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_group": None, "_prefetcher": None}
@@ -187,13 +194,14 @@ class PackedSampler(Sampler[PackedBatch]):
         }
 
     def _announce(self) -> None:
-        self._warn(stacklevel=4)
+        hint = "\nhint: without PackedLoader or PackedDataset, check batch.filler"
+        self._warn({"filler": hint}, stacklevel=4)
 
-    def _warn(self, stacklevel: int = 3) -> None:
-        for message in self._progress.start.epoch.plan.warnings if self.rank == 0 else []:
-            if "filler" in message:
-                message += "\nhint: without PackedLoader or PackedDataset, check batch.filler"
-            warnings.warn(message, stacklevel=stacklevel)
+    def _warn(self, additions: Mapping[str, str], stacklevel: int = 3) -> None:
+        """Pass on the planner's warnings, adding to those that are about certain things."""
+        for about, message in self._progress.start.epoch.plan.warnings.items():
+            if self.rank == 0:
+                warnings.warn(message + additions.get(about, ""), stacklevel=stacklevel)
 
 
 class LoaderSampler(PackedSampler, DistributedSampler[PackedBatch]):  # type: ignore[override]

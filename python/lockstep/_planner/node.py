@@ -18,23 +18,21 @@ from pathlib import Path
 
 
 class SharedFolder:
-    """A folder that ``build`` fills once per node, and that lasts while anyone holds it."""
+    """A folder that ``build`` fills once per node, and that lasts while anyone holds it.
+
+    Raises an OSError if it cannot be had: the disk is full, the temporary folder is gone or has no
+    locks, or another user took the name.
+    """
 
     def __init__(self, key: str, build: Callable[[Path], None]) -> None:
         # Locks do not reach across nodes, but a temporary folder can.
         prefix = f"lockstep-{os.getuid()}-{socket.gethostname()}-plan-"
         root = Path(tempfile.gettempdir())
         _sweep(root, prefix)
-        try:
-            home = root / (prefix + key)
-            lease = _lease(home)
-        except OSError:
-            # Another user took the name, or the file system has no locks: work alone.
-            home = Path(tempfile.mkdtemp(prefix="lockstep-"))
-            self._finalize(shutil.rmtree, home, True)
-            self.path = _build_once(home, build)
-            return
-        self._finalize(_release, lease, root, prefix)
+        home = root / (prefix + key)
+        # Unlike weakref.finalize, this runs when a multiprocessing child exits, and never in a
+        # forked DataLoader worker that merely inherited the object.
+        self.close = Finalize(self, _release, (_lease(home), root, prefix), exitpriority=0)
         try:
             with _turn(home):
                 self.path = _build_once(home, build)
@@ -42,16 +40,11 @@ class SharedFolder:
             self.close()
             raise
 
-    def _finalize(self, clean: Callable[..., None], *args: object) -> None:
-        # Unlike weakref.finalize, this runs when a multiprocessing child exits, and never in a
-        # forked DataLoader worker that merely inherited the object.
-        self.close = Finalize(self, clean, args, exitpriority=0)
-
 
 def _build_once(home: Path, build: Callable[[Path], None]) -> Path:
     ready = home / "ready"
     if not ready.exists():
-        # A fresh draft, since a killed builder's subprocess may still be writing to its own.
+        # A fresh draft, since a killed builder may have left part of its own.
         draft = Path(tempfile.mkdtemp(dir=home))
         build(draft)
         draft.rename(ready)

@@ -136,7 +136,7 @@ class Link:
             roll = RollCall(self._group, self._name)
             self._hang_up(self._group)
             if not isinstance(error, _LostError):
-                roll.confess(error)
+                roll.report_failure(error)
                 raise
             _closed[self._group] = verdict = f"{roll.call()} ({error})"
             raise ConnectionError(

@@ -2,14 +2,13 @@
 
 import json
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from lockstep._planner import binary
+from lockstep._planner import bytes_in, solve
 from lockstep._weightsync.matching import Holding, Match
 from lockstep._weightsync.pieces import Box
 
@@ -82,12 +81,8 @@ def _plan(matches: Sequence[Match], bucket_size: int | str) -> Any:
         }
         for match in matches
     ]
-    command = ["reshard", "--layouts=layouts", f"--bucket-size={bucket_size}"]
-    try:
-        return binary.solve(command, "layouts", json.dumps({"tensors": tensors}), version=1)
-    except binary.RefusedError as error:
-        message = str(error).removeprefix("layouts: ").partition("\nhint: see ")[0]
-        raise ValueError(re.sub(r'"?--bucket-size(" flag)?', "bucket_size", message)) from None
+    options = {"BucketSize": bytes_in("bucket_size", bucket_size)}
+    return solve("reshard", options, json.dumps({"tensors": tensors}))
 
 
 def _shards(holding: Holding) -> list[dict[str, Any]]:

@@ -30,7 +30,7 @@ class RollCall:
         _attempt(self._call)
         return self._verdict
 
-    def confess(self, error: BaseException) -> None:
+    def report_failure(self, error: BaseException) -> None:
         """Tell the others that the failure began on this rank."""
         verdict = f"rank {self._group.rank()} failed with {type(error).__name__}: {error}"
         _attempt(lambda: self._settle(self._store(), verdict))

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 _HINT = "hint: pass the model, or a function that returns its state dict, in place of the dict"
 
 
-class Watch:
+class StaleCheck:
     """Watches one argument of WeightSync. Modules and functions cannot go stale."""
 
     def __init__(self, argument: str, source: object) -> None:

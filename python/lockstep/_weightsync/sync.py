@@ -15,7 +15,7 @@ from lockstep._weightsync.link import Link
 from lockstep._weightsync.matching import match
 from lockstep._weightsync.pieces import Layout, Pieces, Source
 from lockstep._weightsync.program import Program, make_programs
-from lockstep._weightsync.staleness import Watch
+from lockstep._weightsync.staleness import StaleCheck
 
 
 class _Request(NamedTuple):
@@ -80,7 +80,7 @@ class WeightSync:
         self._link = link = Link(world() if process_group is None else process_group, seconds)
 
         def request() -> _Request:
-            self._watches = [Watch(*argument) for argument in self._sources.items()]
+            self._stale_checks = [StaleCheck(*argument) for argument in self._sources.items()]
             self._layouts = [pieces.layout for pieces in self._read()]
             return _Request(self._layouts[0], self._layouts[1], bucket_size)
 
@@ -108,8 +108,8 @@ class WeightSync:
         pieces: list[Pieces] = []
 
         def prepare() -> bool | None:
-            for watch in self._watches:
-                watch.check()
+            for stale in self._stale_checks:
+                stale.check()
             pieces.extend(self._read())
             for argument, planned, now in zip(self._sources, self._layouts, pieces, strict=True):
                 _require_same(argument, planned, now.layout)
