@@ -1,15 +1,15 @@
 """Measured training time of Lockstep's batches and its peers', beside the cost model's.
 
-For eight ranks, each batch is timed alone in processor seconds, and a step takes as long as its
-slowest. Two ranks run live under DDP, by the clock. Every rank has one CPU thread. All packers
-get Lockstep's attention, as on a GPU all would get flash attention.
+For eight ranks, each batch is timed alone in processor seconds, the best of three times, and a
+step takes as long as its slowest. Two ranks run live under DDP, by the clock. Every rank has one
+CPU thread. All packers get Lockstep's attention, as on a GPU all would get flash attention.
 """
 
 import json
 import logging
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from common import Batches, Case
+from numpy.typing import NDArray
 from pack_quality import trl_batches
 from torch.multiprocessing.spawn import spawn
 from torch.nn.parallel import DistributedDataParallel
@@ -32,7 +33,8 @@ import lockstep
 SCALE, MAX_TOKENS, VOCABULARY = 16, 8192, 512
 SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
 PROCESSES = 2
-TIMED_BATCHES = {8: 200, PROCESSES: 60}  # of each plan, by the number of ranks
+TIMED_STEPS = {8: 10, PROCESSES: 16}  # of each plan, by the number of ranks
+REPEATS = 3
 
 
 @dataclass(frozen=True)
@@ -78,29 +80,52 @@ def run_process(process: int, live: bool, plans: list[Plan], scratch: Path) -> N
     dist.init_process_group("gloo", init_method=store, rank=process, world_size=PROCESSES)
     model = DistributedDataParallel(model) if live else model
     clock = time.perf_counter if live else time.process_time
-    for _ in range(2):  # to warm up
-        model(**inputs([MAX_TOKENS // 4] * 4, False)).loss.backward()
 
-    seconds: list[list[float]] = [[] for _ in plans]
-    for steps in zip(*(plan.steps for plan in plans), strict=True):
-        for plan, step, times in zip(plans, steps, seconds, strict=True):
-            for lengths in step[process::PROCESSES]:
-                batch = inputs(lengths, plan.padded)
-                start = clock()
-                model(**batch).loss.backward()
-                times.append(clock() - start)
-    (scratch / f"{process}.json").write_text(json.dumps(seconds))
+    def seconds(lengths: list[int], padded: bool) -> float:
+        batch, start = inputs(lengths, padded), clock()
+        model(**batch).loss.backward()
+        return clock() - start
+
+    seconds([MAX_TOKENS // 4] * 4, False)  # to warm up
+    turns = [(plan.steps[i], plan.padded) for i in range(len(plans[0].steps)) for plan in plans]
+    if live:
+        times = [seconds(step[process], padded) for step, padded in turns]
+    else:
+        half = len(turns) // PROCESSES
+        times = slowest_batches(turns[process * half :][:half], seconds)
+    (scratch / f"{process}.json").write_text(json.dumps(times))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def time_plans(plans: list[Plan], ranks: int) -> Iterator[float]:
-    """Yield each plan's mean seconds a step."""
+def slowest_batches(
+    steps: list[tuple[list[list[int]], bool]], seconds: Callable[[list[int], bool], float]
+) -> list[float]:
+    """Return the time of each step's slowest batch, where a batch's is its best of a few.
+
+    A single time would charge a plan for the machine's noise, and the more so the better it is
+    balanced. Only a batch that is the slowest so far needs another.
+    """
+    times = [[[seconds(batch, padded)] for batch in step] for step, padded in steps]
+    unsettled = True
+    while unsettled:
+        unsettled = False
+        for (step, padded), own in zip(steps, times, strict=True):
+            slowest = int(np.argmax([min(each) for each in own]))
+            if len(own[slowest]) < REPEATS:
+                own[slowest].append(seconds(step[slowest], padded))
+                unsettled = True
+    return [max(map(min, own)) for own in times]
+
+
+def time_plans(plans: list[Plan], ranks: int) -> NDArray[np.float64]:
+    """Return each plan's mean seconds a step."""
+    live = ranks == PROCESSES
     with tempfile.TemporaryDirectory() as scratch:
-        spawn(run_process, (ranks == PROCESSES, plans, Path(scratch)), nprocs=PROCESSES)
-        results = [json.loads(Path(scratch, f"{n}.json").read_text()) for n in range(PROCESSES)]
-    for by_process in zip(*results, strict=True):
-        yield float(np.transpose(by_process).reshape(-1, ranks).max(axis=1).mean())
+        spawn(run_process, (live, plans, Path(scratch)), nprocs=PROCESSES)
+        times = [json.loads(Path(scratch, f"{n}.json").read_text()) for n in range(PROCESSES)]
+    steps = np.max(times, axis=0) if live else np.concatenate(times)
+    return np.asarray(steps.reshape(-1, len(plans)).mean(axis=0))
 
 
 def lockstep_batches(case: Case, cost: lockstep.Cost) -> Batches:
@@ -124,7 +149,7 @@ def sorted_batches(case: Case) -> Batches:
 def compare(
     case: Case, costs: dict[str, lockstep.Cost], reference: Path | None
 ) -> Iterator[list[object]]:
-    named = {f"Lockstep, {name}": lockstep_batches(case, cost) for name, cost in costs.items()}
+    named = {"Lockstep": lockstep_batches(case, costs["default"])}
     if reference:
         named["Multipack V2"] = common.reference_batches(common.load_reference(reference), case)
     named.update({"TRL": trl_batches(case), "sorted and padded": sorted_batches(case)})
@@ -135,10 +160,9 @@ def compare(
         steps = [lengths[i : i + case.ranks] for i in range(0, len(lengths), case.ranks)]
         plans.append(Plan([step for step in steps if len(step) == case.ranks], "padded" in name))
         tokens.append(np.mean([sum(map(sum, step)) for step in plans[-1].steps]))
-    count = TIMED_BATCHES[case.ranks] // case.ranks
-    timed = [plan.some_steps(count, costs["measured cost"]) for plan in plans]
+    timed = [plan.some_steps(TIMED_STEPS[case.ranks], costs["fitted"]) for plan in plans]
 
-    speeds = [np.divide(tokens, list(time_plans(timed, case.ranks)))]
+    speeds = [np.divide(tokens, time_plans(timed, case.ranks))]
     speeds += [np.divide(tokens, [np.mean(p.modelled(c)) for p in timed]) for c in costs.values()]
     for i, (name, batches) in enumerate(named.items()):
         gains = (f"{speed[0] / speed[i]:.2f}x" for speed in speeds)
@@ -160,12 +184,12 @@ def main() -> None:
     rows = [tokens[:length] for length in lengths]
     costs = {
         "default": lockstep.PackedLoader(rows, MAX_TOKENS, model=model).cost,
-        "measured cost": lockstep.PackedLoader(rows, MAX_TOKENS, model=model, cost="measured").cost,
+        "fitted": lockstep.PackedLoader(rows, MAX_TOKENS, model=model, cost="measured").cost,
     }
     print(*costs.values(), "", sep="\n")
-    header = ["Ranks", "Batches", "Steps", "Useful tokens/s", "The default's gain, measured"]
-    header += [f"Modelled, {name}" for name in costs]
-    cases = [Case("", lengths, MAX_TOKENS, ranks) for ranks in TIMED_BATCHES]
+    header = ["Ranks", "Batches", "Steps", "Useful tokens/s", "Lockstep's gain, measured"]
+    header += [f"Modelled, {name} cost" for name in costs]
+    cases = [Case("", lengths, MAX_TOKENS, ranks) for ranks in TIMED_STEPS]
     common.print_table(header, (row for c in cases for row in compare(c, costs, args.reference)))
 
 
