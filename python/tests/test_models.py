@@ -112,7 +112,7 @@ class Recurrent(nn.Module):
         super().__init__()
         self.tokens, self.rnn, self.head = nn.Embedding(200, 8), nn.GRU(8, 8), nn.Linear(8, 200)
 
-    def forward(self, input_ids, attention_mask=None, labels=None):
+    def forward(self, input_ids, labels=None):
         logits = self.head(self.rnn(self.tokens(input_ids.T))[0]).transpose(0, 1)
         return nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:]), logits
 
@@ -124,7 +124,8 @@ def test_a_model_of_the_users_own():
         loss, _ = model(**{name: torch.tensor([value]) for name, value in row.items()})
         (loss * count / sum(counts)).backward()
     want = gradient(model)
-    for batch in one_step(model, rows):
+    for batch in one_step(model, [{**row, "reward": 1.0} for row in rows], columns=["reward"]):
+        del batch["reward"]
         model(**batch)[0].backward()
     assert_same_gradient(gradient(model), want)
 
@@ -226,6 +227,14 @@ def test_making_the_loader_leaves_no_trace(kind, options):
     before = everything()
     PackedLoader(case.rows, BUDGET, model=model, **options)
     assert everything() == before
+
+
+def test_the_proof_leaves_nothing_in_autocasts_cache():
+    case = kinds.make("lora")
+    with torch.autocast("cpu", torch.bfloat16):
+        got = trained(case.model, pack_step(case.rows, BUDGET, model=case.model))
+    want = kinds.expected("lora")
+    assert (got - want).norm() < 0.05 * want.norm()
 
 
 def test_ordinary_use_copying_and_saving_are_as_before(tmp_path):

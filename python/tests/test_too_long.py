@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModel
 
 from kinds import texts, tiny
 from lockstep import PackedLoader
@@ -23,6 +24,11 @@ def test_pieces_stay_within_the_models_context():
     assert longest(PackedLoader(rows, 128, model=model, too_long="split", max_length=20)) == 20
     with pytest.raises(ValueError, match=r"^row 0: a sample of 100 tokens exceeds max_length 32"):
         PackedLoader(rows, 128, model=model)
+
+
+def test_a_context_does_not_count_the_positions_that_are_kept_for_padding():
+    model = tiny("roberta", AutoModel, max_position_embeddings=34, pad_token_id=1)
+    assert longest(PackedLoader([[5] * 100], 128, model=model, too_long="split")) == 32
 
 
 def test_rotary_positions_may_run_past_the_context():

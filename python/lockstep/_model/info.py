@@ -72,19 +72,27 @@ class ModelInfo:
     @property
     def context(self) -> int | None:
         """The most tokens in a sample that the model was made for."""
-        context = getattr(self.config, "max_position_embeddings", None)
-        return context if isinstance(context, int) and context > 0 else None
+        unused = getattr(self._position_table, "padding_idx", None)  # RoBERTa counts on from it
+        return self._positions - (0 if unused is None else unused + 1) or None
 
     @property
     def has_position_table(self) -> bool:
         """Whether it looks positions up, and so cannot run past its context at all."""
-        return any(
-            isinstance(layer, nn.Embedding)
-            and layer is not self.embedding
-            and 0 <= layer.num_embeddings - self.context <= 2  # some keep rows for padding
-            for layer in self.module.modules()
-            if self.context
-        )
+        return self._position_table is not None
+
+    @property
+    def _positions(self) -> int:
+        positions = getattr(self.config, "max_position_embeddings", None)
+        return max(positions, 0) if isinstance(positions, int) else 0
+
+    @cached_property
+    def _position_table(self) -> nn.Embedding | None:
+        for layer in self.module.modules() if self._positions else ():
+            if not isinstance(layer, nn.Embedding) or layer is self.embedding:
+                continue
+            if 0 <= layer.num_embeddings - self._positions <= 2:  # some have an offset
+                return layer
+        return None
 
     @property
     def stateful_layers(self) -> list[str]:

@@ -21,7 +21,14 @@ IGNORE_INDEX = -100
 LOOP_KEYS = ("loss_share", "is_filler", "num_samples_in_step")
 # Keys that say where the samples of a packed batch lie.
 PACKING_KEYS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-_OPTIONAL_KEYS = (*PACKING_KEYS, "position_ids", "use_cache", "num_items_in_batch", "labels")
+_OPTIONAL_KEYS = (
+    *PACKING_KEYS,
+    "position_ids",
+    "attention_mask",
+    "use_cache",
+    "num_items_in_batch",
+    "labels",
+)
 
 
 class Labels(enum.Enum):

@@ -98,6 +98,9 @@ class Observer:
             spans = [Span(i, places[0], places[-1] + 1) for i, places in enumerate(attended)]
         else:
             spans = [Span(i, 0, length) for i, length in enumerate(lengths)]
+        if self._mark and not self.model.takes_any:  # the loop takes out what is for itself
+            needed = {"input_ids", "labels", *self.model.inputs}
+            return {name: value for name, value in batch.items() if name in needed}, spans
         return dict(batch), spans
 
     def alone(self, row: Row, batch: Batch, span: Span, packed: bool) -> Batch:

@@ -36,6 +36,7 @@ def same_draws(gpus: Sequence[int] = ()) -> Iterator[None]:
 def untouched(model: ModelInfo, *, training: bool) -> Iterator[None]:
     """Put back modes, shards and random state afterwards."""
     _reshard(model.module)
+    torch.clear_autocast_cache()
     modes = [(module, module.training) for module in model.module.modules()]
     gpus = {p.device.index for p in model.module.parameters() if p.is_cuda}
     try:
@@ -45,6 +46,7 @@ def untouched(model: ModelInfo, *, training: bool) -> Iterator[None]:
     finally:
         for module, was_training in modes:
             module.train(was_training)
+        torch.clear_autocast_cache()  # whose casts of the weights would carry no gradient
         _reshard(model.module)
 
 
