@@ -140,7 +140,7 @@ func StartOnNodes(ctx context.Context, engine Engine, selection Selection) (*Job
 		}
 	}
 	if bundles == nil {
-		return nil, hint.With(errors.New("no node is left to choose"), "leave out --exclude-head; 'lockstep nodes' lists the nodes")
+		return nil, hint.With(errors.New("no node is left to choose"), "leave out {ExcludeHead}; 'lockstep nodes' lists the nodes")
 	}
 	job, err := allocate(ctx, engine, bundles, selection.Patience)
 	if err != nil {
@@ -174,7 +174,7 @@ func allocate(ctx context.Context, engine Engine, bundles []Bundle, p Patience) 
 	}})
 	if err != nil && waitCtx.Err() != nil && ctx.Err() == nil {
 		return nil, hint.With(fmt.Errorf("gave up after %v: %s: %w", timeout, reason.Load(), context.DeadlineExceeded),
-			"raise --timeout, or try again when the cluster is less busy")
+			"raise {Timeout}, or try again when the cluster is less busy")
 	} else if err != nil {
 		return nil, err
 	}

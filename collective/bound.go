@@ -1,6 +1,10 @@
 package collective
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/heap"
+)
 
 // lowerBound returns a time before which no plan can end.
 func (p *problem) lowerBound() int64 {
@@ -30,24 +34,24 @@ func (p *problem) preemptiveBound(actor int32) (bound int64) {
 	tasks := sortedBy(p.tasks.of(actor), release)
 	left := make([]int64, len(tasks))
 	var (
-		ready queue
+		ready heap.Heap
 		now   int64
 	)
 	workUntil := func(limit int64) {
-		for len(ready) > 0 && now+left[ready[0].n] <= limit {
-			done := ready.pop()
-			now += left[done.n]
-			bound = max(bound, now-done.key)
+		for len(ready) > 0 && now+left[ready.Value()] <= limit {
+			key, done := ready.Key(), ready.Pop()
+			now += left[done]
+			bound = max(bound, now-key)
 		}
 		if len(ready) > 0 {
-			left[ready[0].n] -= limit - now
+			left[ready.Value()] -= limit - now
 		}
 		now = limit
 	}
 	for i, t := range tasks {
 		workUntil(release(t))
 		left[i] = p.cost[t]
-		ready.push(entry{p.cost[t] - p.tail[t], int32(i)})
+		ready.PushOrdered(p.cost[t]-p.tail[t], int32(i))
 	}
 	workUntil(now + p.load[actor])
 	return bound

@@ -1,7 +1,5 @@
 package collective
 
-import "math/bits"
-
 // A budget counts down the steps that a stage may still take. A step is one pass of an inner
 // loop, a few nanoseconds. A clock in its place would make plans differ between machines.
 type budget int64
@@ -23,14 +21,3 @@ func allowance(steps budget, effort int) budget {
 func (b *budget) spend(steps int) { *b -= budget(steps) }
 
 func (b *budget) left() bool { return *b > 0 }
-
-// dice is Knuth's 64-bit linear congruential generator, whose numbers, unlike those of
-// math/rand, cannot change with the Go release.
-type dice uint64
-
-// below returns a number in [0, n), or 0 if n is 0.
-func (d *dice) below(n int64) int64 {
-	*d = *d*6364136223846793005 + 1442695040888963407
-	high, _ := bits.Mul64(uint64(*d), uint64(n))
-	return int64(high)
-}

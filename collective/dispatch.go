@@ -1,6 +1,10 @@
 package collective
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/heap"
+)
 
 // A dispatcher simulates the run, and starts a task whenever one can start. The actor with the
 // most load left chooses first, since any wait of its adds to the makespan. It chooses the task
@@ -12,20 +16,20 @@ type dispatcher struct {
 
 	now      int64
 	order    []int32
-	running  queue // tasks by their end
-	choosing queue // actors that may be able to start a task, by descending load left
+	running  heap.Heap // tasks by their end
+	choosing heap.Heap // actors that may be able to start a task, by descending load left
 
-	urgency []int64 // by task
-	awaited []int32 // by task, how many that it follows have not ended
-	ready   []queue // by lane, tasks by descending urgency
-	free    []int64 // by actor, from when
-	left    []int64 // by actor, the load not yet started
+	urgency []int64     // by task
+	awaited []int32     // by task, how many that it follows have not ended
+	ready   []heap.Heap // by lane, tasks by descending urgency
+	free    []int64     // by actor, from when
+	left    []int64     // by actor, the load not yet started
 }
 
 func newDispatcher(p *problem, l *lanes, work *budget) *dispatcher {
 	return &dispatcher{
 		problem: p, lanes: l, work: work,
-		urgency: slices.Clone(p.tail), awaited: make([]int32, len(p.cost)), ready: make([]queue, len(l.actors.ends)),
+		urgency: slices.Clone(p.tail), awaited: make([]int32, len(p.cost)), ready: make([]heap.Heap, len(l.actors.ends)),
 		free: make([]int64, len(p.names)), left: make([]int64, len(p.names)),
 	}
 }
@@ -34,16 +38,16 @@ func newDispatcher(p *problem, l *lanes, work *budget) *dispatcher {
 func (d *dispatcher) dispatch(from schedule, cut int64) schedule {
 	d.resume(from, cut)
 	for {
-		for len(d.running) > 0 && d.running[0].key <= d.now {
-			d.finish(d.running.pop().n)
+		for len(d.running) > 0 && d.running.Key() <= d.now {
+			d.finish(int32(d.running.Pop()))
 		}
 		for len(d.choosing) > 0 {
-			d.choose(d.choosing.pop().n)
+			d.choose(int32(d.choosing.Pop()))
 		}
 		if len(d.running) == 0 {
 			return d.timed(d.order)
 		}
-		d.now = d.running[0].key
+		d.now = d.running.Key()
 	}
 }
 
@@ -57,7 +61,7 @@ func (d *dispatcher) resume(from schedule, cut int64) {
 		if from.starts[t] < cut {
 			d.book(t, from.starts[t])
 			if end := from.starts[t] + d.cost[t]; end > cut {
-				d.running.push(entry{end, t})
+				d.running.PushOrdered(end, t)
 			}
 			continue
 		}
@@ -82,11 +86,11 @@ func (d *dispatcher) book(t int32, start int64) {
 	d.order = append(d.order, t)
 }
 
-func (d *dispatcher) release(t int32) { d.ready[d.lanes.of[t]].push(entry{-d.urgency[t], t}) }
+func (d *dispatcher) release(t int32) { d.ready[d.lanes.of[t]].PushOrdered(-d.urgency[t], t) }
 
 func (d *dispatcher) wake(actor int32) {
 	if d.free[actor] <= d.now {
-		d.choosing.push(entry{-d.left[actor], actor})
+		d.choosing.PushOrdered(-d.left[actor], actor)
 	}
 }
 
@@ -120,14 +124,14 @@ lanes:
 			}
 			score += d.left[a]
 		}
-		if score -= d.ready[lane][0].key; best < 0 || score > bestScore {
+		if score -= d.ready[lane].Key(); best < 0 || score > bestScore {
 			best, bestScore = lane, score
 		}
 	}
 	if best >= 0 {
-		t := d.ready[best].pop().n
+		t := int32(d.ready[best].Pop())
 		d.book(t, d.now)
-		d.running.push(entry{d.now + d.cost[t], t})
+		d.running.PushOrdered(d.now+d.cost[t], t)
 		d.wake(actor) // in case the task costs nothing
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/ints"
+	"github.com/lockstep/lockstep/internal/random"
 )
 
 // waves is a plan with barriers.
@@ -92,17 +93,17 @@ func (p *problem) rotated() []int32 {
 // wave than it was in, and some find room in an earlier one. Each time a task or two jump the
 // line by a few waves, since a longer jump upsets all the waves between.
 func (p *problem) refit(w waves, goal int64, work *budget) waves {
-	var rng dice
+	var rng random.Source
 	for w.makespan() > goal && work.left() {
 		members, order := w.members(), make([]int32, 0, len(w.of))
-		shuffled := sortedBy(ints.Indices(len(w.cost)), func(int32) int64 { return rng.below(1 << 32) })
+		shuffled := sortedBy(ints.Indices(len(w.cost)), func(int32) int64 { return int64(rng.Below(1 << 32)) })
 		for _, wave := range sortedBy(shuffled, func(wave int32) int64 { return -w.cost[wave] }) {
 			order = append(order, members.of(wave)...)
 		}
-		reach := int64(6 * len(order) / len(w.cost))
-		for range 1 + rng.below(2) {
-			from := rng.below(int64(len(order)))
-			to, t := max(from-rng.below(reach), 0), order[from]
+		reach := 6 * len(order) / len(w.cost)
+		for range 1 + rng.Below(2) {
+			from := rng.Below(len(order))
+			to, t := max(from-rng.Below(reach), 0), order[from]
 			copy(order[to+1:], order[to:from])
 			order[to] = t
 		}

@@ -62,7 +62,7 @@ func (l *launcher) replace(ctx context.Context) error {
 		return context.Cause(ctx)
 	}
 	return hint.With(fmt.Errorf("no nodes took the place of the lost within %v: %w", timeout, failure),
-		"raise --timeout, or let the job shrink further with --nnodes MIN:MAX")
+		"raise {Timeout}, or lower {MinNodes}")
 }
 
 // clear kills what an attempt left on the nodes, and drops the workers of those that are lost.

@@ -31,34 +31,41 @@ type Failure struct {
 	// it or stopped the job, 124 after a stall, or 1 for a lost node.
 	Code int
 
-	text   string
+	text   hint.Text
 	wanted bool // the user asked for it, so there is no restart
 }
 
-func (f *Failure) Error() string { return f.text }
+func (f *Failure) Error() string { return f.text.String() }
 
 // Text keeps the lines of the message apart when the command prints it.
-func (f *Failure) Text() hint.Text { return hint.Lines(f.text) }
+func (f *Failure) Text() hint.Text { return f.text }
+
+func (f *Failure) quote(heading string, lines []string) {
+	f.text = append(f.text, hint.Break, heading)
+	for _, line := range lines {
+		f.text = append(f.text, hint.Break, "  "+line)
+	}
+}
 
 func stoppedBy(signal syscall.Signal) error {
-	return &Failure{Rank: -1, Code: codeSignal + int(signal), text: "stopped by " + unix.SignalName(signal), wanted: true}
+	return &Failure{Rank: -1, Code: codeSignal + int(signal), text: hint.Textf("stopped by %s", unix.SignalName(signal)), wanted: true}
 }
 
 // blame words the failure of a rank that has ended.
 func blame(r *rank) error {
 	exit, exited := errors.AsType[*cluster.ExitError](r.err)
 	if !exited {
-		return hint.With(&Failure{Rank: -1, Code: 1, text: r.err.Error()},
-			"if the node is up, it may have run out of memory; more --max-restarts, or a lower MIN in --nnodes MIN:MAX, would outlast the loss")
+		return hint.With(&Failure{Rank: -1, Code: 1, text: hint.Message(r.err)},
+			"if the node is up, it may have run out of memory; to outlast the loss, raise {MaxRestarts} or lower {MinNodes}")
 	}
-	f := &Failure{Rank: r.global, Code: exit.Code, text: fmt.Sprintf("%v failed first: %s", r.place, exit.Reason)}
+	f := &Failure{Rank: r.global, Code: exit.Code, text: hint.Textf("%v failed first: %s", r.place, exit.Reason)}
 	if exit.Code == codeSignal+int(syscall.SIGKILL) {
-		f.text += ", likely for running out of memory"
+		f.text = append(f.text, ", likely for running out of memory")
 	}
 	if lines := r.stderr.lines(quotedLines); lines != nil {
-		f.text += "\nits error output ends:\n  " + strings.Join(lines, "\n  ")
+		f.quote("its error output ends:", lines)
 	} else if lines := r.stdout.lines(quotedLines); lines != nil {
-		f.text += "\nits output ends:\n  " + strings.Join(lines, "\n  ")
+		f.quote("its output ends:", lines)
 	}
 	switch syscall.Signal(exit.Code - codeSignal) {
 	case syscall.SIGKILL:
@@ -68,7 +75,7 @@ func blame(r *rank) error {
 	case syscall.SIGBUS:
 		return hint.With(f, "/dev/shm may be full, which in a container is small unless --shm-size is set")
 	case syscall.SIGSEGV, syscall.SIGABRT, syscall.SIGILL, syscall.SIGFPE:
-		return hint.With(f, "--env PYTHONFAULTHANDLER=1 shows where Python was")
+		return hint.With(f, "{Env} PYTHONFAULTHANDLER=1 shows where Python was")
 	}
 	if strings.Contains(exit.Reason, "could not start") {
 		return hint.With(f, "%s needs the program and the working folder; PYTHON_EXEC chooses the Python", r.worker.Node.Name)
@@ -96,22 +103,21 @@ func isEcho(r *rank) bool {
 
 // stalled lists what each rank said last.
 func stalled(ranks []*rank, timeout time.Duration) error {
-	var b strings.Builder
-	fmt.Fprintf(&b, "no rank has printed for %v; their last output:", timeout)
+	text := hint.Textf("no rank has printed for %v; their last output:", timeout)
 	for _, r := range ranks {
-		fmt.Fprintf(&b, "\n  %v", r.place)
+		text = append(text, hint.Break, "  "+r.place.String())
 		if r.ended {
-			b.WriteString(", which has finished")
+			text = append(text, ", which has finished")
 		}
 		last := r.lastUsed()
 		if lines := last.lines(1); lines != nil {
-			fmt.Fprintf(&b, ", %v ago: %s", time.Since(last.written()).Round(time.Second/10), lines[0])
+			text = append(text, fmt.Sprintf(", %v ago: %s", time.Since(last.written()).Round(time.Second/10), lines[0]))
 		} else {
-			b.WriteString(": nothing")
+			text = append(text, ": nothing")
 		}
 	}
-	return hint.With(&Failure{Rank: -1, Code: codeStalled, text: b.String()},
-		"the rank that differs from the others is the likely cause; if the job is only quiet, raise --stall-timeout")
+	return hint.With(&Failure{Rank: -1, Code: codeStalled, text: text},
+		"the rank that differs from the others is the likely cause; if the job is only quiet, raise {StallTimeout}")
 }
 
 // lastUsed returns the stream that the rank wrote to last.

@@ -17,6 +17,7 @@ import (
 
 	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/text"
 )
 
 const (
@@ -27,23 +28,23 @@ const (
 // ReadJob reads a job file, which docs/run.md describes. Its errors begin with name and the line.
 // A variable that the file lists without a value gets this process's.
 func ReadJob(name string, r io.Reader) (Job, error) {
-	text, err := io.ReadAll(io.LimitReader(r, maxFileSize+1))
+	source, err := io.ReadAll(io.LimitReader(text.Decode(r), maxFileSize+1))
 	if err != nil {
 		return Job{}, err
-	} else if len(text) > maxFileSize {
-		return Job{}, hint.With(fmt.Errorf("%s: a job file has at most 1 MiB", name), "give -f the YAML file that lists the job's roles")
+	} else if len(source) > maxFileSize {
+		return Job{}, hint.With(fmt.Errorf("%s: a job file has at most 1 MiB", name), "name the YAML file that lists the job's roles")
 	}
 
-	if err := checkEncoding(name, text); err != nil {
+	if err := checkEncoding(name, source); err != nil {
 		return Job{}, err
 	}
 
 	var document, another yaml.Node
-	decoder := yaml.NewDecoder(bytes.NewReader(text))
+	decoder := yaml.NewDecoder(bytes.NewReader(source))
 	if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 		return Job{}, hint.With(fmt.Errorf("%s: the file is empty", name), rolesHint)
 	} else if err != nil {
-		return Job{}, cmp.Or(findLine(name, text, tabIndent, "the line is indented with a tab", "indent with spaces"),
+		return Job{}, cmp.Or(findLine(name, source, tabIndent, "the line is indented with a tab", "indent with spaces"),
 			hint.With(syntaxError(name, err), "check the indentation, and quote any text that has ': ' or starts with a sign"))
 	}
 	f := &file{name: name}

@@ -29,7 +29,7 @@ func makeLogFolder(dir, id string) (folder string, err error) {
 			err = nil
 		}
 	}
-	return "", hint.With(fmt.Errorf("cannot keep logs: %w", err), "give --log-dir a folder that you can write to")
+	return "", hint.With(fmt.Errorf("cannot keep logs: %w", err), "give {LogDir} a folder that you can write to")
 }
 
 // logFolder is laid out as torchrun's is.

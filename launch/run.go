@@ -13,6 +13,7 @@ import (
 	"syscall"
 
 	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/internal/label"
 )
 
@@ -83,13 +84,13 @@ func (l *launcher) run(ctx context.Context) error {
 			return cmp.Or(context.Cause(ctx), err)
 		}
 		if lost && elastic && len(byNode(l.workers)) >= l.MinNodes {
-			l.console.Printf("%v\ngoing on with %s", err, countRanks(len(l.workers)))
+			l.console.Printf("%v%sgoing on with %s", err, hint.Break, countRanks(len(l.workers)))
 			continue // which can happen only so often, and so is not counted
 		}
 		if restarts++; restarts > l.MaxRestarts {
 			return err
 		}
-		l.console.Printf("%v\nrestart %d of %d", err, restarts, l.MaxRestarts)
+		l.console.Printf("%v%srestart %d of %d", err, hint.Break, restarts, l.MaxRestarts)
 		if lost {
 			if stuck := l.unlessStopped(ctx, l.replace); stuck != nil {
 				return fmt.Errorf("cannot restart: %w", stuck)

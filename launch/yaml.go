@@ -56,9 +56,6 @@ var (
 
 // checkEncoding finds what editors leave in a file that looks right. The library reads UTF-16.
 func checkEncoding(name string, text []byte) error {
-	if bytes.HasPrefix(text, []byte("\xff\xfe")) || bytes.HasPrefix(text, []byte("\xfe\xff")) {
-		return nil
-	}
 	return cmp.Or(
 		findLine(name, text, func(line []byte) bool { return !utf8.Valid(line) }, "the text is not UTF-8", "save the file as UTF-8"),
 		findLine(name, text, hardIndent, "the line has a no-break space, as text from a web page can", "type a plain space in its place"))

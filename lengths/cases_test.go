@@ -2,7 +2,6 @@ package lengths
 
 import (
 	"encoding/binary"
-	"fmt"
 	"math"
 	"slices"
 	"strings"
@@ -11,6 +10,9 @@ import (
 
 	"github.com/apache/arrow-go/v18/arrow"
 	"github.com/parquet-go/parquet-go"
+
+	"github.com/lockstep/lockstep/lengths/internal/fault"
+	"github.com/lockstep/lockstep/lengths/internal/source"
 )
 
 // A fileCase is a small file and what comes of it: lengths and the start of each warning,
@@ -65,11 +67,9 @@ func TestTextAsPeopleSaveIt(t *testing.T) {
 		"CRLF":             strings.NewReplacer("\n", "\r\n").Replace,
 		"CR":               strings.NewReplacer("\n", "\r").Replace,
 		"blank lines":      func(s string) string { return "\n" + strings.ReplaceAll(s, "\n", "\n\n  \n") },
-		"byte-order mark":  func(s string) string { return bom + s },
-		"UTF-16":           wide(binary.LittleEndian, bom),
-		"UTF-16BE":         wide(binary.BigEndian, bom),
-		"UTF-16 unmarked":  wide(binary.LittleEndian, ""),
-		"UTF-32":           func(s string) string { return string(must(binary.Append(nil, binary.LittleEndian, []rune(bom+s)))) },
+		"byte-order mark":  func(s string) string { return source.BOM + s },
+		"UTF-16":           wide(binary.LittleEndian, source.BOM),
+		"UTF-16BE":         wide(binary.BigEndian, source.BOM),
 	}
 	var cases []fileCase
 	for name, text := range texts {
@@ -111,14 +111,14 @@ func TestColumns(t *testing.T) {
 
 func TestPadding(t *testing.T) {
 	const a = "a.jsonl"
-	rows := func(n int, ids string) string { return strings.Repeat(`{"input_ids":`+ids+"}\n", n) }
+	linesOf := func(n int, ids string) string { return strings.Repeat(`{"input_ids":`+ids+"}\n", n) }
 	runCases(t, []fileCase{
 		{about: "flags of any kind", name: a, data: `{"ids":[1,1,1,1,1,1],"attention_mask":[0.0,false,null,true,2,1e0]}`, want: []int32{3}},
-		{about: "a mask in some rows", name: a, data: rows(1, "[1,2]") + `{"input_ids":[1,0],"attention_mask":[1,0]}`, want: []int32{2, 1}},
+		{about: "a mask in some rows", name: a, data: linesOf(1, "[1,2]") + `{"input_ids":[1,0],"attention_mask":[1,0]}`, want: []int32{2, 1}},
 		{about: "stale mask", name: a, data: `{"input_ids":[1,2,3],"attention_mask":[1,1]}`, err: `:1: "input_ids" has 3 items but "attention_mask" has 2`},
 		{about: "square mask", name: a, data: `{"input_ids":[1],"attention_mask":[[1]]}`, err: `:1: column "attention_mask" holds nested lists`},
-		{about: "to a fixed size", name: a, data: rows(3, "[1,0]"), want: []int32{2, 2, 2}, warning: "a.jsonl: all 3 rows have 2 tokens"},
-		{about: "batch by batch", name: a, data: rows(4, "[1,0]") + rows(3, "[1]"), want: []int32{2, 2, 2, 2, 1, 1, 1}, warning: "5 of 7 rows are as long"},
+		{about: "to a fixed size", name: a, data: linesOf(3, "[1,0]"), want: []int32{2, 2, 2}, warning: "a.jsonl: all 3 rows have 2 tokens"},
+		{about: "batch by batch", name: a, data: linesOf(4, "[1,0]") + linesOf(3, "[1]"), want: []int32{2, 2, 2, 2, 1, 1, 1}, warning: "5 of 7 rows are as long"},
 		{about: "equal but masked", name: a, data: strings.Repeat(`{"ids":[1],"attention_mask":[1]}`+"\n", 3), want: []int32{1, 1, 1}},
 		{about: "equal stored lengths", name: "a.txt", data: "4\n4\n4", want: []int32{4, 4, 4}},
 	})
@@ -127,7 +127,7 @@ func TestPadding(t *testing.T) {
 func TestGroups(t *testing.T) {
 	const a = "a.jsonl"
 	byG := Options{GroupColumn: "g"}
-	rows := func(values ...string) (text string) {
+	linesOf := func(values ...string) (text string) {
 		for _, v := range values {
 			text += `{"length":1,"g":` + v + "}\n"
 		}
@@ -135,16 +135,16 @@ func TestGroups(t *testing.T) {
 	}
 	runCases(t, []fileCase{
 		{
-			about: "by value", name: a, data: rows(`"é"`, "7", `"\u00e9"`, "7.0", "-7"), opts: byG,
+			about: "by value", name: a, data: linesOf(`"é"`, "7", `"\u00e9"`, "7.0", "-7"), opts: byG,
 			want: []int32{1, 1, 1, 1, 1}, groups: []int32{0, 1, 0, 1, 2},
 		},
 		{
-			about: "past the precision of floats", name: a, data: rows("9007199254740992", "9007199254740993"), opts: byG,
+			about: "past the precision of floats", name: a, data: linesOf("9007199254740992", "9007199254740993"), opts: byG,
 			want: []int32{1, 1}, groups: []int32{0, 1},
 		},
-		{about: "null", name: a, data: rows("1", "null"), opts: byG, err: `:2: group column "g" holds null`},
-		{about: "fraction", name: a, data: rows("1.5"), opts: byG, err: `:1: group column "g" holds "1.5"`},
-		{about: "no columns", name: "a.npy", data: string(npy("<i4", []int32{1})), opts: byG, err: `: no column "g"`},
+		{about: "null", name: a, data: linesOf("1", "null"), opts: byG, err: `:2: group column "g" holds null`},
+		{about: "fraction", name: a, data: linesOf("1.5"), opts: byG, err: `:1: group column "g" holds "1.5"`},
+		{about: "no columns", name: "a.npy", data: string(npyOf("<i4", []int32{1})), opts: byG, err: `: no column "g"`},
 	})
 }
 
@@ -168,7 +168,7 @@ func TestBadText(t *testing.T) {
 		{about: "pandas header", name: "a.csv", data: "0\n5\n", err: ": the first line, 0, may be a length or the name"},
 		{about: "pandas header named", name: "a.csv", data: "0\n5\n", opts: Options{Column: "0"}, want: []int32{5}},
 		{about: "pandas null", name: "a.csv", data: "length\n5\n\"\"\n6", err: `:3: column "length" holds null`},
-		{about: "empty cells", name: "a.csv", data: "id,len\na,5\n,\nb,6", want: []int32{5, 6}, warning: "skipped 1 rows of empty cells"},
+		{about: "empty cells", name: "a.csv", data: "id,len\na,5\n,\nb,6", err: ":4: this row follows one of empty cells, on line 3"},
 		{about: "total", name: "a.csv", data: "id,len\na,1\nb,2\nc,4\nTotal,7", want: []int32{1, 2, 4, 7}, warning: "the sum of the others"},
 		{about: "unquoted list", name: "a.csv", data: "ids\n[1,2]", err: ":2: the header has 1 cells and this row has 2"},
 		{about: "open quote", name: "a.csv", data: "len,text\n1,\"a\n2,b\n", err: ":2: invalid CSV"},
@@ -179,11 +179,11 @@ func TestBadText(t *testing.T) {
 		{about: "NumPy flags", name: "a.csv", data: "ids,attention_mask\n[7 8 0],[ True  True False]", want: []int32{2}},
 		{about: "cut row", name: "a.jsonl", data: "{\"ids\":[1]}\n{\"ids\":[1,2", err: ":2: the JSON ends in the middle of a row"},
 		{about: "joined rows", name: "a.jsonl", data: `{"ids":[1]}{"ids":[2]}`, err: ":1: the line goes on after its row"},
-		{about: "joined files", name: "a.jsonl", data: bom + "{\"ids\":[1]}\n" + bom + "{\"ids\":[]}\n", want: []int32{1, 0}},
+		{about: "joined files", name: "a.jsonl", data: source.BOM + "{\"ids\":[1]}\n" + source.BOM + "{\"ids\":[]}\n", want: []int32{1, 0}},
 		{about: "hole", name: "a.jsonl", data: `{"ids":[1,,2]}`, err: `:1: invalid JSON: expected a value, found ",2]}"`},
 		{about: "Python", name: "a.jsonl", data: `{'ids': [1]}`, err: ":1: invalid JSON: expected a key in double quotes"},
-		{about: "deepest", name: "a.jsonl", data: nested(maxNesting), want: []int32{1}},
-		{about: "too deep", name: "a.jsonl", data: nested(maxNesting + 1), err: ":1: JSON nested more than 1000 levels"},
+		{about: "deepest", name: "a.jsonl", data: nested(fault.MaxNesting), want: []int32{1}},
+		{about: "too deep", name: "a.jsonl", data: nested(fault.MaxNesting + 1), err: ":1: JSON nested more than 1000 levels"},
 		{about: "one bare list", name: "a.jsonl", data: "[5,6]\n", err: ": its only line may be one row's tokens"},
 		{about: "a comment", name: "a.json", data: "// lengths\n[5]", err: `:1: invalid JSON: expected a value, found "// lengths"`},
 		{about: "a quoted length", name: "a.jsonl", data: `{"length":"512"}`, want: []int32{512}},
@@ -216,20 +216,20 @@ func TestBinaryFiles(t *testing.T) {
 
 	runCases(t, []fileCase{
 		{about: "null length", name: "a", data: string(parquetOf[nullable]()([]nullable{{new(int32(1))}, {}})), err: `: row 1: column "length" holds null`},
-		{about: "nested", name: "a", data: string(parquetOf[nested]()([]nested{{[][]int32{{1, 2}}}})), err: `: column "input_ids" holds nested lists`},
+		{about: "nested", name: "a", data: string(parquetOf[nested]()([]nested{{[][]int32{{1, 2}}}})), err: `: row 0: column "input_ids" holds nested lists`},
 		{about: "sum", name: "a", data: string(parquetOf[unannotated]()([]unannotated{{[]int64{1, 2}, 5}, {}})), opts: Options{Column: "a+b"}, want: []int32{7, 0}},
 		{about: "unsigned", name: "a", data: string(parquetOf[unannotated]()([]unannotated{{B: 1 << 31}})), opts: Options{Column: "b"}, err: ": row 0: length 2147483648 is above"},
-		{about: "checksum", name: "a", data: strings.ReplaceAll(string(flipped), "AAAA", "AAAB"), err: `: row 0: the file is damaged: a page of column "input_ids" fails its checksum`},
+		{about: "checksum", name: "a", data: strings.ReplaceAll(string(flipped), "AAAA", "AAAB"), err: `: row 0: the file is damaged: a page fails its checksum`},
 		{about: "null flags and masks", name: "a", data: stream(row, "[]", row), want: []int32{1, 3, 1, 3}},
 		{about: "null list", name: "a", data: stream(row, "[{}]"), err: `: row 2: column "ids" holds null`},
 		{about: "two streams", name: "a", data: stream(row) + stream(row), err: ": row 2: the file goes on after its Arrow stream"},
 		{about: "matrix", name: "a", data: string(npyHeader("<i4", "(4, 8)")), err: ": the array has shape (4, 8)"},
 		{about: "objects", name: "a", data: string(npyHeader("|O", "(4,)")), err: ": the array holds pickled Python objects"},
 		{about: "booleans", name: "a", data: string(npyHeader("|b1", "(4,)")), err: `: the array's dtype "|b1"`},
-		{about: "too many rows", name: "a", data: string(npyHeader("<i4", "(2147483648,)")), err: fmt.Sprint(": more than ", maxRows)},
-		{about: "two arrays", name: "a", data: strings.Repeat(string(npy("<i4", []int32{1})), 2), err: ": the file goes on after its 1 numbers"},
-		{about: "wide", name: "a", data: string(npy("<i8", []int64{1, 1 << 32})), err: ": row 1: length 4294967296 is above"},
-		{about: "narrow", name: "a", data: string(npy("|i1", []int8{1, -1})), err: ": row 1: length -1 is negative"},
+		{about: "too many rows", name: "a", data: string(npyHeader("<i4", "(2147483648,)")), err: ": more than 2147483647"},
+		{about: "two arrays", name: "a", data: strings.Repeat(string(npyOf("<i4", []int32{1})), 2), err: ": the file goes on after its 1 numbers"},
+		{about: "wide", name: "a", data: string(npyOf("<i8", []int64{1, 1 << 32})), err: ": row 1: length 4294967296 is above"},
+		{about: "narrow", name: "a", data: string(npyOf("|i1", []int8{1, -1})), err: ": row 1: length -1 is negative"},
 		{about: "LFS", name: "a", data: "version https://git-lfs.github.com/spec/v1\n", err: ": this is a Git LFS pointer"},
 		{about: "pickle", name: "a", data: "\x80\x04\x95\x05\x00", err: ": the format is not known"},
 	})

@@ -85,11 +85,11 @@ var bareFixtures = []fixture{
 		return text
 	}},
 	{"lengths.json", func(s []sample) []byte { return must(json.Marshal(lengthsOf(s))) }},
-	{"int32.npy", func(s []sample) []byte { return npy("<i4", lengthsOf(s)) }},
-	{"int64.npy", func(s []sample) []byte { return npy("<i8", converted[int64](lengthsOf(s))) }},
-	{"uint16.npy", func(s []sample) []byte { return npy(">u2", converted[uint16](lengthsOf(s))) }},
-	{"float32.npy", func(s []sample) []byte { return npy("<f4", converted[float32](lengthsOf(s))) }},
-	{"corpus.idx", func(s []sample) []byte { return megatron(lengthsOf(s)) }},
+	{"int32.npy", func(s []sample) []byte { return npyOf("<i4", lengthsOf(s)) }},
+	{"int64.npy", func(s []sample) []byte { return npyOf("<i8", converted[int64](lengthsOf(s))) }},
+	{"uint16.npy", func(s []sample) []byte { return npyOf(">u2", converted[uint16](lengthsOf(s))) }},
+	{"float32.npy", func(s []sample) []byte { return npyOf("<f4", converted[float32](lengthsOf(s))) }},
+	{"corpus.idx", func(s []sample) []byte { return megatronIndex(lengthsOf(s)) }},
 }
 
 var allFixtures = slices.Concat(tableFixtures, bareFixtures)
@@ -198,7 +198,7 @@ func arrowOf(asFile bool, fields []arrow.Field, batches []string, options ...ipc
 	return out.Bytes()
 }
 
-func npy[T any](descr string, numbers []T) []byte {
+func npyOf[T any](descr string, numbers []T) []byte {
 	var order binary.ByteOrder = binary.LittleEndian
 	if descr[0] == '>' {
 		order = binary.BigEndian
@@ -211,7 +211,7 @@ func npyHeader(descr, shape string) []byte {
 	return fmt.Appendf(nil, "\x93NUMPY\x01\x00\x76\x00%-117s\n", header)
 }
 
-func megatron(lengths []int32) []byte {
+func megatronIndex(lengths []int32) []byte {
 	n := len(lengths)
 	data := []byte("MMIDIDX\x00\x00")
 	for _, part := range []any{uint64(1), uint8(8), uint64(n), uint64(2), lengths, make([]int64, n), []int64{0, int64(n)}} {

@@ -190,7 +190,7 @@ func TestLargeNpyIsReadInPlace(t *testing.T) {
 	for i := range want {
 		want[i] = int32(i)
 	}
-	path := write(t.TempDir(), "a.npy", npy("<i4", want))
+	path := write(t.TempDir(), "a.npy", npyOf("<i4", want))
 	table, err := Read(t.Context(), []string{path}, Options{})
 	wantLengths(t, table, err, want...)
 
@@ -199,7 +199,7 @@ func TestLargeNpyIsReadInPlace(t *testing.T) {
 	}
 
 	want[2_200_000] = -3
-	_, err = readData(t, "a.npy", npy("<i4", want), Options{})
+	_, err = readData(t, "a.npy", npyOf("<i4", want), Options{})
 	wantError(t, err, "a.npy: row 2200000: length -3 is negative")
 }
 
@@ -230,11 +230,6 @@ func (e endless) Read(p []byte) (int, error) {
 func TestEndlessRowIsRefused(t *testing.T) {
 	_, err := Read(t.Context(), []string{"-"}, Options{Stdin: io.MultiReader(strings.NewReader("5\n6\n"), endless('7'))})
 	wantError(t, err, "standard input:3: a row of more than 256 MiB")
-
-	n, err := io.Copy(io.Discard, &rowLimit{r: endless('7'), used: maxRowBytes - 1})
-	if !errors.Is(err, errRowTooLarge) || n == 0 {
-		t.Errorf("a CSV row at the limit: read %d bytes, then %v", n, err)
-	}
 }
 
 func TestCancel(t *testing.T) {
@@ -300,8 +295,8 @@ func BenchmarkRead(b *testing.B) {
 		b.Run(f.name, func(b *testing.B) { benchmarkRead(b, f.name, f.encode(samples)) })
 	}
 	lengths := slices.Repeat(lengthsOf(samples), 2000)
-	b.Run("int32.npy", func(b *testing.B) { benchmarkRead(b, "a.npy", npy("<i4", lengths)) })
-	b.Run("int64.npy", func(b *testing.B) { benchmarkRead(b, "a.npy", npy("<i8", converted[int64](lengths))) })
+	b.Run("int32.npy", func(b *testing.B) { benchmarkRead(b, "a.npy", npyOf("<i4", lengths)) })
+	b.Run("int64.npy", func(b *testing.B) { benchmarkRead(b, "a.npy", npyOf("<i8", converted[int64](lengths))) })
 	b.Run("lengths.txt", func(b *testing.B) { benchmarkRead(b, "a.txt", bytes.Repeat([]byte("512\n"), len(lengths))) })
 }
 
@@ -311,5 +306,17 @@ func benchmarkRead(b *testing.B, name string, data []byte) {
 	b.ReportAllocs()
 	for b.Loop() {
 		must(Read(b.Context(), paths, Options{}))
+	}
+}
+
+// The hub's cache is a folder of links to blobs.
+func TestLinksToFilesAreFollowed(t *testing.T) {
+	t.Chdir(t.TempDir())
+	write(".", "blobs/1", "5\n")
+	write(".", "snapshot/README.md", "")
+	check(os.Symlink("../blobs/1", "snapshot/train.txt"))
+	for _, path := range []string{"snapshot", "snapshot/**"} {
+		table, err := Read(t.Context(), []string{path}, Options{})
+		wantLengths(t, table, err, 5)
 	}
 }

@@ -6,6 +6,8 @@ import (
 	"sort"
 
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/lengths/internal/fault"
+	"github.com/lockstep/lockstep/lengths/internal/rows"
 )
 
 // A Table holds one entry for each row of a data set.
@@ -27,8 +29,8 @@ type Table struct {
 type span struct {
 	row   int // the block's first row in the table
 	name  string
-	start int        // its first line or row in the file, from 0
-	lines *lineIndex // nil where places are rows
+	start int             // its first line or row in the file, from 0
+	lines *rows.LineIndex // nil where places are rows
 }
 
 func (s span) place(offset int) string {
@@ -47,64 +49,64 @@ func (t *Table) Locate(row int) string {
 	}
 	s := t.spans[i]
 	if s.lines != nil {
-		return s.place(s.lines.lineOf(row - s.row))
+		return s.place(s.lines.LineOf(row - s.row))
 	}
 	return s.place(row - s.row)
 }
 
 // assemble joins the files' blocks into a table, or returns the first fault among them.
-func (j *job) assemble(files []*file, warnings []string) (*Table, error) {
+func assemble(j *rows.Job, files []*rows.File, warnings []string) (*Table, error) {
 	t := &Table{Warnings: warnings}
 	var lengths, groups [][]int32
 	var padding paddingCheck
-	rows := 0
+	total := 0
 	for _, f := range files {
-		s := span{row: rows, name: f.name()}
-		for _, b := range f.blocks {
-			size := len(b.lengths)
-			if f.lined {
-				s.lines, size = new(b.lines), b.lines.total
+		s := span{row: total, name: f.Name()}
+		for _, b := range f.Blocks {
+			size := len(b.Lengths)
+			if f.Lined {
+				s.lines, size = new(b.Lines), b.Lines.Total
 			}
-			if b.err != nil {
-				return nil, s.explain(b.err)
+			if b.Err != nil {
+				return nil, s.explain(b.Err)
 			}
 			t.spans = append(t.spans, s)
-			lengths, groups = append(lengths, b.lengths), append(groups, b.groups)
+			lengths, groups = append(lengths, b.Lengths), append(groups, b.Groups)
 			padding.add(f, b)
-			s.row, s.start = s.row+len(b.lengths), s.start+size
+			s.row, s.start = s.row+len(b.Lengths), s.start+size
 		}
-		if s.row > maxRows {
-			return nil, s.explain(errTooManyRows)
+		if s.row > fault.MaxRows {
+			return nil, s.explain(fault.ErrTooManyRows)
 		}
-		if s.row == rows {
-			f.warnings = append(f.warnings, "no rows")
+		if s.row == total {
+			f.Warnings = append(f.Warnings, "no rows")
 		}
-		for _, w := range f.warnings {
-			t.Warnings = append(t.Warnings, f.name()+": "+w)
+		for _, w := range f.Warnings {
+			t.Warnings = append(t.Warnings, f.Name()+": "+w)
 		}
-		t.Files, rows = append(t.Files, f.path), s.row
+		t.Files, total = append(t.Files, f.Path), s.row
 	}
-	if rows == 0 {
+	if total == 0 {
 		return nil, noRows(files)
 	}
 	t.Warnings = append(t.Warnings, padding.warnings()...)
-	t.Lengths = join(lengths, rows)
+	t.Lengths = join(lengths, total)
 	if j.GroupColumn != "" {
-		t.Groups = join(groups, rows)
-		j.groups.renumber(t.Groups)
+		t.Groups = join(groups, total)
+		j.Groups.Renumber(t.Groups)
 	}
 	return t, nil
 }
 
 func (s span) explain(err error) error {
-	if p, ok := errors.AsType[placed](err); ok {
-		return fmt.Errorf("%s: %w", s.place(p.offset), err)
+	if p, ok := errors.AsType[fault.Placed](err); ok {
+		return fmt.Errorf("%s: %w", s.place(p.Offset), err)
 	}
 	return fmt.Errorf("%s: %w", s.name, err)
 }
 
-func noRows(files []*file) error {
-	err := fmt.Errorf("%s: no rows", files[0].name())
+func noRows(files []*rows.File) error {
+	err := fmt.Errorf("%s: no rows", files[0].Name())
 	if len(files) > 1 {
 		err = fmt.Errorf("%w, nor in any of the other %d files", err, len(files)-1)
 	}
@@ -124,40 +126,4 @@ func join(parts [][]int32, total int) []int32 {
 		}
 	}
 	return whole
-}
-
-// A paddingCheck looks for padding that no mask declares. Padding to a fixed size, or to
-// the longest row of each batch, leaves nearly every row as long as the one before it.
-type paddingCheck struct {
-	first         *file
-	rows, repeats int
-	last          int32
-}
-
-func (c *paddingCheck) add(f *file, b *block) {
-	if !b.unmasked {
-		return
-	}
-	if c.first == nil {
-		c.first, c.last = f, -1
-	}
-	for _, length := range b.lengths {
-		if length == c.last {
-			c.repeats++
-		}
-		c.last = length
-	}
-	c.rows += len(b.lengths)
-}
-
-func (c *paddingCheck) warnings() []string {
-	if c.rows < 3 || 5*c.repeats < 4*(c.rows-1) {
-		return nil
-	}
-	finding := fmt.Sprintf("%d of %d rows are as long as the row before", c.repeats, c.rows)
-	if c.repeats == c.rows-1 {
-		finding = fmt.Sprintf("all %d rows have %d tokens", c.rows, c.last)
-	}
-	return []string{fmt.Sprintf("%s: %s, and there is no attention mask; if they are padded, "+
-		"the padding is counted: tokenize without it, or keep attention_mask", c.first.name(), finding)}
 }

@@ -1,11 +1,15 @@
 package offload
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/random"
+)
 
 const (
-	annealWork = 1 << 26 // the tiles that one search looks at, whatever the length of the trace
-	maxTiles   = 1 << 13 // with more, each would be moved too seldom to gain anything
-	whole      = 1 << 10 // shares are counted in so many parts
+	annealWork    = 1 << 26 // the rectangles that one search looks at, whatever the length of the trace
+	maxRectangles = 1 << 13 // with more, each would be moved too seldom to gain anything
+	whole         = 1 << 10 // shares are counted in so many parts
 )
 
 // An annealer wins back the loads that holes in the arena have cost, by simulated annealing.
@@ -15,13 +19,13 @@ const (
 // to nothing as the work is used up.
 //
 // Most moves trade one load for another of much the same size. To give those a direction, a load
-// gets a rebate for the time in which it leaves its place to others. That shrinks to nothing too.
+// gets a discount for the time in which it leaves its place to others. That shrinks to nothing too.
 type annealer struct {
-	*board
-	rng    random
-	loaded int64
-	rebate int64 // the share of its size that a load gets back after a long gap
-	long   int   // the idle steps from which a gap counts as long
+	*draft
+	rng      random.Source
+	loaded   int64
+	discount int64 // the share of its size that a load gets back after a long gap
+	long     int   // the idle steps from which a gap counts as long
 
 	allowance int64   // what the current move may still cost
 	displaced []stay  // those that it has yet to find a place for
@@ -30,12 +34,12 @@ type annealer struct {
 
 // anneal returns the best layout that it finds, and stops early at one that loads only so much.
 // The layout must load more than that.
-func (l *layout) anneal(rebate, enough int64) *layout {
-	a := &annealer{board: newBoard(l), rng: random(rebate), loaded: l.loaded, long: 2*l.medianDroppedGap() + 1}
+func (l *layout) anneal(discount, enough int64) *layout {
+	a := &annealer{draft: newDraft(l), rng: random.Source(discount), loaded: l.loaded, long: 2*l.medianDroppedGap() + 1}
 	work := min(annealWork, 500*int64(len(l.stays))*int64(len(l.stays)))
 	for int64(a.work) < work && l.loaded > enough {
 		heat := whole - whole*int64(a.work)/work
-		a.rebate = rebate * heat / whole
+		a.discount = discount * heat / whole
 		if a.try(heat); a.loaded < l.loaded {
 			l = &layout{l.problem, a.stays(), a.loaded}
 		}
@@ -56,7 +60,7 @@ func (l *layout) medianDroppedGap() int {
 
 // price returns what it costs not to keep a gap.
 func (a *annealer) price(gap int) int64 {
-	share := a.rebate * int64(min(a.gaps[gap].idle().length, a.long)) / int64(a.long)
+	share := a.discount * int64(min(a.gaps[gap].idle().length, a.long)) / int64(a.long)
 	return a.size(gap) * (whole - share) / whole
 }
 
@@ -69,16 +73,16 @@ func (a *annealer) charge(s stay, sign int64) {
 // try makes one move, and undoes it if it costs too much.
 func (a *annealer) try(heat int64) {
 	a.work += 16
-	t := a.tiles[a.rng.below(len(a.tiles))]
-	if t.size() == 0 || t.pinned && a.rng.below(4) > 0 { // a pinned tile has much in its way
+	t := a.rectangles[a.rng.Below(len(a.rectangles))]
+	if t.size() == 0 || t.pinned && a.rng.Below(4) > 0 { // a pinned rectangle has much in its way
 		return
 	}
 	// At full heat a tenth of the size on average, and at most four tenths.
-	a.allowance = t.size() * heat / whole * int64(a.rng.below(20)*a.rng.below(20)) / whole
+	a.allowance = t.size() * heat / whole * int64(a.rng.Below(20)*a.rng.Below(20)) / whole
 	before := a.loaded
 	a.lift(t)
 	move := a.shifted
-	if !t.pinned && a.rng.below(2) == 0 {
+	if !t.pinned && a.rng.Below(2) == 0 {
 		move = a.joined
 	}
 	if a.push(move(t)) {
@@ -89,8 +93,8 @@ func (a *annealer) try(heat int64) {
 	}
 }
 
-// joined keeps the gap after a tile. The longer stay lies where either part did, or where it is cheapest.
-func (a *annealer) joined(t tile) stay {
+// joined keeps the gap after a rectangle. The longer stay lies where either part did, or where it is cheapest.
+func (a *annealer) joined(t rectangle) stay {
 	s := a.stayOf(t)
 	if gap := a.after(s.first, s.reads); gap == s.first {
 		a.charge(s, -1)
@@ -99,21 +103,21 @@ func (a *annealer) joined(t tile) stay {
 		next := a.startingAt(gap)
 		a.lift(next)
 		a.charge(a.stayOf(next), -1)
-		if s.reads += int(next.reads); a.rng.below(2) == 0 {
+		if s.reads += int(next.reads); a.rng.Below(2) == 0 {
 			s.offset = next.low
 		}
 	}
-	if a.rng.below(3) == 0 {
+	if a.rng.Below(3) == 0 {
 		s, _ = a.cheapest(s, a.allowance)
 	}
 	return s
 }
 
-// shifted slides a tile until it touches another, which joins holes, or lays it on another.
-func (a *annealer) shifted(t tile) stay {
+// shifted slides a rectangle until it touches another, which joins holes, or lays it on another.
+func (a *annealer) shifted(t rectangle) stay {
 	s, others := a.stayOf(t), a.beside(t)
 	above := firstFrom(others, t.low)
-	switch kind := a.rng.below(4); {
+	switch kind := a.rng.Below(4); {
 	case kind == 0 || len(others) == 0:
 		s.offset = 0
 		for _, other := range others[:above] {
@@ -122,18 +126,18 @@ func (a *annealer) shifted(t tile) stay {
 	case kind == 1:
 		s.offset = a.lowOrTop(others[above:]) - t.size()
 	case kind == 2:
-		s.offset = others[a.rng.below(len(others))].low
+		s.offset = others[a.rng.Below(len(others))].low
 	default:
-		s.offset = others[a.rng.below(len(others))].high - t.size()
+		s.offset = others[a.rng.Below(len(others))].high - t.size()
 	}
 	s.offset = max(0, min(s.offset, a.lowOrTop(nil)-t.size()))
 	return s
 }
 
-// lowOrTop returns where the first of the tiles starts or, if there is none, where the arena ends.
-func (a *annealer) lowOrTop(tiles []tile) int64 {
-	if len(tiles) == 0 {
+// lowOrTop returns where the first of the rectangles starts or, if there is none, where the arena ends.
+func (a *annealer) lowOrTop(rectangles []rectangle) int64 {
+	if len(rectangles) == 0 {
 		return a.Budget / a.Align * a.Align
 	}
-	return tiles[0].low
+	return rectangles[0].low
 }

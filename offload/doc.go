@@ -11,7 +11,7 @@
 //   - The lead of a load is the number of steps by which it precedes the read.
 //   - The room of a step is the budget less what the step reads and what is being loaded.
 //   - A stay lasts from a load to the eviction that follows, and has one place in the arena.
-//   - A layout gives every stay its place. A tile is a stay as a rectangle of steps and bytes.
+//   - A layout gives every stay its place. A rectangle is the steps and bytes that a stay takes.
 //
 // # Stages
 //

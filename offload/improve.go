@@ -1,6 +1,10 @@
 package offload
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/lockstep/lockstep/internal/random"
+)
 
 const (
 	improveWork = 1 << 18 // the gaps that one search looks at, whatever the length of the trace
@@ -13,7 +17,7 @@ func (c *choice) improve(ranked []int) *choice {
 	if c.loaded == 0 || len(ranked) > improveWork/minMoves {
 		return c
 	}
-	var rng random
+	var rng random.Source
 	var flipped []int
 	flip := func(gap int) {
 		c.toggle(gap)
@@ -22,12 +26,12 @@ func (c *choice) improve(ranked []int) *choice {
 	for range min(improveWork/len(ranked), 8*len(ranked)) {
 		before := c.loaded
 		flipped = flipped[:0]
-		for range 1 + rng.below(3) {
-			flip(ranked[rng.below(len(ranked))])
+		for range 1 + rng.Below(3) {
+			flip(ranked[rng.Below(len(ranked))])
 		}
 		chosen := len(flipped)
 		others := func(do func(gap int)) {
-			for i, start := 0, rng.below(len(ranked)); i < len(ranked); i++ {
+			for i, start := 0, rng.Below(len(ranked)); i < len(ranked); i++ {
 				if gap := ranked[(start+i)%len(ranked)]; !slices.Contains(flipped[:chosen], gap) {
 					do(gap)
 				}

@@ -3,7 +3,7 @@ package offload
 import "slices"
 
 // push puts a stay at its offset, and finds other places for the reads that were there.
-// It reports false as soon as that exceeds the allowance, and leaves the board to be undone.
+// It reports false as soon as that exceeds the allowance, and leaves the draft to be undone.
 func (a *annealer) push(s stay) bool {
 	a.displaced = a.displaced[:0]
 	a.force(s)
@@ -33,7 +33,7 @@ func (a *annealer) push(s stay) bool {
 
 // force puts a stay at its offset, and cuts what is in the way.
 func (a *annealer) force(s stay) {
-	t := a.tileOf(s)
+	t := a.rectangleOf(s)
 	for _, other := range a.overlapping(t, t.extent) {
 		a.lift(other)
 		if a.cutAround(a.stayOf(other), t); a.allowance < 0 {
@@ -43,8 +43,8 @@ func (a *annealer) force(s stay) {
 	a.put(t)
 }
 
-// cutAround cuts a stay into pieces that can remain beside a tile, and pieces that are displaced.
-func (a *annealer) cutAround(s stay, t tile) {
+// cutAround cuts a stay into pieces that can remain beside a rectangle, and pieces that are displaced.
+func (a *annealer) cutAround(s stay, t rectangle) {
 	a.work += 8 * s.reads
 	meets := func(during arc) bool {
 		return during.length > 0 && t.meets(int32((during.start+a.steps())%a.steps()), int32(during.length), int32(a.steps()))
@@ -60,7 +60,7 @@ func (a *annealer) cutAround(s stay, t tile) {
 		if piece.offset = s.offset; displaced {
 			a.displaced = append(a.displaced, piece)
 		} else {
-			a.put(a.tileOf(piece))
+			a.put(a.rectangleOf(piece))
 		}
 	}
 	for range s.reads - 1 {
@@ -89,7 +89,7 @@ func (p *problem) gapAt(chunk, step int) int {
 // cheapest moves a stay to where it displaces no read and the gaps that it cuts cost least, and
 // among those to the tightest fit. If that is above a limit, it reports false and moves nothing.
 func (a *annealer) cheapest(s stay, limit int64) (_ stay, ok bool) {
-	t := a.tileOf(s)
+	t := a.rectangleOf(s)
 	others := a.beside(t)
 	a.work += 8 * len(others)
 	a.costs = a.costs[:0]
@@ -112,7 +112,7 @@ func (a *annealer) cheapest(s stay, limit int64) (_ stay, ok bool) {
 			low = max(low, others[i].high)
 		}
 	}
-	if ok && a.rng.below(2) == 0 {
+	if ok && a.rng.Below(2) == 0 {
 		s.offset += tightest // at the hole's other end
 	}
 	return s, ok
@@ -120,8 +120,8 @@ func (a *annealer) cheapest(s stay, limit int64) (_ stay, ok bool) {
 
 // costOfCutting returns the price of the one gap of other in which t lies. It is above the limit
 // if there is none. A gap that has only just begun is a little cheaper, as by Belady's rule.
-func (a *annealer) costOfCutting(other, t tile, limit int64) int64 {
-	if other.size()*(whole-a.rebate)/whole > limit {
+func (a *annealer) costOfCutting(other, t rectangle, limit int64) int64 {
+	if other.size()*(whole-a.discount)/whole > limit {
 		return limit + 1
 	}
 	a.work += 8

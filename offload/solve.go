@@ -45,10 +45,10 @@ func (p *problem) solve() results {
 	}
 
 	// Annealing wins back what placing has cost, so it is spared where that is next to nothing.
-	if enough := choices[0].loaded + choices[0].loaded/1000; best.loaded > enough && len(best.stays) <= maxTiles {
-		// A large rebate suits many sizes and gaps, and a small one the few of a regular model.
-		rebates := []int64{whole * 7 / 8, whole / 8}
-		consider(parallel.Map(rebates, func(rebate int64) *layout { return best.anneal(rebate, enough) }))
+	if enough := choices[0].loaded + choices[0].loaded/1000; best.loaded > enough && len(best.stays) <= maxRectangles {
+		// A large discount suits many sizes and gaps, and a small one the few of a regular model.
+		discounts := []int64{whole * 7 / 8, whole / 8}
+		consider(parallel.Map(discounts, func(discount int64) *layout { return best.anneal(discount, enough) }))
 	}
 	return results{best, plain[0], plain[1], plain[2]}
 }

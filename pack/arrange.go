@@ -5,6 +5,7 @@ import (
 
 	"github.com/lockstep/lockstep/internal/ints"
 	"github.com/lockstep/lockstep/internal/parallel"
+	"github.com/lockstep/lockstep/internal/random"
 )
 
 // arrange groups batches of like cost into rounds, costliest first.
@@ -13,7 +14,7 @@ import (
 // samples to save next to nothing. So the sorted rounds are joined into bands, each as long
 // as it can be while its mean cost is within idle thousandths of its greatest, and batches are shuffled
 // within their band.
-func (p problem) arrange(patterns []pattern, idle int64, rng *random) *schedule {
+func (p problem) arrange(patterns []pattern, idle int64, rng *random.Source) *schedule {
 	sorted, copies := make([]keyed, len(patterns)), make([]int32, len(patterns))
 	for i, b := range patterns {
 		sorted[i] = keyed{-b.cost, i}
@@ -25,7 +26,7 @@ func (p problem) arrange(patterns []pattern, idle int64, rng *random) *schedule 
 	starts := runningSum(copies) // of each pattern, among the sorted batches
 	s := &schedule{p, patterns, make([]int32, int(starts[len(sorted)]))}
 
-	// A large band is dealt into piles that can be shuffled in cache.
+	// A large band is scattered over piles that can be shuffled in cache.
 	type pile struct {
 		batches       []int32
 		first, stride int // among the sorted batches
@@ -39,7 +40,7 @@ func (p problem) arrange(patterns []pattern, idle int64, rng *random) *schedule 
 			piles, free = append(piles, pile{free[:size], first, n}), free[size:]
 		}
 	}
-	seed := random(rng.next())
+	seed := random.Source(rng.Next())
 	parallel.Each(parallel.Split(len(piles), 4), func(_ int, span parallel.Span) {
 		for _, pile := range piles[span.Low:span.High] {
 			at, _ := slices.BinarySearch(starts[1:], int32(pile.first))
@@ -49,8 +50,8 @@ func (p problem) arrange(patterns []pattern, idle int64, rng *random) *schedule 
 				}
 				pile.batches[i] = int32(sorted[at].value)
 			}
-			own := seed.fork(uint64(pile.first))
-			shuffle(&own, pile.batches)
+			own := seed.Fork(uint64(pile.first))
+			random.Shuffle(&own, pile.batches)
 		}
 	})
 	return s

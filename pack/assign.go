@@ -4,8 +4,8 @@ import (
 	"github.com/lockstep/lockstep/internal/parallel"
 )
 
-// assign turns a schedule into batches of items, taking each kind's from its shelf in turn.
-func (s *schedule) assign(from shelves) *epoch {
+// assign turns a schedule into batches of items, taking each kind's from its bucket in turn.
+func (s *schedule) assign(from buckets) *epoch {
 	// One flat list of all patterns' kinds keeps the main loop in cache.
 	var kinds []int32
 	sizes := make([]int32, len(s.patterns))
@@ -14,7 +14,7 @@ func (s *schedule) assign(from shelves) *epoch {
 	}
 	first := runningSum(sizes)
 
-	// Each thread has a cursor on every shelf, and a last one into the epoch.
+	// Each thread has a cursor in every bucket, and a last one into the epoch.
 	output := len(s.kinds)
 	spans := parallel.Split(len(s.batches), max(block, len(s.patterns)/4))
 	cursors := parallel.Map(spans, func(span parallel.Span) []int32 {
@@ -36,7 +36,7 @@ func (s *schedule) assign(from shelves) *epoch {
 	parallel.Each(spans, func(n int, span parallel.Span) {
 		at := cursors[n][output]
 		for b := span.Low; b < span.High; {
-			// Write a block of kinds, turn them into places on shelves, and those into items.
+			// Write a block of kinds, turn them into places in buckets, and those into items.
 			start := at
 			for ; b < span.High && at-start < block; b++ {
 				at += int32(copy(items[at:], kinds[first[s.batches[b]]:first[s.batches[b]+1]]))
@@ -50,7 +50,7 @@ func (s *schedule) assign(from shelves) *epoch {
 		}
 	})
 
-	// The shelves are spent, and their memory takes the lengths.
+	// The buckets are spent, and their memory takes the lengths.
 	lengths := from.items[:len(items)]
 	for i, k := range kinds {
 		kinds[i] = int32(s.kinds[k].length)

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/random"
 )
 
 // Limits that keep the cost of any one sample under maxEpochCost.
@@ -77,7 +78,7 @@ func Costs(lengths []int32, opts Options, plan *Plan) (planned, unbalanced []int
 		return nil, nil, err
 	}
 	opts = opts.withDefaults()
-	items, err := takeCensus(lengths, &opts)
+	items, err := newHistogram(lengths, &opts)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -87,10 +88,10 @@ func Costs(lengths []int32, opts Options, plan *Plan) (planned, unbalanced []int
 		planned[b] = opts.batchLoad(plan.Lengths[plan.Offsets[b]:plan.Offsets[b+1]]).cost
 	}
 
-	var rng random
+	var rng random.Source
 	for _, p := range items.unbalanced() {
 		unbalanced = append(unbalanced, slices.Repeat([]int64{p.cost}, p.copies)...)
 	}
-	shuffle(&rng, unbalanced)
+	random.Shuffle(&rng, unbalanced)
 	return planned, unbalanced, nil
 }

@@ -16,7 +16,7 @@
 //
 // # Stages
 //
-//	lengths ─ census ─▶ kinds ─ fill or deal ─▶ patterns ─ arrange ─▶ rounds ─┐
+//	lengths ─ histogram ─▶ kinds ─ fill or LPT ──▶ patterns ─ arrange ─▶ rounds ─┐
 //	              └───▶ items of each kind, shuffled by seed and epoch ───────┴─ assign ─▶ Plan
 //
 // In the padded layout the patterns are cut from a stack of the kinds, sorted by width.

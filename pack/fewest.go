@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/parallel"
+	"github.com/lockstep/lockstep/internal/random"
 )
 
 // nearBound is the gap to the lower bound, as one part in so many steps, at which the
@@ -33,11 +34,11 @@ func (p problem) fewestBatches() []pattern {
 	}
 
 	// Filling one batch at a time cannot see that a cap on samples will bind later on.
-	// Dealing to all batches at once does.
-	var d dealer
+	// LPT, which fills all batches at once, does.
+	var d lpt
 	order := p.longestFirst()
 	for low, try := bound, steps()-1; !settled() && try >= low; try = (low + steps() - 1) / 2 {
-		if d.deal(p, try*p.batchesPerStep(), order, byTokens) {
+		if d.distribute(p, try*p.batchesPerStep(), order, byTokens) {
 			best = d.patterns()
 		} else {
 			low = try + 1
@@ -48,16 +49,16 @@ func (p problem) fewestBatches() []pattern {
 
 // dropLast removes the batches beyond the last whole step. They are chosen at random, so
 // that no length is always left out. It returns the problem of the items that remain.
-func (p problem) dropLast(patterns []pattern, rng *random) (problem, []pattern) {
+func (p problem) dropLast(patterns []pattern, rng *random.Source) (problem, []pattern) {
 	p.kinds = slices.Clone(p.kinds)
 	batches := make([]kind, len(patterns))
 	for i, b := range patterns {
 		batches[i].count = b.copies
 	}
-	urn := newStock(batches)
-	for range urn.size % p.batchesPerStep() {
-		i := urn.nth(rng.below(urn.size))
-		urn.take(i, 1)
+	kept := newRemaining(batches)
+	for range kept.size % p.batchesPerStep() {
+		i := kept.nth(rng.Below(kept.size))
+		kept.take(i, 1)
 		patterns[i].copies--
 		for _, k := range patterns[i].kinds {
 			p.kinds[k].count--

@@ -4,12 +4,13 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/ints"
+	"github.com/lockstep/lockstep/internal/random"
 )
 
 const (
 	// pairTries is how many random pairs compete to close a batch.
 	pairTries = 32
-	// A pattern takes at most 1/repeatShare of the items left. The stock then keeps its
+	// A pattern takes at most 1/repeatShare of the items left. What remains then keeps its
 	// variety to the end, where exact fits are hardest to find.
 	repeatShare = 256
 	// minRepeats is the fewest copies worth making. With fewer, the same samples would
@@ -41,18 +42,18 @@ var (
 
 // fill packs all items into few batches, one pattern at a time. A pattern opens with the
 // longest item left, which is the hardest to place, takes random items while room is ample,
-// which keeps the stock varied, and closes with the one or two that fit best.
+// which keeps the remaining items varied, and closes with the one or two that fit best.
 func (p problem) fill(how style) []pattern {
-	f := filling{problem: p, style: how, stock: newStock(p.kinds)}
+	f := filling{problem: p, style: how, remaining: newRemaining(p.kinds)}
 	var patterns []pattern
-	for f.stock.size > 0 {
+	for f.remaining.size > 0 {
 		f.open = pattern{kinds: f.open.kinds[:0]}
-		f.place(f.stock.longest(f.room()))
+		f.place(f.remaining.longest(f.room()))
 		if how != firstFitDecreasing {
 			f.drawWhileAmple()
 			f.closeWithPair()
 		}
-		for f.place(f.stock.longest(f.room())) {
+		for f.place(f.remaining.longest(f.room())) {
 			continue
 		}
 		patterns = append(patterns, f.repeat())
@@ -63,15 +64,15 @@ func (p problem) fill(how style) []pattern {
 type filling struct {
 	problem
 	style
-	stock *stock
-	rng   random // starts alike in every epoch
-	sweep random // for draws that are spread over all lengths, so that batches come out alike
-	open  pattern
+	remaining *remaining
+	rng       random.Source // starts alike in every epoch
+	sweep     random.Source // for draws that are spread over all lengths, so that batches come out alike
+	open      pattern
 }
 
 func (f *filling) room() int64 { return int64(f.MaxTokens) - f.open.tokens }
 
-// place moves an item of kind k from the stock to the open pattern, if it can.
+// place moves an item of kind k from those remaining to the open pattern, if it can.
 func (f *filling) place(k int32) bool { return k != none && f.placeMany(k, 1) }
 
 func (f *filling) placeMany(k int32, n int) bool {
@@ -81,7 +82,7 @@ func (f *filling) placeMany(k int32, n int) bool {
 	for range n {
 		f.add(&f.open, k)
 	}
-	f.stock.take(k, n)
+	f.remaining.take(k, n)
 	return true
 }
 
@@ -89,23 +90,23 @@ func (f *filling) placeMany(k int32, n int) bool {
 // well if the kind is plentiful and they are a small part of the batch.
 func (f *filling) handful(k int32) int {
 	const several, plentiful, smallPart = 8, 512, 8
-	if f.stock.left[k] < plentiful || !f.fits(f.open.plus(f.kinds[k].times(several*smallPart))) {
+	if f.remaining.left[k] < plentiful || !f.fits(f.open.plus(f.kinds[k].times(several*smallPart))) {
 		return 1
 	}
 	return several
 }
 
 func (f *filling) drawWhileAmple() {
-	if f.stock.size == 0 {
+	if f.remaining.size == 0 {
 		return
 	}
-	median := f.kinds[f.stock.nth(f.stock.size/2)]
-	for f.stock.size > 0 && f.room() > f.ample*median.tokens/100 && f.open.samples+3*median.samples <= int64(f.MaxSamples) {
+	median := f.kinds[f.remaining.nth(f.remaining.size/2)]
+	for f.remaining.size > 0 && f.room() > f.ample*median.tokens/100 && f.open.samples+3*median.samples <= int64(f.MaxSamples) {
 		// A draw must leave room for a median item, or the batch would be hard to close.
 		limit := f.room() - median.tokens
-		k := f.stock.nth(f.sweep.spaced(f.stock.size))
+		k := f.remaining.nth(f.sweep.Spaced(f.remaining.size))
 		if f.kinds[k].tokens > limit {
-			k = f.stock.nth(f.sweep.spaced(f.stock.upTo(f.stock.longest(limit))))
+			k = f.remaining.nth(f.sweep.Spaced(f.remaining.upTo(f.remaining.longest(limit))))
 		}
 		if f.kinds[k].tokens > limit || !f.placeMany(k, f.handful(k)) {
 			return
@@ -115,7 +116,7 @@ func (f *filling) drawWhileAmple() {
 
 // closeWithPair places two items if they leave less room than the best single one.
 func (f *filling) closeWithPair() {
-	room, single := f.room(), f.stock.longest(f.room())
+	room, single := f.room(), f.remaining.longest(f.room())
 	if single == none {
 		return
 	}
@@ -124,12 +125,12 @@ func (f *filling) closeWithPair() {
 		return
 	}
 	first, second := int32(none), int32(none)
-	choices := ints.CeilDiv(f.stock.upTo(f.stock.longest(room/2))*f.shortest, 100)
+	choices := ints.CeilDiv(f.remaining.upTo(f.remaining.longest(room/2))*f.shortest, 100)
 	for try := 0; try < min(pairTries, 2*choices) && waste > 0; try++ {
-		a := f.stock.nth(f.rng.below(choices))
-		b := f.stock.longest(room - f.kinds[a].tokens)
-		if b == a && f.stock.left[a] == 1 {
-			if b = f.stock.atOrBelow(a - 1); b == none {
+		a := f.remaining.nth(f.rng.Below(choices))
+		b := f.remaining.longest(room - f.kinds[a].tokens)
+		if b == a && f.remaining.left[a] == 1 {
+			if b = f.remaining.atOrBelow(a - 1); b == none {
 				continue
 			}
 		}
@@ -142,10 +143,10 @@ func (f *filling) closeWithPair() {
 	f.place(second)
 }
 
-// repeat returns the open pattern with as many copies as the stock can spare.
+// repeat returns the open pattern with as many copies as the remaining items allow.
 func (f *filling) repeat() pattern {
 	kinds := slices.Clone(f.open.kinds)
-	more := min(f.stock.size/len(kinds)/repeatShare, f.stock.left[kinds[0]])
+	more := min(f.remaining.size/len(kinds)/repeatShare, f.remaining.left[kinds[0]])
 	if more < minRepeats {
 		return pattern{f.open.load, kinds, 1}
 	}
@@ -153,14 +154,14 @@ func (f *filling) repeat() pattern {
 	uses := 0
 	for i, k := range kinds {
 		if uses++; i+1 == len(kinds) || kinds[i+1] != k {
-			more, uses = min(more, f.stock.left[k]/uses), 0
+			more, uses = min(more, f.remaining.left[k]/uses), 0
 		}
 	}
 	if more < minRepeats {
 		return pattern{f.open.load, kinds, 1}
 	}
 	for _, k := range kinds {
-		f.stock.take(k, more)
+		f.remaining.take(k, more)
 	}
 	return pattern{f.open.load, kinds, 1 + more}
 }

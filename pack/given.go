@@ -17,7 +17,7 @@ const evenWork = 16
 // any part of a run that it packs whole. So by induction these runs end no earlier than
 // those of any sampler that cuts by LPT, and there are no more of them. Cutting rectangles
 // from a stack is monotone too.
-func planGiven(c *census) (*epoch, error) {
+func planGiven(c *histogram) (*epoch, error) {
 	q := queue{problem: c.problem}
 	for item, key := range c.keys {
 		if k := c.kindOf(key); k != none {
@@ -90,7 +90,7 @@ func gallop(n int, found func(int) bool) int {
 	return low + sort.Search(n-low, func(i int) bool { return found(low + i) })
 }
 
-// dropLast keeps the whole steps. The last run is whole unless its shortest item could be dealt
+// dropLast keeps the whole steps. The last run is whole unless its shortest item could be assigned
 // once more.
 func (q *queue) dropLast(cuts []int) []int {
 	runs := len(cuts) - 1

@@ -37,18 +37,18 @@ func (o *Options) measure(rows, lengths []int32, longest int32) (s shape, cost i
 		if o.Attention != AttentionLinear { // which needs no finer kinds
 			s.squares += l.tokens * l.tokens
 		}
-		cost = min(cost+l.cost, maxEpochCost+1) // which the census refuses
+		cost = min(cost+l.cost, maxEpochCost+1) // which the histogram refuses
 	}
 	return s, cost
 }
 
 // countGroups takes each group as an item.
-func countGroups(lengths []int32, o *Options) (*census, error) {
+func countGroups(lengths []int32, o *Options) (*histogram, error) {
 	g, err := findGroups(lengths, o)
 	if err != nil {
 		return nil, err
 	}
-	c := &census{problem: problem{Options: o}, keys: make([]int32, g.len())}
+	c := &histogram{problem: problem{Options: o}, keys: make([]int32, g.len())}
 	c.unfold = func(p *Plan) { g.unfold(p, lengths) }
 
 	var (

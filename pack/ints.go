@@ -1,5 +1,7 @@
 package pack
 
+import "cmp"
+
 // runningSum returns the sums of the first 0, 1, ..., len(s) elements.
 func runningSum(s []int32) []int32 {
 	sums := make([]int32, len(s)+1)
@@ -22,3 +24,16 @@ func extreme(s []int32, key func(int32) int64) *int32 {
 
 // perMille returns x*parts/1000 without overflow.
 func perMille(x, parts int64) int64 { return x/1000*parts + x%1000*parts/1000 }
+
+// A keyed is a number to be sorted by its key.
+type keyed struct {
+	key   int64
+	value int
+}
+
+func (a keyed) compare(b keyed) int {
+	if a.key != b.key {
+		return cmp.Compare(a.key, b.key)
+	}
+	return a.value - b.value
+}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/internal/ints"
+	"github.com/lockstep/lockstep/internal/random"
 )
 
 // Labels of the random streams that an epoch's stages draw from.
@@ -27,7 +28,7 @@ func NewPlan(lengths []int32, opts Options) (*Plan, error) {
 		return nil, err
 	}
 	opts = opts.withDefaults()
-	items, err := takeCensus(lengths, &opts)
+	items, err := newHistogram(lengths, &opts)
 	if err != nil {
 		return nil, err
 	}
@@ -69,24 +70,24 @@ type epoch struct {
 	time    int64 // the sum over steps of the costliest rank's cost
 }
 
-func planShuffled(items *census) (*epoch, error) {
-	rng := random(items.Seed).fork(items.Epoch)
+func planShuffled(items *histogram) (*epoch, error) {
+	rng := random.Source(items.Seed).Fork(items.Epoch)
 
 	var (
-		wg      sync.WaitGroup
-		shelved shelves
+		wg     sync.WaitGroup
+		byKind buckets
 	)
-	wg.Go(func() { shelved = shelve(items, rng.fork(streamItems)) })
-	s, err := items.schedule(rng.fork(streamBatches))
+	wg.Go(func() { byKind = fillBuckets(items, rng.Fork(streamItems)) })
+	s, err := items.schedule(rng.Fork(streamBatches))
 	wg.Wait()
 	if err != nil {
 		return nil, err
 	}
-	return s.assign(shelved), nil
+	return s.assign(byKind), nil
 }
 
 // addFiller puts a shortest item into each empty batch. If one is empty, none has two items.
-func (p *Plan) addFiller(c *census) {
+func (p *Plan) addFiller(c *histogram) {
 	batches := len(p.Offsets) - 1
 	if len(p.Samples) >= batches {
 		return

@@ -5,10 +5,11 @@ import (
 	"sort"
 
 	"github.com/lockstep/lockstep/internal/ints"
+	"github.com/lockstep/lockstep/internal/random"
 )
 
 // padRounds cuts the items into so many rectangles, and makes rounds of those of like cost.
-func (p problem) padRounds(batches int, rng *random) *schedule {
+func (p problem) padRounds(batches int, rng *random.Source) *schedule {
 	patterns := p.levelRectangles(batches)
 	if p.steps(batches) > 1 { // or all samples meet in one step, whatever their batches
 		p.remixRectangles(patterns, rng)
@@ -60,7 +61,7 @@ func (s *stack) lower(ceiling int64, batches int) int64 {
 // remixRectangles gives rare lengths new batch-mates. From the narrowest rectangle up, each
 // draws its items at random from its own and the next wider ones, as far as the budget lets it
 // widen. What it leaves behind is narrower than what it took, and so fits the other's place.
-func (p problem) remixRectangles(patterns []pattern, rng *random) {
+func (p problem) remixRectangles(patterns []pattern, rng *random.Source) {
 	// A rectangle draws from as many items as 8 like it hold, and widens by at most a 64th.
 	// On the benchmarks' length sets that leaves padding at about 1% or less.
 	const reach, widening = 8, 64
@@ -86,7 +87,7 @@ func (p problem) remixRectangles(patterns []pattern, rng *random) {
 		width := min(widest.row().tokens+extra, int64(p.MaxTokens)/b.samples)
 		choices := sort.Search(min(reach*n, len(sorted)), func(i int) bool { return p.kinds[sorted[i]].row().tokens > width })
 		for i := range n {
-			if j := i + rng.below(choices-i); p.kinds[pool[i]].samples == p.kinds[pool[j]].samples {
+			if j := i + rng.Below(choices-i); p.kinds[pool[i]].samples == p.kinds[pool[j]].samples {
 				pool[i], pool[j] = pool[j], pool[i]
 			}
 		}

@@ -43,7 +43,7 @@ type Summary struct {
 
 	// GainOverPadded compares with shuffled batches of as many samples as always fit the
 	// budget, padded to their longest. GainOverUnbalanced compares with first-fit-decreasing
-	// packing, or in the padded layout with length-sorted batches that fill the budget, dealt to
+	// packing, or in the padded layout with length-sorted batches that fill the budget, assigned to
 	// ranks at random. Both are that epoch's time over this one's.
 	GainOverPadded     float64 `json:"gain_over_padded"`
 	GainOverUnbalanced float64 `json:"gain_over_unbalanced"`

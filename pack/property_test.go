@@ -159,10 +159,10 @@ func stepTokens(lengths []int32, plan *pack.Plan) (tokens []int) {
 	return tokens
 }
 
-func TestNoStepIsARunt(t *testing.T) {
+func TestNoStepIsTooSmall(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		lengths, opts := drawJob(t)
-		opts.Ranks++ // a lone batch can be a runt by force: think of lengths 100 and 1
+		opts.Ranks++ // a lone batch may have to be small: think of lengths 100 and 1
 		plan := mustPlan(t, lengths, opts)
 		mean := int(plan.Summary.Tokens) / plan.Summary.Steps
 		if least := slices.Min(stepTokens(lengths, plan)); least < mean/2 {

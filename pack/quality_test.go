@@ -159,7 +159,7 @@ func TestGivenOrderStarvesNoStep(t *testing.T) {
 
 func TestGainsOnAKnownCase(t *testing.T) {
 	// Padded batches hold one sample each, so eight ranks need 250 steps, nearly all of which
-	// hold a long one. Packed batches all cost the same, however they are dealt, and need 150.
+	// hold a long one. Packed batches all cost the same, however they are assigned, and need 150.
 	lengths := slices.Concat(slices.Repeat([]int32{100}, 1000), slices.Repeat([]int32{20}, 1000))
 	s := mustPlan(t, lengths, pack.Options{MaxTokens: 100, Ranks: 8, Attention: pack.AttentionLinear}).Summary
 	if math.Abs(s.GainOverPadded-250.0/150) > 0.02 || math.Abs(s.GainOverUnbalanced-1) > 1e-9 || s.Fill != 1 || s.Busy != 1 {

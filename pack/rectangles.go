@@ -132,7 +132,7 @@ func (p problem) minRectangles() int {
 }
 
 // affords reports whether so many batches stay within maxEpochCost, however they are padded.
-// Packed ones do, as the census has seen to.
+// Packed ones do, as the histogram has seen to.
 func (p problem) affords(batches int) bool {
 	if p.Layout == LayoutPacked {
 		return true

@@ -4,13 +4,14 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/ints"
+	"github.com/lockstep/lockstep/internal/random"
 )
 
 // A run is the packing problem of some consecutive items of a queue, on one round's batches.
 // Each item is a kind of its own. A run keeps its memory from one use to the next.
 type run struct {
 	problem
-	dealer
+	lpt
 	sorted []int64 // of each kind: the queue's kind in the high half, the position in the low
 	order  []int32
 }
@@ -41,14 +42,14 @@ func (r *run) only(low, high int) *run {
 	return r
 }
 
-func (r *run) deals(weigh weight) bool { return r.deal(r.problem, r.Ranks, r.order, weigh) }
+func (r *run) distributes(weigh weight) bool { return r.distribute(r.problem, r.Ranks, r.order, weigh) }
 
 // fitsRound reports whether the items fit one batch on each rank. If so, any part of them does.
 func (r *run) fitsRound() bool {
 	if r.Layout == LayoutPadded {
 		return r.stack().count(anyCost) <= r.Ranks
 	}
-	return r.deals(byTokens)
+	return r.distributes(byTokens)
 }
 
 // firstFit returns a first-fit-decreasing packing, or nil if that takes too many batches.
@@ -63,13 +64,13 @@ func (r *run) firstFit() []pattern {
 // that it returns list positions in the queue in place of kinds.
 func (r *run) round(q *queue, low, high int) []pattern {
 	var patterns []pattern
-	rng := random(low)
+	rng := random.Source(low)
 	if q.Layout == LayoutPadded {
 		patterns = r.pad(q, low, high)
 	} else {
 		patterns = r.pack(q, low, high, &rng)
 	}
-	shuffle(&rng, patterns) // or one rank would always get the longest sample
+	random.Shuffle(&rng, patterns) // or one rank would always get the longest sample
 
 	for _, b := range patterns {
 		for j, k := range b.kinds {
@@ -89,12 +90,12 @@ func (r *run) pad(q *queue, low, high int) []pattern {
 	return patterns
 }
 
-func (r *run) pack(q *queue, low, high int, rng *random) []pattern {
+func (r *run) pack(q *queue, low, high int, rng *random.Source) []pattern {
 	// First fit is not monotone: a run that lost its end to the next may pack only with
 	// that end put back. It is then taken out of the packing.
 	var patterns []pattern
 	for end := high; patterns == nil; end++ {
-		if r.open(q, low, end); r.deals(byCost) || r.deals(byTokens) {
+		if r.open(q, low, end); r.distributes(byCost) || r.distributes(byTokens) {
 			patterns = r.patterns()
 		} else {
 			patterns = r.firstFit()

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/parallel"
+	"github.com/lockstep/lockstep/internal/random"
 )
 
 // mixingIdle is the waiting, in thousandths, that is accepted to keep lengths mixed in a round.
@@ -17,7 +18,7 @@ type schedule struct {
 }
 
 // schedule decides everything but which item of a kind goes where.
-func (p problem) schedule(rng random) (*schedule, error) {
+func (p problem) schedule(rng random.Source) (*schedule, error) {
 	tight := p.fewestBatches()
 	if p.DropLast {
 		if p, tight = p.dropLast(tight, &rng); len(tight) == 0 {
@@ -36,18 +37,18 @@ func (p problem) schedule(rng random) (*schedule, error) {
 		s = p.packRounds(tight, batches, &rng)
 	}
 	shuffleBlocks(&rng, s.batches, p.Ranks)
-	s.feedRunts()
+	s.growSmallSteps()
 	s.levelRanks()
 	return s, nil
 }
 
 // packRounds packs the items into so many batches, and makes rounds of those of like cost.
-func (p problem) packRounds(tight []pattern, batches int, rng *random) *schedule {
-	// A fresh deal makes batches most alike, but may not fit. It also takes as long as the
+func (p problem) packRounds(tight []pattern, batches int, rng *random.Source) *schedule {
+	// LPT makes batches most alike, but may not fit. It also takes as long as the
 	// tight packing did, and adds little where that is huge.
 	const hugeSlots = 1 << 21
 	if countSlots(tight) < hugeSlots {
-		if s := p.dealAfresh(batches, rng); s != nil {
+		if s := p.byLPT(batches, rng); s != nil {
 			return s
 		}
 	}
@@ -56,29 +57,29 @@ func (p problem) packRounds(tight []pattern, batches int, rng *random) *schedule
 	return p.balance(patterns, rng)
 }
 
-// dealAfresh returns a schedule of so many dealt batches, or nil if the deal does not fit.
-func (p problem) dealAfresh(batches int, rng *random) *schedule {
-	var d dealer
+// byLPT returns a schedule of so many batches by LPT, or nil if the items do not fit.
+func (p problem) byLPT(batches int, rng *random.Source) *schedule {
+	var d lpt
 
 	// Where batches hold many items and none is huge, evening out the attention term evens out
 	// tokens too. Steps are then balanced for any hidden size and any kernel.
 	const manyItems, maxIdle = 8, 2 // in a batch; in thousandths
 	if p.Cost.Square+p.Cost.Windowed > 0 && p.items() >= manyItems*batches &&
-		d.deal(p, batches, p.roughlyLongestFirst(rng), p.bySquares) {
+		d.distribute(p, batches, p.roughlyLongestFirst(rng), p.bySquares) {
 		s := p.arrange(d.patterns(), 0, rng)
 		if ideal := p.total().cost / int64(p.Ranks); s.time(1)-ideal <= perMille(ideal, maxIdle) {
 			return s
 		}
 	}
 
-	if !d.deal(p, batches, p.roughlyLongestFirst(rng), byCost) {
+	if !d.distribute(p, batches, p.roughlyLongestFirst(rng), byCost) {
 		return nil
 	}
 	return p.balance(d.patterns(), rng)
 }
 
 // balance makes rounds of batches, giving up a little time to keep them mixed.
-func (p problem) balance(patterns []pattern, rng *random) *schedule {
+func (p problem) balance(patterns []pattern, rng *random.Source) *schedule {
 	idle := int64(mixingIdle)
 	if p.items() >= 16*countBatches(patterns) {
 		idle = 1 // a batch of so many items is a mix in itself
@@ -120,4 +121,14 @@ func (s *schedule) time(accum int) (total int64) {
 		total += part
 	}
 	return total
+}
+
+// shuffleBlocks permutes the consecutive blocks of the given size that make up s.
+func shuffleBlocks(r *random.Source, s []int32, size int) {
+	for i := len(s)/size - 1; i > 0; i-- {
+		a, b := s[i*size:][:size], s[r.Below(i+1)*size:][:size]
+		for k := range a {
+			a[k], b[k] = b[k], a[k]
+		}
+	}
 }

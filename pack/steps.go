@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/lockstep/lockstep/internal/heap"
 	"github.com/lockstep/lockstep/internal/parallel"
 )
 
@@ -35,10 +36,10 @@ func (s *schedule) levelRanks() {
 	})
 }
 
-// feedRunts lifts each step that has under half the mean tokens, by trading its lightest
+// growSmallSteps lifts each step that has under half the mean tokens, by trading its lightest
 // batches for the heaviest of other steps. That costs time, but an optimizer step on a few
 // tokens is mostly noise.
-func (s *schedule) feedRunts() {
+func (s *schedule) growSmallSteps() {
 	size := s.batchesPerStep()
 	steps := len(s.batches) / size
 	floor := s.total().tokens / int64(2*steps)
@@ -50,7 +51,7 @@ func (s *schedule) feedRunts() {
 	tokens := func(b int32) int64 { return s.patterns[b].tokens }
 	step := func(i int) []int32 { return s.batches[i*size:][:size] }
 	sums := make([]int64, steps)
-	var donors heap // richest first
+	var donors heap.Heap // richest first
 	for i := range sums {
 		sums[i] = s.sum(step(i)).tokens
 	}
@@ -59,25 +60,25 @@ func (s *schedule) feedRunts() {
 	}
 	for i, sum := range sums {
 		if sum > floor {
-			donors.push(-sum, i)
+			donors.Push(-sum, i)
 		}
 	}
-	for runt := range sums {
-		for sums[runt] < floor && len(donors) > 0 {
-			donor := donors[0].value
-			light := extreme(step(runt), func(b int32) int64 { return -tokens(b) })
+	for small := range sums {
+		for sums[small] < floor && len(donors) > 0 {
+			donor := donors.Value()
+			light := extreme(step(small), func(b int32) int64 { return -tokens(b) })
 			heavy := extreme(step(donor), tokens)
 			gain := tokens(*heavy) - tokens(*light)
 			if gain <= 0 {
 				break
 			}
 			if sums[donor]-gain < floor {
-				donors.pop()
+				donors.Pop()
 				continue
 			}
 			*light, *heavy = *heavy, *light
-			sums[runt], sums[donor] = sums[runt]+gain, sums[donor]-gain
-			donors.raise(-sums[donor])
+			sums[small], sums[donor] = sums[small]+gain, sums[donor]-gain
+			donors.Raise(-sums[donor])
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/ints"
+	"github.com/lockstep/lockstep/internal/random"
 )
 
 // modelledDraws bounds how many samples or batches a baseline's model runs through.
@@ -13,7 +14,7 @@ const modelledDraws = 1 << 16
 // baselines holds the modelled time for each unit of useful cost under other ways to batch.
 type baselines struct{ padded, unbalanced float64 }
 
-func summarize(all *census, e *epoch, peers baselines) Summary {
+func summarize(all *histogram, e *epoch, peers baselines) Summary {
 	s, total, batches := all.lost, e.total(), len(e.offsets)-1
 	s.Samples = int(total.samples)
 	for _, k := range e.kinds {
@@ -48,8 +49,8 @@ func (p *Plan) countPadding(o *Options, time int64) {
 	s.Busy = float64(useful) / float64(time) / float64(o.Ranks)
 }
 
-func modelBaselines(c *census) baselines {
-	var rng random
+func modelBaselines(c *histogram) baselines {
+	var rng random.Source
 
 	// Padded batches hold as many items as would fit if all were the longest.
 	longest := c.kinds[len(c.kinds)-1]
@@ -103,7 +104,7 @@ func (o *Options) padAll(items []load) (sum load) {
 
 // drawLoads returns the loads of all members of the kinds, in random order. If there are
 // many, it returns those of an evenly spaced selection that is a whole number of steps.
-func drawLoads(kinds []kind, perStep int, rng *random) []load {
+func drawLoads(kinds []kind, perStep int, rng *random.Source) []load {
 	all := problem{kinds: kinds}.items()
 	n := min(all, ints.CeilDiv(modelledDraws, perStep)*perStep)
 	loads, passed := make([]load, 0, n), 0
@@ -112,7 +113,7 @@ func drawLoads(kinds []kind, perStep int, rng *random) []load {
 			loads = append(loads, k.load)
 		}
 	}
-	shuffle(rng, loads)
+	random.Shuffle(rng, loads)
 	return loads
 }
 

@@ -36,6 +36,9 @@ func (e *Engine) resources() *ledger {
 	return e.ledger
 }
 
+// Traits says that this machine is all there is.
+func (*Engine) Traits() cluster.Traits { return cluster.Traits{OneMachine: true, SharedFiles: true} }
+
 // Nodes returns this machine.
 func (e *Engine) Nodes(context.Context) ([]cluster.Node, error) {
 	name, err := os.Hostname()

@@ -131,8 +131,8 @@ func (d *dashboard) call(ctx context.Context, method, target string, body []byte
 	return nil
 }
 
-// insist is call for a request that is safe to repeat. It outlasts a short outage.
-func (d *dashboard) insist(ctx context.Context, method, target string, body []byte, reply any) error {
+// retry is call for a request that is safe to repeat. It outlasts a short outage.
+func (d *dashboard) retry(ctx context.Context, method, target string, body []byte, reply any) error {
 	for start := time.Now(); ; {
 		err := d.call(ctx, method, target, body, reply)
 		if err == nil || !transient(err) || time.Since(start) > outage || sleep(ctx, retryInterval) != nil {

@@ -150,7 +150,7 @@ func TestShipUploadsEachBinaryOnce(t *testing.T) {
 
 	must(t, os.WriteFile(twin, []byte("\xcf\xfa\xed\xfe as a program for macOS begins"), 0o600))
 	_, err = d.ship(t.Context(), twin)
-	wantError(t, err, "twin is not a Linux program", "--binary")
+	wantError(t, err, "twin is not a Linux program", "Binary")
 }
 
 func TestCancelStopsAJobThatHasNotStarted(t *testing.T) {

@@ -14,19 +14,12 @@ import (
 	"github.com/coder/websocket"
 	"github.com/kballard/go-shellquote"
 
+	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
-// A Driver is a run of this program on the cluster, which goes on when its client has gone.
-// It starts in a copy of the engine's Folder, and there an Engine finds the cluster by itself.
-type Driver struct {
-	// Args are readable by anyone on the dashboard.
-	Args []string
-	// Input is its standard input. The dashboard does not show it, so it can hold secrets.
-	Input []byte
-	// Grace is how long it has between SIGTERM and SIGKILL when it is stopped.
-	Grace time.Duration
-}
+// A Driver is what [Engine.Detach] runs. It starts in a copy of the engine's Folder.
+type Driver = cluster.Driver
 
 // Detach submits a driver as a Ray job, and returns the job's id once it runs.
 func (e *Engine) Detach(ctx context.Context, driver Driver) (id string, err error) {

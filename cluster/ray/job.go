@@ -73,7 +73,7 @@ func (j *job) start(ctx context.Context, env runtimeEnv) error {
 }
 
 func (j *job) record(ctx context.Context) (r record, err error) {
-	if err = j.insist(ctx, http.MethodGet, j.path(), nil, &r); ctx.Err() != nil {
+	if err = j.retry(ctx, http.MethodGet, j.path(), nil, &r); ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
 	return r, err
@@ -117,7 +117,7 @@ func (j *job) stop(ctx context.Context) error {
 			return nil
 		}
 		if err == nil {
-			err = j.insist(ctx, http.MethodPost, j.path()+"/stop", nil, nil)
+			err = j.retry(ctx, http.MethodPost, j.path()+"/stop", nil, nil)
 		}
 		if err == nil {
 			err = sleep(ctx, pollInterval)

@@ -50,7 +50,11 @@ type Engine struct {
 	unread   error
 }
 
-var _ cluster.Engine = (*Engine)(nil)
+var _ interface {
+	cluster.Engine
+	cluster.Shipper
+	cluster.Detacher
+} = (*Engine)(nil)
 
 const nodesHint = "'lockstep nodes' lists the nodes and their resources"
 

@@ -22,7 +22,7 @@ var shim embed.FS
 
 const (
 	packages   = "/api/packages/gcs/"
-	binaryHint = "name a build for the nodes with --binary (in Go, ray.Engine.Binary), " +
+	binaryHint = "name a build for the nodes with {Binary}, " +
 		"made with CGO_ENABLED=0 GOOS=linux and their GOARCH"
 )
 
@@ -83,7 +83,7 @@ func (d *dashboard) ship(ctx context.Context, path string) (uri string, err erro
 	})
 	if status(err) == http.StatusRequestEntityTooLarge {
 		return "", hint.With(err, "Ray takes 100 MiB at most, and a proxy may take less; "+
-			"name a build made with -ldflags='-s -w' with --binary")
+			"name a build made with -ldflags='-s -w' with {Binary}")
 	}
 	return "gcs://" + name, err
 }

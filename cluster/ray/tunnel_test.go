@@ -170,12 +170,12 @@ func TestStreamsTellThatTheJobWasStopped(t *testing.T) {
 	wantError(t, err, r.tunnel.link.job.id+" was stopped", "")
 }
 
-func TestSweepLeasesTheParcelsThatWereNotTaken(t *testing.T) {
+func TestSweepLeasesTheUploadsThatWereNotTaken(t *testing.T) {
 	f := newFake(t)
 	d, err := connect(t.Context(), f.URL, "")
 	must(t, err)
 	l := newLink(&job{dashboard: d, id: "job"})
-	l.parcels = 100
+	l.uploads = 100
 	for _, name := range []string{"job-98.zip", "job-99.zip"} {
 		must(t, os.WriteFile(filepath.Join(f.folder, name), nil, 0o600))
 	}

@@ -8,7 +8,7 @@ import (
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
-const binaryHint = "name a build for the nodes with --binary (in Go, slurm.Engine.Binary), " +
+const binaryHint = "name a build for the nodes with {Binary}, " +
 	"made with CGO_ENABLED=0 GOOS=linux GOARCH=%s"
 
 // architectures are those that Go builds for, by the names that Slurm reports.

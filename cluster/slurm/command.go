@@ -86,7 +86,7 @@ func showSteps(ctx context.Context, job string) ([]record, error) {
 func failure(program string, err error, said []string) error {
 	if errors.Is(err, exec.ErrNotFound) {
 		return hint.With(fmt.Errorf("%s, one of Slurm's commands, is not on the PATH", program),
-			"run this on a login node of the cluster, or choose another --engine")
+			"run this on a login node of the cluster, or choose another engine")
 	}
 	var parts []string
 	for _, line := range said {

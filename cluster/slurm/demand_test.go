@@ -46,7 +46,7 @@ func TestFit(t *testing.T) {
 	}
 
 	_, err := fit([]cluster.Bundle{bundle("arm", 1, 0)}, nodes, program)
-	wantError(t, err, "/bin/driver is not built for arm, whose processor is aarch64", "--binary")
+	wantError(t, err, "/bin/driver is not built for arm, whose processor is aarch64", "Binary")
 	wantError(t, err, "", "GOARCH=arm64")
 }
 
@@ -60,6 +60,6 @@ func TestRefusalsWithoutSlurm(t *testing.T) {
 	must(t, os.WriteFile(machO, append([]byte("\xcf\xfa\xed\xfe"), make([]byte, 100)...), 0o700))
 	for binary, want := range map[string]string{machO: "is not a Linux program", machO + "x": "no such file"} {
 		_, err = (&Engine{Binary: binary}).Allocate(t.Context(), claimOf(t, cluster.Bundle{}))
-		wantError(t, err, want, "--binary")
+		wantError(t, err, want, "Binary")
 	}
 }

@@ -62,7 +62,7 @@ func (j *job) await(ctx context.Context, waiting func(string)) error {
 		id, reason, _ := strings.Cut(text, " ")
 		if hopeless.MatchString(reason) {
 			return hint.With(fmt.Errorf("%w: Slurm would hold job %s for ever, for the reason %s", cluster.ErrNeverFits, id, reason),
-				"ask for less or a shorter --time, or choose another --partition or --account; 'scontrol show partition' lists limits")
+				"ask for less or a shorter {Time}, or choose another {Partition} or {Account}; 'scontrol show partition' lists limits")
 		}
 		if reason != "" && reason != "None" { // which means that the scheduler has yet to look
 			waiting(fmt.Sprintf("Slurm job %s is queued (%s)", id, reason))

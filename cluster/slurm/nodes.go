@@ -45,7 +45,7 @@ func partitionNodes(ctx context.Context, list string) ([]node, error) {
 	}
 	if nodes == nil {
 		return nil, hint.With(fmt.Errorf("no node of Slurm's partition %s is in service", strings.Join(partitions, " or ")),
-			"'sinfo -R' says why; --partition chooses another")
+			"'sinfo -R' says why; {Partition} chooses another")
 	}
 	return nodes, nil
 }
@@ -70,7 +70,7 @@ func findPartitions(ctx context.Context, list string) ([]string, error) {
 			if list == "" {
 				which = "default partition"
 			}
-			return nil, hint.With(fmt.Errorf("the Slurm cluster has no %s", which), "give --partition one of %s", strings.Join(known, ", "))
+			return nil, hint.With(fmt.Errorf("the Slurm cluster has no %s", which), "give {Partition} one of %s", strings.Join(known, ", "))
 		}
 	}
 	return names, nil

@@ -15,6 +15,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"strconv"
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
@@ -29,6 +30,20 @@ type Engine struct {
 
 	// Binary is the build of this program to ship to the nodes. The default is this one.
 	Binary string
+}
+
+// Traits describes Slurm, and the job that this process runs in.
+func (*Engine) Traits() cluster.Traits {
+	traits := cluster.Traits{SharedFiles: true, Confines: true}
+	traits.HeldNodes, _ = strconv.Atoi(os.Getenv("SLURM_JOB_NUM_NODES"))
+	if enclosingJob() != "" {
+		traits.MoreRoom = "a node has only what the Slurm job holds of it, so raise its --cpus-per-task or --gpus-per-node"
+	}
+	const firstSpecialStep = 0xfffffff0 // such as salloc's shell, which holds no resources
+	if step, err := strconv.ParseUint(os.Getenv("SLURM_STEP_ID"), 10, 32); err == nil && step < firstSpecialStep {
+		traits.Warning = "this runs under srun, which holds resources that the ranks will wait for; leave out srun"
+	}
+	return traits
 }
 
 // Nodes lists the live nodes of the partition or, inside a job, what the job holds of its nodes.
@@ -54,7 +69,7 @@ func enclosingJob() string { return os.Getenv("SLURM_JOB_ID") }
 // numbers, so each bundle gets as much as the largest, rounded up.
 func (e *Engine) Allocate(ctx context.Context, claim cluster.Claim) (*cluster.Allocation, error) {
 	if e.Time < 0 {
-		return nil, hint.With(errors.New("the time limit is negative"), "give --time a duration such as 90m")
+		return nil, hint.With(errors.New("the time limit is negative"), "give {Time} a duration such as 90m")
 	}
 	binary, err := inspect(e.Binary)
 	if err != nil {

@@ -31,7 +31,7 @@ const (
 var loader string
 
 const folderHint = "each node needs a %s of its own, with room for the binary and the right to run it; " +
-	"LOCKSTEP_SLURM_TMPDIR names another folder, and --binary must be a build of this program"
+	"LOCKSTEP_SLURM_TMPDIR names another folder, and {Binary} must be a build of this program"
 
 // A step is one srun, with one task on each of its nodes.
 type step struct {

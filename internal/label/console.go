@@ -17,6 +17,9 @@ import (
 	"time"
 
 	"golang.org/x/term"
+
+	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/plain"
 )
 
 const (
@@ -46,7 +49,7 @@ type Console struct {
 	writers []*writer
 	backlog backlog
 
-	stirred, closing, closed, abandoned chan struct{}
+	wake, closing, closed, abandoned chan struct{}
 }
 
 // NewConsole returns a console that writes to the two streams until it is closed.
@@ -60,7 +63,7 @@ func newConsole(stdout, stderr io.Writer, terminal bool) *Console {
 		to:       [2]io.Writer{stdout, stderr},
 		terminal: terminal,
 		backlog:  backlog{room: maxBacklog},
-		stirred:  make(chan struct{}, 1), closing: make(chan struct{}), closed: make(chan struct{}), abandoned: make(chan struct{}),
+		wake:     make(chan struct{}, 1), closing: make(chan struct{}), closed: make(chan struct{}), abandoned: make(chan struct{}),
 	}
 	go c.serve()
 	return c
@@ -71,16 +74,16 @@ func newConsole(stdout, stderr io.Writer, terminal bool) *Console {
 func (c *Console) Writer(stream Stream, name string) io.WriteCloser {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	w := &writer{console: c, stream: stream, label: "[" + name + "] "}
+	w := &writer{console: c, stream: stream, label: "[" + plain.Line(name) + "] "}
 	c.writers = append(c.writers, w)
 	return w
 }
 
-// Printf adds a line of the program's own to standard error.
+// Printf adds a line of the program's own to standard error. The format is that of [hint.Textf].
 func (c *Console) Printf(format string, args ...any) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.add(Stderr, fmt.Appendf(nil, format+"\n", args...))
+	c.add(Stderr, []byte(hint.Textf(format, args...).Word(hint.Term.String)+"\n"))
 }
 
 // Abandoned returns a channel that is closed once a write has found that its pipe has no reader.
@@ -104,7 +107,7 @@ func (c *Console) add(stream Stream, lines []byte) {
 	if len(lines) > 0 {
 		c.backlog.add(stream, lines)
 		select {
-		case c.stirred <- struct{}{}:
+		case c.wake <- struct{}{}:
 		default:
 		}
 	}
@@ -121,7 +124,7 @@ func (c *Console) serve() {
 	defer ticker.Stop()
 	for {
 		select {
-		case <-c.stirred:
+		case <-c.wake:
 			c.flush()
 		case <-ticker.C:
 			showBars()

@@ -1,4 +1,4 @@
-"""Serves one claim. The argument is the job's id, which names its parcels and its log."""
+"""Serves one claim. The argument is the job's id, which names its uploads and its log."""
 
 import asyncio
 import base64
@@ -22,7 +22,7 @@ async def main(job: str) -> None:
     stopped = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
     logs = Path(ray._private.worker.global_worker.node.get_logs_dir_path())
-    link = Link(logs / job, partial(take_parcel, job))
+    link = Link(logs / job, partial(take_upload, job))
     allocation = Allocation()
     try:
         await race(serve(link, allocation), stopped.wait())
@@ -58,12 +58,12 @@ async def watch(link: Link) -> NoReturn:
         await link.receive()
 
 
-def take_parcel(job: str, number: int) -> bytes | None:
+def take_upload(job: str, number: int) -> bytes | None:
     key = f"gcs://{job}-{number}.zip"
-    parcel: bytes | None = internal_kv._internal_kv_get(key)
-    if parcel is not None:
+    upload: bytes | None = internal_kv._internal_kv_get(key)
+    if upload is not None:
         internal_kv._internal_kv_del(key)
-    return parcel
+    return upload
 
 
 def port(greeting: str) -> int:

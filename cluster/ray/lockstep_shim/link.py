@@ -31,9 +31,9 @@ class Lapse(Exception):
 
 
 class Link:
-    """Writes frames to pages in a new folder, and reads them from the parcels that take returns.
+    """Writes frames to pages in a new folder, and reads them from the uploads that take returns.
 
-    take(n) removes the parcel with that number from the store, or returns None if it is not there.
+    take(n) removes the upload with that number from the store, or returns None if it is not there.
     """
 
     def __init__(self, folder: Path, take: Callable[[int], bytes | None]) -> None:
@@ -42,7 +42,7 @@ class Link:
         self._written = self._read = 0  # pages
         self._take = take
         self._inbox: deque[Frame] = deque()
-        self._parcels = 0
+        self._uploads = 0
         self._heard = time.monotonic()
         self._closed = False
         folder.mkdir()
@@ -89,19 +89,19 @@ class Link:
                 return frame
 
     async def _fetch(self) -> None:
-        await asyncio.sleep(0)  # Let the streams work between parcels.
-        while (parcel := self._take(self._parcels)) is None:
-            # The store has to be polled: often during an exchange, and seldom in a lull.
+        await asyncio.sleep(0)  # Let the streams work between uploads.
+        while (upload := self._take(self._uploads)) is None:
+            # The store has to be polled: often during an exchange, and seldom when idle.
             silence = time.monotonic() - self._heard
             if silence > LAPSE:
                 await asyncio.sleep(0.25)
                 raise Lapse(f"the job heard nothing from its driver for {LAPSE:.0f} s")
             await asyncio.sleep(min(0.001 + silence / 20, 0.02))
-        self._parcels += 1
+        self._uploads += 1
         self._heard = time.monotonic()
         end = 0
-        while end < len(parcel):
-            kind, number, size = HEADER.unpack_from(parcel, end)
+        while end < len(upload):
+            kind, number, size = HEADER.unpack_from(upload, end)
             start = end + HEADER.size
             end = start + size
-            self._inbox.append(Frame(kind, number, parcel[start:end]))
+            self._inbox.append(Frame(kind, number, upload[start:end]))

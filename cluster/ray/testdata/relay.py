@@ -13,9 +13,9 @@ def take(number: int) -> bytes | None:
     path = Path(folder, f"{job}-{number}.zip")
     if not path.exists():
         return None
-    parcel = path.read_bytes()
+    upload = path.read_bytes()
     path.unlink()
-    return parcel
+    return upload
 
 
 link.LAPSE = float(lapse)

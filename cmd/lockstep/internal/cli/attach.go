@@ -7,7 +7,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/lockstep/lockstep/cluster/ray"
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
@@ -22,7 +21,7 @@ from its start to its end, and exit with its status. Ctrl-C leaves the job runni
 		RunE: work(func(cmd *cobra.Command, args []string) error {
 			ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT)
 			defer stop()
-			code, err := new(ray.Engine).Attach(ctx, args[0], cmd.OutOrStdout())
+			code, err := detacher().Attach(ctx, args[0], cmd.OutOrStdout())
 			switch {
 			case ctx.Err() != nil:
 				return exitWith{hint.With(fmt.Errorf("left job %s running", args[0]), "'lockstep stop %s' ends it", args[0]), 128 + int(syscall.SIGINT)}

@@ -12,35 +12,41 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lockstep/lockstep/cluster"
-	"github.com/lockstep/lockstep/cluster/ray"
 	"github.com/lockstep/lockstep/launch"
 )
 
-// An errand is what a detached driver is to do. Only the build that wrote it reads it.
-type errand struct {
+// A detachedJob is what a detached driver is to do. Only the build that wrote it reads it.
+type detachedJob struct {
+	Engine   string
 	Job      launch.Job
 	Patience cluster.Patience
 }
 
-// detach hands a job to a driver on Ray's head.
-func detach(cmd *cobra.Command, engine *ray.Engine, job launch.Job, patience cluster.Patience) error {
+// detach hands a job to a driver on the cluster.
+func detach(cmd *cobra.Command, engine cluster.Engine, d detachedJob) error {
 	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 	defer stop()
-	if _, err := launch.Preview(ctx, engine, job); err != nil { // while someone is there to be told
+	if _, err := launch.Preview(ctx, engine, d.Job); err != nil { // while someone is there to be told
 		return err
 	}
 	var input bytes.Buffer
-	if err := gob.NewEncoder(&input).Encode(errand{job, patience}); err != nil {
+	if err := gob.NewEncoder(&input).Encode(d); err != nil {
 		return err
 	}
 	const cleanUp = 30 * time.Second
-	id, err := engine.Detach(ctx, ray.Driver{Args: []string{"drive"}, Input: input.Bytes(), Grace: job.Grace + cleanUp})
+	id, err := engine.(cluster.Detacher).Detach(ctx, cluster.Driver{Args: []string{"drive"}, Input: input.Bytes(), Grace: d.Job.Grace + cleanUp})
 	if err != nil {
 		return err
 	}
-	cmd.PrintErrf("follow it with 'lockstep attach %s', and end it with 'lockstep stop %[1]s'\n", id)
+	tell(cmd, "follow it with 'lockstep attach %s', and end it with 'lockstep stop %s'", id, id)
 	_, err = fmt.Fprintln(cmd.OutOrStdout(), id)
 	return err
+}
+
+// detacher returns the engine that attach and stop speak to.
+func detacher() cluster.Detacher {
+	kind, _ := findEngine(engineKind.detaches)
+	return kind.build(engineFlags{}).(cluster.Detacher)
 }
 
 // driveCommand is the detached driver.
@@ -52,11 +58,12 @@ func driveCommand() *cobra.Command {
 		RunE: work(func(cmd *cobra.Command, _ []string) error {
 			cmd.SetOut(validText{cmd.OutOrStdout()})
 			cmd.SetErr(validText{cmd.ErrOrStderr()})
-			var e errand
-			if err := gob.NewDecoder(cmd.InOrStdin()).Decode(&e); err != nil {
+			var d detachedJob
+			if err := gob.NewDecoder(cmd.InOrStdin()).Decode(&d); err != nil {
 				return fmt.Errorf("reading the job: %w", err)
 			}
-			return supervise(cmd, &ray.Engine{Folder: "."}, e.Job, e.Patience)
+			flags := engineFlags{name: d.Engine, folder: "."}
+			return supervise(cmd, flags.engine(), d.Job, d.Patience)
 		}),
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -149,7 +150,11 @@ func locate(err error, table *lengths.Table, files string) error {
 	for i, part := range text {
 		if row, ok := part.(hint.Row); ok {
 			text[i] = table.Locate(int(row))
-			return hint.With(hint.Errorf("%s", text), "%s", hint.Fix(err))
+			fix := hint.Fix(err)
+			if strings.Contains(table.Locate(int(row)), ".npy") { // which has no column names to tell by
+				fix = hint.Textf("check that the array holds lengths and not token ids; if so, %s", fix)
+			}
+			return hint.With(hint.Errorf("%s", text), "%s", fix)
 		}
 	}
 	return fmt.Errorf("%s: %w", files, err)

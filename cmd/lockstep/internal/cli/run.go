@@ -15,7 +15,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lockstep/lockstep/cluster"
-	"github.com/lockstep/lockstep/cluster/ray"
 	"github.com/lockstep/lockstep/cmd/lockstep/internal/report"
 	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/launch"
@@ -35,7 +34,7 @@ type runFlags struct {
 }
 
 func runCommand() *cobra.Command {
-	var r runFlags
+	r := runFlags{engineFlags: engineFlags{folder: "."}}
 	cmd := &cobra.Command{
 		Use:   "run [flags] SCRIPT [ARGS...]\n  lockstep run [flags] -f JOB.yaml",
 		Short: "Launch and supervise training, in place of torchrun",
@@ -83,15 +82,19 @@ func (r *runFlags) validate(cmd *cobra.Command, args []string) error {
 			r.env[i] = name + "=" + value
 		}
 	}
+	if err := r.engineFlags.validate(cmd.Flags()); err != nil {
+		return err
+	}
+	_, detaches := r.engine().(cluster.Detacher)
 	switch {
 	case r.restarts < 0 || r.stall < 0:
 		return errors.New("--max-restarts and --stall-timeout cannot be negative")
 	case r.grace <= 0 || r.patience.Timeout <= 0 || r.patience.LostAfter <= 0:
 		return errors.New("--grace, --timeout and --lost-after must be more than zero")
-	case r.detach && r.name != "ray":
-		return hint.With(errors.New("--detach needs --engine ray"), "use sbatch on Slurm, and nohup or tmux on one machine")
+	case r.detach && !detaches:
+		return hint.With(fmt.Errorf("--detach needs --engine %s", engineNames(engineKind.detaches)), "use sbatch on Slurm, and nohup or tmux on one machine")
 	case r.detach && r.logs.dir != "" && !strings.HasPrefix(r.logs.dir, "/"):
-		return hint.With(errors.New("a detached job writes its logs on Ray's head"), "give --log-dir an absolute path there")
+		return hint.With(errors.New("a detached job writes its logs on the cluster's head"), "give --log-dir an absolute path there")
 	case r.file == "" && len(args) == 0:
 		return errors.New("there is nothing to run: give a script, or a job file with -f")
 	case r.file == "" && (strings.HasSuffix(args[0], ".yaml") || strings.HasSuffix(args[0], ".yml")):
@@ -99,14 +102,11 @@ func (r *runFlags) validate(cmd *cobra.Command, args []string) error {
 	case r.file != "" && len(args) > 0:
 		return hint.With(fmt.Errorf("a job file has its own commands, so %q has no place", args[0]), "leave out -f or the arguments; --env sets a variable for all roles")
 	}
-	return cmp.Or(r.engineFlags.validate(), r.torchrun.validate(cmd.Flags(), r), r.logs.validate())
+	return cmp.Or(r.torchrun.validate(cmd.Flags(), r), r.logs.validate())
 }
 
 func (r *runFlags) run(cmd *cobra.Command, args []string) error {
 	engine := r.engine()
-	if onRay, ok := engine.(*ray.Engine); ok {
-		onRay.Folder = "."
-	}
 	job, err := r.job(cmd, args, engine)
 	if err == nil {
 		err = checkScripts(job, engine, r.file != "")
@@ -121,8 +121,8 @@ func (r *runFlags) run(cmd *cobra.Command, args []string) error {
 		}
 		return r.explain(err)
 	case r.detach:
-		return r.explain(detach(cmd, engine.(*ray.Engine), job, r.patience))
-	case r.name == "local":
+		return r.explain(detach(cmd, engine, detachedJob{r.name, job, r.patience}))
+	case cluster.TraitsOf(engine).OneMachine:
 		r.patience.LostAfter = 24 * 365 * time.Hour // a dead agent is noticed at once, and Ctrl-Z is no death
 	}
 	return r.explain(supervise(cmd, engine, job, r.patience))
@@ -133,15 +133,16 @@ func (r *runFlags) job(cmd *cobra.Command, args []string, engine cluster.Engine)
 	if r.file != "" {
 		job, err = readJob(r.file)
 	} else {
-		job, err = r.torchrun.job(cmd, args, engine, r.name)
+		job, err = r.torchrun.job(cmd, args, engine)
 	}
 	if err != nil {
 		return job, err
 	}
+	traits := cluster.TraitsOf(engine)
 	for i := range job.Roles {
 		role := &job.Roles[i]
 		role.Env = slices.Concat(role.Env, r.env)
-		if r.name == "local" {
+		if traits.OneMachine {
 			role.Resources.CPUs = 0 // one machine's ranks take turns
 		}
 	}
@@ -156,11 +157,11 @@ func (r *runFlags) job(cmd *cobra.Command, args []string, engine cluster.Engine)
 		job.StallTimeout = r.stall
 	}
 	job.MasterPort, job.ID = cmp.Or(job.MasterPort, r.torchrun.masterPort), r.torchrun.id
-	job.Python = findPython(r.name != "ray")
+	job.Python = findPython(traits.SharedFiles)
 	job.LogDir, job.Hide = r.logs.folder(), r.logs.hidden()
 	r.logs.warn(cmd, job)
-	if r.name == "slurm" {
-		warnOfSlurm(cmd, job)
+	warnOfWaste(cmd, job, traits)
+	if traits.SharedFiles && !traits.OneMachine {
 		job.Dir, err = os.Getwd() // or a node that lacks it would run them in /tmp
 	}
 	return job, err
@@ -182,12 +183,12 @@ func (r *runFlags) explain(err error) error {
 	if !errors.Is(err, cluster.ErrNeverFits) {
 		return err
 	}
-	fix := hint.Of(err)
+	fix := hint.Fix(err)
 	if r.file == "" {
-		fix += "\nhint: the job's size comes from --nnodes, --nproc-per-node, --gpus-per-proc and --cpus-per-proc"
+		fix = hint.Textf("%s%shint: the job's size comes from --nnodes, --nproc-per-node, --gpus-per-proc and --cpus-per-proc", fix, hint.Break)
 	}
-	if r.name == "slurm" && os.Getenv("SLURM_JOB_ID") != "" {
-		fix += "\nhint: a node has only what the Slurm job holds of it, so raise its --cpus-per-task or --gpus-per-node"
+	if more := cluster.TraitsOf(r.engine()).MoreRoom; more != "" {
+		fix = hint.Textf("%s%shint: %s", fix, hint.Break, more)
 	}
 	return hint.With(err, "%s", fix)
 }

@@ -5,24 +5,22 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lockstep/lockstep/cluster"
-	"github.com/lockstep/lockstep/cluster/ray"
 	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/launch"
 )
 
 // checkScripts finds out now, and not after a wait for nodes, that the ranks would miss a script.
 func checkScripts(job launch.Job, engine cluster.Engine, fromFile bool) error {
-	onRay, ships := engine.(*ray.Engine)
+	shipper, ships := engine.(cluster.Shipper)
 	var shipped []string
 	if ships {
 		var err error
-		if shipped, err = onRay.Files(); err != nil {
+		if shipped, err = shipper.Files(); err != nil {
 			return err
 		}
 	}
@@ -40,20 +38,18 @@ func checkScripts(job launch.Job, engine cluster.Engine, fromFile bool) error {
 		case err != nil:
 			return hint.With(fmt.Errorf("there is no script %s", script), "give its path from the working folder, -m before a module, or --no-python before a program")
 		case ships && !slices.Contains(shipped, filepath.Clean(script)):
-			return hint.With(fmt.Errorf("%s would not reach the nodes", script), "Ray gets the working folder less what .gitignore lists; run from a folder that holds it, and do not ignore it")
+			return hint.With(fmt.Errorf("%s would not reach the nodes", script), "they get the working folder less what .gitignore lists; run from a folder that holds it, and do not ignore it")
 		}
 	}
 	return nil
 }
 
-// warnOfSlurm warns of the two ways in which a batch script commonly wastes its allocation.
-func warnOfSlurm(cmd *cobra.Command, job launch.Job) {
-	const firstSpecialStep = 0xfffffff0 // such as salloc's shell, which holds no resources
-	if step, err := strconv.ParseUint(os.Getenv("SLURM_STEP_ID"), 10, 32); err == nil && step < firstSpecialStep {
-		cmd.PrintErrln("warning: this runs under srun, which holds resources that the ranks will wait for; leave out srun")
+// warnOfWaste warns of the ways in which a batch script commonly wastes its allocation.
+func warnOfWaste(cmd *cobra.Command, job launch.Job, traits cluster.Traits) {
+	if traits.Warning != "" {
+		warn(cmd, "%s", traits.Warning)
 	}
-	nodes, _ := strconv.Atoi(os.Getenv("SLURM_JOB_NUM_NODES"))
-	if job.Nodes == 1 && nodes > 1 && !cmd.Flags().Changed("nnodes") && !cmd.Flags().Changed("nnode") {
-		cmd.PrintErrf("warning: using 1 of the allocation's %d nodes; choose how many with --nnodes\n", nodes)
+	if job.Nodes == 1 && traits.HeldNodes > 1 && !cmd.Flags().Changed("nnodes") && !cmd.Flags().Changed("nnode") {
+		warn(cmd, "using 1 of the allocation's %d nodes; choose how many with --nnodes", traits.HeldNodes)
 	}
 }

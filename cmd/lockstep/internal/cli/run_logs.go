@@ -42,7 +42,7 @@ func (l *logFlags) warn(cmd *cobra.Command, job launch.Job) {
 		most += role.Count
 	}
 	if len(l.only) > 0 && slices.Min(l.only) >= most {
-		cmd.PrintErrf("warning: --local-ranks-filter hides all output, since the last local rank is %d\n", most-1)
+		warn(cmd, "--local-ranks-filter hides all output, since the last local rank is %d", most-1)
 	}
 }
 

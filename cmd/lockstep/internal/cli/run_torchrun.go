@@ -11,10 +11,12 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/launch"
 )
 
 // torchrunFlags describe a job of one script, in torchrun's words.
@@ -131,7 +133,7 @@ func (t *torchrunFlags) validate(flags *pflag.FlagSet, r *runFlags) error {
 		return errors.New("--module needs Python, so it does not go with --no-python")
 	case t.standalone && t.maxNodes > 1:
 		return hint.With(fmt.Errorf("--standalone is for one node, and --nnodes is %s", t.nnodes), "leave out --standalone")
-	case r.name == "local":
+	case cluster.TraitsOf(r.engine()).OneMachine:
 		return t.validateRendezvous(r.restarts)
 	case t.nodeRank != 0 || t.masterAddr != "" || t.endpoint != "":
 		return hint.With(fmt.Errorf("--engine %s chooses the nodes and where they meet", r.name),
@@ -142,7 +144,7 @@ func (t *torchrunFlags) validate(flags *pflag.FlagSet, r *runFlags) error {
 
 // validateRendezvous checks a job whose nodes the user launches, and settles where they meet.
 func (t *torchrunFlags) validateRendezvous(restarts int) error {
-	const instead = "choose --engine ray or slurm, which start all nodes"
+	instead := "choose --engine " + engineNames(engineKind.isCluster) + ", which start all nodes"
 	switch {
 	case t.minNodes < t.maxNodes || t.backend != "static" && t.maxNodes > 1:
 		return hint.With(errors.New("elastic rendezvous is not supported"), "%s; or on each of a fixed number of nodes, give --node-rank and --master-addr", instead)
@@ -164,9 +166,31 @@ func (t *torchrunFlags) validateRendezvous(restarts int) error {
 	case t.masterAddr == "":
 		return hint.With(fmt.Errorf("--nnodes %d needs a way to reach the other nodes", t.maxNodes), "%s; or on each node, give --node-rank and --master-addr", instead)
 	case restarts > 0:
-		return hint.With(errors.New("--max-restarts cannot restart nodes that were launched separately"), instead)
+		return hint.With(errors.New("--max-restarts cannot restart nodes that were launched separately"), "%s", instead)
 	default:
 		t.masterPort, t.id = cmp.Or(t.masterPort, 29500), cmp.Or(t.id, "none") // the same on all, as in torchrun
 	}
 	return nil
+}
+
+// job makes a job of one script.
+func (t *torchrunFlags) job(cmd *cobra.Command, args []string, engine cluster.Engine) (launch.Job, error) {
+	script := launch.Script{Command: args, NprocPerNode: t.nproc, Nodes: t.maxNodes, MinNodes: t.minNodes, NodeRank: t.nodeRank}
+	if t.module {
+		script.Command = slices.Concat([]string{"python", "-m"}, args)
+	} else if !t.noPython {
+		script.Command = slices.Concat([]string{"python"}, args)
+	}
+	if t.role != "default" {
+		script.Role = t.role
+	}
+	if cmd.Flags().Changed("gpus-per-proc") {
+		script.GPUsPerProc = &t.each.GPUs
+	}
+	if cmd.Flags().Changed("cpus-per-proc") {
+		script.CPUsPerProc = &t.each.CPUs
+	}
+	job, err := script.Job(cmd.Context(), engine)
+	job.MasterAddr = t.masterAddr
+	return job, err
 }

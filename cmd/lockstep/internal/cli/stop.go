@@ -2,8 +2,6 @@ package cli
 
 import (
 	"github.com/spf13/cobra"
-
-	"github.com/lockstep/lockstep/cluster/ray"
 )
 
 func stopCommand() *cobra.Command {
@@ -15,9 +13,9 @@ its end. The ranks get SIGTERM, and the job's grace period to save their work.`,
 		Example: "  lockstep stop lockstep-run-4fq7c2mzp5ka3hne",
 		Args:    cobra.ExactArgs(1),
 		RunE: work(func(cmd *cobra.Command, args []string) error {
-			stopped, err := new(ray.Engine).Stop(cmd.Context(), args[0])
+			stopped, err := detacher().Stop(cmd.Context(), args[0])
 			if err == nil && !stopped {
-				cmd.PrintErrf("warning: job %s had ended already\n", args[0])
+				warn(cmd, "job %s had ended already", args[0])
 			}
 			return err
 		}),

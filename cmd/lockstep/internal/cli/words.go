@@ -15,6 +15,9 @@ var wordStart = regexp.MustCompile(`([a-z])([A-Z])`)
 func asFlag(term hint.Term) string {
 	switch t := term.(type) {
 	case hint.Option:
+		if t == "MinNodes" {
+			return "the MIN of --nnodes MIN:MAX"
+		}
 		return "--" + strings.ToLower(wordStart.ReplaceAllString(string(t), "$1-$2"))
 	case hint.Choice:
 		return asFlag(t.Option) + " " + hint.Either(t.Values)
@@ -30,4 +33,9 @@ func say(cmd *cobra.Command, kind string, text hint.Text) {
 
 func warn(cmd *cobra.Command, format string, args ...any) {
 	say(cmd, "warning", hint.Textf(format, args...))
+}
+
+// tell prints news on standard error.
+func tell(cmd *cobra.Command, format string, args ...any) {
+	cmd.PrintErrln(hint.Textf(format, args...).Word(asFlag))
 }

@@ -17,10 +17,9 @@ import (
 	"os"
 
 	"github.com/go-json-experiment/json"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/text"
 )
 
 // maxBytes is the limit on a file's text.
@@ -80,11 +79,11 @@ func readText(r io.Reader) ([]byte, error) {
 			return nil, err
 		}
 	}
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), maxBytes+1))
-	if len(text) > maxBytes {
+	data, err := io.ReadAll(io.LimitReader(text.Decode(r), maxBytes+1))
+	if len(data) > maxBytes {
 		return nil, errTooLarge
 	}
-	return bytes.TrimRight(text, " \t\r\n\x1a"), err // DOS programs end a file with ^Z
+	return bytes.TrimRight(data, " \t\r\n\x1a"), err // DOS programs end a file with ^Z
 }
 
 func readError(name string, err error) error {

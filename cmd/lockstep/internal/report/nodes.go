@@ -23,7 +23,7 @@ func Nodes(nodes []cluster.Node) string {
 		for _, name := range slices.Sorted(maps.Keys(n.Total.Custom)) {
 			other = append(other, name+" "+share(n.Free.Custom[name], n.Total.Custom[name]))
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", n.Name, n.Address,
+		writeRow(table, n.Name, n.Address,
 			share(n.Free.CPUs, n.Total.CPUs), share(n.Free.GPUs, n.Total.GPUs), strings.Join(other, ", "))
 	}
 	table.Flush()

@@ -9,7 +9,7 @@ import (
 )
 
 // layoutWords are what a page calls the baselines and the work of one layout.
-type layoutWords struct{ unbalanced, fixed, dealt, work, caveat string }
+type layoutWords struct{ unbalanced, fixed, assigned, work, caveat string }
 
 var (
 	packedWords = layoutWords{"Unbalanced packing", "Padded batches", "first-fit-decreasing batches", "working", ""}
@@ -41,7 +41,7 @@ func PackPage(plan *pack.Plan, lengths []int32, opts pack.Options) (page.Page, e
 	shown := min(max(page.MaxBlocks/2/plan.Ranks, 1), 24, before.steps(), after.steps())
 	length := max(before.time(shown), after.time(shown))
 	p.Charts = append(p.Charts,
-		before.closeUp("Before balancing", words.dealt+", dealt at random. In each, all ranks wait for the slowest.", shown, length),
+		before.closeUp("Before balancing", words.assigned+", assigned at random. In each, all ranks wait for the slowest.", shown, length),
 		after.closeUp("After balancing", "this plan, on the same scale.", shown, length))
 	if shown < max(before.steps(), after.steps()) {
 		p.Charts = append(p.Charts, before.overview("The whole epoch, before balancing"), after.overview("The whole epoch, after balancing"))

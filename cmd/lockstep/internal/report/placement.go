@@ -32,8 +32,8 @@ func Placement(job launch.Job, seats []cluster.Seat) string {
 			ranks += fmt.Sprint("-", offset+last)
 		}
 		role := job.Roles[slices.IndexFunc(job.Roles, func(r launch.Role) bool { return r.Name == seat.Role })]
-		command := strings.Join(strings.Fields(shellquote.Join(role.Command...)), " ")
-		fmt.Fprintf(table, "%s\t%s\t%s\t%v\t%s\n", ranks, cmp.Or(seat.Role, "default"), seat.Node.Name, role.Resources, command)
+		command := shellquote.Join(role.Command...)
+		writeRow(table, ranks, cmp.Or(seat.Role, "default"), seat.Node.Name, role.Resources.String(), command)
 	}
 	table.Flush()
 	return b.String()

@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"text/tabwriter"
+
+	"github.com/lockstep/lockstep/internal/plain"
 )
 
 // A Summary is a few labelled lines for a person to read.
@@ -25,7 +28,7 @@ func (s Summary) String() string {
 	}
 	var b strings.Builder
 	for _, line := range s {
-		fmt.Fprintf(&b, "%-*s  %s\n", width, line.Label, line.Text)
+		fmt.Fprintf(&b, "%-*s  %s\n", width, plain.Line(line.Label), plain.Line(line.Text))
 	}
 	return b.String()
 }
@@ -35,4 +38,9 @@ func JSON(w io.Writer, figures any) error {
 	encoder := json.NewEncoder(w)
 	encoder.SetIndent("", "  ")
 	return encoder.Encode(figures)
+}
+
+// writeRow writes a line of a table.
+func writeRow(table *tabwriter.Writer, cells ...string) {
+	fmt.Fprintln(table, plain.Line(strings.Join(cells, "\t")))
 }

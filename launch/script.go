@@ -1,0 +1,109 @@
+package launch
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+
+	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/internal/hint"
+)
+
+// A Script is a job of one command, in torchrun's terms.
+type Script struct {
+	Role    string
+	Command []string
+
+	// NprocPerNode is a number of ranks, or "gpu", "cpu" or "auto" for as many as a node has.
+	NprocPerNode string
+	// GPUsPerProc and CPUsPerProc are what a rank reserves. If they are nil, the engine decides.
+	GPUsPerProc, CPUsPerProc *float64
+
+	Nodes, MinNodes int
+	// NodeRank is this machine's place among Nodes, if the engine has no other.
+	NodeRank int
+}
+
+// Job sizes the script for an engine's nodes.
+func (s Script) Job(ctx context.Context, engine cluster.Engine) (Job, error) {
+	nodes, err := engine.Nodes(ctx)
+	if err != nil {
+		return Job{}, err
+	}
+	traits := cluster.TraitsOf(engine)
+	role := Role{Name: s.Role, Command: s.Command}
+	if _, ships := engine.(cluster.Shipper); ships {
+		role.Command = withRelativeScript(role.Command)
+	}
+	if role.Count, role.Resources, err = s.size(typical(nodes, s.MinNodes), traits); err != nil {
+		return Job{}, err
+	}
+	job := Job{Roles: []Role{role}, Nodes: s.Nodes, MinNodes: s.MinNodes}
+	if traits.OneMachine && s.Nodes > 1 {
+		job.Nodes, job.MinNodes, job.Part = 1, 1, &Part{NodeRank: s.NodeRank, Nodes: s.Nodes}
+	}
+	return job, nil
+}
+
+// withRelativeScript is for nodes that have the working folder under another path.
+func withRelativeScript(command []string) []string {
+	command = slices.Clone(command)
+	here, _ := os.Getwd()
+	for i, word := range command {
+		if i == 0 && word == "python" {
+			continue
+		}
+		if inside, err := filepath.Rel(here, word); err == nil && filepath.IsLocal(inside) {
+			command[i] = "./" + inside
+		}
+		break
+	}
+	return command
+}
+
+// typical returns what each of the best so many nodes has at least.
+func typical(nodes []cluster.Node, count int) cluster.Resources {
+	nodes = slices.SortedFunc(slices.Values(nodes), func(a, b cluster.Node) int {
+		return cmp.Or(cmp.Compare(b.Total.GPUs, a.Total.GPUs), cmp.Compare(b.Total.CPUs, a.Total.CPUs))
+	})
+	least := cluster.Resources{CPUs: math.MaxInt32}
+	for _, node := range nodes[:min(max(count, 1), len(nodes))] {
+		least = cluster.Resources{CPUs: min(least.CPUs, node.Total.CPUs), GPUs: node.Total.GPUs}
+	}
+	return least
+}
+
+// size returns how many ranks a node runs, and what each reserves. On one machine that is no GPU
+// unless it is asked for, as with torchrun.
+func (s Script) size(node cluster.Resources, traits cluster.Traits) (count int, each cluster.Resources, err error) {
+	each.CPUs = *cmp.Or(s.CPUsPerProc, new(1.0))
+	if s.GPUsPerProc != nil {
+		each.GPUs = *s.GPUsPerProc
+	} else if !traits.OneMachine && s.NprocPerNode != "cpu" {
+		each.GPUs = min(math.Floor(node.GPUs), 1)
+	}
+	switch count, _ = strconv.Atoi(s.NprocPerNode); {
+	case count > 0:
+	case s.NprocPerNode == "gpu" && node.GPUs < 1:
+		return 0, each, hint.With(hint.Errorf("{NprocPerNode=gpu} found no GPU"), "give a number, or auto; 'lockstep nodes' lists what an engine has")
+	case s.NprocPerNode == "gpu" || s.NprocPerNode == "auto" && node.GPUs >= 1:
+		if share := cmp.Or(each.GPUs, 1); share < 1 { // which cannot lie across two GPUs
+			count = int(node.GPUs) * int(1/share)
+		} else {
+			count = max(int(node.GPUs/share), 1)
+		}
+	case s.NprocPerNode == "cpu" || s.NprocPerNode == "auto":
+		count = max(int(node.CPUs/cmp.Or(each.CPUs, 1)), 1)
+	default:
+		return 0, each, hint.With(errors.New("the number of ranks is not known"), "set {NprocPerNode} to a number from 1 up, gpu, cpu or auto")
+	}
+	if s.CPUsPerProc == nil && traits.Confines && node.GPUs > 0 {
+		each.CPUs = max(math.Floor(node.CPUs*min(each.GPUs/node.GPUs, 1)), 1)
+	}
+	return count, each, nil
+}
