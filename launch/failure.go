@@ -105,7 +105,7 @@ func isEcho(r *rank) bool {
 func stalled(ranks []*rank, timeout time.Duration) error {
 	text := hint.Textf("no rank has printed for %v; their last output:", timeout)
 	for _, r := range ranks {
-		text = append(text, hint.Break, "  "+r.place.String())
+		text = append(text, hint.Break, fmt.Sprint("  ", r.place))
 		if r.ended {
 			text = append(text, ", which has finished")
 		}

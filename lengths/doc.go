@@ -17,7 +17,7 @@
 //
 // # Stages
 //
-//	paths ─resolve→ files ─open, sniff→ a format's reader ─spawn→ blocks ─assemble→ Table
+//	paths ─dataset→ files ─source, sniff→ a format's reader ─rows→ blocks ─assemble→ Table
 //
 // Blocks finish in any order and are joined in the order of their rows. The table, and
 // which of several faults is reported, do not depend on the number of threads.

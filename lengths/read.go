@@ -32,7 +32,7 @@ func Read(ctx context.Context, paths []string, opts Options) (*Table, error) {
 	if err != nil {
 		return nil, err
 	}
-	j := rows.NewJob(found.Files, column.Request{opts.Column, opts.GroupColumn}, opts.Progress)
+	j := rows.NewJob(found.Files, column.Request{Column: opts.Column, GroupColumn: opts.GroupColumn}, opts.Progress)
 	files := j.ReadAll(ctx, found.Files, func(f *rows.File) error {
 		in, err := source.Open(f.Path, opts.Stdin, f.Metered)
 		if err != nil {

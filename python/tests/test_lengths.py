@@ -2,9 +2,11 @@
 
 import datetime
 import decimal
+import inspect
 import itertools
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+from pyarrow.parquet import encryption
 
 BINARY = os.environ.get("LOCKSTEP_BINARY", Path(__file__).parents[2] / "bin" / "lockstep")
 
@@ -141,6 +144,57 @@ def test_columns_of_other_types_are_passed_over(saved):
     columns["digest"] = pa.array([b"abcd"] * rows, pa.binary(4))
     columns["pairs"] = pa.array([[("a", 1)]] * rows, pa.map_(pa.string(), pa.int8()))
     assert lengths(saved(**columns, input_ids=TOKENS)) == LENGTHS
+
+
+@pytest.mark.parametrize("kind", [pa.list_view, pa.large_list_view])
+def test_arrow_list_views(tmp_path, kind):
+    ids, mask = (pa.array(column, kind(pa.int32())) for column in padded())
+    write_stream(pa.table({"input_ids": ids, "attention_mask": mask}), tmp_path / "data")
+    assert lengths(tmp_path / "data") == LENGTHS
+
+
+def test_decimal_lengths(saved):
+    for kind in (pa.decimal128(38, 0), pa.decimal128(18, 3), pa.decimal256(50, 10)):
+        assert lengths(saved(length=pa.array(LENGTHS, kind))) == LENGTHS
+    for bad, cause in (("2.5", "2.5 is not a whole number"), ("-3.0", "-3 is negative")):
+        assert f"row 0: length {cause}" in refusal(saved(length=[decimal.Decimal(bad)]))
+
+
+def test_decimals_stored_as_integers(tmp_path):
+    for digits in (9, 18):
+        table = pa.table({"length": pa.array(LENGTHS, pa.int16()).cast(pa.decimal128(digits, 3))})
+        pq.write_table(table, tmp_path / "data", store_decimal_as_integer=True)
+        assert lengths(tmp_path / "data") == LENGTHS
+
+
+class Keys(encryption.KmsClient):
+    def wrap_key(self, key, master):
+        return key.hex()
+
+
+@pytest.mark.parametrize("plaintext_footer", [False, True])
+def test_encrypted_parquet_is_named(tmp_path, plaintext_footer):
+    settings = encryption.EncryptionConfiguration(
+        "footer", column_keys={"column": ["length"]}, plaintext_footer=plaintext_footer
+    )
+    keys = encryption.CryptoFactory(lambda _: Keys()).file_encryption_properties(
+        encryption.KmsConnectionConfig(), settings
+    )
+    pq.write_table(pa.table({"length": LENGTHS}), tmp_path / "data", encryption_properties=keys)
+    assert "the Parquet file is encrypted" in refusal(tmp_path / "data")
+
+
+def test_an_npy_of_tokens_is_told_from_lengths(tmp_path):
+    def warns(numbers):
+        np.save(tmp_path / "data.npy", numbers)
+        return "as token ids do" in run(tmp_path / "data.npy").stderr
+
+    ids = {}
+    words = re.findall(r"\w+|\S", inspect.getsource(subprocess))
+    assert warns([ids.setdefault(word, len(ids) * 7919 % 50021) for word in words])
+    drawn = RNG.lognormal(5, 1, 20_000).astype(int)
+    for numbers in (drawn, np.sort(drawn), drawn.repeat(4), np.tile(drawn[:500], 9), drawn % 9):
+        assert not warns(numbers)
 
 
 def test_arrow_only_types_are_passed_over(tmp_path):
@@ -303,3 +357,11 @@ def test_csv_rows_are_those_of_load_dataset(tmp_path):
     path.write_bytes(b'text,length\r\n"two\r\n\r\nlines",5\r\n\r\n  \r\n,6\r\n"a ""b"", c",7')
     rows = datasets.load_dataset("csv", data_files=str(path), cache_dir=str(tmp_path / "cache"))
     assert lengths(path) == list(rows["train"]["length"]) == [5, 6, 7]
+
+
+def test_an_empty_csv_row_that_load_dataset_counts_is_refused(tmp_path):
+    path = tmp_path / "data.csv"
+    path.write_text("id,length\na,5\n,\nb,6\n")
+    rows = datasets.load_dataset("csv", data_files=str(path), cache_dir=str(tmp_path / "cache"))
+    assert list(rows["train"]["length"]) == [5, None, 6]
+    assert "follows one of empty cells, on line 3" in refusal(path)

@@ -39,49 +39,49 @@ func newCursor(a arrow.Array, isMask bool) columnar.Cursor {
 		if row++; row > a.Len() {
 			return io.EOF
 		}
-		return get(row-1, v)
-	}
-}
-
-// newGetter returns a function that stores the i-th value of an array.
-func newGetter(a arrow.Array, isMask bool) func(i int, v *column.Value) error {
-	kind := contentOf(a.DataType())
-	get := func(i int, v *column.Value) error {
-		v.Text = append(v.Text[:0], a.ValueStr(i)...)
+		if get(row-1, v); v.Tally.Items < 0 {
+			return fault.Damaged("the offsets of a list are out of order")
+		}
 		return nil
 	}
+}
+
+// A getter stores the i-th value of an array. A list with impossible offsets has -1 items.
+type getter func(i int, v *column.Value)
+
+func newGetter(a arrow.Array, isMask bool) getter {
+	content := contentOf(a.DataType())
+	get := func(i int, v *column.Value) { v.Text = append(v.Text[:0], a.ValueStr(i)...) }
 	switch a := a.(type) {
 	case *array.Int32:
-		get = func(i int, v *column.Value) error { v.Integer = int64(a.Value(i)); return nil }
+		get = func(i int, v *column.Value) { v.Integer = int64(a.Value(i)) }
 	case *array.Int64:
-		get = func(i int, v *column.Value) error { v.Integer = a.Value(i); return nil }
+		get = func(i int, v *column.Value) { v.Integer = a.Value(i) }
 	case *array.Dictionary:
 		entry := newGetter(a.Dictionary(), isMask)
-		get = func(i int, v *column.Value) error { return entry(a.GetValueIndex(i), v) }
+		get = func(i int, v *column.Value) { entry(a.GetValueIndex(i), v) }
 	case array.ListLike:
-		get = listGetter(a, isMask && kind == column.List)
+		get = listGetter(a, isMask && content == column.List)
 	}
-	return func(i int, v *column.Value) error {
-		if v.Content = kind; kind == column.Null || a.IsNull(i) {
+	return func(i int, v *column.Value) {
+		if v.Content = content; content == column.Null || a.IsNull(i) {
 			v.Content = column.Null
-			return nil
+		} else {
+			get(i, v)
 		}
-		return get(i, v)
 	}
 }
 
-func listGetter(lists array.ListLike, isMask bool) func(i int, v *column.Value) error {
+func listGetter(lists array.ListLike, isMask bool) getter {
 	zeros := func(_, _ int) int { return 0 }
 	if isMask {
 		zeros = zeroCounter(lists.ListValues())
 	}
-	return func(i int, v *column.Value) error {
-		start, end := lists.ValueOffsets(i)
-		if start < 0 || end < start || end > int64(lists.ListValues().Len()) {
-			return fault.Damaged("the offsets of a list are out of order")
+	return func(i int, v *column.Value) {
+		v.Tally.Items = -1
+		if start, end := lists.ValueOffsets(i); 0 <= start && start <= end && end <= int64(lists.ListValues().Len()) {
+			v.Tally = column.Tally{Items: int(end - start), Zeros: zeros(int(start), int(end))}
 		}
-		v.Tally = column.Tally{Items: int(end - start), Zeros: zeros(int(start), int(end))}
-		return nil
 	}
 }
 

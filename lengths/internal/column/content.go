@@ -11,6 +11,7 @@ import (
 // A Content is what a column was found to hold in place of tokens or a length.
 type Content string
 
+// The contents, in the words that messages use.
 const (
 	Null       Content = "null"
 	Text       Content = "text"

@@ -39,6 +39,7 @@ func SmallInteger(text []byte) (n int32, ok bool) {
 	return n, len(text) > 0 && len(text) <= 9
 }
 
+// IsDigit reports whether c is an ASCII digit.
 func IsDigit(c byte) bool { return c-'0' < 10 }
 
 // ParseNumber parses a length as programs write it: 512, 512.0 or 5.12e+02.

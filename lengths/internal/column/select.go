@@ -104,6 +104,7 @@ func findColumn(columns []string, name string) (string, error) {
 	return "", ErrTwice(name)
 }
 
+// ErrTwice refuses a name that two columns have.
 func ErrTwice(column string) error {
 	return hint.With(fmt.Errorf("column %q appears twice", column), "rename or remove one of them")
 }

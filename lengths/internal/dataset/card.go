@@ -63,7 +63,7 @@ func (g *cardGlobs) UnmarshalYAML(node *yaml.Node) error {
 
 // cardFiles returns the files of a split as the folder's card lists them, or nil if it has
 // no card that does.
-func (l *listing) cardFiles(dir, split string) ([]string, error) {
+func (l *Listing) cardFiles(dir, split string) ([]string, error) {
 	config, err := readCard(dir)
 	if config == nil {
 		return nil, err

@@ -29,7 +29,7 @@ const (
 )
 
 // addFolder adds the files that load_from_disk or load_dataset would read from a folder.
-func (l *listing) addFolder(dir, split string) error {
+func (l *Listing) addFolder(dir, split string) error {
 	switch {
 	case exists(filepath.Join(dir, dictFile)):
 		return l.addSavedDict(dir, split)
@@ -45,7 +45,7 @@ func (l *listing) addFolder(dir, split string) error {
 }
 
 // addSavedDict adds one split of DatasetDict.save_to_disk.
-func (l *listing) addSavedDict(dir, split string) error {
+func (l *Listing) addSavedDict(dir, split string) error {
 	var dict struct{ Splits []string }
 	if err := readDescription(dir, dictFile, &dict); err != nil {
 		return err
@@ -61,7 +61,7 @@ func (l *listing) addSavedDict(dir, split string) error {
 }
 
 // addSaved adds the shards of Dataset.save_to_disk. Other Arrow files there are caches.
-func (l *listing) addSaved(dir, split string) error {
+func (l *Listing) addSaved(dir, split string) error {
 	var state struct {
 		Shards  []struct{ Filename string } `json:"_data_files"`
 		Indices []json.RawMessage           `json:"_indices_data_files"`
@@ -117,7 +117,7 @@ var Formats = map[string]string{
 }
 
 // filesByName finds a split from the names of the files and folders below dir.
-func (l *listing) filesByName(dir, split string) ([]string, error) {
+func (l *Listing) filesByName(dir, split string) ([]string, error) {
 	all, err := l.dataFiles(dir)
 	if err != nil {
 		return nil, err
@@ -156,7 +156,7 @@ func (l *listing) filesByName(dir, split string) ([]string, error) {
 }
 
 // dataFiles lists the data files below dir, relative to it and sorted.
-func (l *listing) dataFiles(dir string) ([]string, error) {
+func (l *Listing) dataFiles(dir string) ([]string, error) {
 	var files []string
 	err := fs.WalkDir(os.DirFS(dir), ".", func(path string, entry fs.DirEntry, err error) error {
 		switch {

@@ -17,14 +17,14 @@ import (
 	"github.com/lockstep/lockstep/lengths/internal/source"
 )
 
-// A listing is the files that some paths stand for.
-type listing struct {
+// A Listing is the files that some paths stand for.
+type Listing struct {
 	Files    []string
 	Warnings []string
 }
 
 // Resolve expands globs and folders, keeping the order of the paths.
-func Resolve(paths []string, split string) (*listing, error) {
+func Resolve(paths []string, split string) (*Listing, error) {
 	if len(paths) == 0 {
 		return nil, hint.With(errors.New("no data to read"), "name a file, a folder or a glob")
 	}
@@ -37,7 +37,7 @@ func Resolve(paths []string, split string) (*listing, error) {
 		expanded = append(expanded, matched...)
 	}
 
-	l := new(listing)
+	l := new(Listing)
 	for _, path := range expanded {
 		index := strings.TrimSuffix(path, ".bin") + ".idx"
 		var err error
@@ -118,7 +118,7 @@ func ignoredParts(path string) (n int) {
 }
 
 // check looks for files that are unlikely to be meant together.
-func (l *listing) check() error {
+func (l *Listing) check() error {
 	seen := map[string]bool{}
 	for _, path := range l.Files {
 		isCache, _ := filepath.Match("cache-*.arrow", filepath.Base(path))

@@ -23,6 +23,7 @@ const (
 
 const fixCopy = "copy or write the file again"
 
+// Errors that several formats share.
 var (
 	ErrTooManyRows = hint.With(fmt.Errorf("more than %d rows", MaxRows),
 		"read the data set in parts")

@@ -21,7 +21,7 @@ func Guard(err *error) {
 // raisedByUs looks below the panic that is being handled, past the standard library.
 func raisedByUs() bool {
 	callers := make([]uintptr, 64)
-	frames := runtime.CallersFrames(callers[:runtime.Callers(3, callers)]) // from guard's caller
+	frames := runtime.CallersFrames(callers[:runtime.Callers(3, callers)]) // from Guard's caller
 	for {
 		frame, more := frames.Next()
 		if path, ok := strings.CutPrefix(frame.Function, "github.com/"); ok || !more {

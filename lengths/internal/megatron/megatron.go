@@ -11,6 +11,7 @@ import (
 	"github.com/lockstep/lockstep/lengths/internal/source"
 )
 
+// Magic starts an index.
 const Magic = "MMIDIDX\x00\x00"
 
 // Read reads the index of a Megatron data set, with a row for each sequence.

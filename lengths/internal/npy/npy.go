@@ -18,6 +18,7 @@ import (
 	"github.com/lockstep/lockstep/lengths/internal/source"
 )
 
+// Magic starts a file.
 const Magic = "\x93NUMPY"
 
 // Read reads a one-dimensional NumPy array. The file is the magic, a version, the size

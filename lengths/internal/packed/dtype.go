@@ -47,6 +47,7 @@ func (d Dtype) float(raw []byte) float64 {
 	return math.Float64frombits(d.unsigned(raw))
 }
 
+// Length decodes a number that must be a length.
 func (d Dtype) Length(raw []byte) (int32, error) {
 	switch d.Kind {
 	case 'u':

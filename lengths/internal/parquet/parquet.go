@@ -17,7 +17,10 @@ import (
 )
 
 // A file starts and ends with one of these. The second says that its footer is encrypted.
-const Magic, EncryptedMagic = "PAR1", "PARE"
+const (
+	Magic          = "PAR1"
+	EncryptedMagic = "PARE"
+)
 
 // Read reads the row groups that the footer lists.
 func Read(f *rows.File, in *source.Input) (err error) {

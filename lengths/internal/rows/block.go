@@ -31,6 +31,7 @@ func (x *LineIndex) Note(row, line int) {
 	}
 }
 
+// LineOf returns the line on which a row starts.
 func (x *LineIndex) LineOf(row int) int {
 	line := 0
 	for rest := x.jumps; len(rest) > 0; {

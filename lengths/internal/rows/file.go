@@ -27,6 +27,7 @@ type File struct {
 // errStopped ends a reader whose rows are no longer wanted. It is never the first fault.
 var errStopped = errors.New("stopped")
 
+// Name is what messages call the file.
 func (f *File) Name() string {
 	if f.Path == source.StdinPath {
 		return "standard input"
@@ -40,6 +41,7 @@ func (f *File) Finish(size int64) {
 	f.Advance(max(0, size-f.done.Load()))
 }
 
+// NewBlock adds a block for the reader itself to fill.
 func (f *File) NewBlock() *Block {
 	b := new(Block)
 	f.Blocks = append(f.Blocks, b)
@@ -62,11 +64,13 @@ func (f *File) Spawn(fill func(*Block) error) error {
 	return nil
 }
 
+// Fail records a fault in a block, which ends the reading.
 func (f *File) Fail(b *Block, err error) {
 	b.Err = err
 	f.stop()
 }
 
+// Advance reports that so many more bytes are done.
 func (f *File) Advance(bytes int64) {
 	f.done.Add(bytes)
 	f.meter.advance(bytes)

@@ -26,6 +26,7 @@ type layoutTerm struct {
 	ifList, ifNumber error // why the column may not hold one
 }
 
+// NewLayout numbers the columns of a selection.
 func NewLayout(sel column.Selection) *Layout {
 	l := &Layout{Group: -1}
 	index := func(name string) int {

@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	StdinPath = "-"
+	StdinPath = "-"       // StdinPath stands for standard input
 	headSize  = 256 << 10 // how much of a file decides its format
 )
 
@@ -60,6 +60,7 @@ func Open(path string, stdin io.Reader, wrap func(io.Reader) io.Reader) (*Input,
 	return in, nil
 }
 
+// Close frees all that the input holds.
 func (in *Input) Close() {
 	for _, c := range in.closers {
 		c()
@@ -75,6 +76,7 @@ func (in *Input) readFrom(r io.Reader) {
 	in.Whole = errors.Is(err, io.EOF)
 }
 
+// Starts reports whether the content begins with some bytes.
 func (in *Input) Starts(magic string) bool { return bytes.HasPrefix(in.Head, []byte(magic)) }
 
 // Skip moves past n bytes of the head.

@@ -11,6 +11,7 @@ import (
 	"github.com/lockstep/lockstep/lengths/internal/fault"
 )
 
+// Characters that may surround a row, and the size of a piece.
 const (
 	Blanks    = " \t\r\n"
 	BOM       = "\ufeff"
@@ -45,8 +46,10 @@ type Piece struct {
 	Last bool
 }
 
+// Buffers holds arrays of [PieceSize] bytes.
 var Buffers = sync.Pool{New: func() any { return new([PieceSize]byte) }}
 
+// Release gives the piece's memory back.
 func (p Piece) Release() {
 	if cap(p.Text) == PieceSize {
 		Buffers.Put((*[PieceSize]byte)(p.Text[:PieceSize]))
@@ -101,6 +104,7 @@ func fill(r io.Reader, buf []byte) (_ []byte, err error) {
 	return buf, err
 }
 
+// WholeLines is for [Pieces], in a format with a row a line.
 func WholeLines(text []byte) int { return bytes.LastIndexByte(text, '\n') + 1 }
 
 // NextLine returns the first line, less the blanks around it, and the text after it.
