@@ -32,8 +32,8 @@ def start_to_exit(launcher: Launcher, ranks: int = 4) -> float:
 
 
 def crash_to_exit(launcher: Launcher) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        stamp = Path(folder, "crashed")
+    with tempfile.TemporaryDirectory() as directory:
+        stamp = Path(directory, "crashed")
         script = '[ $RANK = 2 ] || exec sleep 60; sleep 0.5; date +%s.%N >"$0"; exit 7'
         with start(launcher, 4, "sh", "-c", script, str(stamp)) as job:
             assert job.wait() != 0

@@ -109,8 +109,8 @@ def main() -> None:
     )
     print("\n| Format | Mask | MB | pyarrow, s | Lockstep, s | Times as fast |")
     print("| --- | --- | ---: | ---: | ---: | ---: |")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "data")
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, "data")
         for name, (write, read) in CASES.items():
             for mask, data in (("no", table.select(["input_ids"])), ("yes", table)):
                 write(data, path)

@@ -38,12 +38,15 @@ def build(layers: int) -> Any:
     return transformers.LlamaForCausalLM(config).eval()
 
 
-def load(contender: str, folder: Path, budget: int) -> Any:
+def load(contender: str, directory: Path, budget: int) -> Any:
     transformers.logging.disable_progress_bar()
     if contender == "lockstep":
-        return lockstep.offload_pretrained(folder, budget=budget)
+        return lockstep.offload_pretrained(directory, budget=budget)
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, device_map="auto", max_memory={"cpu": budget}, offload_folder=folder / "offload"
+        directory,
+        device_map="auto",
+        max_memory={"cpu": budget},
+        offload_folder=directory / "offload",
     )
 
 
@@ -58,8 +61,8 @@ class Cache:
     mapped, such as accelerate's resident weights, and its own time is not counted.
     """
 
-    def __init__(self, model: Any, folder: Path) -> None:
-        self.file = folder / "model.safetensors"
+    def __init__(self, model: Any, directory: Path) -> None:
+        self.file = directory / "model.safetensors"
         self.cold = True
         self.dropping = 0.0
         model.register_forward_pre_hook(lambda *_: self.drop() if self.cold else None)
@@ -137,7 +140,9 @@ def peak_memory(contender: str, scratch: Path, budget: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", default=".", help="a folder on the disk to measure, not tmpfs")
+    parser.add_argument(
+        "--directory", default=".", help="a directory on the disk to measure, not tmpfs"
+    )
     parser.add_argument("--shares", type=int, nargs="+", default=[50, 25], help="budgets, in %%")
     parser.add_argument("--tokens", type=int, default=128, help="length of the forward pass")
     parser.add_argument("--rounds", type=int, default=8)
@@ -146,8 +151,8 @@ def main() -> None:
     os.environ["LOCKSTEP_BINARY"] = BINARY
     transformers.logging.disable_progress_bar()
 
-    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        scratch = Path(folder)
+    with tempfile.TemporaryDirectory(dir=args.directory) as directory:
+        scratch = Path(directory)
         build(layers=1).save_pretrained(scratch / "small")
         build(layers=8).save_pretrained(scratch / "lockstep")
         shutil.copytree(scratch / "lockstep", scratch / "accelerate")  # a page cache each

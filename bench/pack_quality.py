@@ -12,7 +12,7 @@ from common import Batches, Case
 from trl.data_utils import pack_dataset
 
 HIDDEN_SIZE = 4096
-TRL_MAX_TOKENS = 2**31  # TRL packs the tokens themselves, so it is spared larger data sets
+TRL_MAX_TOKENS = 2**31  # TRL packs the tokens themselves, so it is spared larger datasets
 
 
 def trl_batches(case: Case) -> Batches:

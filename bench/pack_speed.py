@@ -1,4 +1,4 @@
-"""Planning time beside other packers, and how time and memory grow with the data set.
+"""Planning time beside other packers, and how time and memory grow with the dataset.
 
 Lockstep is timed as a process that reads, shuffles, plans every rank, checks and writes.
 The others are timed in this process, on lengths that are already in memory.

@@ -52,13 +52,13 @@ LAYER: dict[str, tuple[tuple[int, ...], Placement]] = {
 """The shape of each weight, and its placement under tensor parallelism."""
 
 
-def plan_70b(folder: Path) -> bool:
-    (folder / "config.json").write_text(json.dumps(LLAMA_70B))
+def plan_70b(directory: Path) -> bool:
+    (directory / "config.json").write_text(json.dumps(LLAMA_70B))
     rows, met = [], True
     for meshes in MESHES:
         start = time.perf_counter()
-        command = [BINARY, "reshard", str(folder), *meshes.split(), "--json"]
-        plan = json.loads(subprocess.check_output([*command, "-o", str(folder / "plan.json")]))
+        command = [BINARY, "reshard", str(directory), *meshes.split(), "--json"]
+        plan = json.loads(subprocess.check_output([*command, "-o", str(directory / "plan.json")]))
         seconds = time.perf_counter() - start
         busiest, over = plan["busiest_bytes"] / 1e9, plan["makespan_ns"] / plan["lower_bound_ns"]
         gigabytes = f"{busiest:.1f}", f"{plan['bytes'] / 1e9:.1f}"
@@ -123,9 +123,9 @@ def keep_shard(weight: DTensor, whole: torch.Tensor, tp_rank: int) -> None:
     weight.to_local().copy_(whole.chunk(2, tp.dim)[tp_rank] if isinstance(tp, Shard) else whole)
 
 
-def time_rank(rank: int, folder: Path, repeats: int) -> None:
+def time_rank(rank: int, directory: Path, repeats: int) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=4)
+    dist.init_process_group("gloo", f"file://{directory}/store", rank=rank, world_size=4)
     trainers, engine = DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [2, 3])
     weights = make_weights(trainers if rank < 2 else engine, training=rank < 2)
     received = [] if rank < 2 else [weight.to_local() for weight in weights.values()]
@@ -150,13 +150,13 @@ def time_rank(rank: int, folder: Path, repeats: int) -> None:
             assert all(map(torch.equal, received, expected)), name
     if rank == 0:
         medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
-        (folder / "times.json").write_text(json.dumps(medians))
+        (directory / "times.json").write_text(json.dumps(medians))
     dist.destroy_process_group()
 
 
-def time_syncs(folder: Path, repeats: int) -> bool:
-    spawn(time_rank, (folder, repeats), nprocs=4)
-    times = json.loads((folder / "times.json").read_text())
+def time_syncs(directory: Path, repeats: int) -> bool:
+    spawn(time_rank, (directory, repeats), nprocs=4)
+    times = json.loads((directory / "times.json").read_text())
     speedups = {name: times["gather and broadcast"] / seconds for name, seconds in times.items()}
     rows = [[name, f"{1000 * times[name]:.0f}", f"{speedups[name]:.2f}"] for name in times]
     print_table(["256 MiB from 2 trainers to TP2", "Median ms", "Speed-up"], rows)

@@ -10,13 +10,13 @@ import (
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
-// A Copy is a file or folder to put on a job's nodes.
+// A Copy is a file or directory to put on a job's nodes.
 type Copy struct {
 	// Src is on the driver's machine. If it is a symbolic link it is followed; links inside
 	// it are copied as links.
 	Src string
-	// Dst names the copy itself or, if it ends with a slash, the folder to hold it. It is
-	// relative to the driver's working folder, and defaults to Src.
+	// Dst names the copy itself or, if it ends with a slash, the directory to hold it. It is
+	// relative to the driver's working directory, and defaults to Src.
 	Dst string
 	// Progress, if set, is told how many bytes of Src have been read for an activity,
 	// "comparing" or "sending". Calls do not overlap.
@@ -43,7 +43,7 @@ type NodeCopy struct {
 	Err error `json:"-"`
 }
 
-// Copy puts a file or folder on each of the job's nodes. The nodes pass the data on to each
+// Copy puts a file or directory on each of the job's nodes. The nodes pass the data on to each
 // other, so the driver sends it about once. Each file appears whole or not at all, with its
 // mode and modification time. Files that have the right content already are not sent, and
 // files that Src lacks are not removed.

@@ -33,9 +33,9 @@ func TraitsOf(engine Engine) Traits {
 	return Traits{}
 }
 
-// A Shipper is an engine that sends the nodes a copy of a folder, in which commands start.
+// A Shipper is an engine that sends the nodes a copy of a directory, in which commands start.
 type Shipper interface {
-	// Files lists the paths in the folder that are sent, or says why it cannot be.
+	// Files lists the paths in the directory that are sent, or says why it cannot be.
 	Files() ([]string, error)
 }
 

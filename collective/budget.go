@@ -1,5 +1,7 @@
 package collective
 
+import "github.com/lockstep/lockstep/internal/defaults"
+
 // A budget counts down the steps that a stage may still take. A step is one pass of an inner
 // loop, a few nanoseconds. A clock in its place would make plans differ between machines.
 type budget int64
@@ -9,10 +11,10 @@ const stepsToSort = 16
 
 // allowance scales a stage's steps at the default effort to the given one.
 func allowance(steps budget, effort int) budget {
-	for ; effort > DefaultEffort; effort-- {
+	for ; effort > defaults.Effort; effort-- {
 		steps *= 3
 	}
-	for ; effort < DefaultEffort; effort++ {
+	for ; effort < defaults.Effort; effort++ {
 		steps /= 3
 	}
 	return steps

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"slices"
 	"sync"
+
+	"github.com/lockstep/lockstep/internal/defaults"
 )
 
 // The work that each stage may do at the default effort.
@@ -34,7 +36,7 @@ func NewPlan(tasks []Task, opts Options) (*Plan, error) {
 		return nil, err
 	}
 
-	s := solver{problem: p, effort: cmp.Or(opts.Effort, DefaultEffort)}
+	s := solver{problem: p, effort: cmp.Or(opts.Effort, defaults.Effort)}
 	s.draft()
 	var plan *Plan
 	if opts.Waves {
@@ -68,7 +70,7 @@ func (s *solver) draft() {
 	wg.Go(func() { s.longest = s.longestFirst() })
 	s.lanes = s.findLanes()
 	limit := min(budget(len(s.cost))*dispatchStepsEach+retrySteps, maxDispatchSteps)
-	if s.lanes.steps <= allowance(limit, max(s.effort, DefaultEffort)) {
+	if s.lanes.steps <= allowance(limit, max(s.effort, defaults.Effort)) {
 		s.dispatched = new(newDispatcher(s.problem, s.lanes, new(budget)).dispatch(s.timed(s.given), 0))
 	}
 	wg.Wait()
@@ -82,11 +84,11 @@ func (s *solver) bestSchedule() schedule {
 	} else if best.makespan > s.goal() {
 		best = best.shorter(unbarred(s.refit(s.longest, s.goal(), s.allow(refitSteps))))
 	}
-	if s.effort == MinEffort {
+	if s.effort == defaults.MinEffort {
 		return best
 	}
 
-	small := len(s.cost) <= manyTasks && s.conflicts() <= maxExactConflicts*max(1, s.effort-DefaultEffort+1)
+	small := len(s.cost) <= manyTasks && s.conflicts() <= maxExactConflicts*max(1, s.effort-defaults.Effort+1)
 	work := s.allow(retrySteps)
 	if small {
 		*work /= 10 // the exact search needs only a fair start
@@ -112,7 +114,7 @@ func (s *solver) bestWaves() waves {
 func (s *solver) goal() int64 { return s.bound + s.bound/int64(s.scaled(closeEnough)) }
 
 func (s *solver) allow(steps budget) *budget {
-	if s.effort == MinEffort {
+	if s.effort == defaults.MinEffort {
 		return new(budget)
 	}
 	return new(s.scaled(steps))

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 
+	"github.com/lockstep/lockstep/internal/defaults"
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
@@ -15,16 +16,9 @@ type Task struct {
 	After  []string // the IDs of tasks that must end before it starts
 }
 
-// The range of [Options.Effort].
-const (
-	MinEffort     = 1 // no search: for some hundred thousand tasks in about a second
-	DefaultEffort = 5
-	MaxEffort     = 9
-)
-
 // Options say what kind of plan to make. The zero value selects the defaults.
 type Options struct {
-	// Effort trades planning work for a shorter makespan. Each level allows about three
+	// Effort is from 1, which does not search, to 9, and by default 5. Each level allows about three
 	// times the work of the one below. Planning ends early at or very near the lower bound.
 	Effort int
 
@@ -35,8 +29,8 @@ type Options struct {
 // Validate reports options that no tasks could be planned with. Its errors name an option as
 // the command line does.
 func (o Options) Validate() error {
-	if effort := cmp.Or(o.Effort, DefaultEffort); effort < MinEffort || effort > MaxEffort {
-		return hint.Errorf("{Effort} must be from %d to %d, not %d", MinEffort, MaxEffort, effort)
+	if effort := cmp.Or(o.Effort, defaults.Effort); effort < defaults.MinEffort || effort > defaults.MaxEffort {
+		return hint.Errorf("{Effort} must be from %d to %d, not %d", defaults.MinEffort, defaults.MaxEffort, effort)
 	}
 	return nil
 }

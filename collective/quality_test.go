@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/defaults"
 )
 
 // allToAll returns a task from each sender to each receiver, which is an open shop.
@@ -84,7 +85,7 @@ func BenchmarkNewPlan(b *testing.B) {
 		tasks  func() []collective.Task
 		effort int
 	}{
-		{"relays", func() []collective.Task { return relays(20000, 64, 8, 16) }, collective.MinEffort},
+		{"relays", func() []collective.Task { return relays(20000, 64, 8, 16) }, defaults.MinEffort},
 		{"all-to-all", func() []collective.Task { return allToAll(316, 316) }, 0},
 		{"fan-out", func() []collective.Task { return allToAll(16, 4096) }, 0},
 		{"one sender", func() []collective.Task { return allToAll(1, 100000) }, 0},

@@ -61,7 +61,7 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--model", help="a hub model or folder to fine-tune")
+    parser.add_argument("--model", help="a hub model or directory to fine-tune")
     parser.add_argument("--max-tokens", type=int, default=2048, help="tokens in a packed batch")
     parser.add_argument("--steps", type=int, default=80, help="steps on packed batches")
     parser.add_argument("--padded-steps", type=int, default=15, help="steps on padded batches")

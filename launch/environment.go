@@ -46,7 +46,7 @@ func (l *launcher) environment(w *world, p place) (env []string) {
 // errorFile is where PyTorch's @record puts a traceback, on the rank's own node.
 func (l *launcher) errorFile(w *world, p place) string {
 	if l.logs != "" && p.worker.Node.Here {
-		return filepath.Join(l.logFolder(w, p), "error.json")
+		return filepath.Join(l.logDirectory(w, p), "error.json")
 	}
 	return fmt.Sprintf("/tmp/lockstep-%s-%d-%d-error.json", fileName(l.ID), w.masterPort, p.global)
 }

@@ -78,7 +78,7 @@ func blame(r *rank) error {
 		return hint.With(f, "{Env} PYTHONFAULTHANDLER=1 shows where Python was")
 	}
 	if strings.Contains(exit.Reason, "could not start") {
-		return hint.With(f, "%s needs the program and the working folder; PYTHON_EXEC chooses the Python", r.worker.Node.Name)
+		return hint.With(f, "%s needs the program and the working directory; PYTHON_EXEC chooses the Python", r.worker.Node.Name)
 	}
 	return f
 }

@@ -25,7 +25,7 @@ type Job struct {
 	// 0's node and a free port there.
 	MasterAddr string
 	MasterPort int
-	// ID names the job to its ranks and its log folder. The default is a random one.
+	// ID names the job to its ranks and its log directory. The default is a random one.
 	ID string
 
 	// MaxRestarts is how often all ranks start again after a failure.
@@ -39,7 +39,7 @@ type Job struct {
 	Dir string
 	// Python is the interpreter for commands that begin with "python". The default is python3.
 	Python string
-	// LogDir, if it is set, gets a folder for the job with two files for each rank and attempt.
+	// LogDir, if it is set, gets a directory for the job with two files for each rank and attempt.
 	LogDir string
 	// Hide keeps streams off the console, by local rank. [OtherRanks] stands for those not listed.
 	Hide map[int]Streams

@@ -13,8 +13,8 @@ import (
 	"github.com/lockstep/lockstep/internal/label"
 )
 
-// makeLogFolder makes a folder in dir that no other run has, even one with the same id.
-func makeLogFolder(dir, id string) (folder string, err error) {
+// makeLogDirectory makes a directory in dir that no other run has, even one with the same id.
+func makeLogDirectory(dir, id string) (directory string, err error) {
 	if dir == "" {
 		return "", nil
 	}
@@ -22,18 +22,18 @@ func makeLogFolder(dir, id string) (folder string, err error) {
 		err = os.MkdirAll(dir, 0o777)
 	}
 	for run := 0; err == nil; run++ {
-		folder = filepath.Join(dir, fmt.Sprintf("%s_%d", fileName(id), run))
-		if err = os.Mkdir(folder, 0o777); err == nil {
-			return folder, nil
+		directory = filepath.Join(dir, fmt.Sprintf("%s_%d", fileName(id), run))
+		if err = os.Mkdir(directory, 0o777); err == nil {
+			return directory, nil
 		} else if errors.Is(err, fs.ErrExist) {
 			err = nil
 		}
 	}
-	return "", hint.With(fmt.Errorf("cannot keep logs: %w", err), "give {LogDir} a folder that you can write to")
+	return "", hint.With(fmt.Errorf("cannot keep logs: %w", err), "give {LogDir} a directory that you can write to")
 }
 
-// logFolder is laid out as torchrun's is.
-func (l *launcher) logFolder(w *world, p place) string {
+// logDirectory is laid out as torchrun's is.
+func (l *launcher) logDirectory(w *world, p place) string {
 	return filepath.Join(l.logs, fmt.Sprintf("attempt_%d", w.attempt), strconv.Itoa(p.global))
 }
 
@@ -46,11 +46,11 @@ type logFile struct {
 	broken  bool
 }
 
-func openLog(folder, name string, console *label.Console) *logFile {
+func openLog(directory, name string, console *label.Console) *logFile {
 	log := &logFile{console: console}
-	err := os.MkdirAll(folder, 0o777)
+	err := os.MkdirAll(directory, 0o777)
 	if err == nil {
-		log.file, err = os.Create(filepath.Join(folder, name))
+		log.file, err = os.Create(filepath.Join(directory, name))
 	}
 	log.check(err)
 	return log

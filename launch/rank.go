@@ -45,7 +45,7 @@ func (l *launcher) runRank(ctx context.Context, w *world, r *rank) error {
 			keep(l.console.Writer(to, r.label()))
 		}
 		if l.logs != "" {
-			keep(openLog(l.logFolder(w, r.place), file, l.console))
+			keep(openLog(l.logDirectory(w, r.place), file, l.console))
 		}
 		return io.MultiWriter(writers...)
 	}

@@ -38,7 +38,7 @@ type launcher struct {
 	patience cluster.Patience
 	signals  <-chan os.Signal
 	console  *label.Console
-	logs     string // the job's own folder in LogDir
+	logs     string // the job's own directory in LogDir
 
 	allocation *cluster.Job
 	workers    []*cluster.Worker // those of its nodes that are not lost
@@ -53,7 +53,7 @@ func Run(ctx context.Context, engine cluster.Engine, job Job, options Options) (
 	job.ID = cmp.Or(job.ID, strings.ToLower(rand.Text()[:10]))
 	job.Grace = cmp.Or(job.Grace, defaultGrace)
 	l := &launcher{Job: job, engine: engine, patience: options.Patience, signals: options.Signals}
-	if l.logs, err = makeLogFolder(job.LogDir, job.ID); err != nil {
+	if l.logs, err = makeLogDirectory(job.LogDir, job.ID); err != nil {
 		return err
 	}
 	l.console = label.NewConsole(cmp.Or(options.Stdout, io.Discard), cmp.Or(options.Stderr, io.Discard))

@@ -25,7 +25,7 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-// A run is a job in the background, whose ranks can meet in the folder $DIR.
+// A run is a job in the background, whose ranks can meet in the directory $DIR.
 type run struct {
 	t       *testing.T
 	dir     string

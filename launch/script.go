@@ -50,7 +50,7 @@ func (s Script) Job(ctx context.Context, engine cluster.Engine) (Job, error) {
 	return job, nil
 }
 
-// withRelativeScript is for nodes that have the working folder under another path.
+// withRelativeScript is for nodes that have the working directory under another path.
 func withRelativeScript(command []string) []string {
 	command = slices.Clone(command)
 	here, _ := os.Getwd()

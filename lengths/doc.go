@@ -1,4 +1,4 @@
-// Package lengths reads the length of every sample in a tokenized data set.
+// Package lengths reads the length of every sample in a tokenized dataset.
 //
 // It reads JSON Lines, JSON arrays, CSV, plain numbers, Parquet, Arrow, .npy and Megatron
 // indexes, and tells them apart by content. Tokens are counted and never kept, so memory
@@ -12,7 +12,7 @@
 //   - A term is a column that adds to the length: a list of tokens, or a number.
 //   - A mask is a list beside a term's tokens, zero where they are padding.
 //   - A group is the rows that have one value in the group column.
-//   - A split is a named part of a folder's data, such as train or test.
+//   - A split is a named part of a directory's data, such as train or test.
 //   - A block is a run of one file's rows that one goroutine reads.
 //
 // # Stages

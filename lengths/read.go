@@ -14,7 +14,7 @@ import (
 type Options struct {
 	// Column holds each row's tokens or its length. Columns joined by "+" are added up.
 	Column string
-	// Split is the part to read of a folder that has several.
+	// Split is the part to read of a directory that has several.
 	Split string
 	// GroupColumn holds the integers or strings that fill [Table.Groups].
 	GroupColumn string
@@ -25,7 +25,7 @@ type Options struct {
 	Progress func(done, total int64)
 }
 
-// Read returns the rows of the given files, folders and globs, in that order.
+// Read returns the rows of the given files, directories and globs, in that order.
 // An error names the file and the place of the first fault.
 func Read(ctx context.Context, paths []string, opts Options) (*Table, error) {
 	found, err := dataset.Resolve(paths, opts.Split)

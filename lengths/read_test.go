@@ -309,7 +309,7 @@ func benchmarkRead(b *testing.B, name string, data []byte) {
 	}
 }
 
-// The hub's cache is a folder of links to blobs.
+// The hub's cache is a directory of links to blobs.
 func TestLinksToFilesAreFollowed(t *testing.T) {
 	t.Chdir(t.TempDir())
 	write(".", "blobs/1", "5\n")

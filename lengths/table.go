@@ -10,7 +10,7 @@ import (
 	"github.com/lockstep/lockstep/lengths/internal/rows"
 )
 
-// A Table holds one entry for each row of a data set.
+// A Table holds one entry for each row of a dataset.
 type Table struct {
 	// Lengths are in tokens, and never negative.
 	Lengths []int32

@@ -50,8 +50,7 @@ type Options struct {
 	Compute   time.Duration // of an iteration that never waits; by default steps get through 10 GB a second
 }
 
-// Validate reports options that no trace could be planned with. Its errors name an option
-// as the command line does: --budget for Budget.
+// Validate reports options that no trace could be planned with.
 func (o Options) Validate() error {
 	switch o = o.withDefaults(); {
 	case o.Budget < 1:

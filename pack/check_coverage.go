@@ -8,7 +8,7 @@ import (
 	"github.com/lockstep/lockstep/internal/parallel"
 )
 
-// coverage checks that the plan's entries are the pieces that the data set calls for, each
+// coverage checks that the plan's entries are the pieces that the dataset calls for, each
 // once and with its true length. A piece is a whole sample unless it is truncated or split.
 //
 // Looking up each entry's row misses the cache every time, and would take longer than the
@@ -83,7 +83,7 @@ func (c *checker) droppedRows() []bool {
 	return dropped
 }
 
-// A demand is the pieces that a data set calls for.
+// A demand is the pieces that a dataset calls for.
 type demand struct {
 	lengths []int32
 	limit   int32

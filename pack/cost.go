@@ -19,7 +19,7 @@ const (
 )
 
 var errTooCostly = hint.With(errors.New("the cost of the epoch does not fit 62 bits"),
-	"plan the data set in parts, or give {Cost} in a larger unit")
+	"plan the dataset in parts, or give {Cost} in a larger unit")
 
 // A Cost models the time that a sample takes, in any unit. For an aligned length l it is
 //

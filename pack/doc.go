@@ -3,7 +3,7 @@
 //
 // # Words
 //
-//   - A sample is one row of the data set, known only by its length in tokens.
+//   - A sample is one row of the dataset, known only by its length in tokens.
 //   - A batch is what one rank runs in one forward pass. Its budget is [Options.MaxTokens].
 //   - A round is one batch on every rank, and a step is [Options.Accum] rounds.
 //   - A sample's [Cost] is its modelled time. A step takes as long as its costliest rank.

@@ -13,7 +13,7 @@ import (
 // grain is the least work, in items or batches, that is worth a thread.
 const grain = 1 << 15
 
-// A histogram sorts the items of a data set into kinds.
+// A histogram sorts the items of a dataset into kinds.
 type histogram struct {
 	problem
 	keys  []int32 // one an item: its length, or for a group its kind
@@ -59,7 +59,7 @@ func newHistogram(lengths []int32, o *Options) (*histogram, error) {
 	return c, c.validate()
 }
 
-var errTooMany = hint.With(fmt.Errorf("more than %d samples", maxEntries), "plan the data set in parts")
+var errTooMany = hint.With(fmt.Errorf("more than %d samples", maxEntries), "plan the dataset in parts")
 
 func invalidLength(row int, length int32, o *Options) error {
 	if length < 0 {

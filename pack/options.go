@@ -88,7 +88,7 @@ type Options struct {
 	GroupSize int
 }
 
-// Validate reports options that no data set could be planned with.
+// Validate reports options that no dataset could be planned with.
 func (o Options) Validate() error {
 	if o.Cost != (Cost{}) && (o.Attention != "" || o.HiddenSize != 0) {
 		return hint.With(hint.Errorf("{Cost} replaces {HiddenSize} and {Attention}"), "give only {Cost}, or leave it out")

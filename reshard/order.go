@@ -6,6 +6,7 @@ import (
 	"strconv"
 
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/defaults"
 )
 
 // order gives each transfer a step and modelled times. A rank is two actors, one that sends and
@@ -22,7 +23,7 @@ func order(plan *Plan, ranks int, opts Options) error {
 			tasks[i].After = []string{tasks[i-1].ID}
 		}
 	}
-	schedule, err := collective.NewPlan(tasks, collective.Options{Effort: collective.MinEffort})
+	schedule, err := collective.NewPlan(tasks, collective.Options{Effort: defaults.MinEffort})
 	if err != nil {
 		return err
 	}

@@ -5,17 +5,12 @@ import (
 	"math/bits"
 	"time"
 
+	"github.com/lockstep/lockstep/internal/defaults"
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
-// The defaults of [Options].
-const (
-	DefaultBucketSize = 64 << 20
-	DefaultBandwidth  = 25_000_000_000 // 200 Gbit/s
-	DefaultLatency    = 50 * time.Microsecond
-)
-
-// Options give the memory limit and the model of the network. A zero selects the default.
+// Options give the memory limit and the model of the network. A zero selects the default:
+// buckets of 64 MiB, 25 GB a second, and 50 µs.
 type Options struct {
 	// BucketSize is the most bytes in a bucket. A rank has one bucket coming and one going, so
 	// it needs at most twice as much staging memory. Smaller buckets are used if they are faster.
@@ -25,8 +20,7 @@ type Options struct {
 	Latency   time.Duration // that each transfer takes on top
 }
 
-// Validate reports options that no tensors could be planned with. Its errors name an option as
-// the command line does.
+// Validate reports options that no tensors could be planned with.
 func (o Options) Validate() error {
 	switch o = o.withDefaults(); {
 	case o.BucketSize < 16:
@@ -40,7 +34,7 @@ func (o Options) Validate() error {
 }
 
 func (o Options) withDefaults() Options {
-	return Options{cmp.Or(o.BucketSize, DefaultBucketSize), cmp.Or(o.Bandwidth, DefaultBandwidth), cmp.Or(o.Latency, DefaultLatency)}
+	return Options{cmp.Or(o.BucketSize, defaults.BucketSize), cmp.Or(o.Bandwidth, defaults.Bandwidth), cmp.Or(o.Latency, defaults.Latency)}
 }
 
 // duration models the nanoseconds of one transfer. Rounding up keeps a sum above the bound.

@@ -18,9 +18,9 @@ def exit_status(returncode: int) -> int:
     return returncode if returncode >= 0 else 128 - returncode
 
 
-def request(folder: Path, args: list[str]) -> int:
+def request(directory: Path, args: list[str]) -> int:
     with socket.socket(socket.AF_UNIX) as rack:
-        rack.connect(str(folder / "rack.sock"))
+        rack.connect(str(directory / "rack.sock"))
         socket.send_fds(rack, [b"\0"], [0, 1, 2])
         message = {"args": args, "env": dict(os.environ), "cwd": os.getcwd()}
         rack.sendall(json.dumps(message).encode() + b"\n")

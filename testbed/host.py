@@ -38,9 +38,9 @@ def children_beside(pid: int):
 
 
 class Host:
-    def __init__(self, folder: Path, name: str, address: str | None):
-        self.folder, self.name, self.address = folder, name, address
-        self.disk = folder / "hosts" / name
+    def __init__(self, directory: Path, name: str, address: str | None):
+        self.directory, self.name, self.address = directory, name, address
+        self.disk = directory / "hosts" / name
         self.pid: int | None = None  # of its first process, in the machine's /proc
         self.boots = 0
         self.unrouted = 0  # packets for which it had no route, up to its last death
@@ -57,7 +57,7 @@ class Host:
         (self.disk / "tmp").chmod(0o1777)
         isolate = ["unshare", "--net", "--uts", "--ipc", "--mount", "--pid", "--fork"]
         self.keeper = subprocess.Popen(
-            [*isolate, HERE / "boot", self.folder, self.name, CHECKOUT],
+            [*isolate, HERE / "boot", self.directory, self.name, CHECKOUT],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -112,7 +112,7 @@ class Host:
             return
         names, counts = Path(f"/proc/{self.pid}/net/snmp").read_text().splitlines()[:2]
         self.unrouted += int(counts.split()[names.split().index("OutNoRoutes")])
-        # The rack knows the process by another number, so it goes by the folder.
+        # The rack knows the process by another number, so it goes by the directory.
         process = os.open(f"/proc/{self.pid}", os.O_DIRECTORY)
         signal.pidfd_send_signal(process, signal.SIGKILL)
         os.close(process)

@@ -25,32 +25,32 @@ JOIN_TIMEOUT = 180  # seconds
 
 
 class Rack:
-    def __init__(self, folder: Path, engine: str, token: bool):
-        self.folder = folder
-        self.nodes = [Host(folder, f"node{i}", f"10.77.0.{10 + i}") for i in range(3)]
-        self.outside = Host(folder, "outside", None)
+    def __init__(self, directory: Path, engine: str, token: bool):
+        self.directory = directory
+        self.nodes = [Host(directory, f"node{i}", f"10.77.0.{10 + i}") for i in range(3)]
+        self.outside = Host(directory, "outside", None)
         self.hosts = {host.name: host for host in [*self.nodes, self.outside]}
         self.finished = threading.Event()
 
         for name in "etc", "scratch", "small", "shared":
-            (folder / name).mkdir()
+            (directory / name).mkdir()
         names = "".join(f"{node.address} {node.name}\n" for node in self.nodes)
-        (folder / "etc/hosts").write_text("127.0.0.1 localhost outside\n" + names)
-        (folder / "etc/resolv.conf").write_text("nameserver 127.0.0.1\n")
-        control = [sys.executable, "-IS", str(HERE / "control.py"), str(folder)]
-        (folder / "control").write_text(f'#!/bin/sh\nexec {shlex.join(control)} "$@"\n')
-        (folder / "control").chmod(0o755)
+        (directory / "etc/hosts").write_text("127.0.0.1 localhost outside\n" + names)
+        (directory / "etc/resolv.conf").write_text("nameserver 127.0.0.1\n")
+        control = [sys.executable, "-IS", str(HERE / "control.py"), str(directory)]
+        (directory / "control").write_text(f'#!/bin/sh\nexec {shlex.join(control)} "$@"\n')
+        (directory / "control").chmod(0o755)
 
         self.engine = (
-            Ray(self.nodes, token) if engine == "ray" else Slurm(self.nodes, folder / "etc")
+            Ray(self.nodes, token) if engine == "ray" else Slurm(self.nodes, directory / "etc")
         )
         self.environment = self.engine.environment | {
             "HOME": "/tmp/home",
             "TMPDIR": "/tmp",
-            "LOCKSTEP_TESTBED": str(folder / "control"),
-            "LOCKSTEP_TESTBED_SCRATCH": str(folder / "scratch"),
-            "LOCKSTEP_TESTBED_SMALL": str(folder / "small"),
-            "LOCKSTEP_TESTBED_SHARED": str(folder / "shared"),
+            "LOCKSTEP_TESTBED": str(directory / "control"),
+            "LOCKSTEP_TESTBED_SCRATCH": str(directory / "scratch"),
+            "LOCKSTEP_TESTBED_SMALL": str(directory / "small"),
+            "LOCKSTEP_TESTBED_SHARED": str(directory / "shared"),
         }
 
     def up(self) -> None:
@@ -64,8 +64,8 @@ class Rack:
         if isinstance(self.engine, Ray):
             self.forward_dashboard()
         entry = {"pid": head.pid, "environment": self.environment}
-        (self.folder / "head.json").touch(0o600)
-        (self.folder / "head.json").write_text(json.dumps(entry))
+        (self.directory / "head.json").touch(0o600)
+        (self.directory / "head.json").write_text(json.dumps(entry))
 
     def join(self, node: Host) -> None:
         began = time.time()
@@ -78,7 +78,7 @@ class Rack:
 
     def forward_dashboard(self) -> None:
         """Boots the outside host, with a tunnel such as `ssh -L` makes and no Python."""
-        head, tunnel = self.nodes[0], self.folder / "dashboard.sock"
+        head, tunnel = self.nodes[0], self.directory / "dashboard.sock"
         listen = f"TCP-LISTEN:{Ray.PORT},bind=127.0.0.1,backlog=128,fork"
         self.outside.boot()
         for host, ends in [
@@ -86,15 +86,15 @@ class Rack:
             (self.outside, [listen, f"UNIX:{tunnel}"]),
         ]:
             host.run(["setsid", "--fork", "socat", *ends])
-        (self.folder / "bin").mkdir()
+        (self.directory / "bin").mkdir()
         for program in Path("/usr/bin").iterdir():
             if not program.name.startswith("python"):
-                (self.folder / "bin" / program.name).symlink_to(program)
+                (self.directory / "bin" / program.name).symlink_to(program)
 
     def down(self) -> None:
         for host in self.hosts.values():
             host.kill()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.rmtree(self.directory, ignore_errors=True)
 
     def check_isolation(self) -> None:
         if counts := [f"{n.name}: {n.unrouted}" for n in self.nodes if n.unrouted]:
@@ -120,7 +120,7 @@ class Rack:
             case ["on", name, *command] if name in self.hosts and command:
                 return client.run(self.hosts[name], command)
             case ["outside", *command] if self.outside.pid and command:
-                client.env["PATH"] = str(self.folder / "bin")
+                client.env["PATH"] = str(self.directory / "bin")
                 client.env["RAY_ADDRESS"] = f"http://127.0.0.1:{Ray.PORT}"
                 return client.run(self.outside, command)
             case ["kill", name] if name in self.hosts:
@@ -178,17 +178,17 @@ def background(function, *args) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("engine")
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("directory", type=Path)
     parser.add_argument("--token", action="store_true")
     parser.add_argument("--keep", action="store_true", help="outlive standard input")
     args = parser.parse_args()
 
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(shutil.rmtree, args.folder, ignore_errors=True)
-        rack = Rack(args.folder, args.engine, args.token)
+        cleanup.callback(shutil.rmtree, args.directory, ignore_errors=True)
+        rack = Rack(args.directory, args.engine, args.token)
         cleanup.callback(rack.down)
         rack.up()
-        address = str(args.folder / "rack.sock")
+        address = str(args.directory / "rack.sock")
         background(rack.serve, socket.create_server(address, family=socket.AF_UNIX))
         print("up", flush=True)
         if not args.keep:

@@ -79,14 +79,14 @@ func TestToken(t *testing.T) {
 	wantError(t, err, "refused the token", "RAY_AUTH_TOKEN")
 
 	// Each source outranks the one before.
-	folder := filepath.Join(os.Getenv("HOME"), ".ray")
-	must(t, os.Mkdir(folder, 0o700))
-	must(t, os.WriteFile(filepath.Join(folder, "auth_token"), []byte("home\n"), 0o600))
+	directory := filepath.Join(os.Getenv("HOME"), ".ray")
+	must(t, os.Mkdir(directory, 0o700))
+	must(t, os.WriteFile(filepath.Join(directory, "auth_token"), []byte("home\n"), 0o600))
 	accepts("home", "")
-	t.Setenv("RAY_AUTH_TOKEN_PATH", filepath.Join(folder, "other"))
+	t.Setenv("RAY_AUTH_TOKEN_PATH", filepath.Join(directory, "other"))
 	_, err = connect(t.Context(), f.URL, "")
 	wantError(t, err, "other: no such file", "RAY_AUTH_TOKEN")
-	must(t, os.WriteFile(filepath.Join(folder, "other"), []byte("named"), 0o600))
+	must(t, os.WriteFile(filepath.Join(directory, "other"), []byte("named"), 0o600))
 	accepts("named", "")
 	t.Setenv("RAY_AUTH_TOKEN", "variable")
 	accepts("variable", "")
@@ -137,7 +137,7 @@ func TestShipUploadsEachBinaryOnce(t *testing.T) {
 	must(t, os.WriteFile(twin, append(program, 0), 0o600))
 	ship(twin, 2)
 
-	archive, err := zip.OpenReader(filepath.Join(f.folder, strings.TrimPrefix(uri, "gcs://")))
+	archive, err := zip.OpenReader(filepath.Join(f.directory, strings.TrimPrefix(uri, "gcs://")))
 	must(t, err)
 	defer archive.Close()
 	info, err := fs.Stat(archive, "lockstep")

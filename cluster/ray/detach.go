@@ -30,11 +30,11 @@ func (e *Engine) Detach(ctx context.Context, driver Driver) (id string, err erro
 	if err != nil {
 		return "", err
 	}
-	folder, err := newSnapshot(e.Folder, driver.Input)
+	directory, err := newSnapshot(e.Folder, driver.Input)
 	if err != nil {
 		return "", err
 	}
-	env, err := d.environment(ctx, e.Binary, folder)
+	env, err := d.environment(ctx, e.Binary, directory)
 	if err != nil {
 		return "", err
 	}

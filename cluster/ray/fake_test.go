@@ -14,10 +14,10 @@ import (
 	"github.com/google/renameio/v2"
 )
 
-// A fake is a dashboard whose packages and logs are files in one folder, and whose jobs run nothing.
+// A fake is a dashboard whose packages and logs are files in one directory, and whose jobs run nothing.
 type fake struct {
 	*httptest.Server
-	folder string
+	directory string
 
 	mu      sync.Mutex
 	token   string // that it demands
@@ -33,7 +33,7 @@ func newFake(t *testing.T) *fake {
 	}
 	t.Setenv("HOME", t.TempDir())
 
-	f := &fake{folder: t.TempDir()}
+	f := &fake{directory: t.TempDir()}
 	mux := http.NewServeMux()
 	for pattern, file := range map[string]string{"GET /api/v0/nodes": "state.json", "GET /nodes": "summary.json"} {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
@@ -45,11 +45,11 @@ func newFake(t *testing.T) *fake {
 	})
 	mux.HandleFunc("GET "+packages+"{name}", func(w http.ResponseWriter, r *http.Request) {
 		f.with(func() { f.leased = append(f.leased, r.PathValue("name")) })
-		http.ServeFile(w, r, filepath.Join(f.folder, r.PathValue("name")))
+		http.ServeFile(w, r, filepath.Join(f.directory, r.PathValue("name")))
 	})
 	mux.HandleFunc("PUT "+packages+"{name}", func(w http.ResponseWriter, r *http.Request) {
 		body, err := io.ReadAll(r.Body)
-		if err != nil || renameio.WriteFile(filepath.Join(f.folder, r.PathValue("name")), body, 0o644) != nil {
+		if err != nil || renameio.WriteFile(filepath.Join(f.directory, r.PathValue("name")), body, 0o644) != nil {
 			w.WriteHeader(http.StatusInternalServerError)
 		}
 		f.with(func() { f.uploads++ })
@@ -68,7 +68,7 @@ func newFake(t *testing.T) *fake {
 		})
 	})
 	mux.HandleFunc("GET /api/v0/logs/file", func(w http.ResponseWriter, r *http.Request) {
-		log, err := os.ReadFile(filepath.Join(f.folder, r.FormValue("filename")))
+		log, err := os.ReadFile(filepath.Join(f.directory, r.FormValue("filename")))
 		if err != nil {
 			w.WriteHeader(http.StatusInternalServerError)
 		}

@@ -6,7 +6,7 @@
 //	driver ──── directly, if it can reach the node ────────────▶ agent
 //	   │                                                           ▲
 //	   ├── package uploads ──▶ Ray's key-value store ──▶ shim ─────┘
-//	   └◀─ log downloads ───── the head's log folder ◀────┘
+//	   └◀─ log downloads ───── the head's log directory ◀────┘
 //
 // The link is that pair of one-way channels, the only ones between a client and a job that the
 // dashboard offers. It carries frames: first the claim and its answer, and then, for a driver

@@ -33,14 +33,14 @@ type runtimeEnv struct {
 	Variables  map[string]string `json:"env_vars,omitempty"`
 }
 
-// environment uploads the binary and, unless it is nil, the working folder. The folder goes as
+// environment uploads the binary and, unless it is nil, the working directory. The directory goes as
 // if it were a module, so that an edit does not send the binary again.
-func (d *dashboard) environment(ctx context.Context, binary string, folder *snapshot) (env runtimeEnv, err error) {
-	if env.WorkingDir, err = d.ship(ctx, binary); err != nil || folder == nil {
+func (d *dashboard) environment(ctx context.Context, binary string, directory *snapshot) (env runtimeEnv, err error) {
+	if env.WorkingDir, err = d.ship(ctx, binary); err != nil || directory == nil {
 		return env, err
 	}
-	env.Modules, env.Variables = []string{folder.uri()}, map[string]string{"LOCKSTEP_SNAPSHOT": folder.name}
-	return env, folder.upload(ctx, d)
+	env.Modules, env.Variables = []string{directory.uri()}, map[string]string{"LOCKSTEP_SNAPSHOT": directory.name}
+	return env, directory.upload(ctx, d)
 }
 
 // upload sends a package unless the cluster has it. Asking also keeps Ray from collecting it

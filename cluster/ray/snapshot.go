@@ -17,7 +17,7 @@ import (
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
-// A snapshot is a package of the working folder. Ray unpacks it on each node that runs one of the
+// A snapshot is a package of the working directory. Ray unpacks it on each node that runs one of the
 // job's processes. Its name is random, so that no two launches write into the same copy.
 type snapshot struct {
 	name    string
@@ -26,9 +26,9 @@ type snapshot struct {
 
 func (s *snapshot) uri() string { return "gcs://" + s.name + ".zip" }
 
-// newSnapshot packs a folder as "work". Beside it goes "input", for a detached driver.
-func newSnapshot(folder string, input []byte) (*snapshot, error) {
-	files, err := listFolder(folder)
+// newSnapshot packs a directory as "work". Beside it goes "input", for a detached driver.
+func newSnapshot(directory string, input []byte) (*snapshot, error) {
+	files, err := listDirectory(directory)
 	if err != nil {
 		return nil, err
 	}
@@ -38,7 +38,7 @@ func newSnapshot(folder string, input []byte) (*snapshot, error) {
 		addFile(archive, "work/", fs.ModeDir|0o755, zip.Store, bytes.NewReader(nil)))
 	for _, f := range files {
 		if err == nil {
-			err = f.addTo(archive, folder)
+			err = f.addTo(archive, directory)
 		}
 	}
 	if err = errors.Join(err, archive.Close()); err != nil {
@@ -51,16 +51,16 @@ func newSnapshot(folder string, input []byte) (*snapshot, error) {
 func (s *snapshot) upload(ctx context.Context, d *dashboard) error {
 	err := d.upload(ctx, s.name+".zip", func() ([]byte, error) { return s.archive, nil })
 	if status(err) == http.StatusRequestEntityTooLarge {
-		return hint.With(err, folderHint)
+		return hint.With(err, directoryHint)
 	}
 	return err
 }
 
-func (e entry) addTo(archive *zip.Writer, folder string) error {
+func (e entry) addTo(archive *zip.Writer, directory string) error {
 	if e.IsDir() {
 		return addFile(archive, "work/"+e.path+"/", fs.ModeDir|0o755, zip.Store, bytes.NewReader(nil))
 	}
-	file, err := os.Open(filepath.Join(folder, e.path))
+	file, err := os.Open(filepath.Join(directory, e.path))
 	if err != nil {
 		return err
 	}

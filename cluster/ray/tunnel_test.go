@@ -43,7 +43,7 @@ func newRig(t *testing.T, lapse string) *rig {
 	r.port = r.agent.Addr().(*net.TCPAddr).Port
 
 	relay := exec.CommandContext(t.Context(), "python3", "-Bm", "testdata.relay",
-		r.folder, r.tunnel.link.job.id, lapse, strconv.Itoa(r.port))
+		r.directory, r.tunnel.link.job.id, lapse, strconv.Itoa(r.port))
 	relay.Env, relay.Stderr = append(os.Environ(), "HOME="+home), t.Output()
 	must(t, relay.Start())
 	t.Cleanup(func() { _ = relay.Wait() }) // It is killed as the test ends.
@@ -100,7 +100,7 @@ func TestTunnelSurvivesBrokenRequestsAndKeepsFewPages(t *testing.T) {
 	<-done
 	exchange(t, driver, agent, 1)
 
-	pages, err := os.ReadDir(filepath.Join(r.folder, r.tunnel.link.job.id))
+	pages, err := os.ReadDir(filepath.Join(r.directory, r.tunnel.link.job.id))
 	must(t, err)
 	if len(pages) > 4 || pages[0].Name() == "0" {
 		t.Errorf("there are still the pages %v", pages) // two unread, a placeholder and a draft
@@ -177,7 +177,7 @@ func TestSweepLeasesTheUploadsThatWereNotTaken(t *testing.T) {
 	l := newLink(&job{dashboard: d, id: "job"})
 	l.uploads = 100
 	for _, name := range []string{"job-98.zip", "job-99.zip"} {
-		must(t, os.WriteFile(filepath.Join(f.folder, name), nil, 0o600))
+		must(t, os.WriteFile(filepath.Join(f.directory, name), nil, 0o600))
 	}
 	must(t, l.sweep(t.Context()))
 	f.with(func() {

@@ -30,24 +30,24 @@ const (
 //go:embed loader.sh
 var loader string
 
-const folderHint = "each node needs a %s of its own, with room for the binary and the right to run it; " +
-	"LOCKSTEP_SLURM_TMPDIR names another folder, and {Binary} must be a build of this program"
+const directoryHint = "each node needs a %s of its own, with room for the binary and the right to run it; " +
+	"LOCKSTEP_SLURM_TMPDIR names another directory, and {Binary} must be a build of this program"
 
 // A step is one srun, with one task on each of its nodes.
 type step struct {
-	job, id string // as in "7" and "7.0"; the id comes from the loaders
-	folder  string // the loaders' private one
-	srun    *client
-	tasks   []task
+	job, id   string // as in "7" and "7.0"; the id comes from the loaders
+	directory string // the loaders' private one
+	srun      *client
+	tasks     []task
 }
 
 type task struct{ node, greeting string }
 
 func newStep(job string, count int, options, agentArgs []string) (s *step, err error) {
 	s = &step{
-		job:    job,
-		folder: path.Join(cmp.Or(os.Getenv("LOCKSTEP_SLURM_TMPDIR"), "/tmp"), "lockstep-"+rand.Text()),
-		tasks:  make([]task, count),
+		job:       job,
+		directory: path.Join(cmp.Or(os.Getenv("LOCKSTEP_SLURM_TMPDIR"), "/tmp"), "lockstep-"+rand.Text()),
+		tasks:     make([]task, count),
 	}
 	name := reservingStep
 	if slices.Contains(options, "--overlap") {
@@ -59,7 +59,7 @@ func newStep(job string, count int, options, agentArgs []string) (s *step, err e
 		"--mem=0",                                       // share the job's memory with its other steps
 		"--disable-status",                              // pass an interrupt on to the tasks at once
 		"--no-kill", "--kill-on-bad-exit=0", "--wait=0", // the others outlive a lost task or node
-	}, options, []string{"/bin/sh", "-c", loader, "lockstep", s.folder}, agentArgs)...)
+	}, options, []string{"/bin/sh", "-c", loader, "lockstep", s.directory}, agentArgs)...)
 	return s, err
 }
 
@@ -83,7 +83,7 @@ func (s *step) load(ctx context.Context, binary string, waiting func(string)) er
 		return s.explain(ctx, err)
 	}
 
-	if _, err := run(ctx, "sbcast", "--jobid="+s.id, binary, path.Join(s.folder, "lockstep")); err != nil {
+	if _, err := run(ctx, "sbcast", "--jobid="+s.id, binary, path.Join(s.directory, "lockstep")); err != nil {
 		return s.explain(ctx, fmt.Errorf("shipping %s: %w", binary, err))
 	}
 	_, _ = io.WriteString(s.srun.input, "sent\n") // if srun has ended, its output says why
@@ -96,10 +96,10 @@ func (s *step) load(ctx context.Context, binary string, waiting func(string)) er
 
 // explain adds the likeliest fix to an error that came from the nodes.
 func (s *step) explain(ctx context.Context, err error) error {
-	if err == nil || ctx.Err() != nil || s.id == "" && !strings.Contains(err.Error(), s.folder) {
+	if err == nil || ctx.Err() != nil || s.id == "" && !strings.Contains(err.Error(), s.directory) {
 		return err
 	}
-	return hint.With(err, folderHint, path.Dir(s.folder))
+	return hint.With(err, directoryHint, path.Dir(s.directory))
 }
 
 var taskEnded = regexp.MustCompile(`^srun: error: (\S+: tasks? \d|Node failure on )`)

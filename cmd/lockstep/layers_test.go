@@ -12,8 +12,8 @@ import (
 
 const module = "github.com/lockstep/lockstep/"
 
-// allowed lists, for each top-level folder, the others that it may import. The compiler sees to it
-// that a folder's own internal packages stay its own.
+// allowed lists, for each top-level directory, the others that it may import. The compiler sees to it
+// that a directory's own internal packages stay its own.
 var allowed = map[string][]string{
 	"cmd":        {"launch", "cluster", "lengths", "pack", "reshard", "offload", "collective", "internal"},
 	"examples":   {"cluster"},
@@ -58,8 +58,8 @@ func TestImportsPointDown(t *testing.T) {
 	for line := range strings.Lines(string(out)) {
 		fields := strings.Fields(line)
 		name := strings.TrimPrefix(fields[0], module)
-		folder, _, _ := strings.Cut(name, "/")
-		below, listed := allowed[folder]
+		directory, _, _ := strings.Cut(name, "/")
+		below, listed := allowed[directory]
 		if !listed {
 			t.Errorf("%s has no place in the layers", name)
 		}
@@ -67,9 +67,9 @@ func TestImportsPointDown(t *testing.T) {
 			imported, ours := strings.CutPrefix(path, module)
 			other, _, _ := strings.Cut(imported, "/")
 			columnar := strings.Contains(path, "parquet-go") || strings.Contains(path, "arrow-go")
-			if ours && other != folder && !slices.Contains(below, other) ||
-				slices.Contains(pure, folder) && slices.Contains(impure, path) ||
-				columnar && folder != "lengths" {
+			if ours && other != directory && !slices.Contains(below, other) ||
+				slices.Contains(pure, directory) && slices.Contains(impure, path) ||
+				columnar && directory != "lengths" {
 				t.Errorf("%s must not import %s", name, imported)
 			}
 		}

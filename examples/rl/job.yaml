@@ -1,4 +1,4 @@
-# Run it in this folder: lockstep run -f job.yaml
+# Run it in this directory: lockstep run -f job.yaml
 version: 1
 roles:
   trainer:

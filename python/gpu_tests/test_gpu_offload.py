@@ -15,9 +15,9 @@ class Offload(unittest.TestCase):
         torch.manual_seed(0)
         model = kinds.tiny("llama", hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
         size = sum(p.nbytes for p in model.parameters())
-        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-            model.save_pretrained(folder)
-            offloaded = lockstep.offload_pretrained(folder, budget=size // 3, device=DEVICE)
+        with tempfile.TemporaryDirectory() as directory, torch.no_grad():
+            model.save_pretrained(directory)
+            offloaded = lockstep.offload_pretrained(directory, budget=size // 3, device=DEVICE)
             model.to(DEVICE).eval()
             for length in 9, 300, 9, 300:  # a load that overtook a kernel would show in a long one
                 tokens = torch.randint(200, (4, length), device=DEVICE)

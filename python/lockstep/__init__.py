@@ -3,7 +3,7 @@
 The bundled ``lockstep`` binary makes every plan, and this package carries it out. Its words:
 
 row
-    An item of the data set.
+    An item of the dataset.
 piece
     The stretch of a row that is served when the row is truncated or split.
 batch

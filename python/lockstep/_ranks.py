@@ -80,7 +80,7 @@ def agreement(group: "dist.ProcessGroup | None") -> Iterator[dict[str, Any]]:
                 raise ValueError(
                     f"ranks disagree on {name}: rank 0 has {value!r}, "
                     f"and rank {rank} has {report.get(name)!r}\n"
-                    "hint: every rank needs the whole data set in the same order, "
+                    "hint: every rank needs the whole dataset in the same order, "
                     "and the same arguments, epoch, state and release of Lockstep"
                 )
 

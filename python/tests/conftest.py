@@ -50,21 +50,21 @@ def on_ranks(torchrun, tmp_path_factory):
     """
 
     def run(ranks, script, *args):
-        folder = tmp_path_factory.mktemp(Path(script).stem)
-        torchrun(ranks, script, folder, *args)
-        return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(ranks)]
+        directory = tmp_path_factory.mktemp(Path(script).stem)
+        torchrun(ranks, script, directory, *args)
+        return [torch.load(directory / f"{rank}.pt", weights_only=False) for rank in range(ranks)]
 
     return run
 
 
 @pytest.fixture
 def temporary(tmp_path, monkeypatch):
-    """Return an empty folder that this process and its children use for temporary files."""
-    folder = tmp_path / "tmp"
-    folder.mkdir()
-    monkeypatch.setenv("TMPDIR", str(folder))
-    monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    return folder
+    """Return an empty directory that this process and its children use for temporary files."""
+    directory = tmp_path / "tmp"
+    directory.mkdir()
+    monkeypatch.setenv("TMPDIR", str(directory))
+    monkeypatch.setattr(tempfile, "tempdir", str(directory))
+    return directory
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 
 def run(scenarios):
-    """Call ``scenarios`` with the results folder and any further arguments; save its result."""
-    folder, *args = map(Path, sys.argv[1:])
+    """Call ``scenarios`` with the results directory and any further arguments; save its result."""
+    directory, *args = map(Path, sys.argv[1:])
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
-    torch.save(scenarios(folder, *args), folder / f"{dist.get_rank()}.pt")
+    torch.save(scenarios(directory, *args), directory / f"{dist.get_rank()}.pt")
     dist.barrier()
     if dist.is_initialized():
         dist.destroy_process_group()

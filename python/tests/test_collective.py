@@ -158,7 +158,7 @@ def test_cancel():
         collective.plan([{"actors": [0]}] * 3).run(lambda _: cancel.set(), cancel=cancel)
 
 
-def ring_of_groups(_folder):
+def ring_of_groups(_directory):
     """Rank r broadcasts to the next rank in their own group: in planned order, then naively."""
     rank = dist.get_rank()
     tasks = [{"actors": [r, (r + 1) % 4]} for r in range(4)]

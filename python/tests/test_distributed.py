@@ -105,7 +105,7 @@ def disagreements(rank):
     }
 
 
-def through_accelerate(folder):
+def through_accelerate(directory):
     from accelerate import Accelerator, DataLoaderConfiguration
 
     config = DataLoaderConfiguration(even_batches=False)  # which would shard again in silence
@@ -120,16 +120,16 @@ def through_accelerate(folder):
     steps = run_loop("docs/trainers.md", make_model(), "masked prompts", accelerator=accelerator)
     accelerator.free_memory()
     before = rows_in(next(iter(prepare(32))))
-    accelerator.save_state(folder / "accelerate")
+    accelerator.save_state(directory / "accelerate")
     accelerator.wait_for_everyone()
     accelerator.free_memory()
     loader = prepare(48)
-    accelerator.load_state(folder / "accelerate")
+    accelerator.load_state(directory / "accelerate")
     after = [row for batch in loader for row in rows_in(batch)]
     return {("llama", "accelerate"): steps, "saved by accelerate": before + after}
 
 
-def scenarios(folder):
+def scenarios(directory):
     warnings.simplefilter("ignore")
     rank = dist.get_rank()
     results = {
@@ -144,7 +144,7 @@ def scenarios(folder):
         results["alone"] = list(PackedSampler(LENGTHS, 64, 2, 1))
     results["default"] = list(PackedSampler(LENGTHS, 64))
     results["errors"] = disagreements(rank)
-    results.update(through_accelerate(folder))
+    results.update(through_accelerate(directory))
     results["no labels"] = [
         make_model()(**batch).loss.item()
         for batch in PackedLoader(without_labels(make_rows(4)), 64, model=None)
@@ -168,7 +168,7 @@ def on_a_mesh():
 
 
 if __name__ == "__main__":
-    ranks.run(lambda folder: scenarios(folder) if dist.get_world_size() == 2 else on_a_mesh())
+    ranks.run(lambda directory: scenarios(directory) if dist.get_world_size() == 2 else on_a_mesh())
 
 
 @pytest.fixture(scope="module")

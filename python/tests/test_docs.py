@@ -46,19 +46,23 @@ def test_links_lead_somewhere(page):
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    """Return a folder with every file that an example names."""
+    """Return a directory with every file that an example names."""
     import datasets
 
-    folder = tmp_path_factory.mktemp("project")
+    directory = tmp_path_factory.mktemp("project")
     rows = datasets.Dataset.from_list(make_rows(20))
-    rows.to_json(folder / "train.jsonl")
-    rows.to_parquet(folder / "data" / "train-0.parquet")
-    datasets.DatasetDict(test=rows).save_to_disk(folder / "saved_dataset")
-    (folder / "train.jsonl.xz").write_bytes(lzma.compress((folder / "train.jsonl").read_bytes()))
-    make_model(vocab_size=128).save_pretrained(folder / "model")
+    rows.to_json(directory / "train.jsonl")
+    rows.to_parquet(directory / "data" / "train-0.parquet")
+    datasets.DatasetDict(test=rows).save_to_disk(directory / "saved_dataset")
+    (directory / "train.jsonl.xz").write_bytes(
+        lzma.compress((directory / "train.jsonl").read_bytes())
+    )
+    make_model(vocab_size=128).save_pretrained(directory / "model")
     words = Tokenizer(models.WordLevel({str(n): n for n in range(128)}, unk_token="0"))
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0").save_pretrained(folder / "model")
-    (folder / "Llama-3.1-70B").mkdir()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0").save_pretrained(
+        directory / "model"
+    )
+    (directory / "Llama-3.1-70B").mkdir()
     llama = {"model_type": "llama", "torch_dtype": "bfloat16", "vocab_size": 128256}
     llama.update(hidden_size=8192, intermediate_size=28672, num_hidden_layers=80)
     llama.update(num_attention_heads=64, num_key_value_heads=8)
@@ -73,18 +77,22 @@ def project(tmp_path_factory):
         "job.yaml": re.sub(r"gpus: \S+", "gpus: 0", blocks("docs/run.md", "yaml")[0]),
         **dict.fromkeys(["train.py", "serve.py", "score.py"], ""),
     }.items():
-        (folder / name).write_text(text)
-    (folder / "bin").mkdir()
+        (directory / name).write_text(text)
+    (directory / "bin").mkdir()
     for program in find_binary(), *filter(None, map(shutil.which, ["seq", "xzcat"])):
-        (folder / "bin" / Path(program).name).symlink_to(program)
-    return folder
+        (directory / "bin" / Path(program).name).symlink_to(program)
+    return directory
 
 
-def shell(command, folder):
+def shell(command, directory):
     """Run a line with no cluster's commands or address in reach, and one pretend GPU."""
-    env = {"PATH": str(folder / "bin"), "PYTHON_EXEC": sys.executable, "CUDA_VISIBLE_DEVICES": "0"}
+    env = {
+        "PATH": str(directory / "bin"),
+        "PYTHON_EXEC": sys.executable,
+        "CUDA_VISIBLE_DEVICES": "0",
+    }
     env.update(HF_TOKEN="token", SLURM_NNODES="4", id="lockstep-run-a")
-    options = {"cwd": folder, "env": env, "capture_output": True, "text": True}
+    options = {"cwd": directory, "env": env, "capture_output": True, "text": True}
     return subprocess.run(["/bin/sh", "-c", command], **options)
 
 
@@ -122,9 +130,9 @@ def test_the_formats_examples_are_read_and_written(project):
     assert shown == written
 
 
-def the_readers_program(rank, folder):
+def the_readers_program(rank, directory):
     """Return the names that the examples take for granted."""
-    model, dataset = AutoModelForCausalLM.from_pretrained(folder / "model"), make_rows(16)
+    model, dataset = AutoModelForCausalLM.from_pretrained(directory / "model"), make_rows(16)
     rollouts = [{**row, "reward": 1.0} for row in dataset]
     lengths = [len(row["input_ids"]) for row in dataset]
     return {
@@ -138,8 +146,8 @@ def the_readers_program(rank, folder):
         "rollouts": rollouts,
         "loader": lockstep.PackedLoader(dataset, 256, model=None),
         "collate_fn": lockstep.PackedCollator(),
-        "name": str(folder / "model"),
-        "path": folder / "checkpoint.pt",
+        "name": str(directory / "model"),
+        "path": directory / "checkpoint.pt",
         "input_ids": torch.tensor([[1, 2, 3]]),
         "max_tokens": 256,
         "epochs": 1,
@@ -154,7 +162,7 @@ def the_readers_program(rank, folder):
     }
 
 
-def extras(page, rank, folder):
+def extras(page, rank, directory):
     """Return what is needed by only some pages, and slow to make."""
     if page in ("README.md", "docs/trainers.md"):
         import accelerate
@@ -163,7 +171,7 @@ def extras(page, rank, folder):
         import transformers
         import trl
 
-        args = transformers.TrainingArguments(folder / "out", use_cpu=True)
+        args = transformers.TrainingArguments(directory / "out", use_cpu=True)
         rows = datasets.Dataset.from_list(make_rows(16))
         accelerator = accelerate.Accelerator(cpu=True)
         libraries = {"trl": trl, "lightning": lightning}
@@ -188,13 +196,13 @@ def extras(page, rank, folder):
             **sizes,
         }
     if page == "docs/formats.md":
-        shell("lockstep pack train.jsonl --ranks 1 --max-tokens 64 -o plan.safetensors", folder)
+        shell("lockstep pack train.jsonl --ranks 1 --max-tokens 64 -o plan.safetensors", directory)
     return {}
 
 
-def run_python(rank, page, folder):
-    os.chdir(folder)
-    names = the_readers_program(rank, folder) | extras(page, rank, folder)
+def run_python(rank, page, directory):
+    os.chdir(directory)
+    names = the_readers_program(rank, directory) | extras(page, rank, directory)
     for block in blocks(page, "python"):
         if "layouts.vllm" in block and rank == 0:  # the other end of that sync
             lockstep.WeightSync(send=names["model"])

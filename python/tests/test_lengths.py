@@ -293,10 +293,10 @@ def test_save_to_disk(tmp_path):
     assert lengths(tmp_path, "--split", "test") == test
 
 
-def write_files(folder: Path, names: list[str]) -> None:
+def write_files(directory: Path, names: list[str]) -> None:
     """Give each file rows whose lengths no other file has, so that any order shows."""
     for i, name in enumerate(names):
-        path = folder / name
+        path = directory / name
         path.parent.mkdir(parents=True, exist_ok=True)
         rows = [{"input_ids": [7] * (2 * i + extra)} for extra in (1, 2)]
         if path.suffix == ".parquet":
@@ -310,7 +310,7 @@ FOLDERS = {
     "ignored": ["a.jsonl", ".hidden.jsonl", ".git/b.jsonl", "__old/c.jsonl", "config.json"],
     "file names": ["x_train.jsonl", "train2.jsonl", "training.jsonl", "test.jsonl", "dev.jsonl"],
     "lookalikes": ["train.jsonl", "retrain.jsonl", "Train_b.jsonl", "my-eval.jsonl"],
-    "folder names": ["train/b.jsonl", "a_train/a.jsonl", "train/c/test.jsonl", "test1/a.jsonl"],
+    "directory names": ["train/b.jsonl", "a_train/a.jsonl", "train/c/test.jsonl", "test1/a.jsonl"],
     "hub shards": [
         "data/train_sft-00001-of-00002.parquet",
         "data/train_sft-00000-of-00002.parquet",
@@ -322,9 +322,9 @@ FOLDERS = {
 
 
 @pytest.mark.parametrize("layout", FOLDERS)
-def test_folders_give_the_rows_of_load_dataset(tmp_path, tmp_path_factory, layout):
+def test_directories_give_the_rows_of_load_dataset(tmp_path, tmp_path_factory, layout):
     write_files(tmp_path, FOLDERS[layout])
-    (tmp_path / "README.md").write_text("---\nlicense: mit\n---\n# A data set\n")
+    (tmp_path / "README.md").write_text("---\nlicense: mit\n---\n# A dataset\n")
     cache = str(tmp_path_factory.mktemp("cache"))
     for split, rows in datasets.load_dataset(str(tmp_path), cache_dir=cache).items():
         assert lengths(tmp_path, "--split", split) == [len(ids) for ids in rows["input_ids"]]

@@ -12,7 +12,7 @@ ROWS = make_rows(40)
 EVERY_ROW = list(range(40))
 
 
-def fit(folder, max_tokens=48, checkpoint=None, ranks=1, **options):
+def fit(directory, max_tokens=48, checkpoint=None, ranks=1, **options):
     """Return the rows of each epoch's batches, and the final weights."""
     names = {"lightning": lightning, "dataset": ROWS, "max_tokens": max_tokens}
     exec("import lockstep\n" + manual_code("docs/trainers.md", "LightningModule"), names)
@@ -28,8 +28,8 @@ def fit(folder, max_tokens=48, checkpoint=None, ranks=1, **options):
             return torch.optim.SGD(self.parameters(), 0.5)
 
     saving = [
-        ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
-        ModelCheckpoint(folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True),
+        ModelCheckpoint(directory, "{step}", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(directory, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True),
     ]
     options = {"max_epochs": 3, "accumulate_grad_batches": 2, "callbacks": saving, **options}
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -45,8 +45,8 @@ def flat(*runs):
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("whole")
-    return folder, *fit(folder)
+    directory = tmp_path_factory.mktemp("whole")
+    return directory, *fit(directory)
 
 
 def test_each_epoch_has_every_row_in_another_order(whole):
@@ -58,24 +58,24 @@ def test_each_epoch_has_every_row_in_another_order(whole):
 @pytest.mark.parametrize("max_tokens", [48, 26, 150])
 @pytest.mark.parametrize("where", ["first epoch", "last batch", "epoch's end", "second epoch"])
 def test_a_resumed_run_serves_the_rest_and_then_whole_epochs(whole, tmp_path, where, max_tokens):
-    folder, epochs, final = whole
+    directory, epochs, final = whole
     size = len(epochs[0]) // 2
     step = {"first epoch": size - 2, "second epoch": size + 1}.get(where, size)
     name = "epoch=0" if where == "epoch's end" else f"step={step}"
-    resumed, trained = fit(tmp_path, max_tokens, folder / f"{name}.ckpt")
+    resumed, trained = fit(tmp_path, max_tokens, directory / f"{name}.ckpt")
     for number, epoch in epochs.items():
         before = epoch[: max(2 * (step - number * size), 0)]
         assert flat(before, resumed.get(number, [])) == EVERY_ROW
     assert (trained == final) == (max_tokens == 48)
 
 
-def on_two_ranks(rank, folder):
+def on_two_ranks(rank, directory):
     join_as_launched(rank, 2)
     options = {"ranks": 2, "strategy": "ddp"}
     return (
-        fit(folder / "step", max_steps=1, **options),
-        fit(folder, **options),
-        fit(folder / "resumed", checkpoint=folder / "step=1.ckpt", **options),
+        fit(directory / "step", max_steps=1, **options),
+        fit(directory, **options),
+        fit(directory / "resumed", checkpoint=directory / "step=1.ckpt", **options),
     )
 
 

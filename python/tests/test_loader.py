@@ -48,7 +48,7 @@ def test_a_wrapped_collator_keeps_the_alignment():
 
 def test_a_misused_sampler_says_what_to_do():
     dataset, lengths = Dataset.from_list(ROWS), [len(row["input_ids"]) for row in ROWS]
-    with pytest.raises(TypeError, match="wrap the data set"):
+    with pytest.raises(TypeError, match="wrap the dataset"):
         list(DataLoader(dataset, batch_sampler=PackedSampler(lengths, 4, too_long="split")))
     with pytest.raises(TypeError, match="as batch_sampler"):
         list(DataLoader(dataset, sampler=PackedSampler(lengths, 64)))
@@ -188,7 +188,7 @@ def test_stale_lengths_are_an_error_not_an_overfull_batch():
         (lambda: Dataset.from_list(ROWS).to_iterable_dataset(), {}, "is a stream"),
         (lambda: DatasetDict(train=Dataset.from_list(ROWS)), {}, r"dataset\['train'\]"),
         (lambda: Dataset.from_list(ROWS), {"groups": "id"}, "no column 'id'"),
-        (lambda: Dataset.from_list(ROWS).select([]), {}, "the data set is empty"),
+        (lambda: Dataset.from_list(ROWS).select([]), {}, "the dataset is empty"),
         (lambda: ROWS, {"lengths": np.ones(59, int)}, "59 values for 60 rows"),
         (lambda: ROWS, {"batch_size": 8}, "takes no batch_size"),
         (lambda: ROWS, {"in_order": False}, "would mix up the steps"),

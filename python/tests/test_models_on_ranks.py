@@ -45,9 +45,9 @@ def trainer(case):
     before = torch.cat([p.detach().flatten() for p in case.model.parameters()])
     sgd = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1}
     quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": True}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as directory:
         args = TrainingArguments(
-            folder,
+            directory,
             gradient_accumulation_steps=ACCUMULATION,
             ddp_find_unused_parameters=True,
             **sgd | quiet,

@@ -46,10 +46,10 @@ def test_keeps_one_private_mapped_plan_at_a_time(temporary):
     for epoch in range(3):
         sampler.set_epoch(epoch)
         list(sampler)
-        (folder,) = temporary.iterdir()
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+        (directory,) = temporary.iterdir()
+    assert stat.S_IMODE(directory.stat().st_mode) == 0o700
     if (maps := Path("/proc/self/maps")).exists():
-        assert str(folder) in maps.read_text()
+        assert str(directory) in maps.read_text()
     del sampler
     assert list(temporary.iterdir()) == []
 
@@ -86,8 +86,8 @@ def test_concurrent_jobs_do_not_disturb_each_other(temporary):
     assert list(temporary.iterdir()) == []
 
 
-@pytest.mark.parametrize("trap", ["link", "writable folder", "file"])
-def test_does_not_trust_a_folder_that_others_could_have_filled(temporary, tmp_path, trap):
+@pytest.mark.parametrize("trap", ["link", "writable directory", "file"])
+def test_does_not_trust_a_directory_that_others_could_have_filled(temporary, tmp_path, trap):
     samplers = all_ranks(LENGTHS, 64, 2)
     expected = list(samplers[0])
     (name,) = temporary.iterdir()
@@ -112,13 +112,13 @@ def test_a_refusal_leaves_nothing(temporary):
     assert list(temporary.iterdir()) == []
 
 
-def test_a_removed_temporary_folder_is_survived(temporary):
+def test_a_removed_temporary_directory_is_survived(temporary):
     expected = list(PackedSampler(LENGTHS, 64))
     temporary.rmdir()
     assert list(PackedSampler(LENGTHS, 64)) == expected
 
 
-def test_a_full_temporary_folder_is_survived(temporary):
+def test_a_full_temporary_directory_is_survived(temporary):
     expected = list(PackedSampler(LENGTHS, 64))
 
     def job(_):

@@ -418,7 +418,7 @@ def test_copies_are_ordinary_tensors(offloaded, model):
         (lambda m: m.load_state_dict(Blocks().state_dict()), "cannot be changed"),
         (lambda m: m.half(), "cannot be changed, converted or moved"),
         (lambda m: m.double(), "cannot be changed, converted or moved"),
-        (lambda m: save_file(m.state_dict(), "/no/such/folder"), "has no memory to save"),
+        (lambda m: save_file(m.state_dict(), "/no/such/directory"), "has no memory to save"),
     ],
 )
 def test_training_changing_and_saving_are_refused(shared_file, model, misuse, message):

@@ -46,17 +46,17 @@ def build(family):
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     """Return a function that gives a family's model in memory, and offloaded to a share of it."""
-    folders = {}
+    directories = {}
 
     def load(family, share=0.4, **options):
-        if family not in folders:
-            folders[family] = tmp_path_factory.mktemp(family)
-            build(family).save_pretrained(folders[family], max_shard_size="60KB")
-        config = transformers.AutoConfig.from_pretrained(folders[family])
+        if family not in directories:
+            directories[family] = tmp_path_factory.mktemp(family)
+            build(family).save_pretrained(directories[family], max_shard_size="60KB")
+        config = transformers.AutoConfig.from_pretrained(directories[family])
         kind = getattr(transformers, config.architectures[0])
-        model = kind.from_pretrained(folders[family], **options)
+        model = kind.from_pretrained(directories[family], **options)
         budget = int(share * size(model))
-        return model, lockstep.offload_pretrained(folders[family], budget=budget, **options)
+        return model, lockstep.offload_pretrained(directories[family], budget=budget, **options)
 
     return load
 
@@ -278,16 +278,16 @@ def test_the_hubs_options_reach_the_hub(tmp_path):
 
 
 def test_what_cannot_be_built_is_named(pair, tmp_path):
-    folder = pair("llama")[1].name_or_path
+    directory = pair("llama")[1].name_or_path
     with pytest.raises(TypeError, match="load_in_4bit is neither an argument"):
-        lockstep.offload_pretrained(folder, budget="1MB", load_in_4bit=True)
+        lockstep.offload_pretrained(directory, budget="1MB", load_in_4bit=True)
     for key, value in {"device_map": "auto", "trust_remote_code": True}.items():
         with pytest.raises(TypeError, match=f"does not take {key}\nhint: leave it out"):
-            lockstep.offload_pretrained(folder, budget="1MB", **{key: value})
+            lockstep.offload_pretrained(directory, budget="1MB", **{key: value})
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(ValueError, match="holds adapters"):
         lockstep.offload_pretrained(tmp_path, budget="1MB")
-    with pytest.raises(FileNotFoundError, match="neither a model's name nor a folder"):
+    with pytest.raises(FileNotFoundError, match="neither a model's name nor a directory"):
         lockstep.offload_pretrained(str(tmp_path / "typo"), budget="1MB")
     transformers.LlamaConfig().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="hint: pass model_class"):

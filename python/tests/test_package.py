@@ -62,21 +62,21 @@ print(sys.prefix, lockstep.__file__, len(batches))
 """
 
 
-def check_installed(requirement, folder):
+def check_installed(requirement, directory):
     """Install into a new environment that borrows this one's torch, and run the main job there."""
-    home = folder / "venv"
+    home = directory / "venv"
     output(sys.executable, "-m", "venv", "--without-pip", home)
     python, command = home / "bin" / "python", home / "bin" / "lockstep"
     (packages,) = home.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    options = {"cwd": folder, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
+    options = {"cwd": directory, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
     flags = ["--no-deps", "--no-build-isolation", "--ignore-installed"]
     output(python, "-m", "pip", "install", *flags, requirement, **options)
     assert not command.read_bytes().startswith(b"#!")
 
     # Although the environment is not active, the ranks run in it.
     options["env"] = {"PATH": os.defpath}
-    (folder / "main.py").write_text(MAIN_JOB)
+    (directory / "main.py").write_text(MAIN_JOB)
     printed = output(command, "run", "main.py", **options)
     assert printed == f"[0] {home} {packages}/lockstep/__init__.py 2\n"
     printed = output(python, "-m", "lockstep", "run", "-m", "site", **options)

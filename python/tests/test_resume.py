@@ -297,7 +297,7 @@ def test_a_state_of_version_one_keeps_its_meaning():
     ],
 )
 def test_state_from_another_data_set_is_refused(rows, difference):
-    with pytest.raises(ValueError, match=f"from another data set: {difference}"):
+    with pytest.raises(ValueError, match=f"from another dataset: {difference}"):
         PackedLoader(rows, 64, model=None).load_state_dict(saved_after(packed(64), 3))
 
 

@@ -23,9 +23,9 @@ SAVER = "trap 'sleep 4; echo saved; exit' INT TERM; echo ready; while :; do slee
 
 @pytest.fixture
 def shared(request):
-    folder = Path(os.environ["LOCKSTEP_TESTBED_SHARED"], request.node.name)
-    folder.mkdir()
-    return folder
+    directory = Path(os.environ["LOCKSTEP_TESTBED_SHARED"], request.node.name)
+    directory.mkdir()
+    return directory
 
 
 def test_roles_are_placed_and_numbered(shared):

@@ -27,9 +27,9 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="0", pad_token="0")
 
 
-def make_trainer(kind, folder, rows=ROWS, model=None, max_tokens=48, arguments=None, **options):
+def make_trainer(kind, directory, rows=ROWS, model=None, max_tokens=48, arguments=None, **options):
     arguments = {
-        "output_dir": str(folder),
+        "output_dir": str(directory),
         "use_cpu": True,
         "bf16": False,
         "gradient_accumulation_steps": 2,
@@ -66,31 +66,31 @@ def with_dropout():
     return make_model(attention_dropout=0.2)
 
 
-def scenarios(folder):
+def scenarios(directory):
     # Older releases of Trainer load a rank's optimizer to "cpu:0", which torch does not know.
     torch.serialization.register_package(
         0, lambda _: None, lambda s, to: s if "cpu" in to else None
     )
-    results = {"folder": folder}
+    results = {"directory": directory}
     plain_sgd = {"optim": "sgd", "learning_rate": RATE, "max_grad_norm": 0, "max_steps": 1}
     # accelerate refuses real tensor parallelism on a CPU. To the loss, two replicas are the same.
-    peers = make_trainer("trainer", folder / "step", arguments=plain_sgd)
+    peers = make_trainer("trainer", directory / "step", arguments=plain_sgd)
     peers.get_tp_size = lambda: 2
     results["peers"] = train(peers)
     local_mean = plain_sgd | {"average_tokens_across_devices": False}
-    results["local mean"] = train(make_trainer("trainer", folder / "step", arguments=local_mean))
+    results["local mean"] = train(make_trainer("trainer", directory / "step", arguments=local_mean))
     for kind in KINDS:
         for name, rows in {"step": ROWS, "filler": ROWS[:3]}.items():
-            trainer = make_trainer(kind, folder / "step", rows, arguments=plain_sgd)
+            trainer = make_trainer(kind, directory / "step", rows, arguments=plain_sgd)
             results[kind, name] = train(trainer)
         whole = results[kind, "whole"] = train(
-            make_trainer(kind, folder / kind, model=with_dropout())
+            make_trainer(kind, directory / kind, model=with_dropout())
         )
         torch.distributed.barrier()
         epoch = len(whole["steps"]) // 2
         for name, step in {"first": 2, "between": epoch, "second": epoch + 2}.items():
-            trainer = make_trainer(kind, folder / "resumed", model=with_dropout())
-            results[kind, name] = train(trainer, folder / kind / f"checkpoint-{step}")
+            trainer = make_trainer(kind, directory / "resumed", model=with_dropout())
+            results[kind, name] = train(trainer, directory / kind / f"checkpoint-{step}")
     return results
 
 
@@ -147,7 +147,7 @@ class TestOnTwoRanks:
     @pytest.mark.parametrize("max_tokens", [24, 200])
     def test_one_rank_takes_over_and_is_resumed_in_turn(self, results, kind, max_tokens, tmp_path):
         before = merged(results, (kind, "whole"))[:2]
-        checkpoint = results[0]["folder"] / kind / "checkpoint-2"
+        checkpoint = results[0]["directory"] / kind / "checkpoint-2"
         alone = train(make_trainer(kind, tmp_path, max_tokens=max_tokens), checkpoint)
         assert_epochs(before + list(alone["steps"].values()), 2)
         assert (alone["state"].epoch, alone["state"].global_step) == (2, alone["state"].max_steps)
@@ -165,7 +165,7 @@ def test_tensor_parallel_peers_train_on_the_same_batches(results):
 
 def test_max_steps_is_reached_when_epochs_have_become_shorter(results, tmp_path):
     trainer = make_trainer("trainer", tmp_path, max_tokens=300, arguments={"max_steps": 9})
-    resumed = train(trainer, results[0]["folder"] / "trainer" / "checkpoint-2")
+    resumed = train(trainer, results[0]["directory"] / "trainer" / "checkpoint-2")
     assert list(resumed["steps"]) == list(range(2, 9))
 
 

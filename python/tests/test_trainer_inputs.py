@@ -18,10 +18,10 @@ def rows_of(*lengths):
     return [{"input_ids": ids, "labels": [-100] * 3 + ids[3:]} for ids in tokens]
 
 
-def step(folder, rows, kind="trainer", arguments=None, max_tokens=100, **options):
+def step(directory, rows, kind="trainer", arguments=None, max_tokens=100, **options):
     arguments = ONE_STEP | (arguments or {})
     trainer = make_trainer(
-        kind, folder, rows, max_tokens=max_tokens, arguments=arguments, **options
+        kind, directory, rows, max_tokens=max_tokens, arguments=arguments, **options
     )
     trainer.train()
     return weights(trainer.model)

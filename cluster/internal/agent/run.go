@@ -71,7 +71,7 @@ func (s *server) spawn(c Command, socket *os.File, stdout, stderr func([]byte)) 
 	cmd := exec.Cmd{Env: append(os.Environ(), c.Env...)}
 	if c.Dir != "" {
 		if info, err := os.Stat(c.Dir); err != nil || !info.IsDir() {
-			return nil, fmt.Errorf("there is no folder %s to run in", c.Dir)
+			return nil, fmt.Errorf("there is no directory %s to run in", c.Dir)
 		}
 		dir, err := filepath.Abs(c.Dir)
 		if err != nil {

@@ -21,11 +21,11 @@ import (
 // and the last node do.
 const weightsSize = 32 << 20
 
-// listing prints the names, modes, links and contents under the working folder.
+// listing prints the names, modes, links and contents under the working directory.
 const listing = `find . | LC_ALL=C sort | while read -r f; do
 echo "$f" $(ls -ld "$f" | cut -c1-10) $(readlink "$f") $([ -f "$f" ] && cksum <"$f"); done`
 
-// newModel makes a folder to copy, and returns its path and its listing.
+// newModel makes a directory to copy, and returns its path and its listing.
 func newModel(t *testing.T) (path, listed string) {
 	t.Helper()
 	path = t.TempDir()

@@ -36,7 +36,7 @@ func (v *visit) deliver(ctx context.Context) (answer, error) {
 	for i, e := range v.manifest {
 		switch {
 		case e.Mode.IsDir():
-			err = d.makeFolder(e)
+			err = d.makeDirectory(e)
 		case e.isLink():
 			err = d.makeLink(e)
 		case v.files.has(i):
@@ -50,7 +50,7 @@ func (v *visit) deliver(ctx context.Context) (answer, error) {
 			return answer{}, fileError(v.path(e), err)
 		}
 	}
-	// Folders come last, and from the inside out: writing in one changes its time, and its
+	// Directories come last, and from the inside out: writing in one changes its time, and its
 	// mode may forbid writing.
 	for _, e := range slices.Backward(v.manifest) {
 		if e.Mode.IsDir() {
@@ -80,7 +80,7 @@ func skipTo(archive *tar.Reader, name string) error {
 // A destination is where a node writes. Every write goes through its root, which no name or
 // link can leave.
 type destination struct {
-	root  *os.Root // the folder that is copied, or the one that holds the file
+	root  *os.Root // the directory that is copied, or the one that holds the file
 	top   string   // the name of the top entry in the root
 	hider hider
 }
@@ -110,8 +110,8 @@ func openDestination(dst string, first entry, h hider) (*destination, error) {
 
 func (d *destination) name(e entry) string { return filepath.Join(d.top, e.Path) }
 
-// makeFolder leaves a folder that can be written, whatever its final mode.
-func (d *destination) makeFolder(e entry) error {
+// makeDirectory leaves a directory that can be written, whatever its final mode.
+func (d *destination) makeDirectory(e entry) error {
 	name := d.name(e)
 	if info, err := d.root.Lstat(name); err == nil && info.Mode().Type() == fs.ModeSymlink {
 		_ = d.root.Remove(name) // A twin may be first. Any other failure shows below.
@@ -132,16 +132,16 @@ func (d *destination) makeFolder(e entry) error {
 	return nil
 }
 
-// sweep removes the drafts that a killed copy left in a folder, as far as it can.
+// sweep removes the drafts that a killed copy left in a directory, as far as it can.
 func (d *destination) sweep(name string) {
-	folder, err := d.root.Open(name)
+	directory, err := d.root.Open(name)
 	if err != nil {
 		return
 	}
-	defer folder.Close()
+	defer directory.Close()
 	for err == nil {
 		var names []string
-		names, err = folder.Readdirnames(1024)
+		names, err = directory.Readdirnames(1024)
 		for _, found := range names {
 			if d.hider.isStale(found) {
 				_ = d.root.Remove(filepath.Join(name, found))
@@ -155,23 +155,23 @@ func (d *destination) makeLink(e entry) error {
 	if link, err := d.root.Readlink(name); err == nil && link == e.Link {
 		return nil
 	}
-	folder, err := d.root.Open(filepath.Dir(name))
+	directory, err := d.root.Open(filepath.Dir(name))
 	if err != nil {
 		return err
 	}
-	defer folder.Close()
-	return publishLink(folder, d.hider.name(), filepath.Base(name), e)
+	defer directory.Close()
+	return publishLink(directory, d.hider.name(), filepath.Base(name), e)
 }
 
 // writeFile reads a file and its checksum from r, and publishes the file if they agree.
 func (d *destination) writeFile(ctx context.Context, e entry, r io.Reader) error {
 	name := d.name(e)
-	folder, err := d.root.Open(filepath.Dir(name))
+	directory, err := d.root.Open(filepath.Dir(name))
 	if err != nil {
 		return err
 	}
-	defer folder.Close()
-	draft, err := newDraft(folder, d.hider.name())
+	defer directory.Close()
+	draft, err := newDraft(directory, d.hider.name())
 	if err != nil {
 		return err
 	}
@@ -196,7 +196,7 @@ func (d *destination) writeFile(ctx context.Context, e entry, r io.Reader) error
 	return draft.publish(filepath.Base(name), e)
 }
 
-// restore gives a folder or an unchanged file its mode and time. It touches nothing that is
+// restore gives a directory or an unchanged file its mode and time. It touches nothing that is
 // already right, for that may be the source itself.
 func (d *destination) restore(e entry) error {
 	name := d.name(e)

@@ -1,4 +1,4 @@
-// Package mirror copies a file or folder from one machine, the source, to the same path on
+// Package mirror copies a file or directory from one machine, the source, to the same path on
 // many nodes.
 //
 // The source's link may be slow, so it talks to one node only. Each request follows a route:
@@ -7,7 +7,7 @@
 //	source ──▶ node ──▶ node ──▶ node
 //
 // A copy is up to three such requests, or steps, for any number of files. Each begins with
-// the manifest, which lists the files, folders and links.
+// the manifest, which lists the files, directories and links.
 //
 //	survey   Which files are there already, with the right size?
 //	compare  Which of those have the right checksum? The source and the nodes read at once.

@@ -31,28 +31,28 @@ func (h hider) isStale(name string) bool {
 }
 
 // A draft is a file being written. It has no name if the file system allows that, and
-// otherwise a hidden one. Its methods work inside an open folder and follow no link.
+// otherwise a hidden one. Its methods work inside an open directory and follow no link.
 type draft struct {
 	*os.File
-	folder   *os.File
-	hidden   string
-	nameless string // a path that leads to the file, if it has no name
+	directory *os.File
+	hidden    string
+	nameless  string // a path that leads to the file, if it has no name
 }
 
-func newDraft(folder *os.File, hidden string) (*draft, error) {
-	file, path, err := createNameless(folder)
+func newDraft(directory *os.File, hidden string) (*draft, error) {
+	file, path, err := createNameless(directory)
 	if err != nil {
-		return newHiddenDraft(folder, hidden)
+		return newHiddenDraft(directory, hidden)
 	}
-	return &draft{file, folder, hidden, path}, nil
+	return &draft{file, directory, hidden, path}, nil
 }
 
-func newHiddenDraft(folder *os.File, hidden string) (*draft, error) {
-	fd, err := unix.Openat(int(folder.Fd()), hidden, unix.O_CREAT|unix.O_EXCL|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
+func newHiddenDraft(directory *os.File, hidden string) (*draft, error) {
+	fd, err := unix.Openat(int(directory.Fd()), hidden, unix.O_CREAT|unix.O_EXCL|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
 	if err != nil {
 		return nil, err
 	}
-	return &draft{File: os.NewFile(uintptr(fd), hidden), folder: folder, hidden: hidden}, nil
+	return &draft{File: os.NewFile(uintptr(fd), hidden), directory: directory, hidden: hidden}, nil
 }
 
 // publish gives the draft its mode and time and then, in one step, its name.
@@ -60,13 +60,13 @@ func (d *draft) publish(name string, e entry) error {
 	if err := d.Chmod(keptMode(e.Mode)); err != nil {
 		return err
 	}
-	folder := int(d.folder.Fd())
+	directory := int(d.directory.Fd())
 	if d.nameless != "" {
 		if err := unix.UtimesNano(d.nameless, e.times()); err != nil {
 			return err
 		}
 		link := func(name string) error {
-			return unix.Linkat(unix.AT_FDCWD, d.nameless, folder, name, unix.AT_SYMLINK_FOLLOW)
+			return unix.Linkat(unix.AT_FDCWD, d.nameless, directory, name, unix.AT_SYMLINK_FOLLOW)
 		}
 		if err := link(name); !errors.Is(err, fs.ErrExist) {
 			return err
@@ -79,31 +79,31 @@ func (d *draft) publish(name string, e entry) error {
 	if err := d.Close(); err != nil { // NFS reports a full disk as late as this.
 		return err
 	}
-	return reveal(d.folder, d.hidden, name, e)
+	return reveal(d.directory, d.hidden, name, e)
 }
 
 // discard releases the draft, and removes it unless it was published.
 func (d *draft) discard() {
 	_ = d.Close()
 	if d.nameless == "" {
-		_ = unix.Unlinkat(int(d.folder.Fd()), d.hidden, 0)
+		_ = unix.Unlinkat(int(d.directory.Fd()), d.hidden, 0)
 	}
 }
 
 // publishLink makes name a symbolic link in one step.
-func publishLink(folder *os.File, hidden, name string, e entry) error {
-	if err := unix.Symlinkat(e.Link, int(folder.Fd()), hidden); err != nil {
+func publishLink(directory *os.File, hidden, name string, e entry) error {
+	if err := unix.Symlinkat(e.Link, int(directory.Fd()), hidden); err != nil {
 		return err
 	}
-	err := reveal(folder, hidden, name, e)
+	err := reveal(directory, hidden, name, e)
 	if err != nil {
-		_ = unix.Unlinkat(int(folder.Fd()), hidden, 0)
+		_ = unix.Unlinkat(int(directory.Fd()), hidden, 0)
 	}
 	return err
 }
 
-func reveal(folder *os.File, hidden, name string, e entry) error {
-	fd := int(folder.Fd())
+func reveal(directory *os.File, hidden, name string, e entry) error {
+	fd := int(directory.Fd())
 	if err := unix.UtimesNanoAt(fd, hidden, e.times(), unix.AT_SYMLINK_NOFOLLOW); err != nil {
 		return err
 	}

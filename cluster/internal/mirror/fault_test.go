@@ -78,10 +78,10 @@ func TestKilledNodeStopsNoOther(t *testing.T) {
 }
 
 func hasNamelessFiles(t *testing.T, path string) bool {
-	folder, err := os.Open(path)
+	directory, err := os.Open(path)
 	must(t, err)
-	defer folder.Close()
-	file, _, err := createNameless(folder)
+	defer directory.Close()
+	file, _, err := createNameless(directory)
 	return err == nil && file.Close() == nil
 }
 
@@ -188,11 +188,11 @@ func TestCorruptionIsCaughtOnEveryNode(t *testing.T) {
 func TestHiddenDrafts(t *testing.T) {
 	r := newRig(t, "a")
 	write(t, r.src, 10, 0)
-	folder, err := os.Open(r.disks[0])
+	directory, err := os.Open(r.disks[0])
 	must(t, err)
-	defer folder.Close()
+	defer directory.Close()
 	start := func(dst string) *draft {
-		d, err := newHiddenDraft(folder, newHider(dst, "another copy").name())
+		d, err := newHiddenDraft(directory, newHider(dst, "another copy").name())
 		must(t, err)
 		t.Cleanup(d.discard)
 		return d

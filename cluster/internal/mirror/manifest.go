@@ -7,10 +7,10 @@ import (
 	"path/filepath"
 )
 
-// top is the path of the first entry of a manifest: the file or folder being copied.
+// top is the path of the first entry of a manifest: the file or directory being copied.
 const top = "."
 
-// An entry is a file, a folder or a symbolic link.
+// An entry is a file, a directory or a symbolic link.
 type entry struct {
 	Path    string // relative to the top
 	Mode    fs.FileMode
@@ -30,29 +30,29 @@ func keptMode(mode fs.FileMode) fs.FileMode {
 	return mode &^ (fs.ModeSetuid | fs.ModeSetgid)
 }
 
-// A manifest lists what is copied, each folder before its contents.
+// A manifest lists what is copied, each directory before its contents.
 type manifest []entry
 
-// validate checks that the entries form a tree in which only folders have contents, so that
+// validate checks that the entries form a tree in which only directories have contents, so that
 // no path leaves the top or passes through a link.
 func (m manifest) validate() error {
 	if len(m) == 0 || m[0].Path != top || m[0].isLink() {
-		return errors.New("the manifest does not start with a file or folder")
+		return errors.New("the manifest does not start with a file or directory")
 	}
-	isFolder := make(map[string]bool, len(m))
+	isDirectory := make(map[string]bool, len(m))
 	for i, e := range m {
-		_, repeated := isFolder[e.Path]
+		_, repeated := isDirectory[e.Path]
 		switch {
 		case !filepath.IsLocal(e.Path) || e.Path != filepath.Clean(e.Path):
 			return fmt.Errorf("%q is not a plain path inside the destination", e.Path)
 		case repeated:
 			return fmt.Errorf("%q is listed twice", e.Path)
-		case i > 0 && !isFolder[filepath.Dir(e.Path)]:
-			return fmt.Errorf("%q is not inside a listed folder", e.Path)
+		case i > 0 && !isDirectory[filepath.Dir(e.Path)]:
+			return fmt.Errorf("%q is not inside a listed directory", e.Path)
 		case e.Size < 0 || !e.Mode.IsRegular() && e.Mode.Type() != fs.ModeDir && !e.isLink():
-			return fmt.Errorf("%q is not a file, folder or link", e.Path)
+			return fmt.Errorf("%q is not a file, directory or link", e.Path)
 		}
-		isFolder[e.Path] = e.Mode.IsDir()
+		isDirectory[e.Path] = e.Mode.IsDir()
 	}
 	return nil
 }

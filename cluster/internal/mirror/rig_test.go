@@ -148,20 +148,20 @@ func wantTree(t fataler, root string, want []string) {
 	}
 }
 
-func wantNames(t fataler, folder string, want ...string) {
+func wantNames(t fataler, directory string, want ...string) {
 	t.Helper()
-	entries, err := os.ReadDir(folder)
+	entries, err := os.ReadDir(directory)
 	must(t, err)
 	var got []string
 	for _, e := range entries {
 		got = append(got, e.Name())
 	}
 	if !slices.Equal(got, want) {
-		t.Fatalf("%s holds %q, want %q", folder, got, want)
+		t.Fatalf("%s holds %q, want %q", directory, got, want)
 	}
 }
 
-// write makes a file, and its folders, with content that depends on the seed alone.
+// write makes a file, and its directories, with content that depends on the seed alone.
 func write(t fataler, path string, size int, seed byte) {
 	t.Helper()
 	must(t, os.MkdirAll(filepath.Dir(path), 0o755))
@@ -171,7 +171,7 @@ func write(t fataler, path string, size int, seed byte) {
 	must(t, os.WriteFile(path, content, 0o644))
 }
 
-// tempDir is a temporary folder that may come to hold read-only ones.
+// tempDir is a temporary directory that may come to hold read-only ones.
 func tempDir(t testing.TB) string {
 	dir, err := filepath.EvalSymlinks(t.TempDir())
 	must(t, err)

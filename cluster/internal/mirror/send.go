@@ -20,9 +20,9 @@ type Target struct{ Name, URL string }
 
 // A Copy says what to send, and where.
 type Copy struct {
-	// Src is a file or folder on this machine.
+	// Src is a file or directory on this machine.
 	Src string
-	// Dst names the copy on the nodes or, if it ends with a slash, the folder to hold it. It is
+	// Dst names the copy on the nodes or, if it ends with a slash, the directory to hold it. It is
 	// made absolute here, and defaults to Src.
 	Dst string
 	// Progress, if set, is told how many bytes the source has read for an activity,
@@ -48,7 +48,7 @@ type Outcome struct {
 	Err    error
 }
 
-// Send copies a file or folder to every target. If only nodes fail, it finishes the others and
+// Send copies a file or directory to every target. If only nodes fail, it finishes the others and
 // returns the report along with the nodes' errors, joined.
 func Send(ctx context.Context, client *http.Client, targets []Target, c Copy) (*Report, error) {
 	src, err := scan(c.Src)

@@ -51,12 +51,12 @@ func TestNodesConverge(t *testing.T) {
 // change adds to a tree and alters it. Few names, sizes and times make collisions likely.
 func change(t *rapid.T, root string) {
 	unlock(root)
-	folders := []string{root, root + "/d", root + "/d/e", root + "/empty"}
-	for _, folder := range folders {
-		must(t, os.MkdirAll(folder, 0o755))
+	directories := []string{root, root + "/d", root + "/d/e", root + "/empty"}
+	for _, directory := range directories {
+		must(t, os.MkdirAll(directory, 0o755))
 	}
 	for range rapid.IntRange(0, 6).Draw(t, "changes") {
-		path := filepath.Join(rapid.SampledFrom(folders[:3]).Draw(t, "folder"),
+		path := filepath.Join(rapid.SampledFrom(directories[:3]).Draw(t, "directory"),
 			rapid.SampledFrom([]string{"f", ".g", "é ?%\n"}).Draw(t, "name"))
 		must(t, os.RemoveAll(path))
 		if link := rapid.SampledFrom([]string{"", "", "", "..", "nowhere"}).Draw(t, "link"); link != "" {
@@ -67,8 +67,8 @@ func change(t *rapid.T, root string) {
 		must(t, os.Chmod(path, rapid.SampledFrom([]fs.FileMode{0o644, 0o777, 0o400}).Draw(t, "mode")))
 		must(t, os.Chtimes(path, time.Time{}, time.Unix(1e9, rapid.Int64Range(0, 1).Draw(t, "time"))))
 	}
-	for _, folder := range folders {
-		must(t, os.Chmod(folder, rapid.SampledFrom([]fs.FileMode{0o755, 0o500, 0o777 | fs.ModeSticky}).Draw(t, "mode")))
+	for _, directory := range directories {
+		must(t, os.Chmod(directory, rapid.SampledFrom([]fs.FileMode{0o755, 0o500, 0o777 | fs.ModeSticky}).Draw(t, "mode")))
 	}
 }
 
@@ -167,10 +167,10 @@ func TestLinksOnNodesAreReplacedNotFollowed(t *testing.T) {
 	write(t, outside+"/same", 10, 0)
 	write(t, outside+"/other", 10, 1)
 	before := describe(t, outside)
-	write(t, r.src+"/folder/same", 10, 0)
+	write(t, r.src+"/directory/same", 10, 0)
 	write(t, r.src+"/file", 10, 2)
 	must(t, os.Mkdir(r.dst(0), 0o755))
-	must(t, os.Symlink(outside, r.dst(0)+"/folder"))
+	must(t, os.Symlink(outside, r.dst(0)+"/directory"))
 	must(t, os.Symlink(outside+"/other", r.dst(0)+"/file"))
 
 	_, err := r.send(t, nil)
@@ -181,7 +181,7 @@ func TestLinksOnNodesAreReplacedNotFollowed(t *testing.T) {
 	must(t, os.RemoveAll(r.dst(0)))
 	must(t, os.Symlink(outside, r.dst(0)))
 	_, err = r.send(t, nil)
-	wantError(t, err, "copy is a symbolic link, and the source has a folder", "remove the link")
+	wantError(t, err, "copy is a symbolic link, and the source has a directory", "remove the link")
 
 	must(t, os.Remove(r.dst(0)))
 	must(t, os.Symlink(outside+"/other", r.dst(0)))
@@ -197,14 +197,14 @@ func TestRefusals(t *testing.T) {
 	write(t, r.src, 10, 0)
 	write(t, r.dst(0)+"/precious", 10, 0)
 	_, err := r.send(t, nil)
-	wantError(t, err, "node0: "+r.dst(0)+" is a folder, and the source has a file", "end it with a slash")
+	wantError(t, err, "node0: "+r.dst(0)+" is a directory, and the source has a file", "end it with a slash")
 	wantNames(t, r.dst(0), "precious")
 	r.wantCopies(t, 1)
 
 	r.src = tempDir(t)
 	must(t, syscall.Mkfifo(r.src+"/pipe", 0o600))
 	_, err = r.send(t, nil)
-	wantError(t, err, r.src+"/pipe is a named pipe", "only files, folders and symbolic links")
+	wantError(t, err, r.src+"/pipe is a named pipe", "only files, directories and symbolic links")
 }
 
 func TestProgramsLoseSetuid(t *testing.T) {

@@ -15,7 +15,7 @@ import (
 // readOnly opens a file without hanging if a named pipe has taken its place.
 const readOnly = os.O_RDONLY | syscall.O_NONBLOCK
 
-// A source is the file or folder to copy, as it was when it was scanned.
+// A source is the file or directory to copy, as it was when it was scanned.
 type source struct {
 	path     string
 	manifest manifest
@@ -56,7 +56,7 @@ func (s *source) add(path string, found fs.DirEntry, err error) error {
 		}
 	case !e.Mode.IsDir():
 		return hint.With(fmt.Errorf("%s is a %s", path, kind(e.Mode)),
-			"only files, folders and symbolic links can be copied; move it away, or copy the rest by name")
+			"only files, directories and symbolic links can be copied; move it away, or copy the rest by name")
 	}
 	s.manifest, s.scanned = append(s.manifest, e), append(s.scanned, stateOf(info))
 	return nil
@@ -92,7 +92,7 @@ func kind(mode fs.FileMode) string {
 	case 0:
 		return "file"
 	case fs.ModeDir:
-		return "folder"
+		return "directory"
 	case fs.ModeSymlink:
 		return "symbolic link"
 	case fs.ModeSocket:

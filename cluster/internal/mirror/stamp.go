@@ -37,7 +37,7 @@ func (m manifest) stamp(path string, states []state) stamp {
 			fmt.Fprintln(hash, i, disks.name(s.device, filepath.Join(path, m[i].Path)), s.inode, s.size, s.modified, s.changed)
 		}
 	}
-	// Where there is nothing yet, the nearest folder that exists stands for the place.
+	// Where there is nothing yet, the nearest directory that exists stands for the place.
 	for found := states[0]; !found.exists && path != filepath.Dir(path); {
 		fmt.Fprintln(hash, filepath.Base(path))
 		path = filepath.Dir(path)

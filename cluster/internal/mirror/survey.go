@@ -39,15 +39,15 @@ func (v *visit) survey(context.Context) (answer, error) {
 	return a, nil
 }
 
-// look returns what is now at each entry's path. It looks inside real folders only.
+// look returns what is now at each entry's path. It looks inside real directories only.
 func (v *visit) look() ([]state, error) {
 	found := make([]state, len(v.manifest))
-	folders := map[string]bool{}
+	directories := map[string]bool{}
 	for i, e := range v.manifest {
 		stat := os.Lstat
 		if e.Path == top {
 			stat = os.Stat
-		} else if !folders[filepath.Dir(e.Path)] {
+		} else if !directories[filepath.Dir(e.Path)] {
 			continue
 		}
 		info, err := stat(v.path(e))
@@ -58,14 +58,14 @@ func (v *visit) look() ([]state, error) {
 		}
 		found[i] = stateOf(info)
 		if info.IsDir() {
-			folders[e.Path] = true
+			directories[e.Path] = true
 		}
 	}
 	return found, nil
 }
 
 // conflict says why e may not replace something of the given mode, if it may not. Files and
-// links replace each other, and a folder replaces a link anywhere but at the top.
+// links replace each other, and a directory replaces a link anywhere but at the top.
 func (v *visit) conflict(e entry, there fs.FileMode) error {
 	isLink := there.Type() == fs.ModeSymlink
 	if there.Type() == e.Mode.Type() || !e.Mode.IsDir() && (there.IsRegular() || isLink) || isLink && e.Path != top {
@@ -76,7 +76,7 @@ func (v *visit) conflict(e entry, there fs.FileMode) error {
 	case e.Path == top && there.IsDir():
 		return hint.With(err, "the destination names the copy itself; end it with a slash to copy into it")
 	case isLink:
-		return hint.With(err, "remove the link, or give the folder that it leads to as the destination")
+		return hint.With(err, "remove the link, or give the directory that it leads to as the destination")
 	}
 	return hint.With(err, "remove it, or choose another destination")
 }

@@ -30,10 +30,10 @@ func onNetwork(path string) bool {
 	return false
 }
 
-// createNameless creates a file in folder that vanishes with this process, unless it is
+// createNameless creates a file in directory that vanishes with this process, unless it is
 // first given a name by linking to the returned path.
-func createNameless(folder *os.File) (file *os.File, path string, err error) {
-	fd, err := unix.Openat(int(folder.Fd()), ".", unix.O_TMPFILE|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
+func createNameless(directory *os.File) (file *os.File, path string, err error) {
+	fd, err := unix.Openat(int(directory.Fd()), ".", unix.O_TMPFILE|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
 	if err != nil {
 		return nil, "", err
 	}

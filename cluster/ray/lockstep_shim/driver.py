@@ -1,4 +1,4 @@
-"""Becomes a detached driver: the binary with the given arguments, in the working folder."""
+"""Becomes a detached driver: the binary with the given arguments, in the working directory."""
 
 import os
 import signal

@@ -24,14 +24,14 @@ class Holder:
         """Returns the agent's greeting, or an error. gpus is as for visible_gpus."""
         environment = user_environment() | {"CUDA_VISIBLE_DEVICES": ",".join(visible_gpus(gpus))}
         snapshot = find_snapshot()
-        folder = snapshot / "work" if snapshot else os.path.expanduser("~")
+        directory = snapshot / "work" if snapshot else os.path.expanduser("~")
         try:
             self._agent = agent = subprocess.Popen(
                 [BINARY, *args],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                cwd=folder if os.access(folder, os.X_OK) else "/",
+                cwd=directory if os.access(directory, os.X_OK) else "/",
                 env=environment,
                 errors="replace",
             )

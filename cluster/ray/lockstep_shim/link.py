@@ -31,13 +31,13 @@ class Lapse(Exception):
 
 
 class Link:
-    """Writes frames to pages in a new folder, and reads them from the uploads that take returns.
+    """Writes frames to pages in a new directory, and reads them from the uploads that take returns.
 
     take(n) removes the upload with that number from the store, or returns None if it is not there.
     """
 
-    def __init__(self, folder: Path, take: Callable[[int], bytes | None]) -> None:
-        self._folder = folder
+    def __init__(self, directory: Path, take: Callable[[int], bytes | None]) -> None:
+        self._directory = directory
         self._outbox: deque[bytes] = deque()
         self._written = self._read = 0  # pages
         self._take = take
@@ -45,12 +45,12 @@ class Link:
         self._uploads = 0
         self._heard = time.monotonic()
         self._closed = False
-        folder.mkdir()
+        directory.mkdir()
         self._write(0, PLACEHOLDER)
 
     def close(self) -> None:
         self._closed = True
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self._directory, ignore_errors=True)
 
     def send(self, kind: bytes, number: int = 0, payload: bytes = b"") -> None:
         if not self._outbox:
@@ -68,12 +68,12 @@ class Link:
             self._written += 1
 
     def _write(self, number: int, page: bytes) -> None:
-        draft = self._folder / "draft"
+        draft = self._directory / "draft"
         try:
             draft.write_bytes(page)
-            draft.replace(self._folder / str(number))
+            draft.replace(self._directory / str(number))
         except OSError as error:  # asyncio would only log any other exception.
-            sys.exit(f"cannot write to {self._folder}: {error.strerror}")
+            sys.exit(f"cannot write to {self._directory}: {error.strerror}")
 
     async def receive(self) -> Frame:
         """Returns the next frame that is not the link's own business, or raises Lapse."""
@@ -82,7 +82,7 @@ class Link:
                 await self._fetch()
             frame = self._inbox.popleft()
             if frame.kind == TURN:
-                (self._folder / str(frame.number)).unlink(missing_ok=True)
+                (self._directory / str(frame.number)).unlink(missing_ok=True)
                 self._read += 1
                 self._flush()
             elif frame.kind != BEAT:

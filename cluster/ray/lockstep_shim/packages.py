@@ -1,4 +1,4 @@
-"""Finds what Ray has unpacked on this node: the binary, and a snapshot of the working folder."""
+"""Finds what Ray has unpacked on this node: the binary, and a snapshot of the working directory."""
 
 import os
 from pathlib import Path
@@ -12,13 +12,13 @@ def module_path() -> list[str]:
 
 
 def find_snapshot() -> Path | None:
-    """Returns the folder that holds "work" and "input", if the job has one."""
+    """Returns the directory that holds "work" and "input", if the job has one."""
     if not (name := os.environ.get("LOCKSTEP_SNAPSHOT")):
         return None
     for path in map(Path, module_path()):
         if path.name == name:
             return path.resolve()
-    raise RuntimeError(f"Ray did not unpack the working folder, {name}")
+    raise RuntimeError(f"Ray did not unpack the working directory, {name}")
 
 
 def user_environment() -> dict[str, str]:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from lockstep_shim import link, relay
 
-folder, job, lapse, *ports = sys.argv[1:]
+directory, job, lapse, *ports = sys.argv[1:]
 
 
 def take(number: int) -> bytes | None:
-    path = Path(folder, f"{job}-{number}.zip")
+    path = Path(directory, f"{job}-{number}.zip")
     if not path.exists():
         return None
     upload = path.read_bytes()
@@ -20,4 +20,4 @@ def take(number: int) -> bytes | None:
 
 link.LAPSE = float(lapse)
 agents = [("127.0.0.1", int(port)) for port in ports]
-asyncio.run(relay.relay(link.Link(Path(folder, job), take), agents))
+asyncio.run(relay.relay(link.Link(Path(directory, job), take), agents))

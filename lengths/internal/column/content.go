@@ -38,7 +38,7 @@ func Holds(column string, c Content) error {
 	err := fmt.Errorf("%s holds %s", Subject(column), c)
 	switch c {
 	case Null:
-		return hint.With(err, "remove such rows from the data set, with dataset.filter for example; "+
+		return hint.With(err, "remove such rows from the dataset, with dataset.filter for example; "+
 			"skipping them here would shift every later row number")
 	case Text, TextList, RecordList:
 		return hint.With(fmt.Errorf("%w, not token ids", err), fixTokenize)

@@ -15,7 +15,7 @@ import (
 	"github.com/lockstep/lockstep/lengths/internal/fault"
 )
 
-// A card is the YAML at the top of a hub data set's README.md. Where it lists
+// A card is the YAML at the top of a hub dataset's README.md. Where it lists
 // configurations, they decide which files make up each split.
 type card struct {
 	Configs []cardConfig
@@ -61,7 +61,7 @@ func (g *cardGlobs) UnmarshalYAML(node *yaml.Node) error {
 	return node.Decode((*[]string)(g))
 }
 
-// cardFiles returns the files of a split as the folder's card lists them, or nil if it has
+// cardFiles returns the files of a split as the directory's card lists them, or nil if it has
 // no card that does.
 func (l *Listing) cardFiles(dir, split string) ([]string, error) {
 	config, err := readCard(dir)
@@ -84,14 +84,14 @@ func (l *Listing) cardFiles(dir, split string) ([]string, error) {
 		matched = slices.DeleteFunc(matched, func(path string) bool { return Formats[Extension(path)] == "" })
 		if len(matched) == 0 {
 			return nil, hint.With(fmt.Errorf("README.md puts %s in split %q, and no data file matches", pattern, split),
-				"download the rest of the data set, or "+fixByName)
+				"download the rest of the dataset, or "+fixByName)
 		}
 		files = append(files, matched...)
 	}
 	return files, nil
 }
 
-// readCard returns the default configuration, or nil if the folder declares none.
+// readCard returns the default configuration, or nil if the directory declares none.
 func readCard(dir string) (*cardConfig, error) {
 	readme, err := readText(filepath.Join(dir, "README.md"))
 	if errors.Is(err, os.ErrNotExist) {
@@ -119,5 +119,5 @@ func readCard(dir string) (*cardConfig, error) {
 		return nil, nil
 	}
 	return nil, hint.With(fmt.Errorf("README.md lists the configurations %s, and no default", fault.Listed(names)),
-		"name one's own folder, or its files")
+		"name one's own directory, or its files")
 }

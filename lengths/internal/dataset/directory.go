@@ -28,8 +28,8 @@ const (
 	fixByName  = "name the files themselves, or a glob"
 )
 
-// addFolder adds the files that load_from_disk or load_dataset would read from a folder.
-func (l *Listing) addFolder(dir, split string) error {
+// addDirectory adds the files that load_from_disk or load_dataset would read from a directory.
+func (l *Listing) addDirectory(dir, split string) error {
 	switch {
 	case exists(filepath.Join(dir, dictFile)):
 		return l.addSavedDict(dir, split)
@@ -71,9 +71,9 @@ func (l *Listing) addSaved(dir, split string) error {
 	case err != nil:
 		return err
 	case len(state.Shards) == 0:
-		return hint.With(errors.New(stateFile+" lists no shards"), "save the data set again, or "+fixByName)
+		return hint.With(errors.New(stateFile+" lists no shards"), "save the dataset again, or "+fixByName)
 	case len(state.Indices) > 0:
-		return hint.With(errors.New("a saved data set with an indices file is not supported"), "load it and save it again")
+		return hint.With(errors.New("a saved dataset with an indices file is not supported"), "load it and save it again")
 	case split != "" && split != cmp.Or(state.Split, trainSplit) && split != filepath.Base(dir):
 		return errNoSplits(split)
 	}
@@ -106,8 +106,8 @@ func chooseSplit(splits []string, want string) (string, error) {
 }
 
 func errNoSplits(split string) error {
-	return hint.With(fmt.Errorf("no split %q: it is not a folder of splits", split),
-		"leave out {Split}, or name the folder that holds the splits")
+	return hint.With(fmt.Errorf("no split %q: it is not a directory of splits", split),
+		"leave out {Split}, or name the directory that holds the splits")
 }
 
 // Formats maps the endings of data files to their format's name.
@@ -116,7 +116,7 @@ var Formats = map[string]string{
 	".parquet": "Parquet", ".arrow": "Arrow", ".feather": "Arrow", ".npy": ".npy", ".idx": "Megatron",
 }
 
-// filesByName finds a split from the names of the files and folders below dir.
+// filesByName finds a split from the names of the files and directories below dir.
 func (l *Listing) filesByName(dir, split string) ([]string, error) {
 	all, err := l.dataFiles(dir)
 	if err != nil {
@@ -166,18 +166,18 @@ func (l *Listing) dataFiles(dir string) ([]string, error) {
 		case entry.IsDir() && ignoredParts(path+"/") > 0:
 			return fs.SkipDir
 		case entry.IsDir(), ignoredParts(path) > 0:
-		case entry.Type() == fs.ModeSymlink && isFolder(filepath.Join(dir, path)):
-			l.Warnings = append(l.Warnings, fmt.Sprintf("%s: left out %q, a link to a folder", dir, path))
+		case entry.Type() == fs.ModeSymlink && isDirectory(filepath.Join(dir, path)):
+			l.Warnings = append(l.Warnings, fmt.Sprintf("%s: left out %q, a link to a directory", dir, path))
 		case entry.Name() == stateFile && exists(filepath.Join(dir, filepath.Dir(path), "dataset_info.json")):
-			return hint.With(fmt.Errorf("it holds a saved data set in %s", filepath.Dir(path)), "name that folder")
+			return hint.With(fmt.Errorf("it holds a saved dataset in %s", filepath.Dir(path)), "name that directory")
 		case Formats[Extension(path)] != "":
 			files = append(files, path)
 		}
 		return nil
 	})
 	if err == nil && len(files) == 0 {
-		err = hint.With(errors.New("the folder holds no data files"),
-			"%s; a folder is searched for %s", fixByName, strings.Join(slices.Sorted(maps.Keys(Formats)), ", "))
+		err = hint.With(errors.New("the directory holds no data files"),
+			"%s; a directory is searched for %s", fixByName, strings.Join(slices.Sorted(maps.Keys(Formats)), ", "))
 	}
 	slices.Sort(files)
 	return files, err
@@ -191,7 +191,7 @@ var splitWords = map[string][]string{
 }
 
 // splitsByName sorts files into splits by the first of load_dataset's rules that finds any:
-// the hub's shard names, then folder names, then file names. Its order of files follows
+// the hub's shard names, then directory names, then file names. Its order of files follows
 // its order of patterns, so they are the same here.
 func splitsByName(files []string) map[string][]string {
 	splits := map[string][]string{}

@@ -23,10 +23,10 @@ type Listing struct {
 	Warnings []string
 }
 
-// Resolve expands globs and folders, keeping the order of the paths.
+// Resolve expands globs and directories, keeping the order of the paths.
 func Resolve(paths []string, split string) (*Listing, error) {
 	if len(paths) == 0 {
-		return nil, hint.With(errors.New("no data to read"), "name a file, a folder or a glob")
+		return nil, hint.With(errors.New("no data to read"), "name a file, a directory or a glob")
 	}
 	var expanded []string
 	for _, path := range paths {
@@ -42,8 +42,8 @@ func Resolve(paths []string, split string) (*Listing, error) {
 		index := strings.TrimSuffix(path, ".bin") + ".idx"
 		var err error
 		switch {
-		case path != source.StdinPath && isFolder(path):
-			err = l.addFolder(path, split)
+		case path != source.StdinPath && isDirectory(path):
+			err = l.addDirectory(path, split)
 		case split != "" && split != trainSplit:
 			err = errNoSplits(split)
 		case !strings.HasSuffix(path, ".bin") || !exists(index):
@@ -65,7 +65,7 @@ func expand(path string) ([]string, error) {
 	case err == nil, path == source.StdinPath:
 		return []string{path}, nil
 	case exists(path + ".idx"):
-		return []string{path + ".idx"}, nil // Megatron names a data set by its prefix
+		return []string{path + ".idx"}, nil // Megatron names a dataset by its prefix
 	case strings.Contains(path, "://"):
 		return nil, hint.With(errors.New("only local files can be read"), "download the data first")
 	case !strings.ContainsAny(path, "*?[{"):
@@ -76,13 +76,13 @@ func expand(path string) ([]string, error) {
 		err = errors.New("the glob matches nothing")
 	}
 	if err != nil {
-		return nil, hint.With(err, "check the pattern, and the folder that it starts from")
+		return nil, hint.With(err, "check the pattern, and the directory that it starts from")
 	}
 	return matched, nil
 }
 
 // glob returns what load_dataset would take for a pattern, in its order. A ** stands for
-// all the files below, so the folders that it matches are left out.
+// all the files below, so the directories that it matches are left out.
 func glob(base, pattern string) ([]string, error) {
 	pattern = filepath.Clean(pattern)
 	options := []doublestar.GlobOption{doublestar.WithFailOnIOErrors()}
@@ -102,7 +102,7 @@ func glob(base, pattern string) ([]string, error) {
 }
 
 // ignoredParts counts the parts of a path that load_dataset passes over unless they are
-// asked for: hidden ones, folders such as __pycache__, and the files that describe a data set.
+// asked for: hidden ones, directories such as __pycache__, and the files that describe a dataset.
 func ignoredParts(path string) (n int) {
 	parts := strings.Split(path, "/")
 	for i, part := range parts {
@@ -129,7 +129,7 @@ func (l *Listing) check() error {
 			l.Warnings = append(l.Warnings, path+": named twice, so its rows count twice")
 		case isCache && len(l.Files) > 1 && exists(filepath.Join(filepath.Dir(path), stateFile)):
 			l.Warnings = append(l.Warnings,
-				path+": a cache left by Dataset.map, not a shard; name the folder to leave it out")
+				path+": a cache left by Dataset.map, not a shard; name the directory to leave it out")
 		}
 		seen[filepath.Clean(path)] = true
 	}
@@ -141,7 +141,7 @@ func exists(path string) bool {
 	return err == nil
 }
 
-func isFolder(path string) bool {
+func isDirectory(path string) bool {
 	info, err := os.Stat(path)
 	return err == nil && info.IsDir()
 }

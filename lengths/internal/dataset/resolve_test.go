@@ -45,7 +45,7 @@ func TestResolve(t *testing.T) {
 		{about: "a saved split", texts: saved, paths: "d", split: "test", want: "d/test/b.arrow d/test/a.arrow"},
 		{about: "an absent split", texts: saved, paths: "d", split: "dev", err: `d: no split "dev" among "train", "test"`},
 		{about: "a damaged state", texts: map[string]string{"d/state.json": "{"}, paths: "d", err: "d: state.json: the file is damaged"},
-		{about: "above a saved data set", files: "d/train/dataset_info.json", texts: saved, paths: ".", err: ".: it holds a saved data set in d/t"},
+		{about: "above a saved dataset", files: "d/train/dataset_info.json", texts: saved, paths: ".", err: ".: it holds a saved dataset in d/t"},
 		{
 			about: "a glob over caches", files: "d/test/a.arrow d/test/cache-1.arrow", texts: saved, paths: "d/test/*.arrow",
 			want: "d/test/a.arrow d/test/cache-1.arrow", warning: "a cache left by Dataset.map",
@@ -59,7 +59,7 @@ func TestResolve(t *testing.T) {
 		{about: "a file in two splits", files: "d/train_eval.csv", paths: "d", err: "d: train_eval.csv has more than one split's name"},
 		{about: "notes beside data", files: "d/a.parquet d/LICENSE.txt d/_SUCCESS", paths: "d", want: "d/a.parquet", warning: "LICENSE.txt"},
 		{about: "two formats", files: "d/a.parquet d/a.jsonl", paths: "d", err: "d: it mixes JSON (a.jsonl) with Parquet (a.parquet)"},
-		{about: "no data", files: "d/train.py", paths: "d", err: "d: the folder holds no data files"},
+		{about: "no data", files: "d/train.py", paths: "d", err: "d: the directory holds no data files"},
 
 		{about: "a card", files: "d/a.csv d/b.csv", texts: card("[{data_files: [b.csv, a*]}]"), paths: "d", want: "d/b.csv d/a.csv"},
 		{about: "a card's absent files", texts: card("[{data_files: a*}]"), paths: "d", err: `d: README.md puts a* in split "train"`},

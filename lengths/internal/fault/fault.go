@@ -13,7 +13,7 @@ import (
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
-// Limits on input. Each is far above what a real data set needs.
+// Limits on input. Each is far above what a real dataset needs.
 const (
 	MaxRows     = math.MaxInt32
 	MaxLength   = math.MaxInt32
@@ -26,7 +26,7 @@ const fixCopy = "copy or write the file again"
 // Errors that several formats share.
 var (
 	ErrTooManyRows = hint.With(fmt.Errorf("more than %d rows", MaxRows),
-		"read the data set in parts")
+		"read the dataset in parts")
 	ErrRowTooLarge = hint.With(fmt.Errorf("a row of more than %d MiB", MaxRowBytes>>20),
 		"check that the file has one sample a row, or save it as Parquet")
 	ErrCut = hint.With(errors.New("the file is cut short"), fixCopy)

@@ -5,7 +5,7 @@ import (
 	"strings"
 )
 
-// Guard, deferred, turns a library's panic into an error: Parquet's and Arrow's decoders leave
+// Guard is deferred to turn a library's panic into an error: Parquet's and Arrow's decoders leave
 // some of a file's offsets to bounds checks. A panic in Lockstep's own code is a bug, and goes on.
 func Guard(err *error) {
 	cause := recover()

@@ -14,7 +14,7 @@ import (
 // Magic starts an index.
 const Magic = "MMIDIDX\x00\x00"
 
-// Read reads the index of a Megatron data set, with a row for each sequence.
+// Read reads the index of a Megatron dataset, with a row for each sequence.
 // After the header come an int32 length and an int64 offset for each sequence, then the
 // int64 sequence numbers at which documents start.
 func Read(f *rows.File, in *source.Input) error {

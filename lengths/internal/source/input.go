@@ -19,10 +19,10 @@ import (
 	"github.com/lockstep/lockstep/lengths/internal/fault"
 )
 
-const (
-	StdinPath = "-"       // StdinPath stands for standard input
-	headSize  = 256 << 10 // how much of a file decides its format
-)
+// StdinPath stands for standard input.
+const StdinPath = "-"
+
+const headSize = 256 << 10 // how much of a file decides its format
 
 // An Input is the content of a file, decompressed.
 type Input struct {
@@ -116,7 +116,7 @@ func (in *Input) Spool() error {
 	if in.Disk != nil {
 		return nil
 	}
-	const fix = "save the data as an uncompressed file, or point TMPDIR at a folder with room for it"
+	const fix = "save the data as an uncompressed file, or point TMPDIR at a directory with room for it"
 	disk, err := os.CreateTemp("", "lockstep-")
 	if err != nil {
 		return hint.With(fmt.Errorf("this format needs a temporary copy: %w", err), fix)

@@ -1,4 +1,4 @@
-"""Lists the tensors of a safetensors file or of a Hugging Face folder."""
+"""Lists the tensors of a safetensors file or of a Hugging Face directory."""
 
 import json
 from math import prod
@@ -32,30 +32,30 @@ _DTYPES = {
 
 
 def open_checkpoint(path: Path) -> dict[str, Stored]:
-    """Return the tensors of a safetensors file, of an index of shards, or of a folder's model."""
+    """Return the tensors of a safetensors file, an index of shards, or a directory's model."""
     if not path.exists():
         raise FileNotFoundError(
             f"the checkpoint {path} does not exist\n"
-            "hint: give a safetensors file or a folder; offload_pretrained takes a model's name"
+            "hint: give a safetensors file or a directory; offload_pretrained takes a model's name"
         )
     if path.is_dir():
         path = _choose_file(path)
     return _open_shards(path) if path.suffix == ".json" else _open_file(path)
 
 
-def _choose_file(folder: Path) -> Path:
+def _choose_file(directory: Path) -> Path:
     usual = ["model.safetensors", "model.safetensors.index.json"]  # in transformers' order
     for pattern in [*usual, "*.safetensors.index.json", "*.safetensors"]:
-        found = sorted(folder.glob(pattern))
+        found = sorted(directory.glob(pattern))
         if len(found) == 1:
             return found[0]
         if found:
             raise ValueError(
-                f"{folder} has {found[0].name} and {found[1].name}, and no {usual[1]}\n"
+                f"{directory} has {found[0].name} and {found[1].name}, and no {usual[1]}\n"
                 "hint: give the one file that holds the model, or the index of its shards"
             )
     raise FileNotFoundError(
-        f"{folder} has no safetensors file\n"
+        f"{directory} has no safetensors file\n"
         "hint: convert other formats by saving the model with save_pretrained or safetensors"
     )
 

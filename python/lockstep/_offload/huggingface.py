@@ -46,7 +46,7 @@ def convert(model: Any, checkpoint: Mapping[str, Stored]) -> dict[str, Stored]:
             operations = " and ".join(type(op).__name__ for op in converter.operations)
             raise ValueError(
                 f"transformers makes {name} with {operations}, which cannot be done from disk\n"
-                "hint: save the model once with save_pretrained(folder, save_original_format=False)"
+                "hint: save the model once with save_pretrained(path, save_original_format=False)"
             ) from error
         for target, result in results.items():
             tensors[target] = result[0] if isinstance(result, list) else result

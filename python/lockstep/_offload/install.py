@@ -37,7 +37,7 @@ def offload(
     Args:
         model: A model built on the meta device. It is changed in place and returned. Parameters
             that are not on the meta device keep their values and can be trained.
-        checkpoint: A safetensors file, or a Hugging Face folder, which may be sharded.
+        checkpoint: A safetensors file, or a Hugging Face directory, which may be sharded.
         budget: Bytes, or a size such as ``"2GiB"``. Activations are not counted.
         device: Where the model runs. For a CUDA device, the budget is of its memory, and the
             weights wait in host memory.
@@ -45,7 +45,7 @@ def offload(
     if not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(
             f"checkpoint must be a path, not {type(checkpoint).__name__}\n"
-            "hint: save tensors with safetensors.torch.save_file; for shards, give their folder"
+            "hint: save tensors with safetensors.torch.save_file; for shards, give their directory"
         )
     size, path = bytes_in("budget", budget), Path(checkpoint).expanduser()
     memory, device = choose_memory(device)

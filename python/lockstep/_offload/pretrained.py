@@ -42,7 +42,7 @@ def offload_pretrained(
     """Return what ``from_pretrained`` would, with at most ``budget`` bytes of it in memory.
 
     Args:
-        name: A model on the Hugging Face Hub, or a folder written by ``save_pretrained``.
+        name: A model on the Hugging Face Hub, or a directory written by ``save_pretrained``.
         budget: Bytes, or a size such as ``"2GiB"``. See ``offload``.
         device: Where the model runs.
         dtype: By default the checkpoint's. Weights are converted to another at each load.
@@ -61,11 +61,11 @@ def offload_pretrained(
     dtype = options.pop("torch_dtype", dtype) or "auto"  # its name before transformers 5
 
     hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-    folder = _find(name, subfolder, hub)
-    config = _configure(folder, name, options)
-    model_class = model_class or _named_class(config, folder)
+    directory = _find(name, subfolder, hub)
+    config = _configure(directory, name, options)
+    model_class = model_class or _named_class(config, directory)
     if dtype == "auto":
-        dtype = config.dtype or _stored_dtype(folder)
+        dtype = config.dtype or _stored_dtype(directory)
 
     build = getattr(model_class, "from_config", None) or model_class._from_config
     with torch.device("meta"):
@@ -74,10 +74,10 @@ def offload_pretrained(
         for key, tensor in model.state_dict(keep_vars=True).items():
             if re.search(pattern.replace("*", ".*"), key):
                 tensor.data = tensor.data.to(kept)
-    if model.can_generate() and (folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    if model.can_generate() and (directory / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(directory)
     model.name_or_path = model.config.name_or_path = os.fspath(name)  # PEFT saves it with adapters
-    return offload(model.eval(), folder, budget=size, device=device)
+    return offload(model.eval(), directory, budget=size, device=device)
 
 
 def _find(name: str | os.PathLike[str], subfolder: str, hub: dict[str, Any]) -> Path:
@@ -89,25 +89,25 @@ def _find(name: str | os.PathLike[str], subfolder: str, hub: dict[str, Any]) -> 
         files = [PurePosixPath(subfolder, file).as_posix() for file in _FILES]
         with suppress(HFValidationError):
             path = Path(snapshot_download(name, allow_patterns=files, **hub))
-    folder = path / subfolder
-    if (folder / "config.json").is_file():
-        return folder
-    if (folder / "adapter_config.json").is_file():
+    directory = path / subfolder
+    if (directory / "config.json").is_file():
+        return directory
+    if (directory / "adapter_config.json").is_file():
         raise ValueError(
             f"{name} holds adapters, not a whole model\n"
             "hint: offload their base model, and give that to peft.PeftModel.from_pretrained"
         )
     raise FileNotFoundError(
-        f"{Path(name, subfolder)} is neither a model's name nor a folder with a config.json\n"
+        f"{Path(name, subfolder)} is neither a model's name nor a directory with a config.json\n"
         f"hint: for a bare safetensors file, {_BY_HAND}"
     )
 
 
-def _configure(folder: Path, name: str | os.PathLike[str], settings: dict[str, Any]) -> Any:
+def _configure(directory: Path, name: str | os.PathLike[str], settings: dict[str, Any]) -> Any:
     import transformers
 
     config, unused = transformers.AutoConfig.from_pretrained(
-        folder, return_unused_kwargs=True, trust_remote_code=False, **settings
+        directory, return_unused_kwargs=True, trust_remote_code=False, **settings
     )
     if unknown := [key for key in unused if key in settings]:
         raise TypeError(
@@ -119,17 +119,17 @@ def _configure(folder: Path, name: str | os.PathLike[str], settings: dict[str, A
     return config
 
 
-def _named_class(config: Any, folder: Path) -> Any:
+def _named_class(config: Any, directory: Path) -> Any:
     import transformers
 
     if found := getattr(transformers, (config.architectures or [""])[0], None):
         return found
     raise ValueError(
-        f"{folder / 'config.json'} names no class of transformers in architectures\n"
+        f"{directory / 'config.json'} names no class of transformers in architectures\n"
         "hint: pass model_class, such as transformers.AutoModelForCausalLM"
     )
 
 
-def _stored_dtype(folder: Path) -> torch.dtype:
-    dtypes = (run.dtype for stored in open_checkpoint(folder).values() for run in stored.runs)
+def _stored_dtype(directory: Path) -> torch.dtype:
+    dtypes = (run.dtype for stored in open_checkpoint(directory).values() for run in stored.runs)
     return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.get_default_dtype())

@@ -1,1 +1,1 @@
-"""Turns a data set into planned batches, and keeps the place in an epoch."""
+"""Turns a dataset into planned batches, and keeps the place in an epoch."""

@@ -13,7 +13,7 @@ from lockstep._packing.rows import Rows, cut, read_row
 
 
 class PackedDataset(Dataset[dict[str, Any]]):
-    """Wraps a data set so that it serves a ``PackedSampler``'s batches correctly.
+    """Wraps a dataset so that it serves a ``PackedSampler``'s batches correctly.
 
     A row is a sequence of token ids, or a mapping with ``input_ids``. It comes out as a dict
     with ``input_ids`` and ``labels`` as arrays, and its other columns. Padding is removed by
@@ -48,7 +48,7 @@ class PackedDataset(Dataset[dict[str, Any]]):
                         f"row {number} has {len(row['input_ids']):,} tokens, "
                         f"but was planned with {planned:,}\n"
                         "hint: lengths must count each row's tokens without padding, in the "
-                        "data set's order, and a row must keep its length"
+                        "dataset's order, and a row must keep its length"
                     )
                 if batch.filler and "labels" in row and format.labels.by_token:
                     row["labels"] = np.full(planned, IGNORE_INDEX)

@@ -1,4 +1,4 @@
-"""An epoch's plan, read in terms of the data set's rows."""
+"""An epoch's plan, read in terms of the dataset's rows."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,8 +16,8 @@ from lockstep._packing.segments import WHOLE, Consumed, Segments
 class Piece:
     """Tokens ``start:stop`` of a truncated or split row.
 
-    A piece is not an index, so that a data set cannot mistake it for the whole row. Wrap the
-    data set in ``lockstep.PackedDataset`` to serve it.
+    A piece is not an index, so that a dataset cannot mistake it for the whole row. Wrap the
+    dataset in ``lockstep.PackedDataset`` to serve it.
     """
 
     row: int
@@ -27,10 +27,10 @@ class Piece:
     def __index__(self, *_: object) -> NoReturn:
         raise TypeError(
             f"{self} is part of a row, not an index\n"
-            "hint: wrap the data set in lockstep.PackedDataset, or use lockstep.PackedLoader"
+            "hint: wrap the dataset in lockstep.PackedDataset, or use lockstep.PackedLoader"
         )
 
-    __lt__ = __gt__ = __index__  # data sets check an index's range first
+    __lt__ = __gt__ = __index__  # datasets check an index's range first
 
 
 class PackedBatch(list[int | Piece]):

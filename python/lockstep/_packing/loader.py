@@ -40,7 +40,7 @@ class PackedLoader(DataLoader[Any]):
     they agree on data, arguments, epoch and position.
 
     Args:
-        dataset: A map-style data set whose rows ``PackedDataset`` can read.
+        dataset: A map-style dataset whose rows ``PackedDataset`` can read.
         max_tokens: The most tokens in one batch, padding included.
         model: The model that will be given the batches, wrapped or not, or a list of such
             models. None says that the caller keeps packed samples apart and weighs the loss.

@@ -17,7 +17,7 @@ from lockstep._packing.arrays import Ints, checksum
 from lockstep._packing.format import Layout
 from lockstep._packing.segments import Segments
 from lockstep._planner import Answer, ask, find_binary
-from lockstep._planner.node import SharedFolder
+from lockstep._planner.node import SharedDirectory
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,10 @@ class Plan:
         key = repr((binary.st_dev, binary.st_ino, binary.st_mtime_ns, inputs))
         plan = cache(partial(_pack, segments, groups, options))
         try:
-            self._folder = SharedFolder(
+            self._directory = SharedDirectory(
                 hashlib.sha256(key.encode()).hexdigest()[:32], lambda to: _write(plan(), to)
             )
-            tensors, self.summary, self.warnings = _read(self._folder.path)
+            tensors, self.summary, self.warnings = _read(self._directory.path)
         except OSError:  # so this process holds a copy of its own
             tensors, self.summary, self.warnings = (
                 load(plan().output),
@@ -103,15 +103,15 @@ def _pack(segments: Segments, groups: Ints | None, options: dict[str, Any]) -> A
     return ask("pack", options, data, row=lambda n: int(segments.locate(np.array(n))[0]))
 
 
-def _write(answer: Answer, folder: Path) -> None:
-    (folder / "plan").write_bytes(answer.output)
-    (folder / "notes").write_text(json.dumps([answer.summary, answer.warnings]))
+def _write(answer: Answer, directory: Path) -> None:
+    (directory / "plan").write_bytes(answer.output)
+    (directory / "notes").write_text(json.dumps([answer.summary, answer.warnings]))
 
 
-def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
+def _read(directory: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
     # The numpy backend would copy the tensors; the torch backend maps them.
-    with safe_open(folder / "plan", "pt") as file:
+    with safe_open(directory / "plan", "pt") as file:
         names = file.keys()
         tensors = {name: file.get_tensor(name).numpy() for name in names}
-    summary, warnings = json.loads((folder / "notes").read_text())
+    summary, warnings = json.loads((directory / "notes").read_text())
     return tensors, summary, warnings

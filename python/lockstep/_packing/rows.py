@@ -1,4 +1,4 @@
-"""Reads one row of a data set."""
+"""Reads one row of a dataset."""
 
 from collections.abc import Iterable, Mapping, Sized
 from itertools import pairwise
@@ -36,7 +36,7 @@ def read_row(row: Any, place: str, format: Format) -> Row:
     if "input_ids" not in given:
         raise ValueError(
             f"{place} has no input_ids, only {', '.join(map(str, given))}\n"
-            "hint: tokenize the data set first; to have TRL do it, subclass both PackedTrainer "
+            "hint: tokenize the dataset first; to have TRL do it, subclass both PackedTrainer "
             "and SFTTrainer"
         )
     columns = {name: value for name, value in given.items() if name not in format.ignored}

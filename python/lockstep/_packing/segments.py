@@ -27,7 +27,7 @@ class Consumed:
 @dataclass(frozen=True, eq=False)
 class Segments:
     lengths: Ints
-    # Where each segment lies. None stands for the data set's own rows, whole and in order.
+    # Where each segment lies. None stands for the dataset's own rows, whole and in order.
     rows: Ints | None = None
     starts: Ints | None = None
 

@@ -1,4 +1,4 @@
-"""Opens a user's data set for a loader."""
+"""Opens a user's dataset for a loader."""
 
 import contextlib
 import re
@@ -21,7 +21,7 @@ _LABELS = {"labels", *LOSS_MASKS}
 
 
 class Source:
-    """A data set with one sample a row, and what planning needs to know of it.
+    """A dataset with one sample a row, and what planning needs to know of it.
 
     Attributes:
         examples: For each column, a row that has it.
@@ -86,7 +86,7 @@ def _check(dataset: Any) -> None:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise TypeError(
             f"{type(dataset).__name__} is a stream, but planning needs every row's length\n"
-            "hint: pass a map-style data set; in datasets, load without streaming=True"
+            "hint: pass a map-style dataset; in datasets, load without streaming=True"
         )
     if isinstance(dataset, Mapping) and 0 not in dataset:
         raise TypeError(
@@ -94,4 +94,4 @@ def _check(dataset: Any) -> None:
             "hint: pass one split or column, such as dataset['train']"
         )
     if len(dataset) == 0:
-        raise ValueError("the data set is empty")
+        raise ValueError("the dataset is empty")

@@ -108,6 +108,6 @@ def cost_of(state: Mapping[str, Any]) -> Cost:
 
 def another_data_set(difference: str) -> ValueError:
     return ValueError(
-        f"the state is from another data set: {difference}\n"
+        f"the state is from another dataset: {difference}\n"
         "hint: tokenize, filter and shuffle as the saved run did, or start without its state"
     )

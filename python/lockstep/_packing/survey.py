@@ -1,4 +1,4 @@
-"""Reads lengths and columns from a whole data set: through Arrow where it can, else by row."""
+"""Reads lengths and columns from a whole dataset: through Arrow where it can, else by row."""
 
 import sys
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _BOUNDARIES = {"attention_mask", "position_ids", "seq_lengths"}
 
 @dataclass(frozen=True)
 class Survey:
-    """What a data set holds.
+    """What a dataset holds.
 
     Attributes:
         lengths: Each row's token count, without padding.
@@ -32,7 +32,7 @@ class Survey:
 
 
 def survey(dataset: Any, some: dict[int, Row], format: Format, given: ArrayLike | None) -> Survey:
-    """Look over a data set, of which ``some`` rows have been read.
+    """Look over a dataset, of which ``some`` rows have been read.
 
     ``given`` lengths are trusted, unless the rows seem to be packed.
     """
@@ -64,7 +64,7 @@ def survey(dataset: Any, some: dict[int, Row], format: Format, given: ArrayLike 
 
 
 def spread(rows: int) -> range:
-    """Return the numbers of a few rows from all over a data set."""
+    """Return the numbers of a few rows from all over a dataset."""
     return range(0, rows, max(rows // _PROBES, 1))
 
 
@@ -90,11 +90,11 @@ def read_column(dataset: Any, name: str) -> NDArray[Any]:
         names = list(first) if isinstance(first, Mapping) else []
         if name in names:
             return np.array([to_numpy(dataset[i][name]).tolist() for i in range(len(dataset))])
-    raise ValueError(f"the data set has no column {name!r}, only {names}")
+    raise ValueError(f"the dataset has no column {name!r}, only {names}")
 
 
 def token_checksum(dataset: Any, some: dict[int, Row]) -> str | None:
-    """Tell data sets of equal lengths apart by the tokens of a few rows.
+    """Tell datasets of equal lengths apart by the tokens of a few rows.
 
     Returns None for one that computes its rows, since it may draw them at random.
     """

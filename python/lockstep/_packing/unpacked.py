@@ -12,11 +12,11 @@ from lockstep._packing.survey import Survey
 
 
 class Unpacked:
-    """A data set with a row for each sample of another.
+    """A dataset with a row for each sample of another.
 
     Attributes:
         rows: The stored row that each sample comes from.
-        survey: That of this data set.
+        survey: That of this dataset.
     """
 
     def __init__(self, dataset: Any, stored: Survey, format: Format) -> None:

@@ -1,7 +1,7 @@
 """Shares files between the processes of one user on one node.
 
-The first process to ask for a key builds its folder while the others wait on a file lock.
-Every user of the folder holds a shared lock on it, and whoever finds a folder unlocked deletes
+The first process to ask for a key builds its directory while the others wait on a file lock.
+Every user of the directory holds a shared lock on it, and whoever finds one unlocked deletes
 it. The kernel drops a dead process's locks, so nobody waits for a rank that died, and what a
 killed job leaves is deleted by the next. No step is a collective operation.
 """
@@ -17,15 +17,15 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 
 
-class SharedFolder:
-    """A folder that ``build`` fills once per node, and that lasts while anyone holds it.
+class SharedDirectory:
+    """A directory that ``build`` fills once per node, and that lasts while anyone holds it.
 
-    Raises an OSError if it cannot be had: the disk is full, the temporary folder is gone or has no
-    locks, or another user took the name.
+    Raises an OSError if it cannot be had: the disk is full, the temporary directory is gone or has
+    no locks, or another user took the name.
     """
 
     def __init__(self, key: str, build: Callable[[Path], None]) -> None:
-        # Locks do not reach across nodes, but a temporary folder can.
+        # Locks do not reach across nodes, but a temporary directory can.
         prefix = f"lockstep-{os.getuid()}-{socket.gethostname()}-plan-"
         root = Path(tempfile.gettempdir())
         _sweep(root, prefix)
@@ -61,16 +61,16 @@ def _turn(home: Path) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if another thread forked
 
 
-def _lock(folder: Path, operation: int) -> int:
-    """Lock a folder of this user's, and return the descriptor that holds the lock."""
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+def _lock(directory: Path, operation: int) -> int:
+    """Lock a directory of this user's, and return the descriptor that holds the lock."""
+    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         status = os.fstat(fd)
         if status.st_uid != os.getuid() or status.st_mode & 0o022:
-            raise PermissionError(f"another user can write to {folder}")
+            raise PermissionError(f"another user can write to {directory}")
         fcntl.flock(fd, operation)
-        if not os.path.samestat(status, folder.lstat()):
-            raise FileNotFoundError(f"{folder} was deleted before it was locked")
+        if not os.path.samestat(status, directory.lstat()):
+            raise FileNotFoundError(f"{directory} was deleted before it was locked")
     except BaseException:
         os.close(fd)
         raise
@@ -92,9 +92,9 @@ def _release(lease: int, root: Path, prefix: str) -> None:
 
 
 def _sweep(root: Path, prefix: str) -> None:
-    """Delete the folders that nobody holds."""
-    for folder in root.glob(f"{prefix}*"):
+    """Delete the directories that nobody holds."""
+    for directory in root.glob(f"{prefix}*"):
         with contextlib.suppress(OSError):  # held, or deleted by another sweep
-            fd = _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder, ignore_errors=True)
+            fd = _lock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(directory, ignore_errors=True)
             os.close(fd)

@@ -1,6 +1,6 @@
 """DDP training that leaves in each weight how often one sample was trained on.
 
-The argument is a folder for checkpoints. With a second, the first attempt hangs after that step.
+The argument is a directory for checkpoints. With a second, the first attempt hangs after that step.
 """
 
 import os

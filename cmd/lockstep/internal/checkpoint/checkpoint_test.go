@@ -30,7 +30,7 @@ func safetensorsFile(shapes string) string {
 	return string(binary.LittleEndian.AppendUint64(nil, uint64(len(text)))) + text
 }
 
-func folder(t testing.TB, files map[string]string) string {
+func directory(t testing.TB, files map[string]string) string {
 	dir := t.TempDir()
 	for name, text := range files {
 		if err := os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600); err != nil {
@@ -41,7 +41,7 @@ func folder(t testing.TB, files map[string]string) string {
 }
 
 func TestWhoHasWhat(t *testing.T) {
-	model, err := Read(folder(t, map[string]string{"model.safetensors": safetensorsFile(header), "config.json": tinyConfig}))
+	model, err := Read(directory(t, map[string]string{"model.safetensors": safetensorsFile(header), "config.json": tinyConfig}))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -90,7 +90,7 @@ func TestAnIndexMustMatchItsFiles(t *testing.T) {
 		`{"weight_map": {"a": "2.safetensors"}}`:                       "2.safetensors: no such file",
 		`{}`:                                                           "no tensors",
 	} {
-		_, err := Read(folder(t, map[string]string{"model.safetensors.index.json": index, "1.safetensors": safetensorsFile(`{"a": [1], "b": [2]}`)}))
+		_, err := Read(directory(t, map[string]string{"model.safetensors.index.json": index, "1.safetensors": safetensorsFile(`{"a": [1], "b": [2]}`)}))
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
 		}
@@ -106,7 +106,7 @@ func FuzzModel(f *testing.F) {
 		if shapes != "" {
 			files["model.safetensors"] = safetensorsFile(shapes)
 		}
-		model, err := Read(folder(t, files))
+		model, err := Read(directory(t, files))
 		a, errA := ParseMesh(from)
 		b, errB := ParseMesh(to)
 		if err != nil || errA != nil || errB != nil || len(model.weights)*a.Size()*b.Size() > 1e5 {
@@ -129,7 +129,7 @@ func FuzzModel(f *testing.F) {
 func TestATiedWeightCountsOnceUnderEitherName(t *testing.T) {
 	for _, names := range []string{`"lm_head.weight": [5, 6]`, `"embed_tokens.weight": [5, 6]`, `"embed_tokens.weight": [5, 6], "lm_head.weight": [5, 6]`} {
 		weights := safetensorsFile(`{` + names + `, "layers.1.norm.weight": [6]}`)
-		model, err := Read(folder(t, map[string]string{"model.safetensors": weights, "config.json": `{"tie_word_embeddings": true}`}))
+		model, err := Read(directory(t, map[string]string{"model.safetensors": weights, "config.json": `{"tie_word_embeddings": true}`}))
 		if err != nil {
 			t.Fatal(err)
 		}

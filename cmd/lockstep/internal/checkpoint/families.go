@@ -69,11 +69,11 @@ func describe(c config, mlp mlpConfig, file *jsonfile.File) ([]weight, error) {
 	family := cmp.Or(c.ModelType, "llama")
 	if !slices.Contains(families, family) {
 		return nil, hint.With(file.At(fmt.Errorf("the weights of a %.40q model do not follow from its config", family), "model_type"),
-			"give the folder with its safetensors files; a config is enough for %s", strings.Join(families, ", "))
+			"give the directory with its safetensors files; a config is enough for %s", strings.Join(families, ", "))
 	}
 	if c.Quantization != nil {
 		return nil, hint.With(file.At(errors.New("the weights of a quantized model do not follow from its config"), "quantization_config"),
-			"give the folder with its safetensors files, or the config of the model before quantization")
+			"give the directory with its safetensors files, or the config of the model before quantization")
 	}
 	dtype, err := ParseDType(cmp.Or(c.DType, c.TorchDType, "bf16"))
 	if err != nil {

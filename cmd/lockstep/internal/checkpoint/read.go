@@ -17,7 +17,7 @@ import (
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
-const modelHint = "give the folder of a Hugging Face model on this machine, or its config.json"
+const modelHint = "give the directory of a Hugging Face model on this machine, or its config.json"
 
 // A Model is what sharding needs to know of a model.
 type Model struct {
@@ -32,7 +32,7 @@ type weight struct {
 	shape []int64
 }
 
-// Read reads a model's folder, a safetensors file, an index of such files, or a config.json
+// Read reads a model's directory, a safetensors file, an index of such files, or a config.json
 // alone. It reads no weights.
 func Read(path string) (*Model, error) {
 	info, err := os.Stat(path)
@@ -70,10 +70,10 @@ func Read(path string) (*Model, error) {
 	return m, err
 }
 
-// weightsIn returns the file that lists a folder's weights, or "".
-func weightsIn(folder string) string {
+// weightsIn returns the file that lists a directory's weights, or "".
+func weightsIn(directory string) string {
 	for _, name := range []string{"model.safetensors", "model.safetensors.index.json"} {
-		if path := filepath.Join(folder, name); exists(path) {
+		if path := filepath.Join(directory, name); exists(path) {
 			return path
 		}
 	}

@@ -22,13 +22,13 @@ func cpCommand() *cobra.Command {
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use:   "cp [flags] SRC [DST]",
-		Short: "Copy a file or folder to every node",
-		Long: `Copy a file or folder to every node. The nodes pass the data on to each other, so this machine
+		Short: "Copy a file or directory to every node",
+		Long: `Copy a file or directory to every node. The nodes pass the data on to each other, so this machine
 sends it about once. Each file is checksummed and appears whole or not at all. Files that are
 there already are skipped, and files that SRC lacks are left.
 
 DST names the copy itself, and defaults to the absolute path of SRC. End it with a slash to
-copy into that folder.`,
+copy into that directory.`,
 		Example: `  lockstep cp --engine ray data/train.parquet
   lockstep cp --engine slurm checkpoints/step-9000 /scratch/model`,
 		Args: checkCopyArgs,
@@ -63,7 +63,7 @@ var remotePath = regexp.MustCompile(`^[\w.@-]+:(/|~|$)`)
 func checkCopyArgs(_ *cobra.Command, args []string) error {
 	switch {
 	case len(args) < 1 || len(args) > 2:
-		return errors.New("give one SRC, which may be a folder, and at most one DST")
+		return errors.New("give one SRC, which may be a directory, and at most one DST")
 	case slices.ContainsFunc(args, remotePath.MatchString):
 		return hint.With(errors.New("a path cannot name a node"),
 			"SRC is on this machine, and --nodes chooses where DST is; start a path that has a colon with ./")

@@ -6,16 +6,16 @@ import (
 	"github.com/lockstep/lockstep/lengths"
 )
 
-// dataFlags are the flags of every command that reads a data set.
+// dataFlags are the flags of every command that reads a dataset.
 type dataFlags struct{ lengths.Options }
 
 func (d *dataFlags) register(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&d.Column, "column", "",
 		"`name` of the column of token ids or lengths; a+b adds two (default input_ids, length or the like)")
-	cmd.Flags().StringVar(&d.Split, "split", "", "`name` of the split to read from a folder (default train)")
+	cmd.Flags().StringVar(&d.Split, "split", "", "`name` of the split to read from a directory (default train)")
 }
 
-// read reads the data set, showing progress and warnings on standard error.
+// read reads the dataset, showing progress and warnings on standard error.
 func (d *dataFlags) read(cmd *cobra.Command, paths []string) (*lengths.Table, error) {
 	opts := d.Options
 	opts.Stdin = cmd.InOrStdin()

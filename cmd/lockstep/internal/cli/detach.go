@@ -62,7 +62,7 @@ func driveCommand() *cobra.Command {
 			if err := gob.NewDecoder(cmd.InOrStdin()).Decode(&d); err != nil {
 				return fmt.Errorf("reading the job: %w", err)
 			}
-			flags := engineFlags{name: d.Engine, folder: "."}
+			flags := engineFlags{name: d.Engine, directory: "."}
 			return supervise(cmd, flags.engine(), d.Job, d.Patience)
 		}),
 	}

@@ -22,7 +22,7 @@ type engineFlags struct {
 	name                       string
 	binary, partition, account string
 	time                       time.Duration
-	folder                     string // to ship, for an engine that does
+	directory                  string // to ship, for an engine that does
 }
 
 // registerCluster adds the flags that say which cluster is meant.

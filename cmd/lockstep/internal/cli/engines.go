@@ -22,7 +22,7 @@ type engineKind struct {
 var engines = []engineKind{
 	{"local", nil, nil, func(engineFlags) cluster.Engine { return &local.Engine{} }},
 	{"ray", []string{"binary"}, []string{"RAY_ADDRESS"}, func(e engineFlags) cluster.Engine {
-		return &ray.Engine{Binary: e.binary, Folder: e.folder}
+		return &ray.Engine{Binary: e.binary, Folder: e.directory}
 	}},
 	{"slurm", []string{"partition", "account", "time", "binary"}, []string{"SLURM_JOB_ID", "SLURM_CONF"}, func(e engineFlags) cluster.Engine {
 		return &slurm.Engine{Partition: e.partition, Account: e.account, Time: e.time, Binary: e.binary}

@@ -12,11 +12,11 @@ func lengthsCommand() *cobra.Command {
 	var data dataFlags
 	cmd := &cobra.Command{
 		Use:   "lengths DATA...",
-		Short: "Print the length of every sample in a tokenized data set",
+		Short: "Print the length of every sample in a tokenized dataset",
 		Long: `Print the length in tokens of every sample, one a line, in the order of the rows.
 
-DATA is files, folders and globs, or - for standard input. The formats are JSON Lines, JSON
-arrays, CSV, TSV, Parquet, Arrow, Hugging Face folders, Megatron .idx, .npy and one length
+DATA is files, directories and globs, or - for standard input. The formats are JSON Lines, JSON
+arrays, CSV, TSV, Parquet, Arrow, Hugging Face directories, Megatron .idx, .npy and one length
 a line, also under gzip, zstd or bzip2. Padding is left out where a row has an attention mask.`,
 		Example: `  lockstep lengths train.jsonl > lengths.txt
   lockstep lengths 'data/train-*.parquet'

@@ -60,8 +60,8 @@ func resolve(path string) string {
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		return target
 	}
-	if folder, err := filepath.EvalSymlinks(filepath.Dir(path)); err == nil {
-		return filepath.Join(folder, filepath.Base(path))
+	if directory, err := filepath.EvalSymlinks(filepath.Dir(path)); err == nil {
+		return filepath.Join(directory, filepath.Base(path))
 	}
 	return path
 }
@@ -120,5 +120,5 @@ func (f *outputFlags) saveReport(command string, r result) error {
 		err = errors.Unwrap(err)
 	}
 	return hint.With(fmt.Errorf("%s: cannot write the report: %w", f.report, err),
-		"give --report a path in a folder that exists, is writable and has space")
+		"give --report a path in a directory that exists, is writable and has space")
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/lockstep/lockstep/cmd/lockstep/internal/report"
 	"github.com/lockstep/lockstep/cmd/lockstep/internal/report/page"
 	"github.com/lockstep/lockstep/cmd/lockstep/internal/units"
+	"github.com/lockstep/lockstep/internal/defaults"
 	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/reshard"
 )
@@ -32,14 +33,14 @@ type reshardFlags struct {
 }
 
 func reshardCommand() *cobra.Command {
-	f := reshardFlags{opts: reshard.Options{BucketSize: reshard.DefaultBucketSize, Bandwidth: reshard.DefaultBandwidth}}
+	f := reshardFlags{opts: reshard.Options{BucketSize: defaults.BucketSize, Bandwidth: defaults.Bandwidth}}
 	cmd := &cobra.Command{
 		Use:   "reshard MODEL --from MESH --to MESH",
 		Short: "Plan how weights move from one sharding to another",
 		Long: `Plan which bytes go where when a trainer hands its weights to an inference engine, and
 how long that takes. Without -o, only the summary is printed.
 
-MODEL is the folder of a Hugging Face checkpoint, of which only the headers are read, or the
+MODEL is the directory of a Hugging Face checkpoint, of which only the headers are read, or the
 config.json of a Llama-family model. A MESH gives any of fsdp, tp, pp, ep and replicas, and has
 their product of ranks. In place of all three, --layouts gives each tensor's shards:
 
@@ -70,7 +71,7 @@ their product of ranks. In place of all three, --layouts gives each tensor's sha
 	flags.StringVar(&f.layouts, "layouts", "", "read explicit layouts from this JSON `file`, or - for standard input")
 	flags.Var((*units.Size)(&o.BucketSize), "bucket-size", "most bytes in one transfer; a rank stages two at a time")
 	flags.Var((*units.Rate)(&o.Bandwidth), "bandwidth", "how fast a rank sends, and receives, such as 50GB/s or 400Gbps")
-	flags.DurationVar(&o.Latency, "latency", reshard.DefaultLatency, "time that each transfer takes on top")
+	flags.DurationVar(&o.Latency, "latency", defaults.Latency, "time that each transfer takes on top")
 	f.out.register(cmd, "JSON")
 	flags.Lookup("bucket-size").DefValue, flags.Lookup("bandwidth").DefValue = "64MiB", "25GB/s"
 	return cmd
@@ -126,7 +127,7 @@ func (f *reshardFlags) read(cmd *cobra.Command, args []string) ([]reshard.Tensor
 		return nil, nil, err
 	}
 	if oneOfSeveral.MatchString(args[0]) {
-		f.warnings = append(f.warnings, args[0]+" has only some of the model's weights; give its folder to plan for all")
+		f.warnings = append(f.warnings, args[0]+" has only some of the model's weights; give its directory to plan for all")
 	}
 	if f.dtype != nil {
 		model.Cast(*f.dtype)

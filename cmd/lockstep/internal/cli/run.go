@@ -34,7 +34,7 @@ type runFlags struct {
 }
 
 func runCommand() *cobra.Command {
-	r := runFlags{engineFlags: engineFlags{folder: "."}}
+	r := runFlags{engineFlags: engineFlags{directory: "."}}
 	cmd := &cobra.Command{
 		Use:   "run [flags] SCRIPT [ARGS...]\n  lockstep run [flags] -f JOB.yaml",
 		Short: "Launch and supervise training, in place of torchrun",
@@ -158,7 +158,7 @@ func (r *runFlags) job(cmd *cobra.Command, args []string, engine cluster.Engine)
 	}
 	job.MasterPort, job.ID = cmp.Or(job.MasterPort, r.torchrun.masterPort), r.torchrun.id
 	job.Python = findPython(traits.SharedFiles)
-	job.LogDir, job.Hide = r.logs.folder(), r.logs.hidden()
+	job.LogDir, job.Hide = r.logs.directory(), r.logs.hidden()
 	r.logs.warn(cmd, job)
 	warnOfWaste(cmd, job, traits)
 	if traits.SharedFiles && !traits.OneMachine {

@@ -34,11 +34,11 @@ func checkScripts(job launch.Job, engine cluster.Engine, fromFile bool) error {
 		switch _, err := os.Stat(script); {
 		case filepath.IsAbs(script): // perhaps only the nodes have it
 		case err != nil && fromFile:
-			return hint.With(fmt.Errorf("there is no script %s for role %s", script, role.Name), "a job file's paths start from the working folder, and not from the file's own")
+			return hint.With(fmt.Errorf("there is no script %s for role %s", script, role.Name), "a job file's paths start from the working directory, and not from the file's own")
 		case err != nil:
-			return hint.With(fmt.Errorf("there is no script %s", script), "give its path from the working folder, -m before a module, or --no-python before a program")
+			return hint.With(fmt.Errorf("there is no script %s", script), "give its path from the working directory, -m before a module, or --no-python before a program")
 		case ships && !slices.Contains(shipped, filepath.Clean(script)):
-			return hint.With(fmt.Errorf("%s would not reach the nodes", script), "they get the working folder less what .gitignore lists; run from a folder that holds it, and do not ignore it")
+			return hint.With(fmt.Errorf("%s would not reach the nodes", script), "they get the working directory less what .gitignore lists; run from a directory that holds it, and do not ignore it")
 		}
 	}
 	return nil

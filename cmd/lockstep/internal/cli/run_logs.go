@@ -23,7 +23,7 @@ type logFlags struct {
 }
 
 func (l *logFlags) register(flags *pflag.FlagSet) {
-	flags.StringVar(&l.dir, "log-dir", "", "also write each rank's output to files in this `folder`")
+	flags.StringVar(&l.dir, "log-dir", "", "also write each rank's output to files in this `directory`")
 	flags.VarP(&l.tee, "tee", "t", "streams for both files and console: 1 stdout, 2 stderr, 3 both, or by local rank as in 0:3,1:2")
 	flags.VarP(&l.redirects, "redirects", "r", "streams for files alone, written as for --tee")
 	flags.IntSliceVar(&l.only, "local-ranks-filter", nil, "show only these local `ranks`, as in 0,1")
@@ -46,8 +46,8 @@ func (l *logFlags) warn(cmd *cobra.Command, job launch.Job) {
 	}
 }
 
-// folder returns where the logs go, if any are asked for.
-func (l *logFlags) folder() string {
+// directory returns where the logs go, if any are asked for.
+func (l *logFlags) directory() string {
 	if l.dir == "" && (l.tee.any() || l.redirects.any()) {
 		return filepath.Join(os.TempDir(), fmt.Sprint("lockstep-logs-", os.Getuid()))
 	}

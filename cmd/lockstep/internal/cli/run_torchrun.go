@@ -68,7 +68,7 @@ func (t *torchrunFlags) register(flags *pflag.FlagSet) {
 	flags.IntVar(&t.nodeRank, "node-rank", 0, "local: this node's place among --nnodes that you launch yourself")
 	flags.StringVar(&t.masterAddr, "master-addr", "", "local: the `address` of node 0")
 	flags.IntVar(&t.masterPort, "master-port", 0, "the `port` on which the ranks meet (default a free one, or 29500 with --node-rank)")
-	flags.StringVar(&t.id, "rdzv-id", "", "the job's TORCHELASTIC_RUN_ID, and the `name` of its log folder")
+	flags.StringVar(&t.id, "rdzv-id", "", "the job's TORCHELASTIC_RUN_ID, and the `name` of its log directory")
 	flags.Float64Var(&t.each.GPUs, "gpus-per-proc", 0, "GPUs to reserve for a rank (default 1 on a cluster that has any)")
 	flags.Float64Var(&t.each.CPUs, "cpus-per-proc", 0, "CPUs to reserve for a rank (default 1, or on Slurm its GPUs' share)")
 

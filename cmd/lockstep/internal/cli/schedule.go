@@ -11,6 +11,7 @@ import (
 	"github.com/lockstep/lockstep/cmd/lockstep/internal/report"
 	"github.com/lockstep/lockstep/cmd/lockstep/internal/report/page"
 	"github.com/lockstep/lockstep/collective"
+	"github.com/lockstep/lockstep/internal/defaults"
 )
 
 type scheduleFlags struct {
@@ -42,14 +43,14 @@ It starts only when the tasks in "after" have ended.`,
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.BoolVar(&f.opts.Waves, "waves", false, "plan waves of tasks that share no actor, with a barrier after each")
-	flags.IntVar(&f.opts.Effort, "effort", collective.DefaultEffort, "from 1 to 9; each level searches up to three times as long")
+	flags.IntVar(&f.opts.Effort, "effort", defaults.Effort, "from 1 to 9; each level searches up to three times as long")
 	f.out.register(cmd, "JSON")
 	return cmd
 }
 
 func (f *scheduleFlags) validate(*cobra.Command, []string) error {
 	if f.opts.Effort == 0 { // which the library reads as the default
-		return fmt.Errorf("--effort must be from %d to %d, not 0", collective.MinEffort, collective.MaxEffort)
+		return fmt.Errorf("--effort must be from %d to %d, not 0", defaults.MinEffort, defaults.MaxEffort)
 	}
 	return cmp.Or(f.opts.Validate(), f.out.validate())
 }

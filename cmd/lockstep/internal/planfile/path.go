@@ -11,7 +11,7 @@ import (
 )
 
 // CheckPath reports a path that a plan must not replace: anything but a regular file, one of
-// the inputs, or a file in an input folder other than an earlier plan. The input "-" is standard
+// the inputs, or a file in an input directory other than an earlier plan. The input "-" is standard
 // input.
 func CheckPath(path string, inputs []string) error {
 	target, err := os.Stat(path)
@@ -23,7 +23,7 @@ func CheckPath(path string, inputs []string) error {
 	}
 	taken := []os.FileInfo{target}
 	if !isPlan(path) {
-		taken = append(taken, folders(path)...)
+		taken = append(taken, directories(path)...)
 	}
 	for _, input := range inputs {
 		source, err := os.Stat(input)
@@ -39,8 +39,8 @@ func CheckPath(path string, inputs []string) error {
 	return nil
 }
 
-// folders returns the folders that hold a path, at any depth.
-func folders(path string) (infos []os.FileInfo) {
+// directories returns the directories that hold a path, at any depth.
+func directories(path string) (infos []os.FileInfo) {
 	path, err := filepath.Abs(path)
 	for err == nil && path != filepath.Dir(path) {
 		path = filepath.Dir(path)

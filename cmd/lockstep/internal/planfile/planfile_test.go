@@ -70,7 +70,7 @@ func TestSaveIsAllOrNothing(t *testing.T) {
 				t.Errorf("the file holds %q", got)
 			}
 			if files, _ := os.ReadDir(filepath.Dir(path)); len(files) != 1 {
-				t.Errorf("the folder holds %v", files)
+				t.Errorf("the directory holds %v", files)
 			}
 		})
 	}

@@ -50,5 +50,5 @@ func writeError(path string, err error) error {
 		err = cause.Err
 	}
 	return hint.With(fmt.Errorf("%s: cannot write the plan: %w", path, err),
-		"give -o a path in a folder that exists, is writable and has space")
+		"give -o a path in a directory that exists, is writable and has space")
 }

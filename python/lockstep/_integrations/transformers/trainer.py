@@ -274,11 +274,11 @@ def _not_called(method: str) -> RuntimeError:
     )
 
 
-def _read_checkpoint(folder: Path, ignore_data_skip: bool) -> dict[str, Any]:
+def _read_checkpoint(directory: Path, ignore_data_skip: bool) -> dict[str, Any]:
     if ignore_data_skip:
-        state = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME))
+        state = TrainerState.load_from_json(str(directory / TRAINER_STATE_NAME))
         return {"global_step": state.global_step, "loader": None}
-    if not (path := folder / STATE_NAME).is_file():
+    if not (path := directory / STATE_NAME).is_file():
         raise FileNotFoundError(
             f"{path} is missing, so the samples already trained on are unknown\n"
             "hint: resume from a checkpoint of PackedTrainer, or set ignore_data_skip=True"

@@ -18,9 +18,9 @@ func plant(t *testing.T, root string, files map[string]string) {
 	}
 }
 
-func listed(t *testing.T, folder string) (files []string) {
+func listed(t *testing.T, directory string) (files []string) {
 	t.Helper()
-	entries, err := listFolder(folder)
+	entries, err := listDirectory(directory)
 	must(t, err)
 	for _, e := range entries {
 		if !e.IsDir() {
@@ -30,7 +30,7 @@ func listed(t *testing.T, folder string) (files []string) {
 	return slices.Sorted(slices.Values(files))
 }
 
-func TestTheFolderHoldsWhatGitWould(t *testing.T) {
+func TestTheDirectoryHoldsWhatGitWould(t *testing.T) {
 	t.Setenv("HOME", t.TempDir())
 	rng := rand.New(rand.NewPCG(5, 5))
 	patterns := []string{"*.pt", "!keep.pt", "data", "data/", "/data", "!data", "**/data/x.py", "sub/*.py", "x.p?", "[k-x]*.py", "# x.py", "x.py ", "data/**", "app/x.py"}
@@ -47,16 +47,16 @@ func TestTheFolderHoldsWhatGitWould(t *testing.T) {
 		}
 		plant(t, root, files)
 		must(t, exec.Command("git", "init", "--quiet", root).Run())
-		folder := filepath.Join(root, []string{".", "app", "app/sub"}[rng.IntN(3)])
-		out, err := exec.Command("git", "-C", folder, "ls-files", "--others", "--exclude-standard").Output()
+		directory := filepath.Join(root, []string{".", "app", "app/sub"}[rng.IntN(3)])
+		out, err := exec.Command("git", "-C", directory, "ls-files", "--others", "--exclude-standard").Output()
 		must(t, err)
-		if got, want := listed(t, folder), slices.Sorted(strings.FieldsSeq(string(out))); !slices.Equal(got, want) {
-			t.Fatalf("in %s of %q:\ngot  %q\nwant %q", folder, files, got, want)
+		if got, want := listed(t, directory), slices.Sorted(strings.FieldsSeq(string(out))); !slices.Equal(got, want) {
+			t.Fatalf("in %s of %q:\ngot  %q\nwant %q", directory, files, got, want)
 		}
 	}
 }
 
-func TestTheFolderFollowsLinksAndLeavesOutEnvironments(t *testing.T) {
+func TestTheDirectoryFollowsLinksAndLeavesOutEnvironments(t *testing.T) {
 	root := t.TempDir()
 	plant(t, root, map[string]string{
 		".git/HEAD": "", ".gitignore": "scratch\n*.py", "lib/util.py": "",
@@ -73,7 +73,7 @@ func TestTheFolderFollowsLinksAndLeavesOutEnvironments(t *testing.T) {
 func TestTooLargeAFolderNamesTheCulprit(t *testing.T) {
 	root := t.TempDir()
 	plant(t, root, map[string]string{"a.py": "pass", "runs/1/model.pt": ""})
-	must(t, os.Truncate(filepath.Join(root, "runs/1/model.pt"), maxFolderBytes))
+	must(t, os.Truncate(filepath.Join(root, "runs/1/model.pt"), maxDirectoryBytes))
 	if _, err := newSnapshot(root, nil); err == nil || !strings.HasSuffix(err.Error(), "100 MiB that can be shipped to Ray, starting with runs") {
 		t.Errorf("got %v", err)
 	}

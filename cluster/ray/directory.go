@@ -15,13 +15,13 @@ import (
 )
 
 const (
-	maxFolderBytes = 100 << 20 // which is the dashboard's limit for an upload
-	maxFolderFiles = 50_000
+	maxDirectoryBytes = 100 << 20 // which is the dashboard's limit for an upload
+	maxDirectoryFiles = 50_000
 
-	folderHint = "add data and checkpoints to .gitignore, and send them with 'lockstep cp' or keep them on shared storage"
+	directoryHint = "add data and checkpoints to .gitignore, and send them with 'lockstep cp' or keep them on shared storage"
 )
 
-// An entry is a file or folder to ship, by its path in the working folder.
+// An entry is a file or directory to ship, by its path in the working directory.
 type entry struct {
 	path string
 	fs.FileInfo
@@ -29,7 +29,7 @@ type entry struct {
 
 // Files lists the paths that are shipped of the engine's Folder, or says why it cannot be.
 func (e *Engine) Files() ([]string, error) {
-	entries, err := listFolder(e.Folder)
+	entries, err := listDirectory(e.Folder)
 	paths := []string{"."}
 	for _, entry := range entries {
 		paths = append(paths, entry.path)
@@ -37,41 +37,41 @@ func (e *Engine) Files() ([]string, error) {
 	return paths, err
 }
 
-// A lister walks a folder as git does, but follows links, which Ray would not unpack.
+// A lister walks a directory as git does, but follows links, which Ray would not unpack.
 type lister struct {
-	folder  string
-	prefix  string // the folder's path in its repository
-	ignored *gitignore.Matcher
+	directory string
+	prefix    string // the directory's path in its repository
+	ignored   *gitignore.Matcher
 
 	entries []entry
 	bytes   int64
 }
 
-// listFolder lists what git would not ignore, without Python's caches and environments.
-func listFolder(folder string) ([]entry, error) {
-	folder, err := filepath.Abs(folder)
+// listDirectory lists what git would not ignore, without Python's caches and environments.
+func listDirectory(directory string) ([]entry, error) {
+	directory, err := filepath.Abs(directory)
 	if err != nil {
 		return nil, err
 	}
-	info, err := os.Stat(folder)
+	info, err := os.Stat(directory)
 	if err != nil {
 		return nil, err
 	}
-	l := &lister{folder: folder}
+	l := &lister{directory: directory}
 	l.readRules()
 	err = l.walk(".", []fs.FileInfo{info})
 	return l.entries, err
 }
 
-// readRules reads those of the repository that holds the folder, down to the folder's parent.
-// If they ignore the folder itself, it is no part of that repository.
+// readRules reads those of the repository that holds the directory, down to the directory's parent.
+// If they ignore the directory itself, it is no part of that repository.
 func (l *lister) readRules() {
-	for root := l.folder; root != filepath.Dir(root); root = filepath.Dir(root) {
+	for root := l.directory; root != filepath.Dir(root); root = filepath.Dir(root) {
 		if !exists(root, ".git") {
 			continue
 		}
 		l.ignored = gitignore.New(root)
-		l.prefix, _ = filepath.Rel(root, l.folder)
+		l.prefix, _ = filepath.Rel(root, l.directory)
 		for i, char := range l.prefix {
 			if char == '/' {
 				l.ignored.AddFromFile(filepath.Join(root, l.prefix[:i], ".gitignore"), l.prefix[:i])
@@ -82,27 +82,27 @@ func (l *lister) readRules() {
 		}
 		break
 	}
-	l.ignored, l.prefix = gitignore.New(l.folder), "."
+	l.ignored, l.prefix = gitignore.New(l.directory), "."
 }
 
 func (l *lister) walk(dir string, ancestors []fs.FileInfo) error {
 	if scope := path.Join(l.prefix, dir); scope != "." {
-		l.ignored.AddFromFile(filepath.Join(l.folder, dir, ".gitignore"), scope)
+		l.ignored.AddFromFile(filepath.Join(l.directory, dir, ".gitignore"), scope)
 	}
-	children, err := os.ReadDir(filepath.Join(l.folder, dir))
+	children, err := os.ReadDir(filepath.Join(l.directory, dir))
 	if err != nil {
 		return unreadable(err)
 	}
 	for _, child := range children {
 		name := path.Join(dir, child.Name())
-		info, err := os.Stat(filepath.Join(l.folder, name))
+		info, err := os.Stat(filepath.Join(l.directory, name))
 		if err != nil || !l.wants(name, info) || slices.ContainsFunc(ancestors, func(a fs.FileInfo) bool { return os.SameFile(a, info) }) {
 			continue // a link that leads nowhere, or in a circle, has nothing more to ship
 		}
 		if l.entries = append(l.entries, entry{name, info}); !info.IsDir() {
 			l.bytes += info.Size()
 		}
-		if l.bytes > maxFolderBytes || len(l.entries) > maxFolderFiles {
+		if l.bytes > maxDirectoryBytes || len(l.entries) > maxDirectoryFiles {
 			return l.tooLarge()
 		}
 		if info.IsDir() {
@@ -115,7 +115,7 @@ func (l *lister) walk(dir string, ancestors []fs.FileInfo) error {
 }
 
 func (l *lister) wants(name string, info fs.FileInfo) bool {
-	full := filepath.Join(l.folder, name)
+	full := filepath.Join(l.directory, name)
 	switch {
 	case info.Name() == ".git" || l.ignored.MatchPath(path.Join(l.prefix, name), info.IsDir()):
 		return false
@@ -125,10 +125,10 @@ func (l *lister) wants(name string, info fs.FileInfo) bool {
 	return info.Mode().IsRegular()
 }
 
-// tooLarge names the child of the folder that has added the most.
+// tooLarge names the child of the directory that has added the most.
 func (l *lister) tooLarge() error {
 	limit, weight := "100 MiB", func(e entry) int64 { return e.Size() }
-	if l.bytes <= maxFolderBytes {
+	if l.bytes <= maxDirectoryBytes {
 		limit, weight = "50,000 files", func(entry) int64 { return 1 }
 	}
 	weights, heaviest := map[string]int64{}, ""
@@ -138,12 +138,12 @@ func (l *lister) tooLarge() error {
 			heaviest = top
 		}
 	}
-	return hint.With(fmt.Errorf("%s: the working folder has more than the %s that can be shipped to Ray, starting with %s",
-		l.folder, limit, heaviest), folderHint)
+	return hint.With(fmt.Errorf("%s: the working directory has more than the %s that can be shipped to Ray, starting with %s",
+		l.directory, limit, heaviest), directoryHint)
 }
 
 func unreadable(err error) error {
-	return hint.With(fmt.Errorf("packing the working folder: %w", err), "make it readable, or add it to .gitignore")
+	return hint.With(fmt.Errorf("packing the working directory: %w", err), "make it readable, or add it to .gitignore")
 }
 
 func exists(dir, name string) bool {
