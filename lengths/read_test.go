@@ -131,12 +131,13 @@ func TestDamageKeepsTheNumberOfRows(t *testing.T) {
 			continue
 		}
 		data := f.encode(someSamples(rows, 6))
-		for i := range data {
-			data[i] ^= 1
-			if table, err := readBytes(t, data, Options{}); err == nil && len(table.Lengths) != rows {
-				t.Errorf("%s has %d rows with byte %d changed, want %d or an error", f.name, len(table.Lengths), i, rows)
+		for i, sound := range data {
+			for _, data[i] = range []byte{sound ^ 1, 0} {
+				if table, err := readBytes(t, data, Options{}); err == nil && len(table.Lengths) != rows {
+					t.Errorf("%s has %d rows with byte %d set to %d, want %d or an error", f.name, len(table.Lengths), i, data[i], rows)
+				}
 			}
-			data[i] ^= 1
+			data[i] = sound
 		}
 	}
 }

@@ -71,7 +71,7 @@ type recordReader interface {
 }
 
 func openStream(data []byte, options ...ipc.Option) (recordReader, error) {
-	return ipc.NewReaderFromMessageReader(&messages{data}, options...)
+	return ipc.NewReaderFromMessageReader(&messages{data, views{}}, options...)
 }
 
 func openFile(data []byte, options ...ipc.Option) (recordReader, error) {
@@ -95,13 +95,16 @@ func newBatch(record arrow.RecordBatch) (columnar.Batch, error) {
 }
 
 // messages is the rest of a stream. Unlike arrow-go's own reader, it copies no message's body.
-type messages struct{ rest []byte }
+type messages struct {
+	rest  []byte
+	views views
+}
 
 func (*messages) Retain()  {}
 func (*messages) Release() {}
 
 func (m *messages) Message() (*ipc.Message, error) {
-	metadata, rest, err := cutMetadata(m.rest)
+	metadata, rest, err := cutMetadata(m.rest, m.views)
 	switch {
 	case err != nil:
 		return nil, err

@@ -3,6 +3,7 @@ package arrow
 import (
 	"bytes"
 	"encoding/binary"
+	"math"
 
 	"github.com/lockstep/lockstep/lengths/internal/fault"
 
@@ -17,16 +18,27 @@ const (
 	messageKind, messageHeader, messageKeys         = 6, 8, 12
 	footerSchema, footerDictionaries, footerBatches = 6, 8, 10
 	schemaFields, schemaKeys                        = 6, 8
+	fieldType, fieldDictionary                      = 8, 12
 	fieldChildren, fieldKeys                        = 14, 16
-	dictionaryBatch, batchViewBuffers               = 6, 12
+	dictionaryID, dictionaryBatch                   = 4, 6
+	batchViewBuffers                                = 12
 )
 
-const kindSchema, kindDictionary = 1, 2
+const (
+	kindSchema, kindDictionary     = 1, 2
+	typeBinaryView, typeStringView = 23, 24
+)
+
+// views counts the fields of views in a schema, by the dictionary that holds them. A batch must
+// say how many buffers each has.
+type views map[int64]int
+
+const noDictionary = math.MinInt64
 
 var errMetadata = fault.Damaged("its Arrow metadata does not decode")
 
 // cutMetadata cuts a message's checked metadata off the start of data. It is empty where a stream ends.
-func cutMetadata(data []byte) (metadata, rest []byte, err error) {
+func cutMetadata(data []byte, v views) (metadata, rest []byte, err error) {
 	if len(data) < 8 {
 		return nil, nil, fault.ErrCut
 	}
@@ -36,7 +48,7 @@ func cutMetadata(data []byte) (metadata, rest []byte, err error) {
 		return nil, nil, errMetadata
 	case end > len(data):
 		return nil, nil, fault.ErrCut
-	case end > 8 && !newChecker(data[8:end:end]).message():
+	case end > 8 && !newChecker(data[8:end:end], v).message():
 		return nil, nil, errMetadata
 	}
 	return data[8:end:end], data[end:], nil
@@ -53,11 +65,11 @@ func checkFooter(data []byte) error {
 	if start < 0 {
 		return errMetadata
 	}
-	c := newChecker(data[start:end:end])
+	c := newChecker(data[start:end:end], views{})
 	c.schema(c.table(c.root, footerSchema))
 	for _, slot := range []flatbuffers.VOffsetT{footerDictionaries, footerBatches} {
 		for _, entry := range c.vector(c.root, slot, 24) { // an offset and two sizes
-			if _, _, err := cutMetadata(data[min(c.root.GetUint64(entry), uint64(len(data))):]); err != nil {
+			if _, _, err := cutMetadata(data[min(c.root.GetUint64(entry), uint64(len(data))):], c.views); err != nil {
 				return err
 			}
 		}
@@ -70,12 +82,13 @@ func checkFooter(data []byte) error {
 
 // A checker takes what a FlatBuffer claims out of the room that it has.
 type checker struct {
-	root flatbuffers.Table
-	room int // in bytes; negative once the claims are too large
+	root  flatbuffers.Table
+	views views
+	room  int // in bytes; negative once the claims are too large
 }
 
-func newChecker(data []byte) *checker {
-	return &checker{flatbuffers.Table{Bytes: data, Pos: flatbuffers.GetUOffsetT(data)}, len(data)}
+func newChecker(data []byte, v views) *checker {
+	return &checker{flatbuffers.Table{Bytes: data, Pos: flatbuffers.GetUOffsetT(data)}, v, len(data)}
 }
 
 func (c *checker) message() bool {
@@ -85,29 +98,44 @@ func (c *checker) message() bool {
 	case kindSchema:
 		c.schema(header)
 	case kindDictionary:
-		header = c.table(header, dictionaryBatch)
-		fallthrough
+		c.batch(c.table(header, dictionaryBatch), header.GetInt64Slot(dictionaryID, 0))
 	default:
-		for _, count := range c.vector(header, batchViewBuffers, 8) {
-			c.room -= int(min(header.GetUint64(count), 1<<31))
-		}
+		c.batch(header, noDictionary)
 	}
 	return c.room >= 0
 }
 
-func (c *checker) schema(t flatbuffers.Table) {
-	c.vector(t, schemaKeys, 4)
-	c.fields(t, schemaFields, 0)
+func (c *checker) batch(t flatbuffers.Table, dictionary int64) {
+	counts := c.vector(t, batchViewBuffers, 8)
+	for _, count := range counts {
+		c.room -= int(min(t.GetUint64(count), 1<<31))
+	}
+	if len(counts) < c.views[dictionary] {
+		c.room = -1
+	}
 }
 
-func (c *checker) fields(parent flatbuffers.Table, slot flatbuffers.VOffsetT, depth int) {
+func (c *checker) schema(t flatbuffers.Table) {
+	c.vector(t, schemaKeys, 4)
+	c.fields(t, schemaFields, noDictionary, 0)
+}
+
+func (c *checker) fields(parent flatbuffers.Table, slot flatbuffers.VOffsetT, dictionary int64, depth int) {
 	if depth > fault.MaxNesting {
 		c.room = -1
 	}
 	for _, pointer := range c.vector(parent, slot, 4) {
 		field := flatbuffers.Table{Bytes: parent.Bytes, Pos: parent.Indirect(pointer)}
 		c.vector(field, fieldKeys, 4)
-		c.fields(field, fieldChildren, depth+1)
+		holder := dictionary
+		if field.Offset(fieldDictionary) != 0 {
+			encoding := c.table(field, fieldDictionary)
+			holder = encoding.GetInt64Slot(dictionaryID, 0)
+		}
+		if kind := field.GetByteSlot(fieldType, 0); kind == typeBinaryView || kind == typeStringView {
+			c.views[holder]++
+		}
+		c.fields(field, fieldChildren, holder, depth+1)
 	}
 }
 

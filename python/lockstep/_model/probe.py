@@ -204,7 +204,7 @@ def _is_no_chance(error: Tensor, noise: Tensor) -> bool:
     size = error.norm(dim=-1).amin(dim=0).median()
     if not size <= _MARGIN * noise.quantile(0.9):
         return True
-    likeness = torch.cosine_similarity(*error, dim=-1).median()
+    likeness = torch.cosine_similarity(error[0], error[1], dim=-1).median()
     return bool(error.shape[1] == RUN and likeness > _ALIKE and size > noise.median() / 4)
 
 
