@@ -80,7 +80,7 @@ bench: build .venv/.bench
 	$(VENV)/python bench/pack_quality.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/pack_speed.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/train_time.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(LENGTHS),--lengths $(LENGTHS))
-	for name in balance lengths launch schedule weight_sync offload offload_plan; do $(VENV)/python bench/$$name.py || exit; done
+	for name in balance lengths launch watch schedule weight_sync offload offload_plan; do $(VENV)/python bench/$$name.py || exit; done
 
 clean:
 	rm -rf .venv .venv-oldest .venv-ray bin dist python/lockstep/bin

@@ -12,8 +12,8 @@ import (
 
 // A Copy is a file or directory to put on a job's nodes.
 type Copy struct {
-	// Src is on the driver's machine. If it is a symbolic link it is followed; links inside
-	// it are copied as links.
+	// Src is on the driver's machine. If it is a symbolic link it is followed, and so are
+	// links that lead out of it.
 	Src string
 	// Dst names the copy itself or, if it ends with a slash, the directory to hold it. It is
 	// relative to the driver's working directory, and defaults to Src.

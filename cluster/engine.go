@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"net"
 )
 
@@ -55,7 +56,14 @@ type Allocation struct {
 	// Release gives the resources back and returns once they are free. Agents that still run
 	// are killed. If the driver dies instead, its agents exit, and that must free them too.
 	Release func(ctx context.Context) error
+
+	// Cancelled, if it is set, says why the cluster has ended the allocation, by a user's wish
+	// or at a limit. It returns nil otherwise, and wraps [ErrCancelled].
+	Cancelled func(ctx context.Context) error
 }
+
+// ErrCancelled is wrapped by the errors that tell of a job that the cluster has ended on purpose.
+var ErrCancelled = errors.New("the job was ended from outside")
 
 // An Agent is a started agent, not yet connected.
 type Agent struct {

@@ -22,11 +22,11 @@ const releaseTimeout = time.Minute
 type Job struct {
 	Workers []*Worker
 
-	client  *http.Client // reaches each link's URL
-	links   []*link      // one for each node
-	release func(context.Context) error
-	closing sync.Once
-	err     error
+	client     *http.Client // reaches each link's URL
+	links      []*link      // one for each node
+	allocation *Allocation
+	closing    sync.Once
+	err        error
 }
 
 // Close kills all that runs on the job's workers and gives their resources back.
@@ -40,9 +40,19 @@ func (j *Job) Close() error {
 			wg.Go(func() { l.close(ctx) })
 		}
 		wg.Wait()
-		j.err = j.release(ctx)
+		j.err = j.allocation.Release(ctx)
 	})
 	return j.err
+}
+
+// Cancelled says why the cluster has ended the job, by a user's wish or at a limit, or returns nil.
+func (j *Job) Cancelled(ctx context.Context) error {
+	if j.allocation.Cancelled == nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, releaseTimeout)
+	defer cancel()
+	return j.allocation.Cancelled(ctx)
 }
 
 func (j *Job) add(l *link, role string, index int) *Worker {

@@ -21,11 +21,11 @@ var ErrClosed = errors.New("the job is closed")
 // missed its driver for [Patience.LostAfter].
 type LostError struct {
 	Node  string
-	cause error
+	Cause error
 }
 
 func (e *LostError) Error() string {
-	return fmt.Sprintf("lost node %s or its agent: %v", e.Node, e.cause)
+	return fmt.Sprintf("lost node %s or its agent: %v", e.Node, e.Cause)
 }
 
 // A link is the driver's one connection to an agent. Once it has failed it stays so, because

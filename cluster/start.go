@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -78,10 +79,26 @@ func plan(ctx context.Context, engine Engine, request Request) (shares []share, 
 		return nil, "", err
 	}
 	shares, pinned, err = place(request, nodes)
+	if errors.Is(err, ErrNeverFits) && request.Placement == Together && request.Node == "" && request.Groups == nil {
+		if outlook, _ := OutlookOf(ctx, engine); outlook.Autoscales { // which must see the demand
+			shares, pinned, err = place(request, nodesToCome(request))
+		}
+	}
 	for _, s := range shares {
 		slices.SortStableFunc(s.seats, func(a, b seat) int { return a.role - b.role })
 	}
 	return shares, pinned, err
+}
+
+// nodesToCome imagines nodes that are large enough for a request.
+func nodesToCome(request Request) []Node {
+	var room Resources
+	for _, role := range request.Roles {
+		each := role.Resources
+		each.GPUs = math.Ceil(each.GPUs)
+		room = room.plus(each, float64(role.Count))
+	}
+	return slices.Repeat([]Node{{Name: "(to come)", Total: room}}, max(request.Nodes, 1))
 }
 
 // seat adds the workers of one share. counts holds how many of each role there are so far.
@@ -179,7 +196,7 @@ func allocate(ctx context.Context, engine Engine, bundles []Bundle, p Patience) 
 		return nil, err
 	}
 
-	job := &Job{release: allocation.Release}
+	job := &Job{allocation: allocation}
 	if err := job.attach(ctx, id, allocation.Agents, lostAfter); err != nil {
 		return nil, errors.Join(err, job.Close())
 	}

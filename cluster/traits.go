@@ -16,6 +16,10 @@ type Traits struct {
 	SharedFiles bool
 	// Confines says that a process cannot use more CPUs than it has reserved.
 	Confines bool
+	// OneGPUEach says that a process can use only one GPU, so that it must be told which.
+	OneGPUEach bool
+	// Refills says that an allocation takes other nodes for those that it has lost.
+	Refills bool
 
 	// HeldNodes is the size of an allocation that this process runs in, or 0.
 	HeldNodes int
@@ -33,10 +37,37 @@ func TraitsOf(engine Engine) Traits {
 	return Traits{}
 }
 
+// An Outlook tells of nodes that are not live. An engine has one if it has a method
+// Outlook(context.Context) (Outlook, error).
+type Outlook struct {
+	AbsentGPUs bool // some node with GPUs is out of service
+	Autoscales bool // nodes of unknown kinds may be added for a claim that waits
+}
+
+// OutlookOf returns an engine's outlook.
+func OutlookOf(ctx context.Context, engine Engine) (Outlook, error) {
+	if e, ok := engine.(interface {
+		Outlook(context.Context) (Outlook, error)
+	}); ok {
+		return e.Outlook(ctx)
+	}
+	return Outlook{}, nil
+}
+
+// A Requeuer is an engine that can have the job that this process runs in started again.
+type Requeuer interface {
+	// TimeLeft returns the time until the job's limit, or why it could not be queued again.
+	TimeLeft(ctx context.Context) (time.Duration, error)
+	// Requeue may end this process.
+	Requeue(ctx context.Context) error
+}
+
 // A Shipper is an engine that sends the nodes a copy of a directory, in which commands start.
 type Shipper interface {
 	// Files lists the paths in the directory that are sent, or says why it cannot be.
 	Files() ([]string, error)
+	// Written lists the files that commands have written in the copy on a worker's node, which keeps them.
+	Written(ctx context.Context, w *Worker) ([]string, error)
 }
 
 // A Detacher is an engine whose cluster can run the driver itself.

@@ -54,6 +54,22 @@ type Command struct {
 	// SignalGroup passes them to its whole process group, as a shell script needs.
 	// Run then waits for all of the group.
 	SignalGroup bool
+
+	Private *Private
+}
+
+// Private gives a command a temporary directory on its node, which no other user can read. If the
+// node cannot make one, the command runs without.
+type Private struct {
+	// Files are their texts by name.
+	Files map[string]string
+	// Pipes are the names of named pipes. Hear gets what is written to them.
+	Pipes []string
+	Hear  func(pipe string, data []byte)
+	// Paths are variables to set to a path, which starts from the directory.
+	Paths map[string]string
+	// SearchPath is a variable, such as PYTHONPATH, at whose head the directory goes.
+	SearchPath string
 }
 
 // An ExitError says that a command failed, or that a worker's functions lost their process.
@@ -85,10 +101,16 @@ func (w *Worker) Run(ctx context.Context, command Command) error {
 
 	var exit agent.Exit
 	request := agent.Command{Args: command.Args, Env: slices.Concat(w.env, command.Env), Dir: command.Dir}
+	if p := command.Private; p != nil {
+		request.Private = &agent.Private{Files: p.Files, Pipes: p.Pipes, Paths: p.Paths, SearchPath: p.SearchPath}
+	}
 	err := w.link.do(ctx, func(callCtx context.Context) error {
 		return agent.Run.Do(callCtx, w.link.Endpoint, request, func(e agent.Event) error {
 			if e.PID != 0 && command.Signals != nil {
 				go w.relay(ctx, command, e.PID)
+			}
+			if e.Pipe != "" {
+				command.Private.Hear(e.Pipe, e.Data)
 			}
 			write(command.Stdout, e.Stdout)
 			write(command.Stderr, e.Stderr)

@@ -5,58 +5,102 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
-func (l *launcher) allocate(ctx context.Context) (err error) {
-	request, err := widest(ctx, l.engine, l.Job)
+const (
+	retryPause   = 2 * time.Second
+	lookInterval = 10 * time.Second // between looks for nodes to grow onto
+)
+
+// An allocation is the fleet that an engine provides.
+type allocation struct {
+	*launcher
+	jobs    []*cluster.Job    // the first, and one for each node that was added
+	live    []*cluster.Worker // those of their nodes that are not lost
+	reserve []*cluster.Worker // added, and not yet in use
+}
+
+func (a *allocation) workers() []*cluster.Worker { return a.live }
+func (a *allocation) leaving() <-chan error      { return nil }
+
+func (a *allocation) freePort(ctx context.Context) (int, error) { return a.live[0].FreePort(ctx) }
+
+func (a *allocation) run(ctx context.Context, w *world, r *rank) error { return a.runRank(ctx, w, r) }
+
+func (a *allocation) allocate(ctx context.Context) error {
+	request, err := widest(ctx, a.engine, a.Job)
 	if err != nil {
 		return err
 	}
-	if request.Nodes < l.Nodes {
-		l.console.Printf("starting on %d of at most %d nodes, since no more have room", request.Nodes, l.Nodes)
+	if a.Rendezvous == nil && request.Nodes < a.Nodes {
+		a.console.Printf("starting on %d of at most %d nodes, since no more have room", request.Nodes, a.Nodes)
 	}
-	request.Patience = l.patience
-	if l.allocation, err = cluster.Start(ctx, l.engine, request); err == nil {
-		l.workers = l.allocation.Workers
+	request.Patience = a.patience
+	if cluster.TraitsOf(a.engine).OneMachine {
+		request.LostAfter = 24 * 365 * time.Hour // a dead agent is noticed at once, and Ctrl-Z is no death
+	}
+	job, err := cluster.Start(ctx, a.engine, request)
+	if err == nil {
+		a.jobs, a.live = []*cluster.Job{job}, job.Workers
 	}
 	return err
 }
 
-func (l *launcher) release() error {
-	allocation := l.allocation
-	if l.allocation, l.workers = nil, nil; allocation == nil {
-		return nil
+func (a *allocation) release() (err error) {
+	if shipper, ships := a.engine.(cluster.Shipper); ships {
+		a.tellOfFiles(shipper)
 	}
-	return allocation.Close()
+	for _, job := range a.jobs {
+		err = errors.Join(err, job.Close())
+	}
+	a.jobs, a.live, a.reserve = nil, nil, nil
+	return err
 }
 
-// replace gives up an allocation that has lost too many nodes, and waits for another. For a while
-// the engine may list a dead node, or lack its successor, so any failure is worth another try.
-func (l *launcher) replace(ctx context.Context) error {
-	const pause = 2 * time.Second
-	if err := l.release(); err != nil {
-		l.console.Printf("warning: %v", err)
+// tellOfFiles says where ranks have left files in their nodes' copies of the working directory.
+func (a *allocation) tellOfFiles(shipper cluster.Shipper) {
+	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
+	defer cancel()
+	var pool cluster.Pool[[]string]
+	for _, node := range byNode(a.live) {
+		pool.Add(ctx, node[0], func(ctx context.Context) ([]string, error) { return shipper.Written(ctx, node[0]) })
 	}
-	timeout := cmp.Or(l.patience.Timeout, 10*time.Minute)
-	l.console.Printf("waiting up to %v for enough nodes", timeout)
+	for result := range pool.All(ctx) {
+		if paths := result.Value; len(paths) == 1 {
+			a.console.Printf("%s keeps a file that the ranks wrote: %s", result.Worker.Node.Name, paths[0])
+		} else if len(paths) > 1 {
+			a.console.Printf("%s keeps %d files that the ranks wrote, such as %s", result.Worker.Node.Name, len(paths), paths[0])
+		}
+	}
+}
+
+// gather, after a loss, gives up the allocation and waits for another. For a while the engine may
+// list a dead node, or lack its successor, so any failure but a cancellation is worth another try.
+func (a *allocation) gather(ctx context.Context, again bool) error {
+	if !again {
+		return a.allocate(ctx)
+	}
+	if err := a.release(); err != nil {
+		a.console.Printf("warning: %v", err)
+	}
+	timeout := cmp.Or(a.patience.Timeout, defaultTimeout)
+	a.console.Printf("waiting up to %v for enough nodes", timeout)
 	waitCtx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	failure := errors.New("the engine did not grant them")
 	for waitCtx.Err() == nil {
-		err := l.allocate(waitCtx)
-		if err == nil {
-			return nil
+		err := a.allocate(waitCtx)
+		if err == nil || errors.Is(err, cluster.ErrCancelled) {
+			return err
 		} else if !errors.Is(err, context.DeadlineExceeded) {
 			failure = err
 		}
-		select {
-		case <-time.After(pause):
-		case <-waitCtx.Done():
-		}
+		pause(waitCtx, retryPause)
 	}
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
@@ -65,29 +109,87 @@ func (l *launcher) replace(ctx context.Context) error {
 		"raise {Timeout}, or lower {MinNodes}")
 }
 
-// clear kills what an attempt left on the nodes, and drops the workers of those that are lost.
-// It reports whether any was.
-func (l *launcher) clear(ctx context.Context) (lost bool) {
-	var pool cluster.Pool[[]*cluster.Worker]
-	for _, node := range byNode(l.workers) {
-		pool.Add(ctx, node[0], func(ctx context.Context) ([]*cluster.Worker, error) { return node, node[0].ClearNode(ctx) })
+// cancelled asks the engine. Ray kills a stopped job's agents a few seconds before it says so.
+func (a *allocation) cancelled(ctx context.Context, allLost bool) error {
+	const looks = 8
+	for look := 1; ; look++ {
+		for _, job := range a.jobs {
+			inUse := slices.ContainsFunc(job.Workers, func(w *cluster.Worker) bool { return slices.Contains(a.live, w) })
+			if cause := job.Cancelled(ctx); cause != nil && inUse {
+				return cause
+			}
+		}
+		if !allLost || !cluster.TraitsOf(a.engine).Refills || look == looks || !pause(ctx, time.Second/2) {
+			return nil
+		}
+	}
+}
+
+func (a *allocation) clear(ctx context.Context) (lost bool) {
+	var pool cluster.Pool[cluster.Node]
+	for _, node := range byNode(a.live) {
+		pool.Add(ctx, node[0], func(ctx context.Context) (cluster.Node, error) { return node[0].Node, node[0].ClearNode(ctx) })
 	}
 	for result := range pool.All(ctx) {
 		if _, gone := errors.AsType[*cluster.LostError](result.Err); gone {
-			_, l.workers = cluster.Colocated(l.workers, result.Value[0].Node.Name)
+			_, a.live = cluster.Colocated(a.live, result.Value.Name)
 			lost = true
 		}
 	}
 	return lost
 }
 
-// byNode splits workers, which come node by node, into each node's.
-func byNode(workers []*cluster.Worker) (nodes [][]*cluster.Worker) {
-	for i, w := range workers {
-		if i == 0 || w.Node.Name != workers[i-1].Node.Name {
-			nodes = append(nodes, nil)
+// awaitMore reserves further nodes while the job runs, so that it never stops in vain. An engine
+// that refills an allocation has taken a returning node already, so there it only looks.
+func (a *allocation) awaitMore(ctx context.Context) bool {
+	refills, one := cluster.TraitsOf(a.engine).Refills, a.request(1)
+	var before []cluster.Node
+	for len(a.reserve) == 0 {
+		nodes, err := a.engine.Nodes(ctx)
+		for _, node := range nodes {
+			taken := slices.Concat(a.live, a.reserve)
+			if on, _ := cluster.Colocated(taken, node.Name); on != nil || len(byNode(taken)) >= a.Nodes {
+				continue
+			}
+			isNew := before != nil && !slices.ContainsFunc(before, func(n cluster.Node) bool { return n.Name == node.Name })
+			if !refills || !isNew {
+				node.Total = node.Free
+			}
+			if _, err := cluster.Preview(ctx, listing{nodes: []cluster.Node{node}}, one); err != nil {
+				continue
+			} else if refills {
+				return true
+			}
+			one.Node, one.Timeout, one.LostAfter = node.Name, time.Minute, a.patience.LostAfter
+			if job, err := cluster.Start(ctx, a.engine, one); err == nil {
+				a.jobs, a.reserve = append(a.jobs, job), append(a.reserve, job.Workers...)
+			}
+			one.Node = ""
 		}
-		nodes[len(nodes)-1] = append(nodes[len(nodes)-1], w)
+		if err == nil {
+			before = nodes
+		}
+		if len(a.reserve) == 0 && !pause(ctx, lookInterval) {
+			return false
+		}
 	}
-	return nodes
+	return true
+}
+
+func (a *allocation) grow(ctx context.Context) error {
+	if a.reserve == nil {
+		return a.gather(ctx, true)
+	}
+	a.live, a.reserve = slices.Concat(a.live, a.reserve), nil
+	return nil
+}
+
+// pause reports whether the time passed before ctx ended.
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
 }

@@ -4,12 +4,16 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
+	"sync"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/launch/internal/waiting"
 )
 
 // echoPatience is how long an echo waits for the failure that caused it.
@@ -22,13 +26,16 @@ const echoPatience = 5 * time.Second
 type attempt struct {
 	*launcher
 	*world
-	kill context.CancelFunc
+	kill  context.CancelFunc
+	watch *waiting.Watch
 
 	verdict     error     // why it is stopping, once it is
 	echo        *rank     // the first
 	interrupted bool      // by SIGINT
 	spared      time.Time // until when ranks may be saving after a notice
 	quietAt     time.Time // when quiet is due
+	noticed     bool      // the present long wait has been looked at
+	reported    []culprit
 
 	// Each of these is nil unless it is due.
 	echoOver, quiet, slow, graceOver <-chan time.Time
@@ -36,12 +43,11 @@ type attempt struct {
 
 // attempt runs all ranks once, and returns when all have ended.
 func (l *launcher) attempt(ctx context.Context, number int) error {
-	w := l.number(number)
-	master := l.workers[0]
-	w.masterAddr, w.masterPort = cmp.Or(l.MasterAddr, master.Node.Address), l.MasterPort
+	w := l.number(number, byNode(l.fleet.workers()))
+	w.masterAddr, w.masterPort = cmp.Or(l.MasterAddr, w.ranks[0].worker.Node.Address), l.MasterPort
 	if w.masterPort == 0 {
 		err := l.unlessStopped(ctx, func(ctx context.Context) (err error) {
-			w.masterPort, err = master.FreePort(ctx)
+			w.masterPort, err = l.fleet.freePort(ctx)
 			return err
 		})
 		if _, lost := errors.AsType[*cluster.LostError](err); lost {
@@ -53,26 +59,46 @@ func (l *launcher) attempt(ctx context.Context, number int) error {
 
 	alive, kill := context.WithCancel(ctx)
 	defer kill()
-	ended := make(chan *rank)
+	var nodes []string
 	for _, r := range w.ranks {
+		nodes = append(nodes, r.worker.Node.Name)
+	}
+	a := &attempt{launcher: l, world: w, kill: kill, watch: waiting.NewWatch(nodes)}
+	ended, more := make(chan *rank), make(chan struct{}, 1)
+	for _, r := range w.ranks {
+		r.hear = func(pipe string, data []byte) { a.watch.Hear(r.global, pipe, data) }
 		go func() {
-			r.err = l.runRank(alive, w, r)
+			r.err = l.fleet.run(alive, w, r)
 			ended <- r
 		}()
 	}
-	a := &attempt{launcher: l, world: w, kill: kill}
-	a.supervise(ended)
+	var looking sync.WaitGroup
+	looking.Go(func() {
+		if l.elastic() && w.nodes < l.Nodes && l.fleet.awaitMore(alive) {
+			more <- struct{}{}
+		}
+	})
+	a.supervise(ended, more)
+	kill()
+	looking.Wait()
+
+	allLost := !slices.ContainsFunc(w.ranks, func(r *rank) bool { return !errors.As(r.err, new(*cluster.LostError)) })
+	if cause := l.fleet.cancelled(ctx, allLost); cause != nil {
+		a.verdict = &Failure{Rank: -1, Code: codeSignal + int(syscall.SIGTERM), text: hint.Message(cause), wanted: true}
+	}
+	l.summary = a.summarize()
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
 	return a.verdict
 }
 
-func (a *attempt) supervise(ended <-chan *rank) {
+func (a *attempt) supervise(ended <-chan *rank, more <-chan struct{}) {
 	if a.StallTimeout > 0 {
 		a.listen(a.StallTimeout)
 	}
-	abandoned := a.console.Abandoned()
+	abandoned, tick := a.console.Abandoned(), time.NewTicker(time.Second)
+	defer tick.Stop()
 	for running := len(a.ranks); running > 0; {
 		select {
 		case r := <-ended:
@@ -84,7 +110,17 @@ func (a *attempt) supervise(ended <-chan *rank) {
 			abandoned = nil
 			a.onAbandoned()
 		case <-a.echoOver:
-			a.fail(blame(a.echo))
+			a.fail(a.blameBehind(a.echo))
+		case <-tick.C:
+			a.onTick()
+		case why := <-a.fleet.leaving():
+			a.interrupt(why)
+		case <-more:
+			a.interrupt(&Failure{Rank: -1, Code: 1, grows: true, text: hint.Textf("stopping for more nodes to join")})
+		case <-a.timeUp:
+			a.interrupt(&Failure{Rank: -1, Code: codeStalled, text: hint.Textf("stopped before the time limit")})
+			a.forgoRestart()
+			a.requeues = true
 		case <-a.quiet:
 			a.onQuiet()
 		case <-a.slow:
@@ -95,16 +131,22 @@ func (a *attempt) supervise(ended <-chan *rank) {
 		}
 	}
 	if a.verdict == nil && a.echo != nil {
-		a.fail(blame(a.echo))
+		a.fail(a.blameBehind(a.echo))
 	}
 }
 
 func (a *attempt) onEnd(r *rank) {
 	r.ended = true
+	a.watch.End(r.global, ending(r), isEcho(r))
+	if a.verdict == nil {
+		if signal := a.signalBehind(r); signal != 0 {
+			a.onSignal(signal)
+		}
+	}
 	switch {
 	case r.err == nil || a.verdict != nil:
 	case !isEcho(r):
-		a.fail(blame(r))
+		a.fail(a.blame(r))
 	case a.echo == nil:
 		a.echo, a.echoOver = r, time.After(echoPatience)
 	}
@@ -119,9 +161,23 @@ func (a *attempt) fail(err error) {
 		a.stop(err, saving)
 	} else {
 		a.stop(err, a.Grace)
-		a.forward(syscall.SIGTERM)
+		a.terminate()
 	}
 	a.slow = time.After(2 * time.Second)
+}
+
+// interrupt stops ranks that have done nothing wrong.
+func (a *attempt) interrupt(why error) {
+	if a.verdict == nil {
+		a.stop(why, a.Grace)
+		a.terminate()
+	}
+}
+
+// terminate also wakes the ranks that are suspended, which would otherwise sit out the grace period.
+func (a *attempt) terminate() {
+	a.forward(syscall.SIGTERM)
+	a.forward(syscall.SIGCONT)
 }
 
 func (a *attempt) stop(verdict error, grace time.Duration) {
@@ -149,10 +205,7 @@ func (a *attempt) onSignal(signal syscall.Signal) {
 // onAbandoned ends a job whose output has lost its reader, as a pipeline expects. Ranks that are
 // stopping already are left alone: Ctrl-C ends tee at once, while they still save a checkpoint.
 func (a *attempt) onAbandoned() {
-	if a.verdict == nil {
-		a.stop(stoppedBy(syscall.SIGPIPE), a.Grace)
-		a.forward(syscall.SIGTERM)
-	}
+	a.interrupt(stoppedBy(syscall.SIGPIPE))
 	a.forgoRestart()
 }
 
@@ -179,7 +232,7 @@ func (a *attempt) onQuiet() {
 	case time.Since(a.quietAt) > time.Second/4: // this process was suspended, and has output to read
 		a.listen(min(a.StallTimeout, 5*time.Second))
 	default:
-		a.fail(stalled(a.ranks, a.StallTimeout))
+		a.fail(a.stalled())
 	}
 }
 

@@ -8,6 +8,9 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/launch/internal/waiting"
 )
 
 // environment returns what torchrun would tell a rank, and what roles add to that.
@@ -35,7 +38,6 @@ func (l *launcher) environment(w *world, p place) (env []string) {
 	set("TORCHELASTIC_MAX_RESTARTS", l.MaxRestarts)
 	set("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT")
 	set("TORCHELASTIC_USE_AGENT_STORE", "False") // or rank 0 would start no store
-	set("TORCHELASTIC_ERROR_FILE", l.errorFile(w, p))
 	if len(p.gpus) > 0 {
 		set("CUDA_VISIBLE_DEVICES", strings.Join(p.gpus, ","))
 		set("LOCKSTEP_DEVICE", slices.Index(p.gpus, p.worker.GPUs[0]))
@@ -43,12 +45,18 @@ func (l *launcher) environment(w *world, p place) (env []string) {
 	return env
 }
 
-// errorFile is where PyTorch's @record puts a traceback, on the rank's own node.
-func (l *launcher) errorFile(w *world, p place) string {
-	if l.logs != "" && p.worker.Node.Here {
-		return filepath.Join(l.logDirectory(w, p), "error.json")
+// private gives a rank a directory for the observer, and for the traceback that PyTorch's @record
+// writes, which no other user can read.
+func (l *launcher) private(w *world, r *rank) *cluster.Private {
+	private := &cluster.Private{Paths: map[string]string{"TORCHELASTIC_ERROR_FILE": "error.json"}}
+	if l.logs != "" && r.worker.Node.Here {
+		private.Paths["TORCHELASTIC_ERROR_FILE"] = filepath.Join(l.logDirectory(w, r.place), "error.json")
 	}
-	return fmt.Sprintf("/tmp/lockstep-%s-%d-%d-error.json", fileName(l.ID), w.masterPort, p.global)
+	if !l.NoWatch {
+		private.Files, private.SearchPath = waiting.Files, "PYTHONPATH"
+		private.Pipes, private.Hear = []string{waiting.Notes, waiting.Dumps}, r.hear
+	}
+	return private
 }
 
 var interpreter = regexp.MustCompile(`(^|/)python[\d.]*$`)

@@ -25,14 +25,19 @@ const quotedLines = 20
 
 // A Failure says why a job's ranks did not all succeed. Its text quotes their last output.
 type Failure struct {
-	// Rank is the first that failed, or -1 if the job was stopped, stalled or lost a node.
+	// Rank is the first that failed, or the one that the others waited for. It is -1 if the job
+	// was stopped, stalled or lost a node.
 	Rank int
+	// Where is the innermost line of the user's code that it was on, if that is known.
+	Where string
 	// Code is what to exit with: the rank's status, 128 plus the number of the signal that killed
-	// it or stopped the job, 124 after a stall, or 1 for a lost node.
+	// it or stopped the job, 124 after a stall or a hang, or 1 for a lost node.
 	Code int
 
 	text   hint.Text
-	wanted bool // the user asked for it, so there is no restart
+	wanted bool  // the user asked for it, so there is no restart
+	grows  bool  // more nodes are to join
+	lost   *rank // the first that was lost with its node
 }
 
 func (f *Failure) Error() string { return f.text.String() }
@@ -83,9 +88,10 @@ func blame(r *rank) error {
 	return f
 }
 
-// peerLoss matches what gloo, NCCL and PyTorch's store say when another rank has gone.
+// peerLoss matches what gloo, NCCL and PyTorch's store say when another rank has gone or has not come.
 var peerLoss = regexp.MustCompile(`(?i)connection (closed|reset) by (remote )?peer|gloo.*(read|write) error|gloo.*broken pipe|` +
-	`remote process exited|ncclRemoteError|DistNetworkError|connection was likely closed`)
+	`remote process exited|ncclRemoteError|DistNetworkError|connection was likely closed|` +
+	`Timed out waiting \d+ms|collective operation timeout|DistStoreError`)
 
 // isEcho reports whether a rank failed only because another had. Python closes its sockets long
 // before it exits, so the rank that raised is not always the first to be seen dead.

@@ -63,7 +63,7 @@ func (f *file) job(n *yaml.Node) (job Job) {
 	if version, ok := f.mapping(n, "the job")["version"]; ok && f.integer(version, "version", 1) > fileVersion {
 		f.fail(version, "upgrade Lockstep", "the file has version %s, and this program reads version %d", version.Value, fileVersion)
 	}
-	keys := f.fields(n, "the job", "version", "roles", "placement", "env", "max-restarts", "grace", "stall-timeout")
+	keys := f.fields(n, "the job", "version", "roles", "placement", "env", "max-restarts", "grace", "stall-timeout", "hang-timeout")
 	shared := f.env(keys["env"])
 	roles := f.mapping(keys["roles"], "roles")
 	if len(roles) == 0 {
@@ -80,6 +80,7 @@ func (f *file) job(n *yaml.Node) (job Job) {
 		f.fail(keys["grace"], "give it a moment, such as 1s, or leave it out", "grace must be more than zero")
 	}
 	job.StallTimeout = f.duration(keys["stall-timeout"], "stall-timeout")
+	job.HangTimeout = f.duration(keys["hang-timeout"], "hang-timeout")
 	return job
 }
 

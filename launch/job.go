@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/internal/hint"
 )
 
 // A Job describes what to run.
@@ -18,8 +19,8 @@ type Job struct {
 	Nodes int
 	// MinNodes lets such a job start with fewer, and go on with those that remain after a loss.
 	MinNodes int
-	// Part makes the job one node of a world whose other nodes are launched separately.
-	Part *Part
+	// Rendezvous says that each of those nodes has a launcher of its own, and where they meet.
+	Rendezvous *Rendezvous
 
 	// MasterAddr and MasterPort are where the ranks meet. The defaults are the address of rank
 	// 0's node and a free port there.
@@ -34,6 +35,10 @@ type Job struct {
 	Grace time.Duration
 	// StallTimeout, if it is not zero, fails an attempt when no rank has printed for so long.
 	StallTimeout time.Duration
+	// HangTimeout, if it is not zero, fails an attempt when a collective has waited for so long.
+	HangTimeout time.Duration
+	// NoWatch leaves the ranks' Python alone, so nothing is known of who waits.
+	NoWatch bool
 
 	// Dir is where the ranks run. The default is where the engine starts its commands.
 	Dir string
@@ -54,10 +59,6 @@ type Role struct {
 	Resources cluster.Resources // of each rank
 }
 
-// A Part is a node's place among equal ones. The job needs a MasterAddr and a MasterPort,
-// and cannot restart, since nothing connects its launchers.
-type Part struct{ NodeRank, Nodes int }
-
 // Streams is a set of a rank's output streams, numbered as in torchrun.
 type Streams int
 
@@ -71,8 +72,9 @@ const (
 const OtherRanks = -1
 
 const (
-	defaultRole  = "default"
-	defaultGrace = 30 * time.Second
+	defaultRole    = "default"
+	defaultGrace   = 30 * time.Second
+	defaultTimeout = 10 * time.Minute
 )
 
 // validate checks what package cluster does not.
@@ -82,25 +84,29 @@ func (j Job) validate() error {
 			return fmt.Errorf("role %q has no command", role.Name)
 		}
 	}
-	switch p := j.Part; {
+	switch r := j.Rendezvous; {
 	case j.MinNodes < 0 || j.MinNodes > j.Nodes:
 		return fmt.Errorf("the job cannot have at least %d nodes and at most %d", j.MinNodes, j.Nodes)
-	case j.MaxRestarts < 0 || j.Grace < 0 || j.StallTimeout < 0:
-		return errors.New("the restarts, the grace period and the stall timeout cannot be negative")
+	case j.MaxRestarts < 0 || j.Grace < 0 || j.StallTimeout < 0 || j.HangTimeout < 0:
+		return errors.New("the restarts, the grace period and the timeouts cannot be negative")
 	case j.MasterPort < 0 || j.MasterPort > 65535:
 		return fmt.Errorf("%d is not a port", j.MasterPort)
-	case p == nil:
-		return nil
-	case p.NodeRank < 0 || p.NodeRank >= p.Nodes:
-		return fmt.Errorf("node rank %d is not one of %d nodes, which count from 0", p.NodeRank, p.Nodes)
-	case j.Nodes != 1 || j.MasterAddr == "" || j.MasterPort == 0 || j.MaxRestarts > 0:
-		return errors.New("a part of a world needs one node, the master's address and port, and no restarts")
+	case j.NoWatch && j.HangTimeout > 0:
+		return hint.Errorf("{HangTimeout} cannot work with {NoWatch}")
+	case r == nil:
+	case r.Host == "" || r.Port < 1 || r.Port > 65535 || j.MinNodes < 1 || j.ID == "":
+		return errors.New("a rendezvous needs a host, a port, a number of nodes and the job's id")
+	case r.NodeRank >= j.Nodes || r.NodeRank >= 0 && j.elastic():
+		return fmt.Errorf("node rank %d is not one of exactly %d nodes, which count from 0", r.NodeRank, j.Nodes)
 	}
 	return nil
 }
 
 // request asks for the job's workers, on so many nodes if it counts them.
 func (j Job) request(nodes int) cluster.Request {
+	if j.Rendezvous != nil {
+		nodes = 1
+	}
 	r := cluster.Request{Groups: j.Groups, Nodes: nodes}
 	if nodes > 0 {
 		r.Placement = cluster.Together
@@ -110,6 +116,8 @@ func (j Job) request(nodes int) cluster.Request {
 	}
 	return r
 }
+
+func (j Job) elastic() bool { return j.MinNodes > 0 && j.MinNodes < j.Nodes }
 
 func (j Job) hidden(localRank int) Streams {
 	if streams, listed := j.Hide[localRank]; listed {

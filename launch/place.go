@@ -23,11 +23,11 @@ func Preview(ctx context.Context, engine cluster.Engine, job Job) ([]cluster.Sea
 // widest returns the request for the job. Given a choice, that is for as many nodes as have room
 // now, or else for the fewest, which it will have to wait for.
 func widest(ctx context.Context, engine cluster.Engine, job Job) (cluster.Request, error) {
-	if job.MinNodes == 0 || job.MinNodes == job.Nodes {
+	if !job.elastic() || job.Rendezvous != nil {
 		return job.request(job.Nodes), nil
 	}
 	// What Ray lists as free is some seconds old, and a job that starts small stays so.
-	const looks, pause = 10, time.Second
+	const looks = 10
 	for look := 1; ; look++ {
 		nodes, err := engine.Nodes(ctx)
 		if err != nil {
@@ -40,9 +40,7 @@ func widest(ctx context.Context, engine cluster.Engine, job Job) (cluster.Reques
 		if now := mostNodes(ctx, job, free); look == looks || now == mostNodes(ctx, job, nodes) {
 			return job.request(now), nil
 		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
+		if !pause(ctx, time.Second) {
 			return cluster.Request{}, context.Cause(ctx)
 		}
 	}

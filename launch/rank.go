@@ -2,8 +2,10 @@ package launch
 
 import (
 	"context"
+	"errors"
 	"io"
 	"syscall"
+	"time"
 
 	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/label"
@@ -14,6 +16,7 @@ type rank struct {
 	place
 	signals        chan syscall.Signal
 	stdout, stderr tail
+	hear           func(pipe string, data []byte) // from its observer
 
 	// These are set when it has ended.
 	ended bool
@@ -24,10 +27,7 @@ func newRank(p place) *rank { return &rank{place: p, signals: make(chan syscall.
 
 // signal never waits. A rank that has missed several signals is on a node that will be lost.
 func (r *rank) signal(signal syscall.Signal) {
-	select {
-	case r.signals <- signal:
-	default:
-	}
+	offer(r.signals, signal)
 }
 
 // runRank runs a rank to its end, or kills it at ctx's.
@@ -55,6 +55,7 @@ func (l *launcher) runRank(ctx context.Context, w *world, r *rank) error {
 		Args:    args,
 		Env:     l.environment(w, r.place),
 		Dir:     l.Dir,
+		Private: l.private(w, r),
 		Stdout:  output(&r.stdout, Stdout, label.Stdout, "stdout.log"),
 		Stderr:  output(&r.stderr, Stderr, label.Stderr, "stderr.log"),
 		Signals: r.signals,
@@ -62,4 +63,19 @@ func (l *launcher) runRank(ctx context.Context, w *world, r *rank) error {
 		// Another command may be a script that wraps the trainer.
 		SignalGroup: !python,
 	})
+}
+
+// signalBehind waits a moment for the launcher's own copy of the signal that has killed a rank.
+// Slurm signals all of a job's processes at once, and that is no rank's failure.
+func (l *launcher) signalBehind(r *rank) syscall.Signal {
+	exit, exited := errors.AsType[*cluster.ExitError](r.err)
+	if !exited || exit.Code != codeSignal+int(syscall.SIGTERM) {
+		return 0
+	}
+	select {
+	case signal := <-l.signals:
+		return numberOf(signal)
+	case <-time.After(time.Second / 4):
+		return 0
+	}
 }

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
@@ -28,6 +29,12 @@ type Options struct {
 	// the job after the grace period, and a second SIGINT at once.
 	Signals <-chan os.Signal
 
+	// Summary, if it is set, is called at the end of a job whose ranks have run.
+	Summary func(*Summary)
+
+	// Requeue, if it is set, has the job stopped shortly before its time limit, and queued again.
+	Requeue cluster.Requeuer
+
 	cluster.Patience
 }
 
@@ -40,8 +47,12 @@ type launcher struct {
 	console  *label.Console
 	logs     string // the job's own directory in LogDir
 
-	allocation *cluster.Job
-	workers    []*cluster.Worker // those of its nodes that are not lost
+	fleet   fleet
+	summary *Summary // of the last attempt
+
+	requeuer cluster.Requeuer
+	timeUp   <-chan time.Time
+	requeues bool
 }
 
 // Run runs a job to its end, and returns once none of its processes is left. If the ranks started
@@ -52,7 +63,8 @@ func Run(ctx context.Context, engine cluster.Engine, job Job, options Options) (
 	}
 	job.ID = cmp.Or(job.ID, strings.ToLower(rand.Text()[:10]))
 	job.Grace = cmp.Or(job.Grace, defaultGrace)
-	l := &launcher{Job: job, engine: engine, patience: options.Patience, signals: options.Signals}
+	l := &launcher{Job: job, engine: engine, patience: options.Patience, signals: options.Signals, requeuer: options.Requeue}
+	l.fleet = &allocation{launcher: l}
 	if l.logs, err = makeLogDirectory(job.LogDir, job.ID); err != nil {
 		return err
 	}
@@ -60,39 +72,83 @@ func Run(ctx context.Context, engine cluster.Engine, job Job, options Options) (
 	if l.logs != "" {
 		l.console.Printf("logs are in %s", l.logs)
 	}
-	err = errors.Join(l.run(ctx), l.release())
+	if job.Rendezvous != nil {
+		err = errors.Join(l.takePart(ctx), l.fleet.release())
+	} else {
+		err = l.supervise(ctx)
+	}
+	if l.summary != nil {
+		for _, line := range l.summary.Findings() {
+			l.console.Printf("%s", line)
+		}
+		if options.Summary != nil {
+			options.Summary(l.summary)
+		}
+	}
 	return cmp.Or(err, l.finishOutput(ctx))
 }
 
-func (l *launcher) run(ctx context.Context) error {
-	if err := l.unlessStopped(ctx, l.allocate); err != nil {
-		return err
+// supervise gets the nodes, makes attempts on them, and gives them back.
+func (l *launcher) supervise(ctx context.Context) error {
+	err := l.unlessStopped(ctx, func(ctx context.Context) error {
+		if err := l.watchTimeLimit(ctx); err != nil {
+			return err
+		}
+		return l.fleet.gather(ctx, false)
+	})
+	if err == nil {
+		err = l.makeAttempts(ctx)
 	}
+	if err = errors.Join(err, l.fleet.release()); l.requeues {
+		l.console.Printf("queueing the job again")
+		err = errors.Join(err, l.requeuer.Requeue(ctx))
+	}
+	return err
+}
+
+// watchTimeLimit leaves the ranks their grace period, and the launcher time to clean up.
+func (l *launcher) watchTimeLimit(ctx context.Context) error {
+	const margin = 15 * time.Second
+	if l.requeuer == nil {
+		return nil
+	}
+	left, err := l.requeuer.TimeLeft(ctx)
+	if err == nil && left < 2*margin+l.Grace {
+		return hint.With(fmt.Errorf("the job has %v left, so it would only ever be queued again", left), "ask for more time, or lower {Grace}")
+	}
+	l.timeUp = time.After(left - l.Grace - margin)
+	return err
+}
+
+func (l *launcher) makeAttempts(ctx context.Context) error {
 	for number, restarts := 0, 0; ; number++ {
 		err := l.attempt(ctx, number)
 		failure, failed := errors.AsType[*Failure](err)
-		elastic := l.MinNodes > 0 && l.MinNodes < l.Nodes
-		if !failed || failure.wanted || restarts == l.MaxRestarts && !elastic {
+		if !failed || failure.wanted || restarts == l.MaxRestarts && !l.elastic() {
 			return err
 		}
 
 		var lost bool
 		if l.unlessStopped(ctx, func(ctx context.Context) error {
-			lost = l.clear(ctx)
+			lost = l.fleet.clear(ctx)
+			if failure.grows {
+				return l.fleet.grow(ctx)
+			}
 			return ctx.Err()
 		}) != nil {
 			return cmp.Or(context.Cause(ctx), err)
 		}
-		if lost && elastic && len(byNode(l.workers)) >= l.MinNodes {
-			l.console.Printf("%v%sgoing on with %s", err, hint.Break, countRanks(len(l.workers)))
-			continue // which can happen only so often, and so is not counted
+		enough := !lost || l.elastic() && len(byNode(l.fleet.workers())) >= l.MinNodes
+		if enough && (lost || failure.grows) { // which is not the job's fault, and so is not counted
+			l.console.Printf("%v%sgoing on with %s", err, hint.Break, countRanks(len(l.fleet.workers())))
+			continue
 		}
 		if restarts++; restarts > l.MaxRestarts {
 			return err
 		}
 		l.console.Printf("%v%srestart %d of %d", err, hint.Break, restarts, l.MaxRestarts)
-		if lost {
-			if stuck := l.unlessStopped(ctx, l.replace); stuck != nil {
+		if !enough {
+			if stuck := l.unlessStopped(ctx, func(ctx context.Context) error { return l.fleet.gather(ctx, true) }); stuck != nil {
 				return fmt.Errorf("cannot restart: %w", stuck)
 			}
 		}
@@ -138,8 +194,13 @@ func (l *launcher) finishOutput(ctx context.Context) error {
 }
 
 func (l *launcher) role(name string) *Role {
-	return &l.Roles[slices.IndexFunc(l.Roles, func(r Role) bool { return r.Name == name })]
+	if i := slices.IndexFunc(l.Roles, func(r Role) bool { return r.Name == name }); i >= 0 {
+		return &l.Roles[i]
+	}
+	return &Role{Name: name} // of another launcher
 }
+
+func (l *launcher) lostAfter() time.Duration { return cmp.Or(l.patience.LostAfter, 30*time.Second) }
 
 func countRanks(n int) string {
 	if n == 1 {

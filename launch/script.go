@@ -25,8 +25,6 @@ type Script struct {
 	GPUsPerProc, CPUsPerProc *float64
 
 	Nodes, MinNodes int
-	// NodeRank is this machine's place among Nodes, if the engine has no other.
-	NodeRank int
 }
 
 // Job sizes the script for an engine's nodes.
@@ -40,14 +38,34 @@ func (s Script) Job(ctx context.Context, engine cluster.Engine) (Job, error) {
 	if _, ships := engine.(cluster.Shipper); ships {
 		role.Command = withRelativeScript(role.Command)
 	}
-	if role.Count, role.Resources, err = s.size(typical(nodes, s.MinNodes), traits); err != nil {
-		return Job{}, err
+	node := typical(nodes, s.MinNodes)
+	if node.GPUs == 0 && s.NprocPerNode != "cpu" && (s.GPUsPerProc == nil || *s.GPUsPerProc > 0 && !isCount(s.NprocPerNode)) {
+		if err := checkNoGPUsToCome(ctx, engine); err != nil {
+			return Job{}, err
+		}
 	}
-	job := Job{Roles: []Role{role}, Nodes: s.Nodes, MinNodes: s.MinNodes}
-	if traits.OneMachine && s.Nodes > 1 {
-		job.Nodes, job.MinNodes, job.Part = 1, 1, &Part{NodeRank: s.NodeRank, Nodes: s.Nodes}
+	role.Count, role.Resources, err = s.size(node, traits)
+	return Job{Roles: []Role{role}, Nodes: s.Nodes, MinNodes: s.MinNodes}, err
+}
+
+func isCount(text string) bool {
+	count, _ := strconv.Atoi(text)
+	return count > 0
+}
+
+// checkNoGPUsToCome keeps a job from becoming a CPU job because the GPU nodes are away.
+func checkNoGPUsToCome(ctx context.Context, engine cluster.Engine) error {
+	outlook, err := cluster.OutlookOf(ctx, engine)
+	switch {
+	case err != nil:
+		return err
+	case outlook.Autoscales:
+		return hint.With(errors.New("no node has a GPU now, but the autoscaler may add some"),
+			"to wait for them, give {GPUsPerProc=1} and a number for {NprocPerNode}; to run on CPUs, give {GPUsPerProc=0}")
+	case outlook.AbsentGPUs:
+		return hint.With(errors.New("all nodes that have GPUs are out of service"), "bring one back; or to run on CPUs, give {GPUsPerProc=0}")
 	}
-	return job, nil
+	return nil
 }
 
 // withRelativeScript is for nodes that have the working directory under another path.
@@ -66,13 +84,16 @@ func withRelativeScript(command []string) []string {
 	return command
 }
 
-// typical returns what each of the best so many nodes has at least.
+// typical returns what each of the best so many nodes has at least. If some have GPUs, only they count.
 func typical(nodes []cluster.Node, count int) cluster.Resources {
 	nodes = slices.SortedFunc(slices.Values(nodes), func(a, b cluster.Node) int {
 		return cmp.Or(cmp.Compare(b.Total.GPUs, a.Total.GPUs), cmp.Compare(b.Total.CPUs, a.Total.CPUs))
 	})
 	least := cluster.Resources{CPUs: math.MaxInt32}
 	for _, node := range nodes[:min(max(count, 1), len(nodes))] {
+		if node.Total.GPUs == 0 && least.GPUs > 0 {
+			break
+		}
 		least = cluster.Resources{CPUs: min(least.CPUs, node.Total.CPUs), GPUs: node.Total.GPUs}
 	}
 	return least
@@ -84,7 +105,7 @@ func (s Script) size(node cluster.Resources, traits cluster.Traits) (count int, 
 	each.CPUs = *cmp.Or(s.CPUsPerProc, new(1.0))
 	if s.GPUsPerProc != nil {
 		each.GPUs = *s.GPUsPerProc
-	} else if !traits.OneMachine && s.NprocPerNode != "cpu" {
+	} else if (!traits.OneMachine || traits.OneGPUEach) && s.NprocPerNode != "cpu" {
 		each.GPUs = min(math.Floor(node.GPUs), 1)
 	}
 	switch count, _ = strconv.Atoi(s.NprocPerNode); {

@@ -30,6 +30,15 @@ func (t *tail) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// set replaces the text with lines from another launcher, unless there are none.
+func (t *tail) set(lines []string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(lines) > 0 {
+		t.text, t.when = []byte(strings.Join(lines, "\n")), time.Now()
+	}
+}
+
 // written returns the time of the last write.
 func (t *tail) written() time.Time {
 	t.mu.Lock()

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/lockstep/lockstep/cluster"
 )
@@ -28,19 +29,15 @@ type place struct {
 	gpus                    []string // those that it sees
 }
 
-// number makes a world of the workers. A [Part] is counted as if the nodes before it were here.
-func (l *launcher) number(attempt int) *world {
+// number makes a world of each node's workers.
+func (l *launcher) number(attempt int, nodes [][]*cluster.Worker) *world {
 	w := &world{attempt: attempt, roleSizes: map[string]int{}}
-	nodes := byNode(l.workers)
-	if l.Part != nil {
-		nodes = slices.Repeat(nodes, l.Part.Nodes)
-	}
 	for _, workers := range nodes {
 		// While each rank has one GPU to itself, they all see these, so that LOCAL_RANK is the
 		// device's index and NCCL can use its fast paths. Any other rank sees only its own.
 		var shared []string
 		for _, worker := range workers {
-			if l.role(worker.Role).Resources.GPUs != 1 {
+			if l.role(worker.Role).Resources.GPUs != 1 || slices.ContainsFunc(worker.GPUs, isMIG) {
 				break
 			}
 			shared = append(shared, worker.GPUs...)
@@ -50,9 +47,7 @@ func (l *launcher) number(attempt int) *world {
 			if i < len(shared) {
 				p.gpus = shared
 			}
-			if l.Part == nil || l.Part.NodeRank == w.nodes {
-				w.ranks = append(w.ranks, newRank(p))
-			}
+			w.ranks = append(w.ranks, newRank(p))
 			w.size++
 			w.roleSizes[worker.Role]++
 		}
@@ -60,6 +55,9 @@ func (l *launcher) number(attempt int) *world {
 	}
 	return w
 }
+
+// isMIG recognises a part of a GPU, of which a process can use only one.
+func isMIG(id string) bool { return strings.HasPrefix(id, "MIG-") }
 
 // label is the short name before each of a rank's lines.
 func (p place) label() string {

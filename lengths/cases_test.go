@@ -89,6 +89,7 @@ func TestColumns(t *testing.T) {
 		{about: "exact name first", name: a, data: `{"N":1,"n":2}`, opts: Options{Column: "n"}, want: []int32{2}},
 		{about: "escaped key", name: a, data: `{"l\u00e4nge":3}`, opts: Options{Column: "länge"}, want: []int32{3}},
 		{about: "only the top level", name: a, data: `{"meta":{"input_ids":[1]},"input_ids":[1,2]}`, want: []int32{2}},
+		{about: "packed", name: a, data: `{"input_ids":[1,2,3],"seq_lengths":[1,2]}`, want: []int32{3}, warning: "packed already"},
 		{about: "pair", name: a, data: pair, err: `:1: the tokens are in several columns: "chosen_input_ids", "rejected_input_ids"`},
 		{about: "sum", name: a, data: pair, opts: Options{Column: "chosen_input_ids+rejected_input_ids"}, want: []int32{6}},
 		{about: "sum too large", name: a, data: `{"a":2147483647,"b":1}`, opts: Options{Column: "a+b"}, err: ":1: length 2147483648 is above"},
@@ -212,6 +213,10 @@ func TestBinaryFiles(t *testing.T) {
 	}
 	stream := func(batches ...string) string { return string(arrowOf(false, flags, batches)) }
 	const row = `[{"ids":[1,2,3],"attention_mask":[true,null,false]},{"ids":[1,2,3]}]`
+	offsets := make([]int32, 30)
+	for i := range offsets {
+		offsets[i] = int32(10 * i)
+	}
 	flipped := parquetOf[sample](parquet.Compression(&parquet.Uncompressed))([]sample{{IDs: []int32{0x41414141}, Mask: []int32{1}}})
 
 	runCases(t, []fileCase{
@@ -223,6 +228,7 @@ func TestBinaryFiles(t *testing.T) {
 		{about: "null flags and masks", name: "a", data: stream(row, "[]", row), want: []int32{1, 3, 1, 3}},
 		{about: "null list", name: "a", data: stream(row, "[{}]"), err: `: row 2: column "ids" holds null`},
 		{about: "two streams", name: "a", data: stream(row) + stream(row), err: ": row 2: the file goes on after its Arrow stream"},
+		{about: "offsets", name: "a", data: string(npyOf("<i4", offsets)), want: offsets, warning: "as offsets do"},
 		{about: "matrix", name: "a", data: string(npyHeader("<i4", "(4, 8)")), err: ": the array has shape (4, 8)"},
 		{about: "objects", name: "a", data: string(npyHeader("|O", "(4,)")), err: ": the array holds pickled Python objects"},
 		{about: "booleans", name: "a", data: string(npyHeader("|b1", "(4,)")), err: `: the array's dtype "|b1"`},

@@ -61,7 +61,7 @@ func sniffText(in *source.Input, ext string, named bool) reader {
 		return numbers.Read
 	case isTable && named:
 		return csv.Read
-	case isTable && string(first) == "0":
+	case isTable && (string(first) == "0" || string(first) == ",0"):
 		return refuse("the first line, 0, may be a length or the name that pandas gives a column",
 			"set {Column} to 0 if it is a name, or end the file's name in .txt if it is a length")
 	case column.IsNumber(first):

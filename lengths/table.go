@@ -3,6 +3,7 @@ package lengths
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sort"
 
 	"github.com/lockstep/lockstep/internal/hint"
@@ -59,7 +60,7 @@ func assemble(j *rows.Job, files []*rows.File, warnings []string) (*Table, error
 	t := &Table{Warnings: warnings}
 	var lengths, groups [][]int32
 	var padding paddingCheck
-	total := 0
+	total, warned := 0, false
 	for _, f := range files {
 		s := span{row: total, name: f.Name()}
 		for _, b := range f.Blocks {
@@ -80,6 +81,10 @@ func assemble(j *rows.Job, files []*rows.File, warnings []string) (*Table, error
 		}
 		if s.row == total {
 			f.Warnings = append(f.Warnings, "no rows")
+		}
+		if !warned && slices.ContainsFunc(f.Blocks, func(b *rows.Block) bool { return b.Packed }) {
+			warned, f.Warnings = true, append(f.Warnings, "the rows have seq_lengths, so they are packed already, and each counts as one sample here; "+
+				"PackedLoader takes them apart, so for its figures give the data before packing")
 		}
 		for _, w := range f.Warnings {
 			t.Warnings = append(t.Warnings, f.Name()+": "+w)

@@ -27,17 +27,25 @@ type Engine struct {
 	// Custom holds the machine's custom resources. CPUs and GPUs are found.
 	Custom map[string]float64
 
-	setup  sync.Once
-	ledger *ledger
+	setup   sync.Once
+	ledger  *ledger
+	divided bool // its GPUs are MIG devices
 }
 
 func (e *Engine) resources() *ledger {
-	e.setup.Do(func() { e.ledger = newLedger(float64(runtime.NumCPU()), findGPUs(), maps.Clone(e.Custom)) })
+	e.setup.Do(func() {
+		gpus := findGPUs()
+		e.divided = len(gpus) > 0 && strings.HasPrefix(gpus[0], "MIG-")
+		e.ledger = newLedger(float64(runtime.NumCPU()), gpus, maps.Clone(e.Custom))
+	})
 	return e.ledger
 }
 
 // Traits says that this machine is all there is.
-func (*Engine) Traits() cluster.Traits { return cluster.Traits{OneMachine: true, SharedFiles: true} }
+func (e *Engine) Traits() cluster.Traits {
+	e.resources()
+	return cluster.Traits{OneMachine: true, SharedFiles: true, OneGPUEach: e.divided}
+}
 
 // Nodes returns this machine.
 func (e *Engine) Nodes(context.Context) ([]cluster.Node, error) {

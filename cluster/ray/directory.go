@@ -1,6 +1,7 @@
 package ray
 
 import (
+	"context"
 	"fmt"
 	"io/fs"
 	"os"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/git-pkgs/gitignore"
 
+	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
@@ -35,6 +37,17 @@ func (e *Engine) Files() ([]string, error) {
 		paths = append(paths, entry.path)
 	}
 	return paths, err
+}
+
+// Written lists the files in a node's copy of the Folder that were not shipped as they are.
+func (e *Engine) Written(ctx context.Context, w *cluster.Worker) ([]string, error) {
+	if e.Folder == "" {
+		return nil, nil
+	}
+	var list strings.Builder
+	const script = `find "$(pwd)" ! -type d ! -path '*/__pycache__/*' -newer ../stamp -print0`
+	err := w.Run(ctx, cluster.Command{Args: []string{"sh", "-c", script}, Stdout: &list})
+	return slices.Sorted(strings.FieldsFuncSeq(list.String(), func(r rune) bool { return r == 0 })), err
 }
 
 // A lister walks a directory as git does, but follows links, which Ray would not unpack.

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
@@ -93,9 +94,17 @@ func (j *job) ending(r record) error {
 	case "FAILED":
 		return hint.With(fmt.Errorf("%v failed: %s", j, lastLine(r.Message)), "'ray job logs %s' tells more", j.id)
 	case "STOPPED":
-		return fmt.Errorf("%v was stopped", j)
+		return fmt.Errorf("%w: %v was stopped", cluster.ErrCancelled, j)
 	}
 	return fmt.Errorf("%v has ended", j)
+}
+
+func (j *job) cancelled(ctx context.Context) error {
+	var r record
+	if j.call(ctx, http.MethodGet, j.path(), nil, &r) == nil && r.Status == "STOPPED" {
+		return j.ending(r)
+	}
+	return nil
 }
 
 // watch returns when the job or ctx has ended, with the reason.

@@ -88,7 +88,8 @@ func (e *Engine) Allocate(ctx context.Context, claim cluster.Claim) (*cluster.Al
 	if err != nil {
 		return nil, err
 	}
-	request, err := encodeClaim(claim, members)
+	outlook, _ := d.outlook(ctx) // without one, a claim that no node fits fails at once
+	request, err := encodeClaim(claim, members, outlook.Autoscales)
 	if err != nil {
 		return nil, err
 	}
@@ -120,11 +121,11 @@ func (e *Engine) Allocate(ctx context.Context, claim cluster.Claim) (*cluster.Al
 		defer cancel()
 		return nil, errors.Join(err, release(ctx))
 	}
-	return &cluster.Allocation{Agents: agents, Release: release}, nil
+	return &cluster.Allocation{Agents: agents, Release: release, Cancelled: j.cancelled}, nil
 }
 
 // encodeClaim puts a claim in Ray's terms.
-func encodeClaim(claim cluster.Claim, members roster) ([]byte, error) {
+func encodeClaim(claim cluster.Claim, members roster, autoscales bool) ([]byte, error) {
 	type bundle struct {
 		Resources map[string]float64 `json:"resources"`
 		Node      string             `json:"node"` // Ray's id, or "" for any
@@ -141,7 +142,7 @@ func encodeClaim(claim cluster.Claim, members roster) ([]byte, error) {
 		}
 		bundles[i].Node = m.id
 	}
-	return json.Marshal(map[string]any{"bundles": bundles, "args": claim.Args})
+	return json.Marshal(map[string]any{"bundles": bundles, "args": claim.Args, "autoscales": autoscales})
 }
 
 // An answer is the shim's last word on a claim.

@@ -187,7 +187,7 @@ func TestWaitingClaims(t *testing.T) {
 	if m, _ := members.named(busy); m.Free.GPUs != 0 || m.Free.CPUs != 2 {
 		t.Errorf("%s has %v free", busy, m.Free)
 	}
-	request, err := encodeClaim(claim, members)
+	request, err := encodeClaim(claim, members, false)
 	must(t, err)
 	uri, err := d.ship(ctx, "")
 	must(t, err)

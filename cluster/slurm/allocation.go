@@ -12,6 +12,7 @@ import (
 
 // An allocation is what has been started for a claim.
 type allocation struct {
+	engine  *Engine
 	binary  string
 	args    []string
 	waiting func(reason string)
@@ -20,15 +21,15 @@ type allocation struct {
 	steps []*step
 }
 
-func (a *allocation) startOutside(ctx context.Context, e *Engine, want demand) (err error) {
-	if a.job, err = submit(e, want); err != nil {
+func (a *allocation) startOutside(ctx context.Context, want demand) (err error) {
+	if a.job, err = submit(a.engine, want); err != nil {
 		return err
 	}
 	if err := a.job.await(ctx, a.waiting); err != nil {
 		return err
 	}
 	// The step takes the whole job, with any CPUs that Slurm added to fill a core or a node.
-	return a.startStep(ctx, a.job.id, want.count, "--overlap", gresOption(want.each))
+	return a.startStep(ctx, a.job.id, want.count, "--overlap", gresOption(want.each, a.engine.GPUType))
 }
 
 func (a *allocation) startInside(ctx context.Context, job string, want demand) error {
@@ -50,7 +51,7 @@ func (a *allocation) startOn(ctx context.Context, job string, names []string, an
 	if anyWillDo {
 		where = ""
 	}
-	err := a.startStep(ctx, job, len(names), where, cpus, gresOption(each))
+	err := a.startStep(ctx, job, len(names), where, cpus, gresOption(each, a.engine.GPUType))
 	if !refusedGRES(err) {
 		return err
 	}
@@ -59,7 +60,7 @@ func (a *allocation) startOn(ctx context.Context, job string, names []string, an
 	// grant GPUs as a total for one node. The rest the job holds on these nodes all the same.
 	gpus := "--gres=none"
 	if each.GPUs > 0 {
-		gpus = fmt.Sprintf("--gpus=%.0f", each.GPUs)
+		gpus = fmt.Sprintf("--gpus=%s%.0f", typePrefix(a.engine.GPUType), each.GPUs)
 	}
 	for _, name := range names {
 		if err := a.startStep(ctx, job, 1, "--nodelist="+name, cpus, gpus); err != nil {
@@ -70,7 +71,7 @@ func (a *allocation) startOn(ctx context.Context, job string, names []string, an
 }
 
 func (a *allocation) startStep(ctx context.Context, job string, count int, options ...string) error {
-	s, err := newStep(job, count, options, a.args)
+	s, err := newStep(job, count, slices.Concat(options, a.engine.SrunOptions), a.args)
 	if err != nil {
 		return err
 	}
@@ -98,6 +99,13 @@ func (a *allocation) agents(bundles []cluster.Bundle, nodes []node) ([]cluster.A
 		delete(greetings, nodes[i].Name)
 	}
 	return agents, nil
+}
+
+func (a *allocation) cancelled(ctx context.Context) error {
+	if a.job != nil {
+		return cancellation(ctx, "--name="+a.job.name)
+	}
+	return cancellation(ctx, "--jobs="+enclosingJob())
 }
 
 func (a *allocation) release(ctx context.Context) (err error) {

@@ -118,4 +118,14 @@ func (c *client) read(ctx context.Context, until func(line) bool, poll func() er
 	}
 }
 
+// hasEnded reports whether the program has ended by itself, and said all that it had to.
+func (c *client) hasEnded() bool {
+	select {
+	case _, more := <-c.lines:
+		return !more
+	default:
+		return false
+	}
+}
+
 func (c *client) failure(err error) error { return failure(c.program, err, c.said) }

@@ -122,10 +122,10 @@ func cpuOption(r cluster.Resources) string {
 }
 
 // gresOption is explicit even about none, since a step otherwise takes all that its job asked for.
-func gresOption(r cluster.Resources) string {
+func gresOption(r cluster.Resources, gpuType string) string {
 	var parts []string
 	if r.GPUs > 0 {
-		parts = append(parts, fmt.Sprintf("gpu:%.0f", r.GPUs))
+		parts = append(parts, fmt.Sprintf("gpu:%s%.0f", typePrefix(gpuType), r.GPUs))
 	}
 	for _, name := range slices.Sorted(maps.Keys(r.Custom)) {
 		parts = append(parts, fmt.Sprintf("%s:%.0f", name, r.Custom[name]))
@@ -135,6 +135,8 @@ func gresOption(r cluster.Resources) string {
 	}
 	return listOption("--gres", parts)
 }
+
+func typePrefix(gpuType string) string { return strings.TrimPrefix(gpuType+":", ":") }
 
 func listOption(name string, values []string) string {
 	return option(name, strings.Join(values, ","))

@@ -31,7 +31,7 @@ func TestFit(t *testing.T) {
 	} {
 		d, err := fit(bundles, nodes, program)
 		must(t, err)
-		wantEqual(t, fmt.Sprintf("%s %s on %v, not %v", cpuOption(d.each), gresOption(d.each), d.chosen(), d.foreign), want)
+		wantEqual(t, fmt.Sprintf("%s %s on %v, not %v", cpuOption(d.each), gresOption(d.each, ""), d.chosen(), d.foreign), want)
 	}
 
 	for want, bundles := range map[string][]cluster.Bundle{

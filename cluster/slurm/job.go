@@ -32,12 +32,14 @@ func submit(e *Engine, want demand) (j *job, err error) {
 		minutes = strconv.Itoa(int(math.Ceil(e.Time.Minutes())))
 	}
 	if want.each.GPUs > 0 || len(want.each.Custom) > 0 {
-		gres = gresOption(want.each)
+		gres = gresOption(want.each, e.GPUType)
 	}
-	j.salloc, err = startClient("salloc", "/bin/sh", "-c", holder, "lockstep", j.name, "--quiet", "--no-kill",
+	j.salloc, err = startClient("salloc", append([]string{
+		"/bin/sh", "-c", holder, "lockstep", j.name, "--quiet", "--no-kill",
 		option("--partition", e.Partition), option("--account", e.Account), option("--time", minutes),
 		fmt.Sprintf("--nodes=%d", want.count), "--ntasks-per-node=1", cpuOption(want.each), gres,
-		listOption("--nodelist", want.named), listOption("--exclude", want.foreign))
+		listOption("--nodelist", want.named), listOption("--exclude", want.foreign), option("--mem", e.Memory),
+	}, e.SallocOptions...)...)
 	if err != nil {
 		return nil, err
 	}

@@ -25,29 +25,34 @@ var (
 )
 
 // partitionNodes lists the nodes that take jobs in any of a comma-separated list of partitions.
-func partitionNodes(ctx context.Context, list string) ([]node, error) {
+// It also reports whether one that does not has GPUs.
+func partitionNodes(ctx context.Context, list, gpuType string) (nodes []node, absentGPUs bool, err error) {
 	partitions, err := findPartitions(ctx, cmp.Or(list, os.Getenv("SALLOC_PARTITION")))
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	records, err := show(ctx, "node")
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
-	var nodes []node
 	for _, r := range records {
-		if overlap(strings.Split(r["Partitions"], ","), partitions) && !inState(r, closed) {
+		has := parseGRES(onlyType(r["Gres"], gpuType))
+		switch {
+		case !overlap(strings.Split(r["Partitions"], ","), partitions):
+		case inState(r, closed):
+			absentGPUs = absentGPUs || has.GPUs > 0
+		default:
 			n := describe(r)
-			n.Total = withCPUs(parseGRES(r["Gres"]), cmp.Or(r.number("CPUEfctv"), r.number("CPUTot")))
-			n.Free = minus(n.Total, withCPUs(parseGRES(r["GresUsed"]), r.number("CPUAlloc")))
+			n.Total = withCPUs(has, cmp.Or(r.number("CPUEfctv"), r.number("CPUTot")))
+			n.Free = minus(n.Total, withCPUs(parseGRES(onlyType(r["GresUsed"], gpuType)), r.number("CPUAlloc")))
 			nodes = append(nodes, n)
 		}
 	}
 	if nodes == nil {
-		return nil, hint.With(fmt.Errorf("no node of Slurm's partition %s is in service", strings.Join(partitions, " or ")),
+		return nil, false, hint.With(fmt.Errorf("no node of Slurm's partition %s is in service", strings.Join(partitions, " or ")),
 			"'sinfo -R' says why; {Partition} chooses another")
 	}
-	return nodes, nil
+	return nodes, absentGPUs, nil
 }
 
 // findPartitions checks the names in a list, and takes an empty one for the default partition.
@@ -77,7 +82,7 @@ func findPartitions(ctx context.Context, list string) ([]string, error) {
 }
 
 // jobNodes lists what a job holds on each of its live nodes, and what its steps leave of that.
-func jobNodes(ctx context.Context, job string) ([]node, error) {
+func jobNodes(ctx context.Context, job, gpuType string) ([]node, error) {
 	const fix = "unset SLURM_JOB_ID to ask for a new job"
 	text, err := run(ctx, "scontrol", "--details", "show", "job", job)
 	if err != nil {
@@ -89,7 +94,7 @@ func jobNodes(ctx context.Context, job string) ([]node, error) {
 			text = paragraph
 		}
 	}
-	holdings := parseHoldings(text)
+	holdings := parseHoldings(onlyType(text, gpuType))
 	if holdings == nil || !strings.Contains(text, "JobState=RUNNING") {
 		return nil, hint.With(fmt.Errorf("SLURM_JOB_ID is %s, but that job is not running", job), fix)
 	}
@@ -103,7 +108,8 @@ func jobNodes(ctx context.Context, job string) ([]node, error) {
 		for j, r := range records {
 			if !inState(r, dead) {
 				n := describe(r)
-				n.Head, n.Total, n.Free = i == 0 && j == 0, h.each, h.each
+				held := withCPUs(h.each, usableCPUs(h.each.CPUs, text, r))
+				n.Head, n.Total, n.Free = i == 0 && j == 0, held, held
 				nodes = append(nodes, n)
 			}
 		}

@@ -1,6 +1,7 @@
 package slurm
 
 import (
+	"math"
 	"regexp"
 	"strconv"
 	"strings"
@@ -104,4 +105,29 @@ func parseHoldings(text string) (holdings []holding) {
 		holdings = append(holdings, holding{match[1], each})
 	}
 	return holdings
+}
+
+var gpuEntry = regexp.MustCompile(`\bgpu:([^:,\s]+)`)
+
+// onlyType leaves no GPUs in some text but those of one type, unless that is "".
+func onlyType(text, gpuType string) string {
+	return gpuEntry.ReplaceAllStringFunc(text, func(entry string) string {
+		if gpuType == "" || entry == "gpu:"+gpuType {
+			return entry
+		}
+		return "other_" + entry
+	})
+}
+
+var threadsAskedFor = regexp.MustCompile(`\bReqB:S:C:T=\S+:(\d+)\s`)
+
+// usableCPUs counts what a job's steps can ask for on a node. The job lists every thread of its
+// cores, even if it may use only some of each, as under --hint=nomultithread.
+func usableCPUs(threads float64, job string, node record) float64 {
+	if match := threadsAskedFor.FindStringSubmatch(job); match != nil {
+		if asked, _ := strconv.ParseFloat(match[1], 64); 0 < asked && asked < node.number("ThreadsPerCore") {
+			return math.Ceil(threads/node.number("ThreadsPerCore")) * asked
+		}
+	}
+	return threads
 }

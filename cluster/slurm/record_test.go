@@ -119,3 +119,32 @@ func FuzzCutLabel(f *testing.F) {
 		}
 	})
 }
+
+func TestGPUsOfOneType(t *testing.T) {
+	const list = "gpu:a100:4(S:0-1),gpu:t4:2(S:0),ssd:1"
+	for gpuType, want := range map[string]float64{"": 6, "a100": 4, "t4": 2, "h100": 0} {
+		if got := parseGRES(onlyType(list, gpuType)).GPUs; got != want {
+			t.Errorf("%q: got %v GPUs, want %v", gpuType, got, want)
+		}
+	}
+	wantEqual(t, gresOption(parseGRES("gpu:2"), "a100"), "--gres=gpu:a100:2")
+}
+
+func TestAJobThatUsesOneThreadOfEachCore(t *testing.T) {
+	for threads, want := range map[string]float64{"*": 16, "1": 8, "2": 16} {
+		job := "   NumNodes=1 NumCPUs=16 NumTasks=1 CPUs/Task=8 ReqB:S:C:T=0:0:*:" + threads + "\n"
+		if got := usableCPUs(16, job, record{"ThreadsPerCore": "2"}); got != want {
+			t.Errorf("with %s threads a core, got %v CPUs, want %v", threads, got, want)
+		}
+	}
+}
+
+func TestTimeLeft(t *testing.T) {
+	for text, want := range map[string]string{"0:59": "59s", "09:08": "9m8s", "3:04:05": "3h4m5s", "2-01:00:00": "49h0m0s"} {
+		left, _ := parseTime(text)
+		wantEqual(t, left.String(), want)
+	}
+	if _, ok := parseTime("UNLIMITED"); ok {
+		t.Error("no limit was read as one")
+	}
+}

@@ -12,6 +12,7 @@
 package slurm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -27,6 +28,14 @@ type Engine struct {
 	// Partition, Account and Time describe the job to ask for. They have no effect inside one.
 	Partition, Account string
 	Time               time.Duration // rounded up to minutes
+
+	// Memory is what a new job asks for on each node, as in "200G". SallocOptions are added to
+	// that request, and SrunOptions to each step's.
+	Memory                     string
+	SallocOptions, SrunOptions []string
+
+	// GPUType, such as "a100", is the only type of the GRES gpu that counts and is asked for.
+	GPUType string
 
 	// Binary is the build of this program to ship to the nodes. The default is this one.
 	Binary string
@@ -58,9 +67,18 @@ func (e *Engine) Nodes(ctx context.Context) ([]cluster.Node, error) {
 
 func (e *Engine) nodes(ctx context.Context) ([]node, error) {
 	if job := enclosingJob(); job != "" {
-		return jobNodes(ctx, job)
+		return jobNodes(ctx, job, e.GPUType)
 	}
-	return partitionNodes(ctx, e.Partition)
+	nodes, _, err := partitionNodes(ctx, e.Partition, e.GPUType)
+	return nodes, err
+}
+
+// Outlook tells of the partition's nodes that have GPUs and take no jobs.
+func (e *Engine) Outlook(ctx context.Context) (outlook cluster.Outlook, err error) {
+	if enclosingJob() == "" {
+		_, outlook.AbsentGPUs, err = partitionNodes(ctx, e.Partition, e.GPUType)
+	}
+	return outlook, err
 }
 
 func enclosingJob() string { return os.Getenv("SLURM_JOB_ID") }
@@ -84,10 +102,10 @@ func (e *Engine) Allocate(ctx context.Context, claim cluster.Claim) (*cluster.Al
 		return nil, err
 	}
 
-	a := &allocation{binary: binary.Path, args: claim.Args, waiting: onChange(claim.Waiting)}
+	a := &allocation{engine: e, binary: binary.Path, args: claim.Args, waiting: onChange(claim.Waiting)}
 	if job := enclosingJob(); job != "" {
 		err = a.startInside(ctx, job, want)
-	} else if err = a.startOutside(ctx, e, want); err == nil {
+	} else if err = a.startOutside(ctx, want); err == nil {
 		nodes, err = e.nodes(ctx) // a cloud node has no address until it is granted
 	}
 	var agents []cluster.Agent
@@ -97,7 +115,10 @@ func (e *Engine) Allocate(ctx context.Context, claim cluster.Claim) (*cluster.Al
 	if err != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 		defer cancel()
+		if a.job != nil && a.job.salloc.hasEnded() {
+			err = cmp.Or(a.cancelled(ctx), err)
+		}
 		return nil, errors.Join(err, a.release(ctx))
 	}
-	return &cluster.Allocation{Agents: agents, Release: a.release}, nil
+	return &cluster.Allocation{Agents: agents, Release: a.release, Cancelled: a.cancelled}, nil
 }

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import lockstep
 import ranks
 from lockstep._planner.connection import KEPT
+from lockstep._roles import backend_for
 
 
 @given(
@@ -154,3 +155,8 @@ def test_a_roles_ranks_share_a_step(on_ranks):
 
 if __name__ == "__main__":
     ranks.run(scenarios)
+
+
+def test_only_a_role_whose_ranks_each_have_a_gpu_gets_nccl():
+    assert "nccl" in backend_for(["a 0", "a 1", "b 0"])
+    assert backend_for(["a 0", "a 0"]) == backend_for(["a 0", None]) == "gloo"

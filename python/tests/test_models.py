@@ -7,11 +7,13 @@ import random
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 from torch import nn
 
 import kinds
+import support
 from kinds import BUDGET, assert_same_gradient, gradient, texts, tiny
 from lockstep import PackedCollator, PackedLoader, pack_step
 
@@ -314,3 +316,33 @@ def test_only_the_first_rank_says_the_layout(caplog):
     with caplog.at_level(logging.WARNING, "lockstep"):
         PackedLoader(texts(), BUDGET, model=tiny("llama"), num_replicas=2, rank=1)
     assert not caplog.records
+
+
+def padding_tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0}, unk_token="<pad>"))
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>")
+
+
+def test_a_collator_that_makes_its_own_labels():
+    model, rows = support.make_model(), [{"input_ids": list(range(3, 3 + n))} for n in (4, 9, 6)]
+    want = trained(model, one_step(model, rows))
+    model.zero_grad()
+    collate = hf.DataCollatorForLanguageModeling(padding_tokenizer(), mlm=False)
+    assert_same_gradient(trained(model, one_step(model, rows, collate_fn=collate)), want)
+
+    with pytest.raises(ValueError, match=r"collate_fn fails on rows with input_ids, labels"):
+        one_step(model, rows, collate_fn=hf.DataCollatorWithPadding(padding_tokenizer()))
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"input_ids": [3, 4, 5], "assistant_masks": [0, 0, 0]}, "no row has a token to train on"),
+        ({"input_ids": [3, 4, 5, 6], "labels": [4, 5, 6, 7]}, "shifts its labels itself"),
+        ({"input_ids": [3, 50_000]}, "has the token 50,000"),
+        ({"chosen_ids": [3], "rejected_ids": [4]}, "a preference pair"),
+    ],
+)
+def test_mistakes_in_the_data_are_named(row, cause):
+    with pytest.raises(ValueError, match=cause):
+        PackedLoader([row] * 3, BUDGET, model=support.make_model())

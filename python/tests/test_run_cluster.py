@@ -1,14 +1,18 @@
 """``lockstep run`` on the test clusters. ``make test-cluster`` runs this file on each."""
 
+import json
 import os
 import re
 import signal
 import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from launching import launch, lockstep
+from launching import PROJECT, launch, lockstep
+from lockstep._planner.binary import find_binary
 from test_examples import check_the_rl_job
 
 TESTBED = os.environ.get("LOCKSTEP_TESTBED")
@@ -17,6 +21,7 @@ RUN = ["run", f"--engine={ENGINE}"]
 
 pytestmark = pytest.mark.skipif(not TESTBED, reason="needs a test cluster; see make test-cluster")
 ray_only = pytest.mark.skipif(ENGINE != "ray", reason="needs Ray")
+slurm_only = pytest.mark.skipif(ENGINE != "slurm", reason="needs Slurm")
 
 SAVER = "trap 'sleep 4; echo saved; exit' INT TERM; echo ready; while :; do sleep 0.1; done"
 
@@ -89,13 +94,112 @@ def test_the_rl_job_runs_unchanged():
     check_the_rl_job(ENGINE)
 
 
-def test_a_node_dies_mid_epoch_and_each_sample_counts_once(shared):
-    with launch(*RUN, "--nnodes=2:3", "train.py", shared, 5) as job:
+def shell(command):
+    return subprocess.run(command, shell=True, check=True, capture_output=True, text=True).stdout
+
+
+def test_a_hang_on_another_node_is_found(shared):
+    (shared / "hang.py").write_text(
+        "import time, torch.distributed as dist\ndist.init_process_group('gloo')\n"
+        "if dist.get_rank() == 1: time.sleep(300)\ndist.barrier()"
+    )
+    flags = ["--nnodes=2", "--hang-timeout=8s", "--summary=run.json"]
+    lockstep(*RUN, *flags, "hang.py", cwd=shared, status=124)
+    summary = json.loads((shared / "run.json").read_text())
+    assert summary["culprit"] == {"rank": 1, "where": "hang.py:3"}
+    assert summary["ranks"][0]["node"] != summary["ranks"][1]["node"]
+
+
+def test_a_cancelled_job_does_not_come_back(shared):
+    flags = ["--nnodes=2", "--max-restarts=3", "--no-python"]
+    with launch(*RUN, *flags, "sh", "-c", "echo ready; exec sleep 300", cwd=shared) as job:
+        job.read_until("ready", 2)
+        if ENGINE == "slurm":
+            shell("scancel --me")
+        else:
+            running = r"submission_id='(lockstep-\w+)'[^\n]*?status=<JobStatus.RUNNING"
+            shell(f"ray job stop {re.search(running, shell('ray job list'))[1]}")
+        output = job.finish(143)
+    assert re.search(r"ended from outside: .* was (cancelled|stopped)", output)
+    assert "restart" not in output
+    assert "failed first" not in output
+
+
+@ray_only
+def test_files_that_ranks_write_are_kept(shared):
+    (shared / "shipped.txt").touch()
+    command = ["--no-python", "sh", "-c", "mkdir out; echo saved > out/model.pt"]
+    output = lockstep(*RUN, *command, cwd=shared)
+    node, path = re.search(r"(\w+) keeps a file that the ranks wrote: (.*)", output).groups()
+    work = Path(path).parents[1]
+    assert shell(f"{TESTBED} on {node} sh -c 'ls {work}; cat {path}'") == "out\nsaved\n"
+
+
+@slurm_only
+def test_a_job_does_not_lose_its_gpus_unannounced(shared):
+    shell("scontrol update nodename=node[1-2] state=drain reason=test")
+    try:
+        output = lockstep(*RUN, "--nnodes=2", "--no-python", "true", cwd=shared, status=1)
+    finally:
+        shell("scontrol update nodename=node[1-2] state=resume")
+    assert "1 GPU each" in output
+
+
+def ends_of(output):
+    return re.findall(r"(\d) ranks end after \d+ steps, with counts (.*)", output)
+
+
+def test_a_node_dies_and_returns_and_each_sample_counts_once(shared):
+    with launch(*RUN, "--nnodes=2:3", "train.py", shared, 3, 2) as job:
         job.read_until("mid-epoch", 3)
-        subprocess.run([TESTBED, "kill", "node1"], check=True)
+        shell(f"{TESTBED} kill node1")
+        job.read_until("mid-epoch", 5)
+        shell(f"{TESTBED} restore node1")
         output = job.finish()
     assert "lost node node1" in output
-    ends = re.findall(r"(\d) ranks end after (\d+) steps, with counts (.*)", output)
-    assert [(ranks, counts) for ranks, _, counts in ends] == [("2", "[1.0]")] * 2
-    assert int(ends[0][1]) < 18  # a whole epoch on two ranks takes 20
-    subprocess.run([TESTBED, "restore", "node1"], check=True)
+    assert ends_of(output) == [("3", "[1.0]")] * 3
+
+
+def wait_for(path, text, count):
+    for _ in range(2000):
+        if path.exists() and path.read_text().count(text) >= count:
+            return
+        time.sleep(0.1)
+    raise AssertionError(f"no {count} of {text!r} in:\n{path.read_text()}")
+
+
+@slurm_only
+def test_one_launcher_a_node_outlasts_a_lost_node_and_the_time_limit(shared):
+    line = (
+        f"{find_binary()} run --nnodes 2:3 --rdzv-backend c10d --rdzv-endpoint node0:29400 "
+        f"--rdzv-id job --lost-after 5s --grace 2s --requeue train.py {shared} 2"
+    )
+    log = shared / "log"
+    (shared / "job.sh").write_text(
+        f"#!/bin/sh\nexport PYTHON_EXEC={sys.executable}\n"
+        f"srun --no-kill --wait=0 {line} $([ $SLURM_RESTART_COUNT ] && echo 0 || echo 9)"
+    )
+    options = f"-N3 --no-kill --requeue --time=2 --open-mode=append -o {log} -D {PROJECT}"
+    job = shell(f"sbatch --parsable {options} {shared}/job.sh").strip()
+    try:
+        wait_for(log, "mid-epoch", 3)
+        shell(f"{TESTBED} kill node1")
+        wait_for(log, "mid-epoch", 5)
+        shell(f"{TESTBED} restore node1")
+        # Slurm gives a job no node back, so this launcher is started by hand.
+        by_hand = [TESTBED, "on", "node1", "env", "-C", PROJECT, f"PYTHON_EXEC={sys.executable}"]
+        with launch(*line.replace("--requeue ", "").split()[1:], 9, through=by_hand) as returned:
+            returned.read_until("mid-epoch")
+            assert "stopped before the time limit" in returned.finish(124)
+        for _ in range(100):  # Slurm would have it wait two minutes
+            if "PENDING" in shell(f"squeue -h -j {job} -o %T"):
+                break
+            time.sleep(1)
+        shell(f"scontrol update jobid={job} starttime=now")
+        wait_for(log, "ranks end", 3)
+    finally:
+        shell(f"scancel {job}")
+    assert ends_of(log.read_text()) == [("3", "[1.0]")] * 3
+    time.sleep(3)
+    for node in "node0", "node1", "node2":
+        assert "train.py" not in shell(f"{TESTBED} on {node} ps -eo args")

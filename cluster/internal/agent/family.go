@@ -97,7 +97,7 @@ func (f *family) signal(pid int, signal syscall.Signal, group bool) {
 	defer f.mu.Unlock()
 	if c := f.children[pid]; c != nil {
 		if group {
-			c.groupSignalled, pid = true, -pid
+			c.groupSignalled, pid = c.groupSignalled || signal != syscall.SIGURG, -pid // which ends nothing
 		}
 		_ = syscall.Kill(pid, signal)
 	}

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"os"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -24,3 +25,8 @@ func descendants(session int) (pids []int) {
 	}
 	return pids
 }
+
+func groupLeader() *syscall.SysProcAttr { return &syscall.SysProcAttr{Setpgid: true} }
+
+// armFuse does nothing, as macOS cannot choose the signal that a pipe sends.
+func armFuse(*os.File, int) {}

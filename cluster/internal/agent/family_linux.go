@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"strconv"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -36,4 +37,18 @@ func descendants(int) (pids []int) {
 		}
 	}
 	return pids
+}
+
+// groupLeader starts a process group, and is killed if the agent is. The kernel takes the starting
+// thread for the parent, but Go ends only threads that were locked, and the agent locks none.
+func groupLeader() *syscall.SysProcAttr {
+	return &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
+}
+
+// armFuse has the kernel kill a whole group when a pipe that it reads loses its writer, the agent.
+// That needs no process of ours to be left.
+func armFuse(pipe *os.File, group int) {
+	for _, call := range [][2]int{{unix.F_SETOWN, -group}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC}} {
+		_, _ = unix.FcntlInt(pipe.Fd(), call[0], call[1]) // fails only if the group has ended
+	}
 }

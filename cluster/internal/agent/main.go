@@ -55,7 +55,7 @@ func Main(functions Functions) {
 
 // protocol changes whenever an agent and a driver of different builds could misunderstand
 // each other.
-const protocol = 1
+const protocol = 2
 
 // A Greeting is the one line that an agent prints.
 type Greeting struct {

@@ -22,6 +22,10 @@ func newOutput(pass func([]byte)) (*output, *os.File, error) {
 	if err != nil {
 		return nil, nil, err
 	}
+	return readOutput(r, pass), w, nil
+}
+
+func readOutput(r *os.File, pass func([]byte)) *output {
 	o := &output{r, make(chan struct{})}
 	go func() {
 		defer close(o.done)
@@ -40,7 +44,7 @@ func newOutput(pass func([]byte)) (*output, *os.File, error) {
 			}
 		}
 	}()
-	return o, w, nil
+	return o
 }
 
 // finish passes on what is in the pipe, however long that takes, but does not wait for a

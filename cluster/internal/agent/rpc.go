@@ -37,6 +37,8 @@ type Command struct {
 	Args []string
 	Env  []string // added to the agent's
 	Dir  string
+
+	Private *Private
 }
 
 // A Notice is a signal for a command.
@@ -50,6 +52,8 @@ type Notice struct {
 type Event struct {
 	PID            int
 	Stdout, Stderr []byte
+	Pipe           string // of its private directory, which got Data
+	Data           []byte
 	Exit           Exit
 }
 

@@ -8,10 +8,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -30,6 +28,16 @@ func (s *server) run(ctx context.Context, c Command, send func(Event) error) err
 		defer mu.Unlock()
 		_ = send(e) // if the driver is gone, ctx says so
 	}
+	removePrivate := func() {}
+	if c.Private != nil {
+		// A node with no room for the directory still runs the command.
+		added, remove, err := c.Private.create(append(os.Environ(), c.Env...), func(pipe string, b []byte) { sendLocked(Event{Pipe: pipe, Data: b}) })
+		s.privates.Add(1)
+		if removePrivate = sync.OnceFunc(func() { remove(); s.privates.Add(-1) }); err == nil {
+			c.Env = append(c.Env, added...)
+		}
+		defer removePrivate()
+	}
 	p, err := s.spawn(c, nil,
 		func(b []byte) { sendLocked(Event{Stdout: b}) },
 		func(b []byte) { sendLocked(Event{Stderr: b}) })
@@ -39,6 +47,7 @@ func (s *server) run(ctx context.Context, c Command, send func(Event) error) err
 	defer context.AfterFunc(ctx, func() { s.family.kill(p.child) })()
 	sendLocked(Event{PID: p.pid})
 	exit := p.wait()
+	removePrivate()
 	s.holdIfEnding(ctx)
 	return send(Event{Exit: exit})
 }
@@ -64,6 +73,7 @@ func (s *server) holdIfEnding(ctx context.Context) {
 type process struct {
 	*child
 	outputs [2]*output
+	fuse    *os.File
 }
 
 // spawn starts a command as the leader of a process group. A socket, if given, is descriptor 3.
@@ -78,6 +88,9 @@ func (s *server) spawn(c Command, socket *os.File, stdout, stderr func([]byte)) 
 			return nil, err
 		}
 		cmd.Env = append(cmd.Env, "PWD="+dir)
+	}
+	if visible := lookUp(c.Env, "CUDA_VISIBLE_DEVICES"); visible != "" && os.Getenv("HIP_VISIBLE_DEVICES") != "" {
+		cmd.Env = append(cmd.Env, "HIP_VISIBLE_DEVICES="+visible) // which ROCm prefers
 	}
 	env := cmd.Environ() // the last value of each name
 	path, err := lookPath(c.Args[0], env)
@@ -97,14 +110,25 @@ func (s *server) spawn(c Command, socket *os.File, stdout, stderr func([]byte)) 
 		}
 		defer files[1+i].Close()
 	}
-	attr := &os.ProcAttr{Dir: c.Dir, Env: env, Files: files, Sys: &syscall.SysProcAttr{Setpgid: true}}
-	p.child, err = s.family.start(path, c.Args, attr)
-	return p, err
+	fuse, held, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	defer fuse.Close()
+	attr := &os.ProcAttr{Dir: c.Dir, Env: env, Files: append(files, fuse), Sys: groupLeader()}
+	if p.child, err = s.family.start(path, c.Args, attr); err != nil {
+		held.Close()
+		return nil, err
+	}
+	p.fuse = held
+	armFuse(fuse, p.pid)
+	return p, nil
 }
 
 // wait returns once the process has ended and all that it wrote has been passed on.
 func (p *process) wait() Exit {
 	status := <-p.exited
+	p.fuse.Close()
 	for _, output := range p.outputs {
 		output.finish()
 	}
@@ -133,11 +157,9 @@ func lookPath(name string, env []string) (string, error) {
 	if strings.Contains(name, "/") {
 		return name, nil
 	}
-	if i := slices.IndexFunc(env, func(pair string) bool { return strings.HasPrefix(pair, "PATH=") }); i >= 0 {
-		for _, dir := range filepath.SplitList(strings.TrimPrefix(env[i], "PATH=")) {
-			if path, err := exec.LookPath(filepath.Join(dir, name)); err == nil && filepath.IsAbs(dir) {
-				return path, nil
-			}
+	for _, dir := range filepath.SplitList(lookUp(env, "PATH")) {
+		if path, err := exec.LookPath(filepath.Join(dir, name)); err == nil && filepath.IsAbs(dir) {
+			return path, nil
 		}
 	}
 	return "", exec.ErrNotFound

@@ -11,6 +11,7 @@ import (
 	"os/signal"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -26,6 +27,7 @@ type server struct {
 	exit   context.CancelCauseFunc
 
 	unattached *time.Timer
+	privates   atomic.Int64 // directories that are not yet removed
 
 	mu    sync.Mutex
 	hosts map[int]*functionHost // by worker
@@ -59,7 +61,12 @@ func serve(args []string) error {
 	if s.family, err = newFamily(); err != nil {
 		return err
 	}
-	defer s.family.end(os.Getpid())
+	defer func() {
+		s.family.end(os.Getpid())
+		for deadline := time.Now().Add(time.Second); s.privates.Load() > 0 && time.Now().Before(deadline); {
+			time.Sleep(time.Millisecond)
+		}
+	}()
 
 	s.unattached = time.AfterFunc(attachTimeout, func() { exit(errors.New("no driver connected")) })
 	go func() {

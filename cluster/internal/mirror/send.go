@@ -61,7 +61,7 @@ func Send(ctx context.Context, client *http.Client, targets []Target, c Copy) (*
 	}
 	s := &sender{
 		client: client, source: src, dst: dst, id: rand.Text(), progress: c.Progress,
-		holders: map[stamp]string{src.manifest.stamp(src.path, src.scanned): "the source"},
+		holders: map[stamp]string{src.manifest.stamp(src.path, src.unfollowed): "the source"},
 	}
 	nodes := make([]*node, len(targets))
 	for i, target := range targets {

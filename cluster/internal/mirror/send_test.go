@@ -59,7 +59,7 @@ func change(t *rapid.T, root string) {
 		path := filepath.Join(rapid.SampledFrom(directories[:3]).Draw(t, "directory"),
 			rapid.SampledFrom([]string{"f", ".g", "é ?%\n"}).Draw(t, "name"))
 		must(t, os.RemoveAll(path))
-		if link := rapid.SampledFrom([]string{"", "", "", "..", "nowhere"}).Draw(t, "link"); link != "" {
+		if link := rapid.SampledFrom([]string{"", "", "", ".", "nowhere"}).Draw(t, "link"); link != "" {
 			must(t, os.Symlink(link, path))
 			continue
 		}

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 
 	"github.com/lockstep/lockstep/internal/hint"
@@ -17,12 +18,13 @@ const readOnly = os.O_RDONLY | syscall.O_NONBLOCK
 
 // A source is the file or directory to copy, as it was when it was scanned.
 type source struct {
-	path     string
-	manifest manifest
-	scanned  []state // by position in the manifest
+	path       string
+	manifest   manifest
+	scanned    []state // by position in the manifest
+	unfollowed []state // what a node that sees the source finds, since it follows no link
 }
 
-// scan lists everything at path. It follows path itself if that is a link, and no other.
+// scan lists everything at path. It follows path itself if that is a link, and those that lead out of it.
 func scan(path string) (*source, error) {
 	if _, err := os.Stat(path); err != nil {
 		return nil, err
@@ -32,21 +34,30 @@ func scan(path string) (*source, error) {
 		return nil, err
 	}
 	s := &source{path: path}
-	return s, filepath.WalkDir(path, s.add)
+	return s, s.add(top, nil, false)
 }
 
-func (s *source) add(path string, found fs.DirEntry, err error) error {
+// add lists an entry and all below it. It may be behind a link that was followed.
+func (s *source) add(name string, ancestors []fs.FileInfo, behindLink bool) error {
+	path := filepath.Join(s.path, name)
+	info, err := os.Lstat(path)
 	if err != nil {
 		return err
 	}
-	info, err := found.Info()
-	if err != nil {
-		return err
+	var unfollowed state
+	if !behindLink {
+		unfollowed = stateOf(info)
 	}
-	e := entry{Mode: keptMode(info.Mode()), ModTime: info.ModTime().UnixNano()}
-	if e.Path, err = filepath.Rel(s.path, path); err != nil {
-		return err
+	if info.Mode().Type() == fs.ModeSymlink && s.leadsOut(name) {
+		behindLink = true
+		if info, err = os.Stat(path); err != nil {
+			return err
+		}
 	}
+	if slices.ContainsFunc(ancestors, func(a fs.FileInfo) bool { return os.SameFile(a, info) }) {
+		return hint.With(fmt.Errorf("%s is reached through a link that leads out of the source and back", path), "remove that link")
+	}
+	e := entry{Path: name, Mode: keptMode(info.Mode()), ModTime: info.ModTime().UnixNano()}
 	switch {
 	case e.Mode.IsRegular():
 		e.Size = info.Size()
@@ -59,7 +70,30 @@ func (s *source) add(path string, found fs.DirEntry, err error) error {
 			"only files, directories and symbolic links can be copied; move it away, or copy the rest by name")
 	}
 	s.manifest, s.scanned = append(s.manifest, e), append(s.scanned, stateOf(info))
-	return nil
+	if s.unfollowed = append(s.unfollowed, unfollowed); !info.IsDir() {
+		return nil
+	}
+	children, err := os.ReadDir(path)
+	for _, child := range children {
+		if err == nil {
+			err = s.add(filepath.Join(name, child.Name()), append(ancestors, info), behindLink)
+		}
+	}
+	return err
+}
+
+// leadsOut reports whether a link works here, and would not in a copy. The links in a snapshot of
+// Hugging Face's cache do.
+func (s *source) leadsOut(name string) bool {
+	path := filepath.Join(s.path, name)
+	target, _ := os.Readlink(path)
+	here, err := os.Stat(path)
+	if err != nil {
+		return false
+	}
+	inCopy := filepath.Join(filepath.Dir(name), target)
+	there, err := os.Stat(filepath.Join(s.path, inCopy))
+	return filepath.IsAbs(target) || !filepath.IsLocal(inCopy) || err != nil || !os.SameFile(here, there)
 }
 
 // read writes file i to w and returns its checksum, provided that the file is still the one

@@ -37,6 +37,7 @@ async def serve(link: Link, allocation: Allocation) -> None:
         link.send(WAITING, payload=reason.encode())
 
     claim = json.loads((await link.receive()).payload)
+    allocation.autoscales = claim["autoscales"]
     try:
         agents = await race(allocation.grant(claim["bundles"], claim["args"], waiting), watch(link))
     except Refusal as refusal:

@@ -16,6 +16,11 @@ from .holder import Holder
 
 POLL_INTERVAL = 0.05
 
+REASONS = {
+    "NO_RESOURCES": "other Ray jobs hold the resources, or their node has gone",
+    "INFEASIBLE": "Ray's autoscaler has yet to add the nodes",
+}
+
 HOLDER_ENVIRONMENT = {
     # At Ray's usual 15, an agent on a busy node is slow to start and to answer its driver.
     "RAY_worker_niceness": "0",
@@ -39,6 +44,8 @@ class Allocation:
     A placement group takes no empty bundle, and any token resource could be taken. So the actor
     of an empty bundle is pinned to a node instead, where it starts however busy that is.
     """
+
+    autoscales = False  # so that no claim is infeasible for good
 
     def __init__(self) -> None:
         self._group: Any = None
@@ -82,10 +89,10 @@ class Allocation:
             state = table["stats"]["scheduling_state"]
             if table["state"] == "REMOVED":
                 raise Refusal({"error": "the placement group was removed while it waited"})
-            if state == "INFEASIBLE":
+            if state == "INFEASIBLE" and not self.autoscales:
                 raise Refusal({"error": "Ray calls it infeasible", "cause": "size"})
-            if state == "NO_RESOURCES" and not told:
-                waiting("other Ray jobs hold the resources, or their node has gone")
+            if state in REASONS and not told:
+                waiting(REASONS[state])
                 told = True
             await asyncio.sleep(POLL_INTERVAL)
         for index, bundle in enumerate(bundles):

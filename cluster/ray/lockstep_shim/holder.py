@@ -8,23 +8,32 @@ import subprocess
 import sys
 import threading
 from collections import deque
+from pathlib import Path
 from typing import Any
 
 import ray
 
 from .packages import BINARY, find_snapshot, user_environment
+from .workspace import Workspace
 
 
 class Holder:
     """Needs two threads, so that stop can interrupt start or wait."""
 
     _agent: "subprocess.Popen[str] | None" = None
+    _workspace: Workspace | None = None
 
     def start(self, args: list[str], gpus: int | None) -> dict[str, Any]:
         """Returns the agent's greeting, or an error. gpus is as for visible_gpus."""
         environment = user_environment() | {"CUDA_VISIBLE_DEVICES": ",".join(visible_gpus(gpus))}
-        snapshot = find_snapshot()
-        directory = snapshot / "work" if snapshot else os.path.expanduser("~")
+        directory = Path.home()
+        if snapshot := find_snapshot():
+            self._workspace = Workspace(snapshot)
+            directory = self._workspace.work
+            try:
+                self._workspace.create()
+            except OSError as error:
+                return {"error": f"cannot copy the working directory to {directory}: {error}"}
         try:
             self._agent = agent = subprocess.Popen(
                 [BINARY, *args],
@@ -64,6 +73,8 @@ class Holder:
         if self._agent:
             self._agent.send_signal(signal.SIGINT)
             self._agent.wait()
+        if self._workspace:
+            self._workspace.prune()
 
 
 def visible_gpus(node_total: int | None) -> list[str]:

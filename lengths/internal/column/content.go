@@ -44,7 +44,10 @@ func Holds(column string, c Content) error {
 		return hint.With(fmt.Errorf("%w, not token ids", err), fixTokenize)
 	case NestedList:
 		return hint.With(fmt.Errorf("%w, not one list of token ids", err),
-			"store one flat list a row; return_tensors=\"pt\" in a tokenizer adds a level")
+			"store one flat list a row; return_tensors=\"pt\" in a tokenizer adds a level, "+
+				"and so does saving a dict of columns as one JSON object")
+	case Record:
+		return hint.With(err, "name a column of token ids or lengths with {Column}; from pandas, write JSON with orient=\"records\"")
 	}
 	return hint.With(err, "name a column of token id lists or of whole lengths with {Column}")
 }

@@ -25,8 +25,9 @@ type Request struct{ Column, GroupColumn string }
 
 // A Selection is the columns that are read from one file.
 type Selection struct {
-	Terms []Term
-	Group string // "" without groups
+	Terms  []Term
+	Group  string // "" without groups
+	Packed bool   // rows are several samples each, as TRL packs them
 }
 
 // A Term is a column that adds to each row's length.
@@ -37,7 +38,7 @@ type Term struct {
 
 // Select picks from a file's columns the ones that the options ask for.
 func Select(columns []string, opts Request) (Selection, error) {
-	var sel Selection
+	sel := Selection{Packed: opts.Column == "" && slices.Contains(columns, "seq_lengths")}
 	wanted := []string{opts.Column}
 	if opts.Column == "" {
 		name, err := usualColumn(columns)
@@ -130,7 +131,7 @@ func usualColumn(columns []string) (string, error) {
 	}
 	if len(parts) > 1 {
 		return "", hint.With(fmt.Errorf("the tokens are in several columns: %s", fault.Listed(parts)),
-			"choose one with {Column}, or add up what a row costs, as in {Column} %s", strings.Join(parts, "+"))
+			"choose one with {Column}, or add up what a row costs, as in {Column} %s; name a prompt once for each side that repeats it", strings.Join(parts, "+"))
 	}
 	return "", hint.With(fmt.Errorf("no column of token ids or lengths among %s", fault.Listed(columns)), fixTokenize)
 }

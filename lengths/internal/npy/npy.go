@@ -47,10 +47,7 @@ func Read(f *rows.File, in *source.Input) error {
 		return err
 	}
 	in.Skip(end)
-	if resemblesText(in.Head, d) {
-		f.Warnings = []string{"its numbers repeat in phrases, as token ids do, and each is taken for a sample's length; " +
-			"if they are tokens, save the number of tokens in each sample instead"}
-	}
+	f.Warnings = doubts(in.Head, d)
 	if err := packed.Read(f, in, int64(end), count, d); err != nil {
 		return err
 	}

@@ -9,6 +9,7 @@ type Block struct {
 	Lengths  []int32
 	Groups   []int32
 	Unmasked bool // some length is that of a token list with no mask
+	Packed   bool // its rows have seq_lengths
 	Lines    LineIndex
 	Err      error
 }

@@ -14,6 +14,7 @@ import (
 
 // A Layout is a selection prepared for reading row by row.
 type Layout struct {
+	packed  bool
 	Columns []string // those to read, each once
 	Terms   []layoutTerm
 	Group   int            // index in columns, or -1
@@ -28,7 +29,7 @@ type layoutTerm struct {
 
 // NewLayout numbers the columns of a selection.
 func NewLayout(sel column.Selection) *Layout {
-	l := &Layout{Group: -1}
+	l := &Layout{Group: -1, packed: sel.Packed}
 	index := func(name string) int {
 		if !slices.Contains(l.Columns, name) {
 			l.Columns = append(l.Columns, name)
@@ -86,7 +87,7 @@ func (r *Parser) Add(b *Block, parse func(number []byte) (int32, error)) error {
 		}
 		b.Groups = append(b.Groups, r.groups.of(key))
 	}
-	b.Lengths = append(b.Lengths, length)
+	b.Lengths, b.Packed = append(b.Lengths, length), r.packed
 	return nil
 }
 

@@ -95,7 +95,7 @@ def _run(check: Callable[[], Fault | None], batches: str) -> Fault | None:
     except torch.OutOfMemoryError as error:
         raise torch.OutOfMemoryError(f"{error}\nhint: lower max_tokens") from error
     except UnreadableError as error:
-        hint = "pass model=None, and keep the samples of a batch apart yourself"
+        hint = "leave out collate_fn, or have it call lockstep.PackedCollator and add to its batch"
         return Fault(f"cannot be checked: {error}", hint)
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]

@@ -17,6 +17,11 @@ from lockstep._packing.epoch import Job, Piece
 from lockstep._packing.fitting import Choice, Fitting, telling_rows
 from lockstep._packing.format import Layout
 from lockstep._packing.measure import measure_cost
+from lockstep._packing.mistakes import (
+    refuse_foreign_tokens,
+    refuse_useless_labels,
+    working_collator,
+)
 from lockstep._packing.rows import Row, Rows
 from lockstep._packing.sampler import LoaderSampler
 from lockstep._packing.source import Source
@@ -56,6 +61,20 @@ class Adapter:
             if self.models and format.labels is Labels.NEXT and not self.source.has_labels:
                 refuse_unmarked_padding(rows, getattr(self.models[0].config, "pad_token_id", None))
         return list(columns) if ours else []
+
+    def catch_mistakes(self) -> None:
+        """Refuse data or a collator that is plainly wrong, before the model is blamed for it."""
+        if not (self.models and self._checks):
+            return
+        refuse_foreign_tokens(self.source, self.models[0])
+        refuse_useless_labels(self.source)
+        if self.source.format.labels is Labels.NEXT and not isinstance(
+            self.collate, PackedCollator
+        ):
+            rows = self._fitting().rows[: 1 if self._job.settings.max_samples == 1 else 2]
+            with same_draws():
+                tried = Rows(rows, replace(self.source.format, layout="padded"))
+                self.collate = working_collator(self.collate, tried, self.source.has_labels)
 
     def choose_layout(self, wanted: Layout | None, device: torch.device | None) -> Choice:
         """Plan with a layout that is proved exact. If the model cannot run yet, the proof waits."""

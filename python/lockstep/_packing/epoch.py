@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lockstep._packing.arrays import Ints
 from lockstep._packing.format import Layout
@@ -102,6 +103,16 @@ class Epoch:
         """Return a rank's batches for a step."""
         numbers = range(step * self._batches_per_step, (step + 1) * self._batches_per_step)
         return [self._batch(b) for b in numbers[rank :: self.job.settings.num_replicas]]
+
+    def costs(self, step: int) -> NDArray[np.float64]:
+        """Return the modelled cost of each rank's batches for a step, without padding."""
+        plan, settings = self.plan, self.job.settings
+        offsets = plan.offsets[step * self._batches_per_step :][: self._batches_per_step + 1]
+        entries = slice(offsets[0], offsets[-1])
+        skipped = 0 if plan.starts is None else plan.starts[entries]
+        sizes = np.minimum(self.segments.lengths[plan.samples[entries]] - skipped, plan.limit)
+        batches = np.add.reduceat(settings.cost(sizes), offsets[:-1] - offsets[0])
+        return np.asarray(batches.reshape(-1, settings.num_replicas).sum(axis=0))
 
     def samples(self, step: int) -> int:
         """Count a step's samples on all ranks, without filler."""

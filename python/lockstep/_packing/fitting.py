@@ -17,6 +17,7 @@ from lockstep._model.loss import Labels, LossShare
 from lockstep._model.observer import Collate
 from lockstep._model.probe import UNSHIFTED, Fault, Trial, find_fault
 from lockstep._packing.arrays import Ints
+from lockstep._packing.collator import PackedCollator
 from lockstep._packing.format import Format, Layout
 from lockstep._packing.rows import Row, Rows, attachments, cut
 
@@ -96,8 +97,9 @@ class Fitting:
             names = " and ".join(dict.fromkeys(model.name for model in self.models))
             return Choice("packed", f"{names} gives each packed sample the outputs it has alone")
         if obstacle and wanted == "packed":
+            own = "" if isinstance(self.collate, PackedCollator) else "leave out collate_fn, or "
             raise RuntimeError(
-                f"batches cannot be packed, since {obstacle.cause}\nhint: pass layout='padded'"
+                f"batches cannot be packed, since {obstacle.cause}\nhint: {own}pass layout='padded'"
             )
         if fault := self._fault("padded"):
             raise RuntimeError(f"{fault.cause}\nhint: {fault.hint}")

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lockstep import _ranks
 from lockstep._model.cost import Cost
-from lockstep._packing import state
+from lockstep._packing import meter, state
 from lockstep._packing.adapter import Adapter
 from lockstep._packing.arguments import as_cost, as_layout, as_names
 from lockstep._packing.collator import PackedCollator
@@ -110,6 +111,8 @@ class PackedLoader(DataLoader[Any]):
 
         self._adapter = Adapter(models, source, sampler, collate_fn, check_isolation)
         unused = self._adapter.account_for_columns()
+        self._adapter.catch_mistakes()
+        self.collate_fn = self._adapter.collate
         choice = self._adapter.choose_layout(layout, self.device) if models else None
         if self._measures:
             sampler.replan(cost=self._adapter.measure(self.device))
@@ -215,8 +218,13 @@ class PackedLoader(DataLoader[Any]):
         self._agree()
         self._adapter.check()
         batches = super().__iter__()
-        for number, after in steps_from(start):
+        for served, (number, after) in enumerate(steps_from(start)):
+            asked = time.perf_counter()
             step = list(itertools.islice(batches, self.gradient_accumulation_steps))
+            if served:  # the first waits for the workers to start
+                meter.count_step(
+                    start.epoch, number, self.batch_sampler.rank, time.perf_counter() - asked
+                )
             self._weigh(step, start.epoch, number)
             yield step if self.device is None else [self._to_device(b) for b in step], after
 

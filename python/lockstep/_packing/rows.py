@@ -33,6 +33,11 @@ class Rows(list[Row]):
 def read_row(row: Any, place: str, format: Format) -> Row:
     """Return a row as a dict without padding, whose ``input_ids`` and ``labels`` are arrays."""
     given = row if isinstance(row, Mapping) else {"input_ids": row}
+    if "input_ids" not in given and any(str(name).startswith("chosen") for name in given):
+        raise ValueError(
+            f"{place} is a preference pair, and a row must be one sample\n"
+            "hint: give each side a row of input_ids, and pass group_size=2 to keep pairs together"
+        )
     if "input_ids" not in given:
         raise ValueError(
             f"{place} has no input_ids, only {', '.join(map(str, given))}\n"

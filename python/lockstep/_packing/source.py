@@ -88,10 +88,16 @@ def _check(dataset: Any) -> None:
             f"{type(dataset).__name__} is a stream, but planning needs every row's length\n"
             "hint: pass a map-style dataset; in datasets, load without streaming=True"
         )
+    if isinstance(dataset, str | bytes) or hasattr(dataset, "iloc"):
+        raise TypeError(
+            f"the dataset is a {type(dataset).__name__}, which has no numbered rows\n"
+            "hint: make a datasets.Dataset of it, with load_dataset or Dataset.from_pandas"
+        )
     if isinstance(dataset, Mapping) and 0 not in dataset:
+        example = "input_ids" if "input_ids" in dataset else "train"
         raise TypeError(
             f"{type(dataset).__name__} holds {list(dataset)[:5]}, not numbered rows\n"
-            "hint: pass one split or column, such as dataset['train']"
+            f"hint: pass one split or column, such as dataset[{example!r}]"
         )
     if len(dataset) == 0:
         raise ValueError("the dataset is empty")

@@ -1,6 +1,7 @@
 """DDP training that leaves in each weight how often one sample was trained on.
 
-The argument is a directory for checkpoints. With a second, the first attempt hangs after that step.
+The argument is a directory for checkpoints. With two more, a step and a count, so many
+attempts hang after that step.
 """
 
 import os
@@ -16,7 +17,7 @@ import lockstep
 ROWS = 200
 
 checkpoint = Path(sys.argv[1], "checkpoint.pt")
-hang_after = sys.argv[2:] if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" else []
+hang_after, hangs = map(int, sys.argv[2:] or (0, 0))
 
 dist.init_process_group("gloo")
 history = torch.nn.Embedding.from_pretrained(torch.zeros(ROWS, 1).double(), freeze=False)
@@ -38,7 +39,7 @@ for step, batch in enumerate(loader, 1):
         draft = checkpoint.with_suffix(".new")
         torch.save({"model": history.state_dict(), "loader": loader.state_dict()}, draft)
         draft.replace(checkpoint)
-    if [str(step)] == hang_after:
+    if step == hang_after and int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < hangs:
         print("mid-epoch")
         time.sleep(600)
 

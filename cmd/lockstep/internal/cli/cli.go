@@ -62,11 +62,13 @@ func rootCommand() *cobra.Command {
 		}
 	}
 	group("Batches", packCommand(), lengthsCommand())
-	group("Jobs and clusters", runCommand(), attachCommand(), stopCommand(), driveCommand(), nodesCommand(), execCommand(), cpCommand())
+	run := runCommand()
+	group("Jobs and clusters", run, attachCommand(), stopCommand(), driveCommand(), nodesCommand(), execCommand(), cpCommand())
 	group("Weights", scheduleCommand(), reshardCommand(), offloadCommand())
 	root.AddCommand(versionCommand(), serveCommand())
 	root.SetVersionTemplate(versionLine())
 	root.SetGlobalNormalizationFunc(hyphenate)
+	run.SetGlobalNormalizationFunc(abbreviate)
 	root.SetFlagErrorFunc(explainFlagError)
 	addCompletion(root)
 	root.InitDefaultHelpCmd()

@@ -20,6 +20,7 @@ type detachedJob struct {
 	Engine   string
 	Job      launch.Job
 	Patience cluster.Patience
+	Outputs  runOutputs
 }
 
 // detach hands a job to a driver on the cluster.
@@ -63,7 +64,7 @@ func driveCommand() *cobra.Command {
 				return fmt.Errorf("reading the job: %w", err)
 			}
 			flags := engineFlags{name: d.Engine, directory: "."}
-			return supervise(cmd, flags.engine(), d.Job, d.Patience)
+			return supervise(cmd, flags.engine(), d.Job, launch.Options{Patience: d.Patience}, d.Outputs)
 		}),
 	}
 }

@@ -22,6 +22,8 @@ type engineFlags struct {
 	name                       string
 	binary, partition, account string
 	time                       time.Duration
+	memory, gpuType            string
+	sallocOptions, srunOptions []string
 	directory                  string // to ship, for an engine that does
 }
 
@@ -31,6 +33,7 @@ func (e *engineFlags) registerCluster(cmd *cobra.Command) {
 	flags.SortFlags = false
 	flags.StringVar(&e.name, "engine", engines[0].name, engineNames(anyEngine))
 	flags.StringVar(&e.partition, "partition", "", "slurm: the partition to use")
+	flags.StringVar(&e.gpuType, "gpu-type", "", "slurm: the only `type` of GPU to count and ask for, such as a100")
 	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error { return e.validate(cmd.Flags()) }
 }
 
@@ -40,6 +43,9 @@ func (e *engineFlags) register(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.StringVar(&e.account, "account", "", "slurm: the account to charge")
 	flags.Var((*timeLimit)(&e.time), "time", "slurm: the time limit to ask for, such as 90m or 1-12:00:00")
+	flags.StringVar(&e.memory, "mem", "", "slurm: the memory to ask for on each node, as a `size` such as 200G")
+	flags.StringArrayVar(&e.sallocOptions, "salloc-option", nil, "slurm: an `option` for a new job, as in --salloc-option=--qos=high; repeatable")
+	flags.StringArrayVar(&e.srunOptions, "srun-option", nil, "slurm: an `option` for the step, as in --srun-option=--cpu-bind=none; repeatable")
 	flags.StringVar(&e.binary, "binary", "", "ray, slurm: the `file` of a lockstep built for the nodes (default this one)")
 }
 

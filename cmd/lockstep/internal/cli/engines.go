@@ -24,8 +24,11 @@ var engines = []engineKind{
 	{"ray", []string{"binary"}, []string{"RAY_ADDRESS"}, func(e engineFlags) cluster.Engine {
 		return &ray.Engine{Binary: e.binary, Folder: e.directory}
 	}},
-	{"slurm", []string{"partition", "account", "time", "binary"}, []string{"SLURM_JOB_ID", "SLURM_CONF"}, func(e engineFlags) cluster.Engine {
-		return &slurm.Engine{Partition: e.partition, Account: e.account, Time: e.time, Binary: e.binary}
+	{"slurm", []string{"partition", "account", "time", "mem", "gpu-type", "salloc-option", "srun-option", "binary"}, []string{"SLURM_JOB_ID", "SLURM_CONF"}, func(e engineFlags) cluster.Engine {
+		return &slurm.Engine{
+			Partition: e.partition, Account: e.account, Time: e.time, Binary: e.binary,
+			Memory: e.memory, GPUType: e.gpuType, SallocOptions: e.sallocOptions, SrunOptions: e.srunOptions,
+		}
 	}},
 }
 
@@ -51,6 +54,11 @@ func anyEngine(engineKind) bool { return true }
 
 func (k engineKind) detaches() bool {
 	_, ok := k.build(engineFlags{}).(cluster.Detacher)
+	return ok
+}
+
+func (k engineKind) requeues() bool {
+	_, ok := k.build(engineFlags{}).(cluster.Requeuer)
 	return ok
 }
 

@@ -113,12 +113,5 @@ func (f *outputFlags) saveReport(command string, r result) error {
 		return err
 	}
 	p.Command, p.Subject, p.Facts, p.Warnings = command, r.subject, r.summary.Facts(), r.warnings
-	if err = planfile.Save(f.report, p.Write, func() error { return nil }); err == nil {
-		return nil
-	}
-	for errors.Unwrap(err) != nil { // Save's own words are about a plan and -o
-		err = errors.Unwrap(err)
-	}
-	return hint.With(fmt.Errorf("%s: cannot write the report: %w", f.report, err),
-		"give --report a path in a directory that exists, is writable and has space")
+	return saveOutput("report", f.report, p.Write)
 }

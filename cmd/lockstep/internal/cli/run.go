@@ -24,13 +24,14 @@ type runFlags struct {
 	engineFlags
 	torchrun torchrunFlags
 	logs     logFlags
+	outputs  runOutputs
 	patience cluster.Patience
 
-	file           string
-	env            []string
-	restarts       int
-	grace, stall   time.Duration
-	dryRun, detach bool
+	file                             string
+	env                              []string
+	restarts                         int
+	grace, stall, hang               time.Duration
+	dryRun, detach, noWatch, requeue bool
 }
 
 func runCommand() *cobra.Command {
@@ -42,7 +43,8 @@ func runCommand() *cobra.Command {
 the ranks torchrun's environment. A job file describes several roles that form one world.
 
 When a rank fails, the rest are stopped. The first to fail is named with the end of its error
-output, and its exit status becomes this command's.`,
+output, and its exit status becomes this command's. When ranks hang, the one that they wait for
+is named, with its line.`,
 		Example: `  lockstep run --nproc-per-node gpu train.py --lr 3e-4
   lockstep run --engine ray --nnodes 2:4 --nproc-per-node 8 --max-restarts 3 train.py
   lockstep run --engine slurm -f job.yaml --dry-run`,
@@ -54,15 +56,19 @@ output, and its exit status becomes this command's.`,
 	flags.StringVarP(&r.file, "file", "f", "", "run the roles of this YAML `file`")
 	r.torchrun.register(flags)
 	flags.StringArrayVarP(&r.env, "env", "e", nil, "give the ranks `NAME=value`, or NAME with its value here; repeatable")
-	flags.IntVar(&r.restarts, "max-restarts", 0, "how often to restart all ranks after a failure")
+	flags.Var((*decimal)(&r.restarts), "max-restarts", "how often to restart all ranks after a failure")
 	flags.DurationVar(&r.grace, "grace", 30*time.Second, "how long ranks have to stop after a signal")
 	flags.DurationVar(&r.stall, "stall-timeout", 0, "fail if no rank prints for so long")
+	flags.DurationVar(&r.hang, "hang-timeout", 0, "fail if a collective has waited for so long")
+	flags.BoolVar(&r.noWatch, "no-watch", false, "do not look into the ranks for who is waiting")
+	r.outputs.register(flags)
 	r.logs.register(flags)
 	flags.BoolVar(&r.dryRun, "dry-run", false, "print where the ranks would run, and start nothing")
 	r.register(cmd)
 	flags.BoolVar(&r.detach, "detach", false, "ray: leave the job running, and print its id for attach and stop")
-	flags.DurationVar(&r.patience.Timeout, "timeout", 10*time.Minute, "ray, slurm: how long to wait for the nodes to be granted")
-	flags.DurationVar(&r.patience.LostAfter, "lost-after", 30*time.Second, "ray, slurm: how long a node may be out of reach")
+	flags.BoolVar(&r.requeue, "requeue", false, "in a Slurm batch job: stop before the time limit, and queue the job again")
+	flags.DurationVar(&r.patience.Timeout, "timeout", 10*time.Minute, "how long to wait for the nodes")
+	flags.DurationVar(&r.patience.LostAfter, "lost-after", 30*time.Second, "how long a node may be out of reach")
 	cmd.PreRunE = r.validate
 	return cmd
 }
@@ -87,8 +93,8 @@ func (r *runFlags) validate(cmd *cobra.Command, args []string) error {
 	}
 	_, detaches := r.engine().(cluster.Detacher)
 	switch {
-	case r.restarts < 0 || r.stall < 0:
-		return errors.New("--max-restarts and --stall-timeout cannot be negative")
+	case r.restarts < 0 || r.stall < 0 || r.hang < 0:
+		return errors.New("--max-restarts, --stall-timeout and --hang-timeout cannot be negative")
 	case r.grace <= 0 || r.patience.Timeout <= 0 || r.patience.LostAfter <= 0:
 		return errors.New("--grace, --timeout and --lost-after must be more than zero")
 	case r.detach && !detaches:
@@ -102,7 +108,7 @@ func (r *runFlags) validate(cmd *cobra.Command, args []string) error {
 	case r.file != "" && len(args) > 0:
 		return hint.With(fmt.Errorf("a job file has its own commands, so %q has no place", args[0]), "leave out -f or the arguments; --env sets a variable for all roles")
 	}
-	return cmp.Or(r.torchrun.validate(cmd.Flags(), r), r.logs.validate())
+	return cmp.Or(r.torchrun.validate(cmd.Flags(), r), r.logs.validate(), r.outputs.validate(r.detach))
 }
 
 func (r *runFlags) run(cmd *cobra.Command, args []string) error {
@@ -111,6 +117,7 @@ func (r *runFlags) run(cmd *cobra.Command, args []string) error {
 	if err == nil {
 		err = checkScripts(job, engine, r.file != "")
 	}
+	r.outputs.Subject = cmp.Or(r.file, strings.Join(args, " "))
 	switch {
 	case err != nil:
 		return err
@@ -121,11 +128,14 @@ func (r *runFlags) run(cmd *cobra.Command, args []string) error {
 		}
 		return r.explain(err)
 	case r.detach:
-		return r.explain(detach(cmd, engine, detachedJob{r.name, job, r.patience}))
-	case cluster.TraitsOf(engine).OneMachine:
-		r.patience.LostAfter = 24 * 365 * time.Hour // a dead agent is noticed at once, and Ctrl-Z is no death
+		return r.explain(detach(cmd, engine, detachedJob{r.name, job, r.patience, r.outputs}))
 	}
-	return r.explain(supervise(cmd, engine, job, r.patience))
+	options := launch.Options{Patience: r.patience}
+	if r.requeue {
+		kind, _ := findEngine(engineKind.requeues) // which need not be the one that runs the ranks
+		options.Requeue = kind.build(r.engineFlags).(cluster.Requeuer)
+	}
+	return r.explain(supervise(cmd, engine, job, options, r.outputs))
 }
 
 // job puts together the script or the file, and the flags, which override the file.
@@ -156,6 +166,10 @@ func (r *runFlags) job(cmd *cobra.Command, args []string, engine cluster.Engine)
 	if changed("stall-timeout") {
 		job.StallTimeout = r.stall
 	}
+	if changed("hang-timeout") {
+		job.HangTimeout = r.hang
+	}
+	job.NoWatch = r.noWatch
 	job.MasterPort, job.ID = cmp.Or(job.MasterPort, r.torchrun.masterPort), r.torchrun.id
 	job.Python = findPython(traits.SharedFiles)
 	job.LogDir, job.Hide = r.logs.directory(), r.logs.hidden()
@@ -194,7 +208,7 @@ func (r *runFlags) explain(err error) error {
 }
 
 // supervise runs a job, and passes it this process's signals.
-func supervise(cmd *cobra.Command, engine cluster.Engine, job launch.Job, patience cluster.Patience) error {
+func supervise(cmd *cobra.Command, engine cluster.Engine, job launch.Job, options launch.Options, outputs runOutputs) error {
 	signals := make(chan os.Signal, 8)
 	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2)
 	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
@@ -204,8 +218,11 @@ func supervise(cmd *cobra.Command, engine cluster.Engine, job launch.Job, patien
 	// Or a write to a closed pipe would end this process, and so kill the ranks without grace.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
-	options := launch.Options{Stdout: cmd.OutOrStdout(), Stderr: cmd.ErrOrStderr(), Signals: signals, Patience: announce(cmd, patience)}
+	var summary *launch.Summary
+	options.Stdout, options.Stderr, options.Signals = cmd.OutOrStdout(), cmd.ErrOrStderr(), signals
+	options.Patience, options.Summary = announce(cmd, options.Patience), func(s *launch.Summary) { summary = s }
 	err := launch.Run(cmd.Context(), engine, job, options)
+	err = errors.Join(err, outputs.save(summary, err))
 	if failure, ok := errors.AsType[*launch.Failure](err); ok {
 		return exitWith{err, failure.Code}
 	}

@@ -35,6 +35,8 @@ func checkScripts(job launch.Job, engine cluster.Engine, fromFile bool) error {
 		case filepath.IsAbs(script): // perhaps only the nodes have it
 		case err != nil && fromFile:
 			return hint.With(fmt.Errorf("there is no script %s for role %s", script, role.Name), "a job file's paths start from the working directory, and not from the file's own")
+		case err != nil && strings.HasPrefix(script, "python"):
+			return hint.With(fmt.Errorf("there is no script %s", script), "leave out that word, as with torchrun; PYTHON_EXEC chooses the Python")
 		case err != nil:
 			return hint.With(fmt.Errorf("there is no script %s", script), "give its path from the working directory, -m before a module, or --no-python before a program")
 		case ships && !slices.Contains(shipped, filepath.Clean(script)):
@@ -49,7 +51,7 @@ func warnOfWaste(cmd *cobra.Command, job launch.Job, traits cluster.Traits) {
 	if traits.Warning != "" {
 		warn(cmd, "%s", traits.Warning)
 	}
-	if job.Nodes == 1 && traits.HeldNodes > 1 && !cmd.Flags().Changed("nnodes") && !cmd.Flags().Changed("nnode") {
+	if job.Nodes == 1 && traits.HeldNodes > 1 && !cmd.Flags().Changed("nnodes") {
 		warn(cmd, "using 1 of the allocation's %d nodes; choose how many with --nnodes", traits.HeldNodes)
 	}
 }

@@ -26,7 +26,7 @@ func (l *logFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&l.dir, "log-dir", "", "also write each rank's output to files in this `directory`")
 	flags.VarP(&l.tee, "tee", "t", "streams for both files and console: 1 stdout, 2 stderr, 3 both, or by local rank as in 0:3,1:2")
 	flags.VarP(&l.redirects, "redirects", "r", "streams for files alone, written as for --tee")
-	flags.IntSliceVar(&l.only, "local-ranks-filter", nil, "show only these local `ranks`, as in 0,1")
+	flags.Var((*rankList)(&l.only), "local-ranks-filter", "show only these local `ranks`, as in 0,1")
 }
 
 func (l *logFlags) validate() error {

@@ -11,12 +11,14 @@ import (
 
 var wordStart = regexp.MustCompile(`([a-z])([A-Z])`)
 
+var otherwiseNamed = map[hint.Option]string{"MinNodes": "the MIN of --nnodes MIN:MAX", "ID": "--rdzv-id"}
+
 // asFlag words a term for the command line. A flag has the name of its field, with hyphens.
 func asFlag(term hint.Term) string {
 	switch t := term.(type) {
 	case hint.Option:
-		if t == "MinNodes" {
-			return "the MIN of --nnodes MIN:MAX"
+		if flag, ok := otherwiseNamed[t]; ok {
+			return flag
 		}
 		return "--" + strings.ToLower(wordStart.ReplaceAllString(string(t), "$1-$2"))
 	case hint.Choice:

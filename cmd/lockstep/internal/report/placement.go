@@ -19,8 +19,8 @@ func Placement(job launch.Job, seats []cluster.Seat) string {
 	table := tabwriter.NewWriter(&b, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "RANKS\tROLE\tNODE\tEACH RESERVES\tCOMMAND")
 	offset := 0
-	if job.Part != nil {
-		offset = job.Part.NodeRank * len(seats)
+	if job.Rendezvous != nil {
+		offset = max(job.Rendezvous.NodeRank, 0) * len(seats)
 	}
 	for first, last := 0, 0; first < len(seats); first = last + 1 {
 		seat := seats[first]

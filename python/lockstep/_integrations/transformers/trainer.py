@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -93,7 +94,8 @@ class PackedTrainer(SFTSupport, Trainer):
         if self.train_dataset is None:
             raise ValueError("training needs a train_dataset")
         dataset = without_padding(self.train_dataset, self.data_collator)
-        with self.accelerator.autocast():  # so that the proof runs the kernels that training will
+        # Autocast is so that the proof runs the kernels that training will.
+        with self.accelerator.autocast(), _hinting_at_packing_kwargs():
             return TrainerLoader(dataset, self.max_tokens, **self._loader_kwargs())
 
     def _loader_kwargs(self) -> dict[str, Any]:
@@ -299,3 +301,13 @@ def _setting(owner: Any, **values: Any) -> Iterator[None]:
         for name in values:
             del vars(owner)[name]
         vars(owner).update({name: before[name] for name in own})
+
+
+@contextlib.contextmanager
+def _hinting_at_packing_kwargs() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        if re.search(r"\nhint: .*\b(too_long|layout|max_length|\w*columns)\b", str(error)):
+            error.args = (f"{error}\nhint: PackedTrainer takes such arguments in packing_kwargs",)
+        raise

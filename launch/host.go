@@ -1,0 +1,274 @@
+package launch
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/label"
+	"github.com/lockstep/lockstep/launch/internal/meeting"
+)
+
+// joinPause lets the nodes that return together join in one restart.
+const joinPause = 3 * time.Second
+
+// A host is the fleet of the launchers that have met. A launcher of its own supervises them.
+type host struct {
+	*launcher
+	nonce    string
+	listener net.Listener
+	signal   chan os.Signal // those that its own member got
+	left     chan error
+	changed  chan struct{} // a guest has come or gone
+
+	mu      sync.Mutex
+	guests  []*guest // all that are connected
+	active  []*guest // those in the world, in its order
+	started bool
+	clash   error // of two launchers with one place, before the start
+}
+
+// listen returns nil if the port is taken: by the host, if that is on this machine too.
+func listen(l *launcher, nonce string) *host {
+	h := &host{nonce: nonce, signal: make(chan os.Signal, 8), left: make(chan error, 1), changed: make(chan struct{}, 1)}
+	h.launcher = &launcher{Job: l.Job, patience: l.patience, signals: h.signal, requeuer: l.requeuer, fleet: h}
+	if h.open() != nil {
+		return nil
+	}
+	return h
+}
+
+func (h *host) open() (err error) {
+	if h.listener, err = net.Listen("tcp", ":"+strconv.Itoa(h.Rendezvous.Port)); err == nil {
+		go meeting.Serve(h.listener, h.ID, h.lostAfter(), h.meet)
+	}
+	return err
+}
+
+// serve supervises the job, and tells all launchers how it ended.
+func (h *host) serve(ctx context.Context) {
+	h.console = label.NewConsole(io.Discard, h)
+	err := h.supervise(ctx)
+	_ = h.console.Close() // which writes to h
+	end := message{Kind: kindEnd, Verdict: newVerdict(err, h.summary)}
+	var closing sync.WaitGroup
+	for _, g := range h.connected() {
+		g.Send(end)
+		closing.Go(g.Close)
+	}
+	closing.Wait()
+}
+
+// Write passes the supervisor's news to all launchers.
+func (h *host) Write(lines []byte) (int, error) {
+	for _, g := range h.connected() {
+		g.Send(message{Kind: kindPrint, Text: strings.TrimSuffix(string(lines), "\n")})
+	}
+	return len(lines), nil
+}
+
+func (h *host) connected() []*guest {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.Clone(h.guests)
+}
+
+// meet looks after one launcher until it has gone.
+func (h *host) meet(conn *meeting.Conn[message]) {
+	g := newGuest(conn, (<-conn.Messages).Hello)
+	if err := h.admit(g); err != nil {
+		conn.Send(message{Kind: kindEnd, Verdict: newVerdict(err, nil)})
+		conn.Close()
+	}
+	h.notify()
+	g.listen(func(signal os.Signal) {
+		if g.Nonce == h.nonce {
+			offer(h.signal, signal)
+		} else if h.drop(g) {
+			offer(h.left, error(&Failure{Rank: -1, Code: codeSignal + int(numberOf(signal)), text: hint.Textf("the launcher on %s was %v", g.Node, stoppedBy(numberOf(signal)))}))
+		}
+	})
+	h.drop(g)
+	h.notify()
+}
+
+func (h *host) notify() { offer(h.changed, struct{}{}) }
+
+// offer sends unless the channel is full.
+func offer[T any](to chan T, value T) {
+	select {
+	case to <- value:
+	default:
+	}
+}
+
+func (h *host) admit(g *guest) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	placed := h.Rendezvous.NodeRank >= 0
+	switch twin := slices.IndexFunc(h.guests, func(other *guest) bool { return other.NodeRank == g.NodeRank }); {
+	case len(g.Roles) == 0 || g.Nodes != h.Nodes || g.MinNodes != h.MinNodes || placed != (g.NodeRank >= 0) || g.NodeRank >= h.Nodes:
+		return hint.With(fmt.Errorf("the host expects %d to %d nodes, and this launcher %d to %d or another kind of rendezvous", h.MinNodes, h.Nodes, g.MinNodes, g.Nodes),
+			"give all launchers the same options, or each job its own {ID}")
+	case placed && twin >= 0:
+		err := hint.With(fmt.Errorf("the launchers on %s and %s both have node rank %d", h.guests[twin].Node, g.Node, g.NodeRank),
+			"give each its own {NodeRank}, from 0 to %d", h.Nodes-1)
+		if !h.started {
+			h.clash = err
+		}
+		return err
+	}
+	for name, n := g.Node, 2; slices.ContainsFunc(slices.Concat(h.guests, h.active), func(other *guest) bool { return other.Node == g.Node }); n++ {
+		g.Node = fmt.Sprintf("%s (%d)", name, n)
+	}
+	h.guests = append(h.guests, g)
+	welcome := message{Kind: kindWelcome}
+	if g.Nonce == h.nonce {
+		welcome.Number = 1
+	}
+	g.Send(welcome)
+	if len(h.guests) > h.Nodes {
+		g.Send(message{Kind: kindPrint, Text: "the job has all its nodes, so this one waits as a spare"})
+	}
+	return nil
+}
+
+// drop reports whether the guest was in the world.
+func (h *host) drop(g *guest) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.guests = slices.DeleteFunc(h.guests, func(other *guest) bool { return other == g })
+	return slices.Contains(h.active, g)
+}
+
+func (h *host) gather(ctx context.Context, again bool) error {
+	placed, lastCall := h.Rendezvous.NodeRank >= 0, cmp.Or(h.Rendezvous.LastCall, 30*time.Second)
+	if again {
+		if lastCall = joinPause; placed {
+			if err := h.open(); err != nil {
+				return err
+			}
+		}
+	}
+	timeout := cmp.Or(h.patience.Timeout, defaultTimeout)
+	deadline, slow := time.After(timeout), time.After(5*time.Second)
+	var closing <-chan time.Time
+	for closed := false; ; {
+		h.mu.Lock()
+		count, clash := len(h.guests), h.clash
+		h.mu.Unlock()
+		switch {
+		case clash != nil:
+			return clash
+		case count >= h.Nodes, closed && count >= h.MinNodes:
+			if placed {
+				h.listener.Close()
+			}
+			return h.grow(ctx)
+		case count >= h.MinNodes && closing == nil:
+			closing = time.After(lastCall)
+		}
+		select {
+		case <-h.changed:
+		case <-closing:
+			closed = true
+		case <-slow:
+			h.console.Printf("waiting up to %v: %d of %d launchers have come", timeout, count, h.Nodes)
+		case <-deadline:
+			return hint.With(fmt.Errorf("only %d of %d launchers came within %v", count, h.MinNodes, timeout),
+				"start one on each node with the same endpoint, which must not be localhost, or raise {Timeout}")
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+// grow takes the launchers that came first. The host's own node has the ranks' master.
+func (h *host) grow(context.Context) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	foreign := func(g *guest) int { return min(len(strings.TrimPrefix(g.Nonce, h.nonce)), 1) }
+	h.active = slices.SortedStableFunc(slices.Values(h.guests), func(a, b *guest) int { return foreign(a) - foreign(b) })
+	h.active, h.started = h.active[:min(len(h.active), h.Nodes)], true
+	slices.SortStableFunc(h.active, func(a, b *guest) int {
+		return cmp.Or(foreign(a)-foreign(b), a.NodeRank-b.NodeRank, len(a.Node)-len(b.Node), strings.Compare(a.Node, b.Node))
+	})
+	return nil
+}
+
+func (h *host) awaitMore(ctx context.Context) bool {
+	for {
+		if slices.ContainsFunc(h.connected(), func(g *guest) bool { return !slices.Contains(h.active, g) }) {
+			return pause(ctx, joinPause)
+		}
+		select {
+		case <-h.changed:
+		case <-ctx.Done():
+			return false
+		}
+	}
+}
+
+func (h *host) workers() (workers []*cluster.Worker) {
+	for _, g := range h.active {
+		for _, role := range g.Roles {
+			workers = append(workers, &cluster.Worker{Role: role, Node: cluster.Node{Name: g.Node}})
+		}
+	}
+	return workers
+}
+
+func (h *host) freePort(ctx context.Context) (int, error) { return h.active[0].ask(ctx, kindPort) }
+
+func (h *host) run(ctx context.Context, w *world, r *rank) error {
+	numbering := &round{Attempt: w.attempt, Node: r.node, MasterPort: w.masterPort}
+	for _, g := range h.active {
+		numbering.Roles = append(numbering.Roles, g.Roles)
+	}
+	return h.active[r.node].run(ctx, numbering, r)
+}
+
+func (h *host) leaving() <-chan error                 { return h.left }
+func (h *host) cancelled(context.Context, bool) error { return nil }
+
+func (h *host) clear(ctx context.Context) (lost bool) {
+	var asking sync.WaitGroup
+	gone := make([]bool, len(h.active))
+	for i, g := range h.active {
+		asking.Go(func() {
+			_, err := g.ask(ctx, kindClear)
+			_, gone[i] = errors.AsType[*cluster.LostError](err)
+		})
+	}
+	asking.Wait()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	var remaining []*guest
+	for i, g := range h.active {
+		if !gone[i] && slices.Contains(h.guests, g) {
+			remaining = append(remaining, g)
+		}
+	}
+	select {
+	case <-h.left: // which is now accounted for
+	default:
+	}
+	lost, h.active = len(remaining) < len(h.active), remaining
+	return lost
+}
+
+func (h *host) release() error {
+	h.listener.Close()
+	return nil
+}

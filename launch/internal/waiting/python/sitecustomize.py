@@ -1,0 +1,35 @@
+"""Runs first in a rank's Python, and starts the observer if torch.distributed is ever imported.
+
+It takes itself off the path, so that the user's own sitecustomize runs and children are as before.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+HERE = os.path.dirname(__file__)
+
+
+class Tripwire:
+    """An import hook that finds nothing."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "torch.distributed":
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+            try:
+                path = os.path.join(HERE, "observer.py")
+                with open(path, "rb") as source:
+                    exec(compile(source.read(), path, "exec"), {"__name__": name, "__file__": path})
+            except Exception:  # no failure of ours may stop training
+                return
+
+
+sys.meta_path.insert(0, Tripwire())
+sys.path[:] = [path for path in sys.path if path != HERE]
+paths = [path for path in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if path != HERE]
+if paths:
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+
+del sys.modules["sitecustomize"]
+__import__("sitecustomize")  # if there is none, Python ignores the error

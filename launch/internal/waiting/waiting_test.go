@@ -1,0 +1,116 @@
+package waiting
+
+import (
+	"encoding/json"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+)
+
+func watchOf(ranks int) *Watch { return NewWatch(slices.Repeat([]string{"node"}, ranks)) }
+
+// waitIn has a rank call a collective, having finished those before it.
+func (w *Watch) waitIn(rank int, group string, seq int64, members ...int) {
+	w.take(rank, note{
+		Groups: map[string][]int{group: members}, Arrived: map[string]int64{group: seq},
+		Pending: []call{{Group: group, Seq: seq, Call: "all_reduce", Seconds: 9}},
+	}, 0)
+}
+
+// However long a chain of groups is, and in whatever order its ranks are, it leads to the one source.
+func TestChainsLeadToTheirSource(t *testing.T) {
+	rng := rand.New(rand.NewPCG(1, 1))
+	for range 200 {
+		chain := rng.Perm(2 + rng.IntN(20))
+		w := watchOf(len(chain))
+		for i, rank := range chain[1:] {
+			w.waitIn(rank, string(rune('a'+i)), 1, rank, chain[rng.IntN(i+1)])
+		}
+		w.take(chain[0], note{Directory: "/job", Stack: stack{{"/env/site-packages/x.py", "f", 1}, {"/job/train.py", "main", 8}}}, 0)
+		start, _ := w.Tick()
+		d := w.Diagnose(start)
+		if _, where := w.Describe(d); !slices.Equal(d.Culprits, chain[:1]) || where != "train.py:8" {
+			t.Fatalf("chain %v: blamed %v at %q", chain, d.Culprits, where)
+		}
+	}
+}
+
+func TestLikeRanksAreMerged(t *testing.T) {
+	w := watchOf(1000)
+	for rank := range 1000 {
+		if rank != 7 {
+			w.waitIn(rank, "the world", 3)
+		}
+	}
+	text, _ := w.Describe(w.Diagnose(0))
+	want := "rank 7 on node has not arrived\n  rank 7: has not imported torch\n" +
+		"  ranks 0-6, 8-999: waiting in all_reduce, call 3 of the world, for rank 7"
+	if text.String() != want {
+		t.Errorf("got\n%s", text)
+	}
+}
+
+// Each rank is on a node whose clock is hours off. Memory must not grow with the steps.
+func TestWaitsAreAddedUp(t *testing.T) {
+	const steps, ranks, step = 50_000, 4, 100_000
+	for name, c := range map[string]struct {
+		lateBy    func(n int64, rank int) int64
+		slowest   int
+		durations bool
+	}{
+		"one slow rank":     {func(_ int64, rank int) int64 { return int64(rank/3) * 30_000 }, 3, true},
+		"arrivals alone":    {func(_ int64, rank int) int64 { return int64(rank/3) * 30_000 }, 3, false},
+		"two equally slow":  {func(n int64, rank int) int64 { return int64(rank/2)*30_000 + (n+int64(rank))%2 }, -1, true},
+		"each slow in turn": {func(n int64, rank int) int64 { return (n + int64(rank)) % 4 / 3 * 30_000 }, -1, true},
+	} {
+		w := NewWatch([]string{"a", "b", "c", "d"})
+		var want [ranks]float64
+		for n := int64(1); n <= steps; n++ {
+			var last int64
+			for rank := range ranks {
+				last = max(last, c.lateBy(n, rank))
+			}
+			for rank := range ranks {
+				skew, wait, took := int64(rank)*3600e6, last-c.lateBy(n, rank), int64(-1)
+				if want[rank] += seconds(wait); c.durations {
+					took = wait + 500
+				}
+				done := map[string][][4]int64{"g": {{n, n*step + c.lateBy(n, rank) + skew, took, -1}}}
+				w.take(rank, note{Sent: (n+1)*step + skew, Groups: map[string][]int{"g": nil}, Done: done}, (n+1)*step)
+			}
+		}
+		tally := w.Tally()
+		for rank, r := range tally.Ranks {
+			if r.Waited < 0.999*want[rank] || r.Waited > 1.001*want[rank] || len(r.Percent) > Bins {
+				t.Errorf("%s: rank %d waited %v s in %d bins, want %v", name, rank, r.Waited, len(r.Percent), want[rank])
+			}
+		}
+		if tally.Slowest != c.slowest || len(w.ledger.open["g"]) > 0 {
+			t.Errorf("%s: the slowest is %d, want %d; %d calls are open", name, tally.Slowest, c.slowest, len(w.ledger.open["g"]))
+		}
+	}
+}
+
+// A rank's program can write anything to its pipes.
+func FuzzHear(f *testing.F) {
+	seed, _ := json.Marshal(note{
+		Groups: map[string][]int{"g": {0, 1}}, Done: map[string][][4]int64{"g": {{1, 5, 9, -1}}}, Loader: &Loader{1, 2, 3, 4},
+		Pending: []call{{Group: "g", P2P: true, Peer: 1, Seconds: 5}}, Stack: stack{{"<a>", "f", 1}}, Idle: 5,
+	})
+	f.Add(string(seed), strings.Replace(string(seed), "5,9", "9,2", 1), "Stack (most recent call first):\n  File \"a.py\", line 3 in f\n")
+	f.Fuzz(func(t *testing.T, first, second, dump string) {
+		w := watchOf(2)
+		w.Hear(0, Notes, []byte(first+"\n"))
+		w.Hear(1, Notes, []byte(second+"\n"))
+		for range 2 + len(dump)%4 {
+			w.Tick()
+		}
+		d := w.Diagnose(0)
+		w.Hear(0, Dumps, []byte(dump))
+		w.Describe(d)
+		if slowest := w.Tally().Slowest; slowest < -1 || slowest > 1 || slices.ContainsFunc(d.Culprits, func(r int) bool { return r < 0 || r > 1 }) {
+			t.Errorf("the slowest is %d, and the culprits %v", slowest, d.Culprits)
+		}
+	})
+}

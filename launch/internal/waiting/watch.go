@@ -1,0 +1,168 @@
+package waiting
+
+import (
+	"bytes"
+	"encoding/json"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	maxNote     = 4 << 20
+	maxDump     = 64 << 10
+	silentAfter = 3 // ticks without a note
+)
+
+// A Watch follows the ranks of one attempt. It is safe for concurrent use.
+type Watch struct {
+	mu     sync.Mutex
+	ranks  []rank
+	all    []int
+	groups map[string][]int
+	ledger ledger
+}
+
+type rank struct {
+	node    string
+	last    note
+	heard   bool
+	silence int // ticks since the last note
+	blocked int // notes in a row with the same stack, inside torch.distributed
+	arrived map[string]int64
+
+	partial, dump []byte
+
+	ending string // how it ended, if it has
+	echo   bool   // it failed only for want of another
+}
+
+// NewWatch takes the name of each rank's node.
+func NewWatch(nodes []string) *Watch {
+	w := &Watch{groups: map[string][]int{}, ledger: newLedger(len(nodes))}
+	for i, node := range nodes {
+		w.ranks, w.all = append(w.ranks, rank{node: node, arrived: map[string]int64{}}), append(w.all, i)
+	}
+	return w
+}
+
+// Hear takes what a rank has written to one of its pipes. It passes over what it cannot read.
+func (w *Watch) Hear(rank int, pipe string, data []byte) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	r := &w.ranks[rank]
+	if pipe == Dumps {
+		r.dump = append(r.dump, data...)
+		r.dump = r.dump[max(0, len(r.dump)-maxDump):]
+		return
+	}
+	for line := range bytes.Lines(data) {
+		if len(r.partial) < maxNote {
+			r.partial = append(r.partial, line...)
+		}
+		if line[len(line)-1] == '\n' {
+			var n note
+			if json.Unmarshal(r.partial, &n) == nil {
+				w.take(rank, n, time.Now().UnixMicro())
+			}
+			r.partial = nil
+		}
+	}
+}
+
+func (w *Watch) take(rank int, n note, now int64) {
+	r := &w.ranks[rank]
+	if r.blocked++; n.Idle == 0 || n.Stack.inside() == "" || !slices.Equal(n.Stack, r.last.Stack) {
+		r.blocked = 0
+	}
+	for name, members := range n.Groups {
+		if len(members) == 0 {
+			members = w.all
+		}
+		if slices.Min(members) >= 0 && slices.Max(members) < len(w.ranks) {
+			w.groups[name] = members
+		}
+	}
+	maps.Copy(r.arrived, n.Arrived)
+	offset := w.ledger.clockOffset(r.node, now-n.Sent)
+	for _, group := range slices.Sorted(maps.Keys(n.Done)) {
+		for _, d := range n.Done[group] {
+			w.ledger.add(group, len(w.groups[group]), d[0], arrival{rank, d[1] + offset, d[2], d[3]})
+		}
+	}
+	n.Groups, n.Arrived, n.Done = nil, nil, nil
+	r.last, r.heard, r.silence = n, true, 0
+}
+
+// End records how a rank ended, as in "exited with status 0", and whether that was an echo.
+func (w *Watch) End(rank int, ending string, echo bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.ranks[rank].ending, w.ranks[rank].echo = ending, echo
+}
+
+// Where returns the innermost line of the user's code that is known of a rank, or "".
+func (w *Watch) Where(rank int) string {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.ranks[rank].where()
+}
+
+// Tick must be called every second. It returns the rank that has now waited longest, and for how
+// long. Counting ticks and notes, and not the clock, leaves out the time that a job is suspended.
+func (w *Watch) Tick() (rank int, waited time.Duration) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	longest := 0
+	for i := range w.ranks {
+		r := &w.ranks[i]
+		if r.silence++; r.ending != "" {
+			continue
+		}
+		if c, waits := r.waitsIn(); waits && c.Seconds > longest {
+			rank, longest = i, c.Seconds
+		}
+	}
+	return rank, time.Duration(longest) * time.Second
+}
+
+func (r *rank) silent() bool {
+	return r.ending == "" && r.heard && !r.last.Final && r.silence > silentAfter
+}
+
+// waitsIn returns the oldest call that holds the rank up. One that has no group is known from the
+// stack alone. A receive may be posted long before it is needed, so it counts only in an idle rank.
+func (r *rank) waitsIn() (oldest call, waits bool) {
+	if r.silent() || r.last.Final {
+		return oldest, false
+	}
+	for _, c := range r.last.Pending {
+		if c.P2P && r.last.Stack.inside() == "" {
+			c.Seconds = min(c.Seconds, r.last.Idle)
+		}
+		if c.Seconds > 1 && (!waits || oldest.P2P && !c.P2P || oldest.P2P == c.P2P && c.Seconds > oldest.Seconds) {
+			oldest, waits = c, true
+		}
+	}
+	if !waits && r.blocked > 0 {
+		return call{Call: r.last.Stack.inside(), Peer: -1, Seconds: r.blocked}, true
+	}
+	return oldest, waits
+}
+
+func (r *rank) stack() stack {
+	switch {
+	case r.silent(), r.ending != "" && !r.last.Final:
+		return parseDump(string(r.dump))
+	default:
+		return r.last.Stack
+	}
+}
+
+func (r *rank) where() string {
+	if s := r.stack(); s.own() >= 0 {
+		return s[s.own()].place(r.last.Directory)
+	}
+	return ""
+}

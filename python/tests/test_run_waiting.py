@@ -1,0 +1,125 @@
+"""``lockstep run`` says who real ranks wait for."""
+
+import json
+import sys
+
+import pytest
+
+from launching import lockstep
+
+SCRIPT = """\
+import ctypes, os, signal, sys, time, torch, torch.distributed as dist
+rank = int(os.environ["RANK"])
+{before}
+dist.init_process_group("gloo", timeout=__import__("datetime").timedelta(seconds={timeout}))
+pair, value = dist.new_group([1, 2]), torch.ones(4)
+for step in range(30):
+    {fault}
+    if rank: dist.all_reduce(value, group=pair)
+    dist.all_reduce(value)
+dist.destroy_process_group()
+"""
+
+
+def run(directory, script, *flags, status):
+    (directory / "train.py").write_text(script)
+    flags = ["--nproc-per-node=3", "--grace=2s", "--summary=run.json", *flags]
+    output = lockstep("run", *flags, "train.py", cwd=directory, status=status)
+    return output, json.loads((directory / "run.json").read_text())
+
+
+def script(fault="pass", before="", timeout=300):
+    return SCRIPT.format(fault=fault, before=before, timeout=timeout)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "line", "words"),
+    [
+        ("time.sleep(99)", 124, 7, "rank 0: waiting in all_reduce [[4]], call 10 of gloo group 0"),
+        ("ctypes.PyDLL(None).sleep(99)", 124, 7, "in native code"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", 124, None, "it is suspended"),
+        ("dist.barrier()", 124, 7, "has made a different call"),
+        ("sys.exit(0)", 1, None, "exited with status 0"),
+        ("raise ValueError", 1, 7, "failed first"),
+    ],
+)
+def test_the_wait_is_followed_to_its_source(tmp_path, fault, status, line, words):
+    text = script(f"if (rank, step) == (2, 9): {fault}")
+    output, summary = run(tmp_path, text, "--hang-timeout=6s", status=status)
+    assert summary["culprit"] == {"rank": 2, "where": line and f"train.py:{line}"}, output
+    assert words in output
+
+
+def test_a_rank_that_never_joins(tmp_path):
+    text = script(before="if rank == 1: time.sleep(99)")
+    output, summary = run(tmp_path, text, "--hang-timeout=6s", status=124)
+    assert summary["culprit"] == {"rank": 1, "where": "train.py:3"}, output
+    assert "ranks 0, 2: waiting in init_process_group" in output
+
+
+def test_the_rank_that_times_out_is_not_blamed(tmp_path):
+    text = script("if (rank, step) == (0, 9): time.sleep(99)", timeout=15)
+    output, summary = run(tmp_path, text, status=1)
+    assert summary["culprit"] == {"rank": 0, "where": "train.py:7"}, output
+
+
+def test_a_straggler_is_found_through_another_group(tmp_path):
+    text = script("time.sleep(0.2 if rank == 2 else 0.05)", before="time.sleep(2 * (rank == 1))")
+    output, summary = run(tmp_path, text, "--report=run.html", status=0)
+    assert (summary["culprit"], summary["slowest"]) == (None, 2)
+    first, second, slow = (rank["waited_seconds"] for rank in summary["ranks"])
+    assert slow < min(first, second) / 3
+    assert "was the slowest" in output
+    assert "Timeline by rank" in (tmp_path / "run.html").read_text()
+
+
+LOADER = """\
+import os, time, torch.distributed as dist, lockstep
+dist.init_process_group("gloo")
+def pause(): time.sleep(0.12 * (dist.get_rank() == 1))
+def collate(rows):
+    {loading}
+    return lockstep.PackedCollator()(rows)
+rows = [[1] * length for length in {lengths} * 30]
+options = dict(model=None, collate_fn=collate, max_samples=1, shuffle=False, hidden_size=4096)
+for batch in lockstep.PackedLoader(rows, 100, **options):
+    time.sleep(batch["input_ids"].numel() / 500)
+    {training}
+    dist.barrier()
+"""
+
+
+@pytest.mark.parametrize("cause", ["loading", "batches", "machine"])
+def test_a_loader_tells_why(tmp_path, cause):
+    text = LOADER.format(
+        loading="pause()" if cause == "loading" else "",
+        training="pause()" if cause == "machine" else "",
+        lengths=[10, 80, 10] if cause == "batches" else [10, 10, 10],
+    )
+    output, summary = run(tmp_path, text, status=0)
+    assert summary["cause"] == cause, output
+
+
+def test_other_programs_see_no_difference(tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("mine = True")
+    (tmp_path / "show.py").write_text(
+        "import os, sys, sitecustomize\n"
+        "print(sitecustomize.mine, sys.path, os.environ['PYTHONPATH'], len(sys._current_frames()))"
+    )
+    watched, alone = (
+        lockstep("run", *flags, "show.py", cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+        for flags in ([], ["--no-watch"])
+    )
+    assert watched == alone
+    assert watched.startswith("[0] True")
+
+
+def test_a_recorded_error_is_private_and_removed(tmp_path):
+    (tmp_path / "tmp").mkdir()
+    show = (
+        "import os; print(oct(os.stat(os.path.dirname(os.environ['TORCHELASTIC_ERROR_FILE']))[0]))"
+    )
+    command = ["run", "--no-python", sys.executable, "-c", show]
+    assert "0o40700" in lockstep(*command, TMPDIR=str(tmp_path / "tmp"))
+    assert not list((tmp_path / "tmp").iterdir())
