@@ -23,6 +23,7 @@ type Node struct {
 	Address string    `json:"address"` // at which other nodes reach it
 	Head    bool      `json:"head"`    // Ray's head, or the first node of a Slurm allocation
 	Here    bool      `json:"here"`    // this process runs on it
+	Boot    string    `json:"-"`       // differs after the node has restarted, if the engine can tell
 	Total   Resources `json:"total"`
 	Free    Resources `json:"free"` // as far as the engine knows
 }

@@ -23,6 +23,8 @@ type allocation struct {
 	jobs    []*cluster.Job    // the first, and one for each node that was added
 	live    []*cluster.Worker // those of their nodes that are not lost
 	reserve []*cluster.Worker // added, and not yet in use
+	dead    []cluster.Node    // that they have lost
+	listed  []cluster.Node    // at the first look for more
 }
 
 func (a *allocation) workers() []*cluster.Worker { return a.live }
@@ -58,7 +60,7 @@ func (a *allocation) release() (err error) {
 	for _, job := range a.jobs {
 		err = errors.Join(err, job.Close())
 	}
-	a.jobs, a.live, a.reserve = nil, nil, nil
+	*a = allocation{launcher: a.launcher}
 	return err
 }
 
@@ -133,47 +135,55 @@ func (a *allocation) clear(ctx context.Context) (lost bool) {
 	for result := range pool.All(ctx) {
 		if _, gone := errors.AsType[*cluster.LostError](result.Err); gone {
 			_, a.live = cluster.Colocated(a.live, result.Value.Name)
-			lost = true
+			lost, a.dead = true, append(a.dead, result.Value)
 		}
 	}
 	return lost
 }
 
 // awaitMore reserves further nodes while the job runs, so that it never stops in vain. An engine
-// that refills an allocation has taken a returning node already, so there it only looks.
+// that refills an allocation takes a returning node by itself, so there it only looks.
 func (a *allocation) awaitMore(ctx context.Context) bool {
-	refills, one := cluster.TraitsOf(a.engine).Refills, a.request(1)
-	var before []cluster.Node
+	refills := cluster.TraitsOf(a.engine).Refills
 	for len(a.reserve) == 0 {
-		nodes, err := a.engine.Nodes(ctx)
+		nodes, _ := a.engine.Nodes(ctx) // if that fails, the next look may not
 		for _, node := range nodes {
-			taken := slices.Concat(a.live, a.reserve)
-			if on, _ := cluster.Colocated(taken, node.Name); on != nil || len(byNode(taken)) >= a.Nodes {
-				continue
-			}
-			isNew := before != nil && !slices.ContainsFunc(before, func(n cluster.Node) bool { return n.Name == node.Name })
-			if !refills || !isNew {
-				node.Total = node.Free
-			}
-			if _, err := cluster.Preview(ctx, listing{nodes: []cluster.Node{node}}, one); err != nil {
+			if !a.canTake(ctx, node, refills) {
 				continue
 			} else if refills {
 				return true
 			}
-			one.Node, one.Timeout, one.LostAfter = node.Name, time.Minute, a.patience.LostAfter
-			if job, err := cluster.Start(ctx, a.engine, one); err == nil {
+			request := a.request(1)
+			request.Node, request.Timeout, request.LostAfter = node.Name, time.Minute, a.patience.LostAfter
+			if job, err := cluster.Start(ctx, a.engine, request); err == nil {
 				a.jobs, a.reserve = append(a.jobs, job), append(a.reserve, job.Workers...)
 			}
-			one.Node = ""
 		}
-		if err == nil {
-			before = nodes
+		if a.listed == nil {
+			a.listed = nodes
 		}
 		if len(a.reserve) == 0 && !pause(ctx, lookInterval) {
 			return false
 		}
 	}
 	return true
+}
+
+func (a *allocation) canTake(ctx context.Context, node cluster.Node, refills bool) bool {
+	taken := slices.Concat(a.live, a.reserve)
+	same := func(other cluster.Node) bool {
+		return other.Boot == node.Boot && (node.Boot != "" || other.Name == node.Name)
+	}
+	switch {
+	case len(byNode(taken)) >= a.Nodes, slices.ContainsFunc(taken, func(w *cluster.Worker) bool { return same(w.Node) }):
+		return false
+	case node.Boot != "" && slices.ContainsFunc(a.dead, same): // which the engine has yet to notice
+		return false
+	case !refills || a.listed == nil || slices.ContainsFunc(a.listed, same) || a.dead == nil:
+		node.Total = node.Free
+	}
+	_, err := cluster.Preview(ctx, listing{nodes: []cluster.Node{node}}, a.request(1))
+	return err == nil
 }
 
 func (a *allocation) grow(ctx context.Context) error {

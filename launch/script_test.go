@@ -42,6 +42,33 @@ func TestAScriptIsSizedByTheEnginesTraits(t *testing.T) {
 	}
 }
 
+type withoutGPUs struct {
+	cluster.Engine
+	outlook cluster.Outlook
+}
+
+func (withoutGPUs) Nodes(context.Context) ([]cluster.Node, error) {
+	return []cluster.Node{{Total: cluster.Resources{CPUs: 64}}}, nil
+}
+
+func (e withoutGPUs) Outlook(context.Context) (cluster.Outlook, error) { return e.outlook, nil }
+
+func TestMissingGPUsDoNotMakeACPUJob(t *testing.T) {
+	job, err := Script{NprocPerNode: "4", Nodes: 2, MinNodes: 2}.Job(t.Context(), described{})
+	if err != nil || job.Roles[0].Resources.GPUs != 1 {
+		t.Errorf("with one GPU node of two, got %+v, %v", job.Roles, err)
+	}
+	for _, outlook := range []cluster.Outlook{{AbsentGPUs: true}, {Autoscales: true}} {
+		engine := withoutGPUs{outlook: outlook}
+		if _, err := (Script{NprocPerNode: "4"}).Job(t.Context(), engine); err == nil {
+			t.Errorf("%+v: got no error", outlook)
+		}
+		if _, err := (Script{NprocPerNode: "4", GPUsPerProc: new(0.0)}).Job(t.Context(), engine); err != nil {
+			t.Errorf("%+v, and no GPU wanted: %v", outlook, err)
+		}
+	}
+}
+
 func TestOnlyTheScriptsPathBecomesRelative(t *testing.T) {
 	dir := t.TempDir()
 	t.Chdir(dir)

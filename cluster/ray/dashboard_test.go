@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"io/fs"
 	"math"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -98,17 +100,40 @@ func TestNodes(t *testing.T) {
 	must(t, err)
 	cpus := func(n float64) cluster.Resources { return cluster.Resources{CPUs: n} }
 	want := []cluster.Node{
-		{Name: "zenith", Address: "127.0.0.1", Head: true, Total: cpus(4), Free: cpus(4)},
-		{Name: "203.0.113.203", Address: "203.0.113.203", Total: cpus(2), Free: cpus(2)}, // too new for the summary
+		{Name: "zenith", Boot: "dddddddd04", Address: "127.0.0.1", Head: true, Total: cpus(4), Free: cpus(4)},
+		{Name: "203.0.113.203", Boot: "cccccccc03", Address: "203.0.113.203", Total: cpus(2), Free: cpus(2)}, // too new for the summary
 		{
-			Name: "twin-aaaaaaaa", Address: "203.0.113.202",
+			Name: "twin-aaaaaaaa", Boot: "aaaaaaaa01", Address: "203.0.113.202",
 			Total: cluster.Resources{CPUs: 8, GPUs: 2, Custom: map[string]float64{"fast_disk": 1}},
 			Free:  cluster.Resources{CPUs: 3, GPUs: 1.7, Custom: map[string]float64{"fast_disk": 0}},
 		},
-		{Name: "twin-bbbbbbbb", Address: "203.0.113.202", Total: cpus(1), Free: cpus(1)},
+		{Name: "twin-bbbbbbbb", Boot: "bbbbbbbb02", Address: "203.0.113.202", Total: cpus(1), Free: cpus(1)},
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got  %+v\nwant %+v", got, want)
+	}
+}
+
+func TestOutlook(t *testing.T) {
+	const plain = `"node52B577E67806Bc2A67Bfbae5978B9B7A7Fdc550C12D1B9252F5F4Af3"`
+	for _, c := range []struct {
+		typeName, activeType, deadGPUs string
+		want                           cluster.Outlook
+	}{
+		{`""`, plain, "0", cluster.Outlook{}},
+		{`""`, plain, "8", cluster.Outlook{AbsentGPUs: true}},
+		{`"headgroup"`, plain, "0", cluster.Outlook{Autoscales: true}},
+		{`""`, `"nodeHead"`, "0", cluster.Outlook{Autoscales: true}},
+	} {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			fmt.Fprintf(w, `{"version": "4", "ray_version": "2.61.0", "data": {"summary": [{"raylet": {"nodeTypeName": %s}}],
+				"clusterStatus": {"autoscalerReport": {"activeNodes": {%s: 1}}},
+				"result": {"result": [{"resources_total": {"GPU": %s}}]}}}`, c.typeName, c.activeType, c.deadGPUs)
+		}))
+		if got, err := (&Engine{Address: server.URL}).Outlook(t.Context()); err != nil || got != c.want {
+			t.Errorf("%+v: got %+v, %v", c, got, err)
+		}
+		server.Close()
 	}
 }
 

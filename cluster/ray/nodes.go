@@ -21,11 +21,8 @@ import (
 // headResource is the resource that Ray gives its head alone.
 const headResource = "node:__internal_head__"
 
-// A member is a live node and Ray's id for it.
-type member struct {
-	cluster.Node
-	id string
-}
+// A member is a live node. Its Boot is Ray's id for it.
+type member struct{ cluster.Node }
 
 type roster []member
 
@@ -34,7 +31,7 @@ func (r roster) named(name string) (member, bool) {
 }
 
 func (r roster) withID(id string) (member, bool) {
-	return r.find(func(m member) bool { return m.id == id })
+	return r.find(func(m member) bool { return m.Boot == id })
 }
 
 func (r roster) find(match func(member) bool) (member, bool) {
@@ -44,20 +41,25 @@ func (r roster) find(match func(member) bool) (member, bool) {
 	return member{}, false
 }
 
+// A nodeState is what the state API knows of a node.
+type nodeState struct {
+	ID        string             `json:"node_id"`
+	Address   string             `json:"node_ip"`
+	Resources map[string]float64 `json:"resources_total"`
+}
+
+func (d *dashboard) nodesIn(ctx context.Context, state string) ([]nodeState, error) {
+	var reply struct {
+		Data struct{ Result struct{ Result []nodeState } }
+	}
+	err := d.call(ctx, http.MethodGet, "/api/v0/nodes?limit=10000&filter_keys=state&filter_predicates=%3D&filter_values="+state, nil, &reply)
+	return reply.Data.Result.Result, err
+}
+
 // members lists the live nodes, the head first and the rest by name. It takes two requests:
 // the state API lacks host names and usage, and the summary respells the names of resources.
 func (d *dashboard) members(ctx context.Context) (roster, error) {
-	var state struct {
-		Data struct {
-			Result struct {
-				Result []struct {
-					ID        string             `json:"node_id"`
-					Address   string             `json:"node_ip"`
-					Resources map[string]float64 `json:"resources_total"`
-				}
-			}
-		}
-	}
+	var live []nodeState
 	var summary struct {
 		Data struct {
 			Summary []struct {
@@ -67,9 +69,9 @@ func (d *dashboard) members(ctx context.Context) (roster, error) {
 		}
 	}
 	g, ctx := errgroup.WithContext(ctx)
-	g.Go(func() error {
-		const live = "limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE"
-		return d.call(ctx, http.MethodGet, "/api/v0/nodes?"+live, nil, &state)
+	g.Go(func() (err error) {
+		live, err = d.nodesIn(ctx, "ALIVE")
+		return err
 	})
 	g.Go(func() error { return d.call(ctx, http.MethodGet, "/nodes?view=summary&nocache=1", nil, &summary) })
 	if err := g.Wait(); err != nil {
@@ -83,7 +85,7 @@ func (d *dashboard) members(ctx context.Context) (roster, error) {
 	var members roster
 	namesakes := map[string]int{}
 	isHere := locator()
-	for _, n := range state.Data.Result.Result {
+	for _, n := range live {
 		free := maps.Clone(n.Resources)
 		for name, taken := range parseUsage(summary.Data.Usage[n.ID]) {
 			if total, ok := free[name]; ok {
@@ -92,9 +94,10 @@ func (d *dashboard) members(ctx context.Context) (roster, error) {
 		}
 		name := cmp.Or(hosts[n.ID], n.Address)
 		namesakes[name]++
-		members = append(members, member{id: n.ID, Node: cluster.Node{
+		members = append(members, member{Node: cluster.Node{
 			Name:    name,
 			Address: n.Address,
+			Boot:    n.ID,
 			Head:    n.Resources[headResource] > 0,
 			Here:    isHere(hosts[n.ID], n.Address),
 			Total:   fromRay(n.Resources),
@@ -103,7 +106,7 @@ func (d *dashboard) members(ctx context.Context) (roster, error) {
 	}
 	for i, m := range members {
 		if namesakes[m.Name] > 1 {
-			members[i].Name += "-" + m.id[:min(8, len(m.id))]
+			members[i].Name += "-" + m.Boot[:min(8, len(m.Boot))]
 		}
 	}
 	slices.SortFunc(members, func(a, b member) int {

@@ -3,7 +3,8 @@ package ray
 import (
 	"context"
 	"net/http"
-	"strings"
+	"regexp"
+	"slices"
 
 	"github.com/lockstep/lockstep/cluster"
 )
@@ -20,6 +21,8 @@ func (e *Engine) Outlook(ctx context.Context) (cluster.Outlook, error) {
 	return d.outlook(ctx)
 }
 
+var ownType = regexp.MustCompile(`^node_?[[:xdigit:]]{32,}$`)
+
 // outlook knows an autoscaler by the types that it gives nodes, since the dashboard does not show
 // its settings. The first autoscaler has them only in its status, where a plain cluster's nodes
 // each have a type of their own, node_ID.
@@ -27,10 +30,7 @@ func (d *dashboard) outlook(ctx context.Context) (outlook cluster.Outlook, err e
 	var nodes struct {
 		Data struct {
 			Summary []struct {
-				Raylet struct {
-					State, NodeTypeName string
-					ResourcesTotal      map[string]float64
-				}
+				Raylet struct{ NodeTypeName string }
 			}
 		}
 	}
@@ -39,8 +39,12 @@ func (d *dashboard) outlook(ctx context.Context) (outlook cluster.Outlook, err e
 	}
 	for _, n := range nodes.Data.Summary {
 		outlook.Autoscales = outlook.Autoscales || n.Raylet.NodeTypeName != ""
-		outlook.AbsentGPUs = outlook.AbsentGPUs || n.Raylet.State == "DEAD" && n.Raylet.ResourcesTotal["GPU"] > 0
 	}
+	dead, err := d.nodesIn(ctx, "DEAD")
+	if err != nil {
+		return outlook, err
+	}
+	outlook.AbsentGPUs = slices.ContainsFunc(dead, func(n nodeState) bool { return n.Resources["GPU"] > 0 })
 	var status struct {
 		Data struct {
 			ClusterStatus struct {
@@ -50,7 +54,7 @@ func (d *dashboard) outlook(ctx context.Context) (outlook cluster.Outlook, err e
 	}
 	_ = d.call(ctx, http.MethodGet, "/api/cluster_status", nil, &status) // which the second may lack
 	for kind := range status.Data.ClusterStatus.AutoscalerReport.ActiveNodes {
-		outlook.Autoscales = outlook.Autoscales || !strings.HasPrefix(kind, "node")
+		outlook.Autoscales = outlook.Autoscales || !ownType.MatchString(kind)
 	}
 	return outlook, nil
 }

@@ -140,7 +140,7 @@ func encodeClaim(claim cluster.Claim, members roster, autoscales bool) ([]byte, 
 		if !ok {
 			return nil, hint.With(fmt.Errorf("the Ray cluster has no live node %q", b.Node), nodesHint)
 		}
-		bundles[i].Node = m.id
+		bundles[i].Node = m.Boot
 	}
 	return json.Marshal(map[string]any{"bundles": bundles, "args": claim.Args, "autoscales": autoscales})
 }

@@ -142,6 +142,8 @@ def test_a_job_does_not_lose_its_gpus_unannounced(shared):
         output = lockstep(*RUN, "--nnodes=2", "--no-python", "true", cwd=shared, status=1)
     finally:
         shell("scontrol update nodename=node[1-2] state=resume")
+        while len(lockstep("nodes", "--engine=slurm").splitlines()) < 4:
+            time.sleep(0.5)
     assert "1 GPU each" in output
 
 
