@@ -19,7 +19,7 @@ import torch.distributed as dist
 from common import print_table
 
 BINARY = os.environ.get("LOCKSTEP_BINARY", Path(__file__).parents[1] / "bin" / "lockstep")
-SECONDS = 24
+SECONDS = 16
 
 
 def observer_seconds() -> float:
@@ -42,6 +42,8 @@ def train(width: int) -> None:
     elapsed = time.perf_counter() - start
     if dist.get_rank() == 0:
         print(json.dumps([steps / elapsed, (observer_seconds() - observed) / elapsed]))
+    dist.barrier()
+    time.sleep(0.5)  # or gloo may abort as Python exits
     dist.destroy_process_group()
 
 

@@ -51,7 +51,7 @@ func (l *launcher) attempt(ctx context.Context, number int) error {
 			return err
 		})
 		if _, lost := errors.AsType[*cluster.LostError](err); lost {
-			return blame(&rank{err: err})
+			return blame(&rank{err: err}, "")
 		} else if err != nil {
 			return err
 		}

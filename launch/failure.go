@@ -57,13 +57,16 @@ func stoppedBy(signal syscall.Signal) error {
 }
 
 // blame words the failure of a rank that has ended.
-func blame(r *rank) error {
+func blame(r *rank, where string) error {
 	exit, exited := errors.AsType[*cluster.ExitError](r.err)
 	if !exited {
 		return hint.With(&Failure{Rank: -1, Code: 1, text: hint.Message(r.err)},
 			"if the node is up, it may have run out of memory; to outlast the loss, raise {MaxRestarts} or lower {MinNodes}")
 	}
-	f := &Failure{Rank: r.global, Code: exit.Code, text: hint.Textf("%v failed first: %s", r.place, exit.Reason)}
+	f := &Failure{Rank: r.global, Where: where, Code: exit.Code, text: hint.Textf("%v failed first: %s", r.place, exit.Reason)}
+	if where != "" {
+		f.text = append(f.text, ", at "+where)
+	}
 	if exit.Code == codeSignal+int(syscall.SIGKILL) {
 		f.text = append(f.text, ", likely for running out of memory")
 	}
@@ -80,7 +83,7 @@ func blame(r *rank) error {
 	case syscall.SIGBUS:
 		return hint.With(f, "/dev/shm may be full, which in a container is small unless --shm-size is set")
 	case syscall.SIGSEGV, syscall.SIGABRT, syscall.SIGILL, syscall.SIGFPE:
-		return hint.With(f, "{Env} PYTHONFAULTHANDLER=1 shows where Python was")
+		return hint.With(f, "{Env} PYTHONFAULTHANDLER=1 shows all that Python was doing")
 	}
 	if strings.Contains(exit.Reason, "could not start") {
 		return hint.With(f, "%s needs the program and the working directory; PYTHON_EXEC chooses the Python", r.worker.Node.Name)

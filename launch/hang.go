@@ -90,12 +90,10 @@ func (a *attempt) blameBehind(echo *rank) error {
 	return f
 }
 
-// blame adds to a rank's failure the line that it was on.
+// blame words a rank's failure with the line that it was on.
 func (a *attempt) blame(r *rank) error {
-	err := blame(r)
-	if f, _ := errors.AsType[*Failure](err); f.Rank >= 0 {
-		f.Where = a.watch.Where(r.global)
-	} else {
+	err := blame(r, a.watch.Where(r.global))
+	if f, _ := errors.AsType[*Failure](err); f.Rank < 0 {
 		f.lost = r
 	}
 	return err

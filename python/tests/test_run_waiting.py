@@ -17,7 +17,7 @@ for step in range(30):
     {fault}
     if rank: dist.all_reduce(value, group=pair)
     dist.all_reduce(value)
-dist.destroy_process_group()
+dist.destroy_process_group(), time.sleep(0.5)
 """
 
 
@@ -40,6 +40,7 @@ def script(fault="pass", before="", timeout=300):
         ("os.kill(os.getpid(), signal.SIGSTOP)", 124, None, "it is suspended"),
         ("dist.barrier()", 124, 7, "has made a different call"),
         ("sys.exit(0)", 1, None, "exited with status 0"),
+        ("ctypes.string_at(0)", 139, 7, "SIGSEGV, at train.py:7"),
         ("raise ValueError", 1, 7, "failed first"),
     ],
 )
@@ -86,6 +87,7 @@ for batch in lockstep.PackedLoader(rows, 100, **options):
     time.sleep(batch["input_ids"].numel() / 500)
     {training}
     dist.barrier()
+time.sleep(0.5)
 """
 
 

@@ -22,7 +22,7 @@ func (w *Watch) Describe(d *Diagnosis) (text hint.Text, where string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, i := range d.Silent {
-		d.ranks[i].dump = w.ranks[i].dump
+		d.ranks[i].dump, w.ranks[i].dump = w.ranks[i].dump, nil
 	}
 	text = hint.Textf("all ranks are in the same call, so the network or a GPU may be at fault")
 	if len(d.Culprits) > 0 {

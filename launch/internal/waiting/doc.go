@@ -24,7 +24,7 @@ var (
 // Files go in a directory at the head of a rank's PYTHONPATH, beside two named pipes.
 var Files = map[string]string{"sitecustomize.py": sitecustomize, "observer.py": observer}
 
-// The pipes. A rank writes its stack to the second when it gets SIGURG.
+// The pipes. A rank writes its stack to the second when it gets SIGURG, or crashes.
 const (
 	Notes = "notes"
 	Dumps = "dumps"

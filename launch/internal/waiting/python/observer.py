@@ -187,6 +187,10 @@ def start() -> None:
     dumps = os.open(os.path.join(here, "dumps"), os.O_WRONLY)
     faulthandler.register(signal.SIGURG, dumps, all_threads=False)
     os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGURG))
+    with suppress(OSError), open("/proc/self/status") as status:
+        caught = int(status.read().partition("SigCgt:")[2].split()[0], 16)
+        if not caught >> (signal.SIGSEGV - 1) & 1:  # as it is by a JVM, or by the user's wish
+            faulthandler.enable(dumps, all_threads=False)
 
     observer = Observer(notes)
     atexit.register(observer.stop)
