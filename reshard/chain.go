@@ -7,12 +7,13 @@ import (
 
 // chain fills the routes' buckets, and sends each from one holder through all the receivers
 // that lack it. The transfers of a bucket are consecutive, and have no steps yet.
-func chain(tensors []Tensor, routes []*route, bucketSize int64, ranks int) *Plan {
+func chain(kinds []kind, routes []*route, bucketSize int64, ranks int) *Plan {
 	type trip struct {
 		bucket, from int
 		through      []int
 	}
 	var trips []trip
+	var hops int
 	plan, sent := &Plan{}, make([]int64, ranks)
 	bySent := func(a, b int) int { return cmp.Compare(sent[a], sent[b]) }
 
@@ -21,7 +22,7 @@ func chain(tensors []Tensor, routes []*route, bucketSize int64, ranks int) *Plan
 	slices.SortStableFunc(routes, func(a, b *route) int { return len(a.holders.ranks) - len(b.holders.ranks) })
 	for _, r := range routes {
 		lacking := r.lacking()
-		for _, bucket := range fill(tensors, r, bucketSize) {
+		for _, bucket := range fill(kinds, r, bucketSize) {
 			index := len(plan.Buckets)
 			plan.Buckets = append(plan.Buckets, bucket)
 			for _, rank := range r.receivers.ranks {
@@ -32,13 +33,14 @@ func chain(tensors []Tensor, routes []*route, bucketSize int64, ranks int) *Plan
 			if len(lacking) > 0 {
 				from := slices.MinFunc(r.holders.ranks, bySent)
 				sent[from] += bucket.Bytes
-				trips = append(trips, trip{index, from, lacking})
+				trips, hops = append(trips, trip{index, from, lacking}), hops+len(lacking)
 			}
 		}
 	}
 
 	// The last rank of a chain sends nothing on, so that place goes to the one with most to send.
 	own := slices.Clone(sent)
+	plan.Transfers = slices.Grow(plan.Transfers, hops)
 	for _, t := range trips {
 		head := 0
 		if slices.ContainsFunc(t.through, func(rank int) bool { return own[rank] > 0 }) {

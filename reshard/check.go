@@ -12,16 +12,20 @@ import (
 // verifies that the steps cannot deadlock, that the buckets keep to their limit, and that the
 // summary gives the busiest rank's bytes and the makespan truly. It does not judge quality.
 func Check(tensors []Tensor, opts Options, plan *Plan) error {
-	if err := opts.Validate(); err != nil {
-		return err
-	}
-	ranks, err := validate(tensors)
+	ranks, err := validate(tensors, apart(len(tensors)))
 	if err != nil {
 		return err
 	}
+	return check(tensors, ranks, opts, plan)
+}
+
+func check(tensors []Tensor, ranks int, opts Options, plan *Plan) error {
+	if err := opts.Validate(); err != nil {
+		return err
+	}
 	c := checker{Options: opts.withDefaults(), tensors: tensors, plan: plan, ranks: make([]rankState, ranks)}
-	for _, check := range []func() error{c.buckets, c.copies, c.transfers, c.summary, c.contents} {
-		if err := check(); err != nil {
+	for _, stage := range []func() error{c.buckets, c.copies, c.transfers, c.summary, c.contents} {
+		if err := stage(); err != nil {
 			return fmt.Errorf("invalid plan: %w", err)
 		}
 	}

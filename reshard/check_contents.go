@@ -76,7 +76,7 @@ func (c *checker) writes(r rankState) error {
 		}
 	}
 	for i, t := range c.tensors {
-		if err := tiles(written[i], needed[i]); err != nil {
+		if err := tiles(written[i], needed[i], t.Shape); err != nil {
 			return fmt.Errorf("%w of %q", err, t.Name)
 		}
 	}
@@ -85,9 +85,11 @@ func (c *checker) writes(r rankState) error {
 
 // tiles checks that parts do not overlap, that each is in some shard, and that those in a shard
 // have as many elements as it has. Then they cover it exactly.
-func tiles(parts []*Box, shards []Box) error {
-	if len(parts) > 1 && len(parts[0].Start) > 0 {
-		slices.SortFunc(parts, func(a, b *Box) int { return cmp.Compare(a.Start[0], b.Start[0]) })
+func tiles(parts []*Box, shards []Box, shape []int64) error {
+	var d int
+	if len(parts) > 1 && len(shape) > 0 {
+		d = thinnest(parts, shape)
+		slices.SortFunc(parts, func(a, b *Box) int { return cmp.Compare(a.Start[d], b.Start[d]) })
 	}
 	for i, p := range parts {
 		if !slices.ContainsFunc(shards, p.inside) {
@@ -97,7 +99,7 @@ func tiles(parts []*Box, shards []Box) error {
 			if p.overlaps(*later) {
 				return fmt.Errorf("gets both %v and %v", p, later)
 			}
-			if later.Start[0] >= p.Start[0]+p.Size[0] {
+			if later.Start[d] >= p.Start[d]+p.Size[d] {
 				break
 			}
 		}
@@ -114,6 +116,18 @@ func tiles(parts []*Box, shards []Box) error {
 		}
 	}
 	return nil
+}
+
+// thinnest returns the dimension along which parts lie side by side the least, so that a sweep
+// along it compares the fewest pairs.
+func thinnest(parts []*Box, shape []int64) int {
+	abreast := make([]float64, len(shape))
+	for _, p := range parts {
+		for d, size := range p.Size {
+			abreast[d] += float64(size) / float64(shape[d])
+		}
+	}
+	return slices.Index(abreast, slices.Min(abreast))
 }
 
 func (b Box) inside(outer Box) bool {

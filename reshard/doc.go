@@ -6,6 +6,8 @@
 //   - A box is a rectangular part of a tensor. A shard is a box, with the ranks that have it.
 //   - A holder of a box has it before the move, and a receiver must have it afterwards. One
 //     rank may be both.
+//   - Like tensors have the same shape, element size and shards, as a model's layers and experts
+//     do. A stack is like tensors, taken as one tensor with a new first dimension.
 //   - A part is a box that lies wholly inside or wholly outside each shard of its tensor.
 //   - A route is all the parts that have the same holders and the same receivers.
 //   - A bucket is a list of a route's parts that travel as one.
@@ -17,12 +19,15 @@
 //
 // # Stages
 //
-//	tensors ─ cut ─▶ routes ─ fold ─▶ routes ─ fill ─▶ buckets ─ chain ─▶ transfers ─ order ─▶ Plan
+//	tensors ─ stack ─▶ stacks ─ cut ─▶ routes ─ fold ─▶ routes ─ fill ─▶ buckets ─ chain ─▶ transfers ─ order ─▶ Plan
+//
+// [NewStackedPlan] stacks all like tensors, and [NewPlan] gives each tensor a stack of its own.
 //
 // Each bucket leaves one holder once and passes along a chain of its receivers, so a rank
 // sends about as much as it receives however many replicas there are. All transfers are
 // between two ranks, and need no process groups of their own.
 //
 // Every decision uses integers and a fixed amount of work, so the same input gives the same
-// plan on any machine. [Check] verifies a plan without sharing any code with the search.
+// plan on any machine. [Check] and [CheckStacked] verify a plan without sharing any code with
+// the search.
 package reshard

@@ -30,3 +30,21 @@ func ExampleNewPlan() {
 	// step 1: 2 to 3, [0:4, 0:3]
 	// step 2: 2 to 3, [4:8, 0:3]
 }
+
+// Three experts have the same shards, so one part stands for all of them.
+func ExampleNewStackedPlan() {
+	whole := reshard.Box{Start: []int64{0, 0}, Size: []int64{8, 6}}
+	from, to := []reshard.Shard{{Box: whole, Ranks: []int{0}}}, []reshard.Shard{{Box: whole, Ranks: []int{1}}}
+	var tensors []reshard.Tensor
+	for expert := range 3 {
+		tensors = append(tensors, reshard.Tensor{Name: fmt.Sprint("expert ", expert), Shape: whole.Size, ElementSize: 2, From: from, To: to})
+	}
+	plan, err := reshard.NewStackedPlan(tensors, reshard.Options{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	for _, part := range plan.Buckets[0].Parts {
+		fmt.Println(plan.Unstack(part))
+	}
+	// Output: [0 1 2] [0:8, 0:6]
+}

@@ -16,11 +16,13 @@ func order(plan *Plan, ranks int, opts Options) error {
 	for rank := range ranks {
 		out[rank], in[rank] = "from "+strconv.Itoa(rank), "to "+strconv.Itoa(rank)
 	}
-	tasks := make([]collective.Task, len(plan.Transfers))
+	n := len(plan.Transfers)
+	tasks, ids, actors := make([]collective.Task, n), make([]string, n), make([][2]string, n)
 	for i, t := range plan.Transfers {
-		tasks[i] = collective.Task{ID: strconv.Itoa(i), Actors: []string{out[t.From], in[t.To]}, Cost: 1}
+		ids[i], actors[i] = strconv.Itoa(i), [2]string{out[t.From], in[t.To]}
+		tasks[i] = collective.Task{ID: ids[i], Actors: actors[i][:], Cost: 1}
 		if t.Relay {
-			tasks[i].After = []string{tasks[i-1].ID}
+			tasks[i].After = ids[i-1 : i]
 		}
 	}
 	schedule, err := collective.NewPlan(tasks, collective.Options{Effort: defaults.MinEffort})

@@ -55,6 +55,19 @@ type Plan struct {
 	Summary   Summary
 }
 
+// A StackedPlan moves each stack of like tensors as one tensor with a new first dimension, which
+// counts through the stack. The Tensor of each of its parts is an index in Stacks.
+type StackedPlan struct {
+	Plan
+	Stacks [][]int // indices in the list that was planned
+}
+
+// Unstack returns what a part stands for: the same box of each of some tensors, which are packed
+// in this order. The results share memory with the plan.
+func (p *StackedPlan) Unstack(part Part) (tensors []int, box Box) {
+	return p.Stacks[part.Tensor][part.Start[0]:][:part.Size[0]], Box{part.Start[1:], part.Size[1:]}
+}
+
 // A Bucket is parts that travel together. Those with larger elements come first, so that all
 // are aligned when they are packed with no gaps.
 type Bucket struct {

@@ -7,7 +7,8 @@ import (
 
 // A set is some ranks. Equal sets from one [sets] are the same pointer.
 type set struct {
-	ranks []int // ascending
+	ranks  []int // ascending
+	number int32 // from 0, in order of creation
 }
 
 func (s *set) has(rank int) bool {
@@ -37,7 +38,7 @@ func (s *sets) of(ranks []int) *set {
 	}
 	found := s.byRanks[string(key)]
 	if found == nil {
-		found = &set{ranks}
+		found = &set{ranks, int32(len(s.byRanks))}
 		s.byRanks[string(key)] = found
 	}
 	return found

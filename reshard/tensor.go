@@ -14,7 +14,7 @@ const (
 	maxBytes     = 1 << 46 // of all tensors
 	maxDelivered = 1 << 52 // to all receivers
 	maxParts     = 1 << 23
-	maxTransfers = 1 << 22
+	maxTransfers = 10_000_000
 )
 
 // A Tensor says where one tensor is, and where it must go.
@@ -57,6 +57,11 @@ func (b Box) elements() int64 {
 	return n
 }
 
+// stacked returns this box of each of n tensors in a stack.
+func (b Box) stacked(n int64) Box {
+	return Box{slices.Concat([]int64{0}, b.Start), slices.Concat([]int64{n}, b.Size)}
+}
+
 func (b Box) clone() Box { return Box{slices.Clone(b.Start), slices.Clone(b.Size)} }
 
 // within reports whether b is a box, possibly empty, of a tensor with this shape.
@@ -72,26 +77,28 @@ func (b Box) within(shape []int64) bool {
 	return true
 }
 
-// validate reports the first malformed tensor, or else returns one more than the highest rank.
-func validate(tensors []Tensor) (ranks int, err error) {
-	names, room := map[string]bool{}, int64(maxBytes)
+// validate reports a malformed tensor, or else returns one more than the highest rank. The first
+// tensor of a stack has the shards of all.
+func validate(tensors []Tensor, stacks [][]int) (ranks int, err error) {
+	names, room := make(map[string]bool, len(tensors)), int64(maxBytes)
 	for _, t := range tensors {
 		bytes, err := t.bytes(room)
 		if names[t.Name] {
 			err = errors.New("it is listed twice")
 		}
-		for _, shard := range slices.Concat(t.From, t.To) {
-			if err == nil {
-				err = shard.validate(t.Shape)
-			}
-			for _, rank := range shard.Ranks {
-				ranks = max(ranks, rank+1)
-			}
-		}
 		if err != nil {
 			return 0, fmt.Errorf("tensor %q: %w", t.Name, err)
 		}
 		names[t.Name], room = true, room-bytes
+	}
+	for _, members := range stacks {
+		t := tensors[members[0]]
+		for _, shard := range slices.Concat(t.From, t.To) {
+			if err := shard.validate(t.Shape); err != nil {
+				return 0, fmt.Errorf("tensor %q: %w", t.Name, err)
+			}
+			ranks = max(ranks, slices.Max(shard.Ranks)+1)
+		}
 	}
 	return ranks, nil
 }

@@ -116,9 +116,9 @@ func FuzzModel(f *testing.F) {
 		if err != nil {
 			return
 		}
-		plan, err := reshard.NewPlan(tensors, reshard.Options{BucketSize: 1 << 40, Latency: 1e9})
+		plan, err := reshard.NewStackedPlan(tensors, reshard.Options{BucketSize: 1 << 40, Latency: 1e9})
 		if err == nil {
-			err = reshard.Check(tensors, reshard.Options{BucketSize: 1 << 40, Latency: 1e9}, plan)
+			err = reshard.CheckStacked(tensors, reshard.Options{BucketSize: 1 << 40, Latency: 1e9}, plan)
 		}
 		if err != nil && !strings.Contains(err.Error(), "limit") {
 			t.Fatal(err)

@@ -11,7 +11,7 @@ import (
 	"github.com/lockstep/lockstep/reshard"
 )
 
-// maxPieces limits the boxes of all ranks of a mesh together.
+// maxPieces limits the shards of all ranks of a mesh together, counting like weights once.
 const maxPieces = 1 << 24
 
 // Tensors says where each weight is on two meshes. The ranks of from start at 0, and those of to
@@ -62,7 +62,7 @@ type layout struct {
 	layers, experts int
 
 	Mesh
-	first, pieces int
+	first int
 }
 
 func (l layout) place(weights []weight, roles []role, mesh Mesh, first int) ([][]reshard.Shard, error) {
@@ -73,36 +73,73 @@ func (l layout) place(weights []weight, roles []role, mesh Mesh, first int) ([][
 	if l.EP > 1 && l.experts == 0 && !l.stacked {
 		return nil, hint.With(fmt.Errorf("ep=%d, but the model has no experts", l.EP), "leave ep out")
 	}
-	shards := make([][]reshard.Shard, len(weights))
+	// Weights with one placement share its shards, so the experts of all layers cost as much as one.
+	placements, distinct, pieces := make([]placement, len(weights)), map[placement][]reshard.Shard{}, 0
 	for i, w := range weights {
-		var err error
-		if shards[i], err = l.shards(w, roles[i]); err != nil {
-			return nil, err
+		p := l.placement(w, roles[i])
+		if _, known := distinct[p]; !known {
+			distinct[p], pieces = nil, pieces+l.Replicas*len(p.stages())*l.FSDP*(p.lastEP-p.firstEP+1)*l.TP
 		}
-		if l.pieces > maxPieces {
-			return nil, fmt.Errorf("the ranks have more than the limit of %d shards in all", maxPieces)
+		placements[i] = p
+	}
+	if pieces > maxPieces {
+		return nil, fmt.Errorf("the ranks have more than the limit of %d unlike shards in all", maxPieces)
+	}
+	shards := make([][]reshard.Shard, len(weights))
+	for i, p := range placements {
+		if distinct[p] == nil {
+			var err error
+			if distinct[p], err = l.shards(weights[i].shape, p); err != nil {
+				return nil, fmt.Errorf("%s: %w", weights[i].name, err)
+			}
 		}
+		shards[i] = distinct[p]
 	}
 	return shards, nil
 }
 
-// shards splits a weight between experts, then by TP, and then what is left by FSDP, as FSDP2 does.
-func (l *layout) shards(w weight, r role) (shards []reshard.Shard, err error) {
-	index, stages := map[string]int{}, l.stages(r)
-	firstEP, lastEP := 0, l.EP-1
+// A placement is all that decides a weight's shards on a mesh.
+type placement struct {
+	shape                 string
+	style                 style
+	stacked               bool
+	firstStage, lastStage int // the same, but for a tied weight
+	firstEP, lastEP       int
+}
+
+func (l *layout) placement(w weight, r role) placement {
+	p := placement{shape: fmt.Sprint(w.shape), style: r.style, stacked: r.stacked, lastEP: l.EP - 1}
 	if r.expert >= 0 {
-		firstEP = r.expert * l.EP / l.experts
-		lastEP = firstEP
+		p.firstEP = r.expert * l.EP / l.experts
+		p.lastEP = p.firstEP
 	}
-	for ep := firstEP; ep <= lastEP; ep++ {
+	switch {
+	case r.layer >= 0:
+		p.firstStage = r.layer * l.PP / l.layers
+		p.lastStage = p.firstStage
+	case l.tied && (r.embedding || r.head):
+		p.lastStage = l.PP - 1
+	case !r.embedding:
+		p.firstStage, p.lastStage = l.PP-1, l.PP-1
+	}
+	return p
+}
+
+// stages returns the pipeline stages that have the weight.
+func (p placement) stages() []int { return slices.Compact([]int{p.firstStage, p.lastStage}) }
+
+// shards splits a weight between experts, then by TP, and then what is left by FSDP, as FSDP2 does.
+func (l *layout) shards(shape []int64, p placement) (shards []reshard.Shard, err error) {
+	index, stages := map[string]int{}, p.stages()
+	for ep := p.firstEP; ep <= p.lastEP; ep++ {
 		for tp := range l.TP {
-			local := whole(w.shape)
-			if r.stacked { // the same experts as if they were separate
-				owned := func(ep int) int64 { return ints.CeilDiv(int64(ep)*w.shape[0], int64(l.EP)) }
+			local := whole(shape)
+			if p.stacked { // the same experts as if they were separate
+				owned := func(ep int) int64 { return ints.CeilDiv(int64(ep)*shape[0], int64(l.EP)) }
 				local[0] = []run{{owned(ep), owned(ep+1) - owned(ep)}}
 			}
-			if err := l.splitTP(local, r, tp); err != nil {
-				return nil, fmt.Errorf("%s: %w", w.name, err)
+			if err := l.splitTP(local, p, tp); err != nil {
+				return nil, err
 			}
 			for fsdp := range l.FSDP {
 				for _, box := range local.chunk(l.FSDP, fsdp).boxes() {
@@ -114,7 +151,6 @@ func (l *layout) shards(w weight, r role) (shards []reshard.Shard, err error) {
 					for i := range l.Replicas * len(stages) {
 						shard.Ranks = append(shard.Ranks, l.first+l.rank(i/len(stages), stages[i%len(stages)], fsdp, ep, tp))
 					}
-					l.pieces += l.Replicas * len(stages)
 				}
 			}
 		}
@@ -122,28 +158,15 @@ func (l *layout) shards(w weight, r role) (shards []reshard.Shard, err error) {
 	return shards, nil
 }
 
-// stages returns the pipeline stages that have a weight.
-func (l *layout) stages(r role) []int {
-	switch {
-	case r.layer >= 0:
-		return []int{r.layer * l.PP / l.layers}
-	case l.tied && l.PP > 1 && (r.embedding || r.head):
-		return []int{0, l.PP - 1}
-	case r.embedding:
-		return []int{0}
-	}
-	return []int{l.PP - 1}
-}
-
-func (l *layout) splitTP(local region, r role, tp int) error {
-	if l.TP == 1 || r.style == unknown || r.style == replicated {
+func (l *layout) splitTP(local region, p placement, tp int) error {
+	if l.TP == 1 || p.style == unknown || p.style == replicated {
 		return nil
 	}
-	if r.stacked {
+	if p.stacked {
 		local = local[1:]
 	}
 	rows := local[0][0]
-	switch r.style {
+	switch p.style {
 	case inputs:
 		local[1] = []run{local[1][0].chunk(l.TP, tp)}
 	case outputs:
@@ -152,7 +175,7 @@ func (l *layout) splitTP(local region, r role, tp int) error {
 		half := rows.size / 2
 		local[0] = []run{run{0, half}.chunk(l.TP, tp), run{half, rows.size - half}.chunk(l.TP, tp)}
 	default:
-		runs, err := l.splitHeads(rows.size, r.style, tp)
+		runs, err := l.splitHeads(rows.size, p.style, tp)
 		local[0] = runs
 		return err
 	}

@@ -100,17 +100,17 @@ func (f *reshardFlags) run(cmd *cobra.Command, args []string) error {
 	if err := f.out.spare(inputs); err != nil {
 		return err
 	}
-	plan, err := reshard.NewPlan(tensors, f.opts)
+	plan, err := reshard.NewStackedPlan(tensors, f.opts)
 	if err != nil {
 		return fmt.Errorf("%s: %w", describeFiles(inputs[:1]), err)
 	}
 
 	return f.out.deliver(cmd, result{
 		subject:  describeFiles(inputs[:1]),
-		check:    func() error { return reshard.Check(tensors, f.opts, plan) },
+		check:    func() error { return reshard.CheckStacked(tensors, f.opts, plan) },
 		encode:   func(w io.Writer) error { return planfile.EncodeReshard(w, plan, tensors) },
-		picture:  func() (page.Page, error) { return report.ReshardPage(plan), nil },
-		summary:  report.Reshard(plan, f.opts),
+		picture:  func() (page.Page, error) { return report.ReshardPage(&plan.Plan), nil },
+		summary:  report.Reshard(&plan.Plan, f.opts),
 		figures:  plan.Summary,
 		warnings: f.warnings,
 	})

@@ -121,14 +121,15 @@ func (x *exchange) reshard() error {
 	if err != nil {
 		return err
 	}
-	plan, err := reshard.NewPlan(tensors, opts)
+	plan, err := reshard.NewStackedPlan(tensors, opts)
 	if err != nil {
 		return err
 	}
-	if err := checked(reshard.Check(tensors, opts, plan)); err != nil {
+	if err := checked(reshard.CheckStacked(tensors, opts, plan)); err != nil {
 		return err
 	}
-	return planfile.EncodeReshard(&x.output, plan, tensors)
+	x.stream = func(w io.Writer) error { return planfile.EncodeReshard(w, plan, tensors) }
+	return nil
 }
 
 func (x *exchange) offload() error {

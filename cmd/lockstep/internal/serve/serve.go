@@ -33,7 +33,7 @@ type answer struct {
 	Hint     []any     `json:"hint,omitempty"`
 	Warnings []warning `json:"warnings,omitempty"`
 	Summary  any       `json:"summary,omitempty"`
-	Size     int       `json:"size"`
+	Size     counter   `json:"size"`
 }
 
 type warning struct {
@@ -46,6 +46,7 @@ type exchange struct {
 	options  json.RawMessage
 	input    *io.LimitedReader
 	output   bytes.Buffer
+	stream   func(io.Writer) error // in place of an output too large to hold; it runs twice
 	warnings []report.Warning
 	summary  any
 }
@@ -89,12 +90,29 @@ func (x *exchange) answer(out io.Writer, failure error) error {
 	for _, w := range x.warnings {
 		a.Warnings = append(a.Warnings, warning{w.About, parts(w.Text)})
 	}
-	a.Size = x.output.Len()
+	if err := x.write(&a.Size); err != nil {
+		return err
+	}
 	if err := json.NewEncoder(out).Encode(a); err != nil {
 		return err
 	}
-	_, err := x.output.WriteTo(out)
+	return x.write(out)
+}
+
+func (x *exchange) write(w io.Writer) error {
+	if x.stream != nil {
+		return x.stream(w)
+	}
+	_, err := w.Write(x.output.Bytes())
 	return err
+}
+
+// A counter counts the bytes that are written to it.
+type counter int64
+
+func (c *counter) Write(p []byte) (int, error) {
+	*c += counter(len(p))
+	return len(p), nil
 }
 
 func parts(text hint.Text) (parts []any) {

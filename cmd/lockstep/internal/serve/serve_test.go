@@ -29,6 +29,16 @@ func TestEachRequestGetsItsAnswer(t *testing.T) {
 	}
 }
 
+func TestAStreamedAnswerGivesItsSize(t *testing.T) {
+	layouts := `{"tensors": [{"name": "w", "dtype": "bf16", "shape": [8], "from": [{"ranks": [0]}], "to": [{"ranks": [1]}]}]}`
+	var out strings.Builder
+	err := Serve(strings.NewReader(ask("reshard", "{}", layouts)), &out)
+	line, plan, _ := strings.Cut(out.String(), "\n")
+	if err != nil || line != fmt.Sprintf(`{"protocol":1,"size":%d}`, len(plan)) || !strings.HasPrefix(plan, `{"format":"lockstep.reshard"`) {
+		t.Errorf("got %q, %v", out.String(), err)
+	}
+}
+
 func TestAnotherProtocolLearnsOnlyOfThisOne(t *testing.T) {
 	var out strings.Builder
 	if err := Serve(strings.NewReader(`{"protocol":2,"size":9}`+"\n"), &out); err != nil || out.String() != `{"protocol":1,"size":0}`+"\n" {
