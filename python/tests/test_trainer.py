@@ -194,9 +194,12 @@ def test_a_checkpoint_without_the_loaders_state_is_refused_unless_told(tmp_path)
 
 
 def test_a_step_without_labels_leaves_the_weights_finite(tmp_path):
-    rows = [{"input_ids": [1, 2, 3], "labels": [-100] * 3}] * 2
-    trainer = make_trainer("trainer", tmp_path, rows, arguments={"logging_nan_inf_filter": False})
-    assert trainer.train().training_loss == 0
+    rows = [{"input_ids": [1, 2, 3], "labels": [-100] * 3}] * 300
+    rows.append({"input_ids": [1, 2, 3], "labels": [1, 2, 3]})
+    arguments = {"logging_nan_inf_filter": False, "logging_steps": 1}
+    trainer = make_trainer("trainer", tmp_path, rows, arguments=arguments)
+    trainer.train()
+    assert 0 in [entry.get("loss") for entry in trainer.state.log_history]
     assert weights(trainer.model).isfinite().all()
 
 
