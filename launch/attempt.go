@@ -190,6 +190,7 @@ func (a *attempt) onSignal(signal syscall.Signal) {
 		a.console.Printf("passing on %s", unix.SignalName(signal))
 		a.spared = time.Now().Add(a.Grace)
 	case signal == syscall.SIGINT && a.interrupted:
+		a.console.Printf("killing the ranks, on a second SIGINT")
 		a.kill()
 		return
 	case a.verdict == nil:

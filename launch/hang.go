@@ -33,9 +33,12 @@ func (a *attempt) onTick() {
 	switch d := a.watch.Diagnose(rank); {
 	case overdue || d.Hopeless:
 		f := a.explain(d, hint.Textf("ranks have waited for %v", waited))
-		if f.Code = codeStalled; d.Hopeless {
+		switch f.Code = codeStalled; {
+		case d.Hopeless:
 			a.fail(hint.With(f, "every rank must make the same collective calls, so let none leave its loop before the others"))
-		} else {
+		case d.Mismatch:
+			a.fail(hint.With(f, "every rank must make the same collective calls, so look for one under a condition such as if rank == 0"))
+		default:
 			a.fail(hint.With(f, "if the job is only slow there, raise {HangTimeout}"))
 		}
 	case due:

@@ -119,7 +119,7 @@ func (h *host) admit(g *guest) error {
 	placed := h.Rendezvous.NodeRank >= 0
 	switch twin := slices.IndexFunc(h.guests, func(other *guest) bool { return other.NodeRank == g.NodeRank }); {
 	case len(g.Roles) == 0 || g.Nodes != h.Nodes || g.MinNodes != h.MinNodes || placed != (g.NodeRank >= 0) || g.NodeRank >= h.Nodes:
-		return hint.With(fmt.Errorf("the host expects %d to %d nodes, and this launcher %d to %d or another kind of rendezvous", h.MinNodes, h.Nodes, g.MinNodes, g.Nodes),
+		return hint.With(fmt.Errorf("the host expects %s, and this launcher %s", terms(h.MinNodes, h.Nodes, placed), terms(g.MinNodes, g.Nodes, g.NodeRank >= 0)),
 			"give all launchers the same options, or each job its own {ID}")
 	case placed && twin >= 0:
 		err := hint.With(fmt.Errorf("the launchers on %s and %s both have node rank %d", h.guests[twin].Node, g.Node, g.NodeRank),
@@ -271,4 +271,15 @@ func (h *host) clear(ctx context.Context) (lost bool) {
 func (h *host) release() error {
 	h.listener.Close()
 	return nil
+}
+
+// terms words what a launcher expects of a rendezvous.
+func terms(minNodes, nodes int, placed bool) string {
+	switch {
+	case placed:
+		return fmt.Sprintf("%d nodes with given ranks", nodes)
+	case minNodes < nodes:
+		return fmt.Sprintf("%d to %d nodes", minNodes, nodes)
+	}
+	return fmt.Sprintf("%d nodes", nodes)
 }

@@ -81,7 +81,7 @@ def save(number, _):
     time.sleep(0.3)
     print("saved", "with" if loader.poll() is None else "without", "its loader")
     sys.exit()
-signal.signal(signal.SIGTERM, save)
+signal.signal(signal.SIGTERM, save), signal.signal(signal.SIGINT, save)
 loader = subprocess.Popen(["sleep", "600"])
 daemon = subprocess.Popen(["sleep", "600"], start_new_session=sys.platform == "linux")
 print("pids", os.getppid(), os.getpid(), loader.pid, daemon.pid)
@@ -89,7 +89,7 @@ time.sleep(600)
 """
 
 
-@pytest.mark.parametrize("how", ["TERM", "TERM to the agent too", "KILL"])
+@pytest.mark.parametrize("how", ["TERM", "TERM to the agent too", "INT twice at once", "KILL"])
 def test_a_signalled_launcher_leaves_nothing_behind(tmp_path, how):
     (tmp_path / "saver.py").write_text(SAVER)
     with launch("run", "--nproc-per-node=2", "saver.py", cwd=tmp_path) as job:
@@ -98,6 +98,11 @@ def test_a_signalled_launcher_leaves_nothing_behind(tmp_path, how):
         if how == "KILL":
             job.kill()
             job.finish(-signal.SIGKILL)
+        elif "INT" in how:  # as timeout signals its child, and then its group
+            job.send_signal(signal.SIGINT)
+            time.sleep(0.002)
+            job.send_signal(signal.SIGINT)
+            assert job.finish(130).count("saved with its loader") == 2
         else:
             if "agent" in how:  # as Slurm and systemd signal every process
                 os.kill(pids[0], signal.SIGTERM)

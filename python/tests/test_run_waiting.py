@@ -51,6 +51,14 @@ def test_the_wait_is_followed_to_its_source(tmp_path, fault, status, line, words
     assert words in output
 
 
+def test_a_tie_blames_both_ranks(tmp_path):
+    text = script("if (rank, step) == (0, 9): dist.barrier()").replace("[1, 2]", "[1]")
+    output, _ = run(tmp_path, text, "--hang-timeout=4s", "--nproc-per-node=2", status=124)
+    assert "have made different calls" in output
+    assert all(f"train.py:{line} in <module>" in output for line in (7, 9))
+    assert "raise --hang-timeout" not in output
+
+
 def test_a_rank_that_never_joins(tmp_path):
     text = script(before="if rank == 1: time.sleep(99)")
     output, summary = run(tmp_path, text, "--hang-timeout=6s", status=124)

@@ -1,6 +1,7 @@
 package waiting
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -15,6 +16,8 @@ type Diagnosis struct {
 	Silent []int
 	// Hopeless says that a collective lacks a rank that has exited.
 	Hopeless bool
+	// Mismatch says that all ranks wait, but not in the same call.
+	Mismatch bool
 
 	fault    string // of the culprits, as in "not arrived"
 	ranks    []rank // as they were
@@ -52,7 +55,8 @@ func (w *Watch) Diagnose(start int) *Diagnosis {
 		c, _ := w.ranks[start].waitsIn()
 		d.Hopeless = !c.P2P && w.count(d.awaiting[start], func(r *rank) bool { return r.ending != "" && (r.last.Final || !r.heard) }) > 0
 	default:
-		d.Culprits, d.fault = w.oddOnes(waiters), "made a different call"
+		d.Culprits, d.fault = w.oddOnes(waiters)
+		d.Mismatch = len(d.Culprits) > 0
 	}
 	for _, i := range d.Culprits {
 		if w.ranks[i].silent() {
@@ -111,8 +115,9 @@ func (w *Watch) count(ranks []int, holds func(*rank) bool) (n int) {
 	return n
 }
 
-// oddOnes sorts ranks that all wait by their call, or else by their line, and returns the fewest.
-func (w *Watch) oddOnes(ranks []int) (fewest []int) {
+// oddOnes sorts ranks that all wait by their call, or else by their line. It returns the fewest
+// that are alike and how they differ, or all if no calls are commoner than others.
+func (w *Watch) oddOnes(ranks []int) (odd []int, fault string) {
 	byCall := func(r *rank) string {
 		c, _ := r.waitsIn()
 		return fmt.Sprint(c.Group, c.Seq, c.Call, c.Sizes)
@@ -127,12 +132,17 @@ func (w *Watch) oddOnes(ranks []int) (fewest []int) {
 		if len(alike) < 2 {
 			continue
 		}
-		for _, some := range alike {
-			if fewest == nil || len(some) < len(fewest) || len(some) == len(fewest) && some[0] > fewest[0] {
-				fewest = some
-			}
+		kinds := slices.SortedFunc(maps.Values(alike), func(a, b []int) int { return cmp.Or(len(a)-len(b), b[0]-a[0]) })
+		fewest, most := kinds[0], kinds[len(kinds)-1]
+		theirs, _ := w.ranks[fewest[0]].waitsIn()
+		usual, _ := w.ranks[most[0]].waitsIn()
+		switch {
+		case len(fewest) == len(most):
+			return slices.Concat(kinds...), "made different calls"
+		case theirs.Group == usual.Group && theirs.Seq > usual.Seq && !theirs.P2P:
+			return fewest, "made a call that the others did not, before the one below"
 		}
-		break
+		return fewest, "made a different call"
 	}
-	return fewest
+	return nil, ""
 }

@@ -214,12 +214,13 @@ func supervise(cmd *cobra.Command, engine cluster.Engine, job launch.Job, option
 	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
 		signal.Notify(signals, syscall.SIGHUP)
 	}
+	defer close(signals)
 	defer signal.Stop(signals)
 	// Or a write to a closed pipe would end this process, and so kill the ranks without grace.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
 	var summary *launch.Summary
-	options.Stdout, options.Stderr, options.Signals = cmd.OutOrStdout(), cmd.ErrOrStderr(), signals
+	options.Stdout, options.Stderr, options.Signals = cmd.OutOrStdout(), cmd.ErrOrStderr(), withoutEchoes(signals)
 	options.Patience, options.Summary = announce(cmd, options.Patience), func(s *launch.Summary) { summary = s }
 	err := launch.Run(cmd.Context(), engine, job, options)
 	err = errors.Join(err, outputs.save(summary, err))
@@ -227,4 +228,23 @@ func supervise(cmd *cobra.Command, engine cluster.Engine, job launch.Job, option
 		return exitWith{err, failure.Code}
 	}
 	return err
+}
+
+// echoWithin is less time than a person takes to press Ctrl-C twice on purpose.
+const echoWithin = 100 * time.Millisecond
+
+// withoutEchoes drops a signal that repeats the last at once. timeout sends one to its child and
+// one to its group, and a second SIGINT would kill the ranks as they save a checkpoint.
+func withoutEchoes(signals <-chan os.Signal) <-chan os.Signal {
+	distinct := make(chan os.Signal, cap(signals))
+	go func() {
+		heard := map[os.Signal]time.Time{}
+		for s := range signals {
+			if time.Since(heard[s]) > echoWithin && len(distinct) < cap(distinct) {
+				heard[s] = time.Now()
+				distinct <- s
+			}
+		}
+	}()
+	return distinct
 }
