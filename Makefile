@@ -11,7 +11,7 @@ export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 # A shared cache hands back other clones' paths, and loses the nolint comments of deleted ones.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 
-.PHONY: build demo demo-rl dist test test-oldest test-gpu test-cluster test-slurm test-ray cluster-tests lint bench clean
+.PHONY: build demo demo-rl dist test test-oldest test-gpu test-vllm test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
@@ -51,6 +51,14 @@ test-gpu:
 	$(PYTHON) -m unittest discover --start-directory python/gpu_tests
 	$(PYTHON) python/gpu_tests/speed.py
 
+# Needs root. ALL=1 adds the slow tests, each of which starts a server of its own.
+test-vllm bench-vllm: export PYTHONPATH := $(CURDIR)/python/tests:$(CURDIR)/testbed/vllm
+test-vllm: build .venv/.dev .venv-vllm/.installed
+	testbed/vllm/isolated $(VENV)/pytest python/vllm_tests $(if $(ALL),,-m 'not slow')
+
+bench-vllm: build .venv/.dev .venv-vllm/.installed
+	testbed/vllm/isolated $(VENV)/python bench/vllm_sync.py $(MODEL)
+
 # Needs root. docs/testbed.md describes the clusters.
 test-cluster: test-slurm test-ray
 
@@ -80,10 +88,10 @@ bench: build .venv/.bench
 	$(VENV)/python bench/pack_quality.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/pack_speed.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/train_time.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(LENGTHS),--lengths $(LENGTHS))
-	for name in balance lengths launch watch schedule weight_sync offload offload_plan; do $(VENV)/python bench/$$name.py || exit; done
+	for name in balance lengths launch watch schedule reshard weight_sync offload offload_plan; do $(VENV)/python bench/$$name.py || exit; done
 
 clean:
-	rm -rf .venv .venv-oldest .venv-ray bin dist python/lockstep/bin
+	rm -rf .venv .venv-oldest .venv-ray .venv-vllm bin dist python/lockstep/bin
 
 $(VENV)/pip:
 	$(PYTHON) -m venv .venv
@@ -97,6 +105,10 @@ $(VENV)/pip:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet $(PIP_FLAGS) --requirement python/oldest.txt --editable '.[trainer]'
 	.venv-oldest/bin/pip install --quiet $(PIP_FLAGS) --upgrade --no-warn-conflicts --target .venv-oldest/transformers-5 'transformers==5.16.*'
+	touch $@
+
+.venv-vllm/.installed: testbed/vllm/packages.txt
+	PYTHON=$(PYTHON) testbed/vllm/install
 	touch $@
 
 # conda-forge's build saves minutes of compiling.

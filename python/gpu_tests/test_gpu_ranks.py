@@ -20,10 +20,33 @@ from lockstep._planner.binary import find_binary
 class Ranks(unittest.TestCase):
     def test_a_step_under_ddp_and_fsdp(self):
         ranks = torch.cuda.device_count() if ON_GPU else 2
-        command = [find_binary(), "run", f"--nproc-per-node={ranks}", __file__]
-        subprocess.run(
-            command, env=os.environ | {"PYTHON_EXEC": sys.executable}, timeout=200, check=True
-        )
+        launch(ranks)
+
+    def test_weights_move_between_ranks_on_their_own_gpus_or_on_one(self):
+        for ranks in {max(torch.cuda.device_count(), 2), torch.cuda.device_count() + 2}:
+            launch(ranks, "sync")
+
+
+def launch(ranks, *args):
+    command = [find_binary(), "run", f"--nproc-per-node={ranks}", __file__, *args]
+    env = os.environ | {"PYTHON_EXEC": sys.executable}
+    subprocess.run(command, env=env, timeout=200, check=True)
+
+
+def sync_weights():
+    """With more ranks than GPUs, the group's own NCCL could not be used."""
+    if ON_GPU:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    dist.init_process_group("nccl" if ON_GPU else "gloo")
+    torch.manual_seed(0)
+    truth, sends = torch.randn(3000, 2000).to(DEVICE), dist.get_rank() == 0
+    own = truth if sends else torch.zeros_like(truth, dtype=torch.bfloat16)
+    sync = lockstep.WeightSync(**{"send" if sends else "receive": {"w": own}}, bucket_size="4MiB")
+    for step in range(3):
+        truth.view(-1)[step::100] += 1
+        sync.run(verify=step == 2)
+        assert torch.equal(own.bfloat16(), truth.bfloat16())
+    dist.destroy_process_group()
 
 
 def sharded(model):
@@ -48,4 +71,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    sync_weights() if "sync" in sys.argv else main()

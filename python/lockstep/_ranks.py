@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import socket
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -100,3 +101,14 @@ def total(count: int, group: dist.ProcessGroup) -> torch.Tensor:
     result = torch.full((), count, device="cpu" if "cpu" in devices else devices[0])
     dist.all_reduce(result, group=group)
     return result
+
+
+def gpu_name() -> str:
+    """Name the current GPU, in the same way on all ranks that share it."""
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return f"{socket.gethostname()} {properties.uuid}"
+
+
+def have_own_gpus(gpus: Sequence[str | None]) -> bool:
+    """NCCL refuses a group in which two ranks use one GPU, or one has none."""
+    return all(gpus) and len(set(gpus)) == len(gpus)

@@ -1,14 +1,13 @@
 """Finds the ranks of this rank's role in a job that ``lockstep run -f`` started."""
 
 import os
-import socket
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from lockstep._ranks import gather, world
+from lockstep._ranks import gather, gpu_name, have_own_gpus, world
 
 
 class _Seat(NamedTuple):
@@ -43,8 +42,8 @@ def role_mesh(device_type: str) -> DeviceMesh:
 
 
 def backend_for(gpus: list[str | None]) -> str | None:
-    """NCCL refuses a group in which two ranks use one GPU. None is the world's backend."""
-    if None not in gpus and len(set(gpus)) == len(gpus):
+    """None is the world's backend."""
+    if have_own_gpus(gpus):
         return "cpu:gloo,cuda:nccl"
     return "gloo" if any(gpus) or dist.get_backend() == "nccl" else None
 
@@ -53,5 +52,4 @@ def _gpu() -> str:
     """Make the GPU that this rank has reserved its current one, and name it."""
     if "LOCKSTEP_DEVICE" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCKSTEP_DEVICE"]))
-    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return f"{socket.gethostname()} {properties.uuid}"
+    return gpu_name()

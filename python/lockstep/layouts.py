@@ -10,16 +10,16 @@ Slices hold views, so a fused tensor is simply one view for each weight in it::
     }
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-__all__ = ["Slice", "shard", "vllm"]
+if TYPE_CHECKING:
+    from lockstep._weightsync.loader import Loader
 
-_VLLM_VOCABULARY_MULTIPLE = 64
-_VLLM_CACHE_SCALES = ("_q_scale", "_k_scale", "_v_scale", "_prob_scale")  # which are not weights
+__all__ = ["Slice", "shard", "vllm"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,78 +73,29 @@ def shard(
 
 
 def vllm(
-    model: torch.nn.Module | Mapping[str, torch.Tensor],
-    config: Any,
+    model: torch.nn.Module,
+    config: Any = None,
     *,
-    tp_rank: int,
-    tp_size: int,
-) -> dict[str, torch.Tensor | Slice]:
-    """Describe one rank of a Llama-family model in vLLM under the names that transformers uses.
+    tp_rank: int | None = None,
+    tp_size: int | None = None,
+) -> "Loader":
+    """Describe the model in a vLLM worker, as ``receive=``, by asking vLLM's own loader.
 
-    It covers ``qkv_proj`` with replicated KV heads, ``gate_up_proj``, ``o_proj``, ``down_proj``
-    and the padded vocabulary. Any other parameter is taken to be whole, so ``WeightSync`` raises
-    if it is not. Quantized weights are not covered.
+    Each run is one of vLLM's reloads. Stopping requests and clearing the prefix cache are left to
+    the caller. A server needs none of this: see ``to=``.
 
     Args:
-        model: The worker's model, or its parameters by name.
-        config: The transformers config of the model.
-        tp_rank: The worker's rank in its tensor-parallel group.
-        tp_size: The size of that group.
+        model: The worker's model.
+        config: The worker's ``VllmConfig``. Most models keep it, and any other config is then
+            passed over.
+        tp_rank: If given, it is checked against the worker's.
+        tp_size: Likewise.
     """
-    if isinstance(model, torch.nn.Module):
-        model = dict(model.named_parameters(remove_duplicate=False))
-    place = {"rank": tp_rank, "ranks": tp_size}
-    described: dict[str, torch.Tensor | Slice] = {}
-    for name, tensor in model.items():
-        if name.rpartition(".")[2] in _VLLM_CACHE_SCALES:
-            continue
-        *path, module, kind = ["", *name.split(".")]
-        tensor = tensor.detach()
-        parts: Mapping[str, torch.Tensor | Slice] = {module: tensor}
-        if kind in ("weight", "bias") and module == "qkv_proj":
-            parts = _split_qkv(name, tensor, config, tp_rank, tp_size)
-        elif kind in ("weight", "bias") and module == "gate_up_proj":
-            gate, up = (shard(half, dim=0, **place) for half in tensor.chunk(2))
-            parts = {"gate_proj": gate, "up_proj": up}
-        elif kind in ("weight", "bias") and module in ("embed_tokens", "lm_head"):
-            parts = {module: _vocabulary(name, tensor, config.vocab_size, tp_rank, tp_size)}
-        elif kind == "weight" and module in ("o_proj", "down_proj"):
-            parts = {module: shard(tensor, dim=1, **place)}
-        for module, part in parts.items():
-            described[".".join([*path, module, kind][1:])] = part
-    return described
-
-
-def _split_qkv(
-    name: str, tensor: torch.Tensor, config: Any, rank: int, ranks: int
-) -> dict[str, Slice]:
-    heads = config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
-        raise ValueError(f"tp_size={ranks} cannot split {heads} heads and {kv_heads} KV heads")
-    # With more ranks than KV heads, neighbours share one.
-    kv_ranks = min(ranks, kv_heads)
-    kv_rank, kv_rows = rank * kv_ranks // ranks, kv_heads // kv_ranks * head_dim
-    rows = [heads // ranks * head_dim, kv_rows, kv_rows]
-    _expect_rows(name, tensor, sum(rows), ranks)
-    q, k, v = tensor.split(rows)
-    return {
-        "q_proj": shard(q, dim=0, rank=rank, ranks=ranks),
-        "k_proj": shard(k, dim=0, rank=kv_rank, ranks=kv_ranks),
-        "v_proj": shard(v, dim=0, rank=kv_rank, ranks=kv_ranks),
-    }
-
-
-def _vocabulary(name: str, tensor: torch.Tensor, words: int, rank: int, ranks: int) -> Slice:
-    padded = words + -words % _VLLM_VOCABULARY_MULTIPLE
-    _expect_rows(name, tensor, padded // ranks, ranks)
-    return shard(tensor, dim=0, rank=rank, ranks=ranks, length=words)
-
-
-def _expect_rows(name: str, tensor: torch.Tensor, rows: int, ranks: int) -> None:
-    if len(tensor) != rows:
+    if not isinstance(model, torch.nn.Module) or not hasattr(model, "load_weights"):
         raise ValueError(
-            f"{name} has {len(tensor)} rows, but the config and tp_size={ranks} give it {rows}\n"
-            "hint: pass the engine's own config and tensor-parallel size"
+            f"only a model built by vLLM can place weights, not a {type(model).__name__}"
+            "\nhint: pass worker.get_model(), or describe the tensors with Slice and shard"
         )
+    from lockstep._weightsync.vllm.reload import in_worker
+
+    return in_worker(model, config, tp_rank, tp_size)

@@ -100,7 +100,7 @@ def commands(page):
     """Yield each command line of Lockstep's, and the output that the page shows for it, if any."""
     for block in blocks(page, "sh"):
         for line in block.replace("\\\n", "").splitlines():
-            if re.search(r"(^|[ (])lockstep ", line):
+            if re.search(r"(^|[ (])lockstep ", line) and not line.startswith("srun "):
                 yield line, None
     for block in blocks(page, "console"):
         yield from re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.M)
@@ -155,7 +155,6 @@ def the_readers_program(rank, directory):
         "device": "cpu",
         "mesh": None,
         "rank": rank,
-        "is_trainer": rank == 0,
         "trainer_ranks": [0],
         "trainer": model,
         "engine": model,
@@ -189,12 +188,7 @@ def extras(page, rank, directory):
     if page == "docs/weight-sync.md":
         mlp = SimpleNamespace(gate_up_proj=torch.nn.Linear(4, 8))
         sizes = {"tp_rank": 0, "tp_size": 1, "hidden": 4, "inner": 6}
-        return {
-            "mlp": mlp,
-            "w2": torch.ones(8, 6, 4),
-            "config": make_model(vocab_size=128).config,
-            **sizes,
-        }
+        return {"mlp": mlp, "w2": torch.ones(8, 6, 4), **sizes}
     if page == "docs/formats.md":
         shell("lockstep pack train.jsonl --ranks 1 --max-tokens 64 -o plan.safetensors", directory)
     return {}
@@ -204,16 +198,15 @@ def run_python(rank, page, directory):
     os.chdir(directory)
     names = the_readers_program(rank, directory) | extras(page, rank, directory)
     for block in blocks(page, "python"):
-        if "layouts.vllm" in block and rank == 0:  # the other end of that sync
-            lockstep.WeightSync(send=names["model"])
-        else:
-            offline = block.replace('"google-t5/t5-small"', "name")
-            exec(offline.replace("SFTConfig(", "SFTConfig(use_cpu=True, "), names)
+        offline = block.replace('"google-t5/t5-small"', "name")
+        offline = offline.replace('to="http://host:8000"', "receive=engine")
+        exec(offline.replace("SFTConfig(", "SFTConfig(use_cpu=True, "), names)
 
 
-@pytest.mark.parametrize("page", pages_with("python"))
+# The page on vLLM needs a server, which make test-vllm has.
+@pytest.mark.parametrize("page", sorted({*pages_with("python")} - {"docs/vllm.md"}))
 def test_the_python_runs(project, page):
-    ranks = 2 if any("WeightSync" in block for block in blocks(page, "python")) else 1
+    ranks = 2 if page == "docs/weight-sync.md" else 1
     assert fork(ranks, run_python, page, project) == [None] * ranks
 
 

@@ -21,6 +21,15 @@ def pair():
     return nn.Linear(3, 2), nn.Linear(3, 2)
 
 
+def slices(model):
+    return {name: layouts.shard(p, dim=0, rank=0, ranks=1) for name, p in model.named_parameters()}
+
+
+def frozen_heap(model):
+    gc.freeze()
+    return model.state_dict()
+
+
 def test_modules_and_functions_are_read_on_every_run():
     trainer, engine = pair()
     sync = WeightSync(send=lambda: copy.deepcopy(trainer.state_dict()), receive=engine)
@@ -37,6 +46,47 @@ def test_a_stale_state_dict_is_an_error(argument):
     sync.run()
     models[argument].bias.data = models[argument].bias.data.clone()
     with pytest.raises(RuntimeError, match=f"{argument}= is stale: its model has replaced bias"):
+        sync.run()
+
+
+@pytest.mark.parametrize("form", [lambda model: model.state_dict(), slices, frozen_heap])
+@pytest.mark.parametrize("argument", ["send", "receive"])
+def test_it_is_stale_even_if_another_dict_keeps_its_memory(argument, form):
+    models = dict(zip(["send", "receive"], pair(), strict=True))
+    syncs = [WeightSync(**{key: form(model) for key, model in models.items()}) for _ in range(2)]
+    gc.unfreeze()
+    models[argument].double()
+    for sync in syncs:
+        with pytest.raises(RuntimeError, match=f"{argument}= is stale"):
+            sync.run()
+
+
+def test_a_receiver_that_hands_out_copies_is_refused():
+    trainer, engine = pair()
+    with pytest.raises(ValueError, match="weight in receive= is a copy"):
+        WeightSync(send=trainer, receive=lambda: copy.deepcopy(engine.state_dict()))
+    engine.register_state_dict_post_hook(lambda _, state, *rest: state.update(bias=engine.bias + 0))
+    with pytest.raises(ValueError, match="bias in receive= is a copy"):
+        WeightSync(send=trainer, receive=engine)
+
+
+def test_no_hint_renames_a_weight_whose_order_may_differ():
+    send, receive = ({f"experts.{name}": torch.ones(2)} for name in ("gate_up_proj", "w13_weight"))
+    with pytest.raises(ValueError, match=r"no rank sends experts\.w13_weight") as caught:
+        WeightSync(send=send, receive=receive)
+    assert "rename" not in str(caught.value)
+
+
+def test_a_dict_that_is_brought_up_to_date_is_not_stale():
+    trainer, engine = pair()
+    state = trainer.state_dict()
+    sync = WeightSync(send=state, receive=engine)
+    trainer.weight.data = torch.randn(2, 3)
+    state.update(trainer.state_dict())
+    sync.run()
+    assert torch.equal(engine.weight, trainer.weight)
+    del trainer
+    with pytest.raises(RuntimeError, match="send= is stale"):
         sync.run()
 
 
@@ -61,7 +111,7 @@ def test_no_weights_are_kept_between_runs():
         sync.run(verify=True)
         storage, executor = (
             weakref.ref(trainer.weight.untyped_storage()),
-            weakref.ref(sync._executor),
+            weakref.ref(sync._sync.session._executor),
         )
         trainer.weight.data = torch.empty(0)
         assert storage() is None
@@ -142,14 +192,39 @@ def test_slices_may_be_any_views_of_parameters():
     send = {name: nn.Parameter(torch.randn(*piece.shape)) for name, piece in receive.items()}
     sync = WeightSync(send=send, receive=receive, verify=True)
     for _ in range(2):
+        send["up"].detach().normal_()
         sync.run()
         assert torch.equal(fused, torch.cat([send["gate"][2:], send["up"][2:]]))
         assert torch.equal(stacked[0], send["experts"][4].T)
 
 
-def test_the_vllm_preset_guesses_no_rank():
-    with pytest.raises(TypeError, match="tp_rank"):  # or every rank would get the first shard
-        layouts.vllm({}, None, tp_size=2)
+def test_vllms_layout_is_never_guessed_from_names():
+    with pytest.raises(ValueError, match="only a model built by vLLM can place weights"):
+        layouts.vllm(make_model().state_dict(), None, tp_rank=0, tp_size=2)
+
+
+@pytest.mark.parametrize(
+    ("value", "sent", "received", "cause"),
+    [
+        (torch.nan, torch.float32, torch.float32, "b has NaN"),
+        (torch.nan, torch.float8_e4m3fn, torch.float8_e4m3fn, "b has NaN"),
+        (-70000, torch.float32, torch.float16, "b has the value -70000, which overflows"),
+        (1e5, torch.bfloat16, torch.float16, "which overflows the receivers' torch.float16"),
+        (3.4e38, torch.float32, torch.bfloat16, "which overflows"),
+    ],
+)
+def test_values_that_would_spoil_a_receiver_are_not_sent(value, sent, received, cause):
+    send = {"a": torch.ones(3).to(sent), "b": torch.tensor([1, value, -torch.inf]).to(sent)}
+    receive = {name: torch.zeros(3, dtype=received) for name in send}
+    with pytest.raises(RuntimeError, match=cause):
+        WeightSync(send=send, receive=receive).run()
+    assert not receive["a"].float().any()
+
+
+def test_infinities_and_values_that_round_to_the_largest_are_sent():
+    send, target = torch.tensor([-torch.inf, 65510]), torch.zeros(2, dtype=torch.float16)
+    WeightSync(send={"mask": send}, receive={"mask": target}).run()
+    assert target.tolist() == [-torch.inf, 65504]
 
 
 def test_slices_must_fit():

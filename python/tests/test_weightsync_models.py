@@ -178,68 +178,25 @@ def test_ranks_both_train_and_generate_with_transformers_own_packed_tp():
 
 def into_fsdp(rank):
     mesh = mesh_of([0, 1])
-    trainer, reference = fsdp(make_model(), mesh), fsdp(make_model(), mesh)
-    sync = WeightSync(send=trainer, receive=reference)
-    for _ in range(2):
-        train(trainer)
-        sync.run()
-        with torch.no_grad():
-            assert torch.equal(reference(TOKENS).logits, trainer(TOKENS).logits)
+    trainer = fsdp(make_model(), mesh)
+    for form in lambda model: model, lambda model: model.state_dict(), local_slices:
+        reference = fsdp(make_model(), mesh)
+        sync = WeightSync(send=trainer.state_dict(), receive=form(reference))
+        for _ in range(3):
+            train(trainer)
+            sync.run()
+            with torch.no_grad():
+                assert torch.equal(reference(TOKENS).logits, trainer(TOKENS).logits)
     return rank
+
+
+def local_slices(model):
+    rank = dist.get_rank()
+    return {
+        name: layouts.Slice(p.to_local(), p.shape, [rank * -(-len(p) // 2)] + [0] * (p.ndim - 1))
+        for name, p in model.state_dict().items()
+    }
 
 
 def test_an_fsdp_receiver_drops_the_weights_that_it_had_gathered():
     assert fork(2, into_fsdp) == [0, 1]
-
-
-def as_vllm_holds(weights, config, rank, ranks):
-    """Cut and fuse whole weights as vLLM's loaders do, with -1 for padding."""
-    held = {}
-    for name, whole in weights.items():
-        module = name.split(".")[-2]
-
-        def sibling(other, name=name, module=module):
-            return weights[name.replace(module, other)]
-
-        if module == "q_proj":
-            kv = [
-                sibling(m).chunk(config.num_key_value_heads)[rank // 2]
-                for m in ("k_proj", "v_proj")
-            ]
-            held[name.replace(module, "qkv_proj")] = torch.cat([whole.chunk(ranks)[rank], *kv])
-        elif module == "gate_proj":
-            halves = [half.chunk(ranks)[rank] for half in (whole, sibling("up_proj"))]
-            held[name.replace(module, "gate_up_proj")] = torch.cat(halves)
-        elif module in ("o_proj", "down_proj"):
-            held[name] = whole.chunk(ranks, dim=1)[rank].clone()
-        elif module in ("embed_tokens", "lm_head"):
-            padding = torch.full((128 - len(whole), whole.shape[1]), -1)
-            held[name] = torch.cat([whole, padding]).chunk(ranks)[rank]
-        elif "norm" in module:
-            held[name] = whole
-    return held
-
-
-def fsdp_to_vllm(rank):
-    """The last of four ranks has only padding for its vocabulary, and pairs share a KV head."""
-    settings = {"vocab_size": 90, "num_attention_heads": 4, "tie_word_embeddings": True}
-    model, trainers = make_model("qwen2", **settings), mesh_of([4, 5])
-    for parameter in model.parameters():
-        parameter.detach().normal_()
-    if rank >= 4:
-        return WeightSync(send=fsdp(model, trainers).state_dict()).run()
-
-    want = as_vllm_holds(model.state_dict(), model.config, rank, 4)
-    with torch.inference_mode():
-        held = {name: torch.full_like(t, -1, dtype=torch.bfloat16) for name, t in want.items()}
-    held["lm_head.weight"] = held["model.embed_tokens.weight"]
-    state = held | {"model.layers.0.self_attn.attn._k_scale": torch.tensor(1.0)}
-    WeightSync(receive=layouts.vllm(state, model.config, tp_rank=rank, tp_size=4)).run(verify=True)
-    assert_same_bits(held, want)
-    with pytest.raises(ValueError, match="the config and tp_size=2 give it 64"):
-        layouts.vllm(held, model.config, tp_rank=0, tp_size=2)
-    return None
-
-
-def test_the_vllm_preset_fills_fused_and_padded_tensors():
-    assert fork(6, fsdp_to_vllm) == [None] * 6

@@ -4,6 +4,7 @@ import math
 import os
 import random
 import signal
+import warnings
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from forked import DIED, fork
 from lockstep import WeightSync
-from lockstep._weightsync import executor, link, rollcall
+from lockstep._weightsync import executor, messages, owners
+from lockstep._weightsync.transport import group, rollcall
 from lockstep.layouts import Slice
 from ranks import error_of
 
@@ -52,11 +54,11 @@ def stored(values, strided):
 
 def random_slices(rank, seeds):
     """Any rank may hold or want any boxes, of which those that it wants may overlap."""
-    transfers = 0
+    transfers, owners._live_modules = 0, list  # There are none, and searching takes time.
     for seed in seeds:
         draw, send, receive, checks = random.Random(seed), {}, {}, []
         torch.manual_seed(seed)
-        executor.OWN_MESSAGE_BYTES = draw.choice([1, 40, 1 << 20])
+        messages.OWN_MESSAGE_BYTES = draw.choice([1, 40, 1 << 20])
         for name in "abcd":
             shape = [draw.randint(1, 9) for _ in range(draw.randint(0, 3))]
             sent, received = draw.choice(DTYPES)
@@ -68,8 +70,9 @@ def random_slices(rank, seeds):
                     )
                     if holder == rank:
                         send.setdefault(name, []).append(piece)
-            for box in [random_box(draw, shape) for _ in range(draw.randint(1, 3))]:
-                for receiver in draw.sample(range(4), draw.randint(1, 4)):
+            boxes = [random_box(draw, shape) for _ in range(draw.randint(1, 3))]
+            for box in [*boxes, tuple(slice(0, n) for n in shape)]:
+                for receiver in draw.sample(range(4), draw.randint(1, 4) if box in boxes else 1):
                     want = whole[box].to(received)
                     got = stored(torch.zeros_like(want), draw.random() < 0.3)
                     if receiver == rank:
@@ -78,9 +81,12 @@ def random_slices(rank, seeds):
                         )
                         checks.append((got, want))
         sync = WeightSync(send=send, receive=receive, bucket_size=draw.choice([24, 100, 1000]))
-        sync.run(verify=seed % 2 == 0)
-        for got, want in checks:
-            assert torch.equal(got.double(), want.double()), f"seed {seed}"
+        for _ in range(2):  # the second offers deltas, against weights that some ranks have lost
+            sync.run(verify=seed % 2 == 0)
+            for got, want in checks:
+                assert torch.equal(got.double(), want.double()), f"seed {seed}"
+                if rank == seed % 4:
+                    got.zero_()
         transfers += sync.summary["transfers"]
     return transfers
 
@@ -140,6 +146,8 @@ def refusals(rank):
     for name, (send, receive) in cases.items():
         arguments = [{"send": send}, {"receive": receive}, {}][rank]
         errors[name] = error_of(lambda arguments=arguments: WeightSync(**arguments))
+    same = {"receive": {"a": Slice(target[:2], [4], [0])}} if rank else {"send": {"a": ones}}
+    errors["same shard"] = error_of(lambda: WeightSync(**same))
     arguments = [{"send": {"a": ones}}, {"receive": {"a": target}}, {}][rank]
     errors["sizes"] = error_of(lambda: WeightSync(**arguments, bucket_size=100 + rank))
     errors["size"] = error_of(lambda: WeightSync(**arguments, bucket_size="lots"))
@@ -172,8 +180,9 @@ REFUSALS = {
     "partial": "a: its placement Partial(sum) does not say",
     "meta": "a: it has no memory",
     "nobody": "no rank of the group passed any tensors as receive=",
+    "same shard": "a: ranks 1, 2 receive the same shard, and no rank receives 50% of the weight",
     "sizes": "bucket_size is 100 on rank 0, but 101 on rank 1",
-    "size": 'invalid argument "lots" for bucket_size: ',
+    "size": "bucket_size is 'lots', which is not a size",
     "changed": "a in send= has come, gone, or changed",
     "corrupt": "a on rank 1 differs from what rank 0 sends",
 }
@@ -193,11 +202,11 @@ def chain_of_replicas(rank, **options):
 
 
 def subgroup(rank):
-    group = dist.new_group([1, 2])
+    pair = dist.new_group([1, 2])
     if rank == 0:
-        return error_of(lambda: WeightSync(process_group=group))
+        return error_of(lambda: WeightSync(process_group=pair))
     weights = {"a": torch.full([2], float(rank))}
-    WeightSync(**{"send" if rank == 2 else "receive": weights}, process_group=group).run()
+    WeightSync(**{"send" if rank == 2 else "receive": weights}, process_group=pair).run()
     return weights["a"].tolist()
 
 
@@ -205,6 +214,37 @@ def test_only_the_ranks_of_the_group_take_part():
     outsider, *members = fork(3, subgroup)
     assert "not in process_group" in outsider
     assert members == [[2, 2], [2, 2]]
+
+
+def with_no_gpus_in_an_nccl_group(rank):
+    """Ranks that NCCL would refuse connect anew, so the group is free for other work."""
+    dist.get_backend_config = lambda _: "cuda:nccl"
+    weights = {"a": torch.full([4000], float(rank + 1))}
+    WeightSync(**{"receive" if rank else "send": weights}).run(verify=True)
+    late = error_of(lambda: WeightSync(timeout=1)) if rank < 2 else None
+    dist.barrier()
+    return weights["a"].mean().item(), late
+
+
+def test_ranks_meet_with_a_deadline_before_they_choose_a_backend():
+    (*early, _) = results = fork(3, with_no_gpus_in_an_nccl_group)
+    assert [mean for mean, _ in results] == [1, 1, 1]
+    assert all(late.startswith("ConnectionError: waited 1 s for rank 2") for _, late in early)
+
+
+def changed_through_to_local(rank):
+    warnings.simplefilter("error")
+    sent = distribute_tensor(torch.ones(4), DeviceMesh("cpu", [0]), [Shard(0)])
+    sync = WeightSync(send={"a": sent}, receive={"a": (target := torch.zeros(4))})
+    for _ in range(3):
+        with torch.no_grad():
+            sent.to_local().add_(1)
+        sync.run()
+    return target.tolist()
+
+
+def test_a_dtensor_that_changes_through_its_local_tensor_gets_no_warning():
+    assert fork(1, changed_through_to_local) == [[4] * 4]
 
 
 def host_the_store_on_rank_0(rank):
@@ -221,7 +261,7 @@ def with_a_fault(rank, culprit, fault):
     rollcall.PATIENCE = 3
     if fault == "dies with the store":
         host_the_store_on_rank_0(rank)
-    sync, exchange, steps = chain_of_replicas(rank), link.Link.exchange, iter(range(100))
+    sync, exchange, steps = chain_of_replicas(rank), group.Group.exchange, iter(range(100))
     sync.run()
 
     def faulty(*args):
@@ -232,11 +272,11 @@ def with_a_fault(rank, culprit, fault):
         exchange(*args)
 
     if fault == "is late":
-        sync._link._timeout = 1  # only now, since starting up may take longer
+        sync._sync._transport._timeout = 1  # only now, since starting up may take longer
         if rank == culprit:
             return None
     elif rank == culprit:
-        link.Link.exchange = faulty
+        group.Group.exchange = faulty
     return error_of(sync.run), error_of(sync.run), error_of(lambda: chain_of_replicas(rank))
 
 
@@ -261,14 +301,15 @@ def test_every_survivor_names_the_rank_that_failed(culprit, fault, verdict):
 
 def batches(rank):
     """Record every call, as (peer, is a send, bytes) for each operation of each batch."""
-    calls, real = [], dist.batch_isend_irecv
+    calls, real = [], group.Group._start
 
-    def record(operations):
-        assert all(op.tensor.is_contiguous() and op.tag == 0 for op in operations)
-        calls.append([(op.group_peer, op.op is dist.isend, op.tensor.nbytes) for op in operations])
-        return real(operations)
+    def record(self, sends, receives):
+        operations = [(p, False, t) for p, t in receives] + [(p, True, t) for p, t in sends]
+        assert all(tensor.is_contiguous() for _, _, tensor in operations)
+        calls.append([(peer, is_send, tensor.nbytes) for peer, is_send, tensor in operations])
+        return real(self, sends, receives)
 
-    dist.batch_isend_irecv = record
+    group.Group._start = record
     random_slices(rank, range(4))
     chain_of_replicas(rank).run()
     return calls

@@ -2,49 +2,42 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
-from lockstep._weightsync.executor import as_bytes
+from lockstep._weightsync.messages import as_bytes
 from lockstep._weightsync.pieces import Pieces
-from lockstep._weightsync.program import Part, Program
+from lockstep._weightsync.program import Part, Program, Wave
 
 
-class Checksums(NamedTuple):
-    """For each bucket, the CRC-32 of each part in each of its places on one rank."""
+def take(program: Program, wave: Wave, source: Pieces, target: Pieces) -> list[Any]:
+    """Read the weights themselves, after the last step, so that no stage goes unchecked.
 
-    read: dict[int, list[set[int]]]
-    written: dict[int, list[set[int]]]
-    names: dict[int, list[str]]  # of the parts that were read
-
-
-def take(program: Program, source: Pieces, target: Pieces) -> Checksums:
-    """Read the weights themselves, after the last step, so that no stage goes unchecked."""
-    steps, parts = program.steps.values(), program.buckets
-    read = program.copies + [s.send.bucket for s in steps if s.send and not s.send.relay]
-    written = program.copies + [s.receive.bucket for s in steps if s.receive]
-    return Checksums(
-        {bucket: [_crcs(source, part) for part in parts[bucket]] for bucket in read},
-        {bucket: [_crcs(target, part) for part in parts[bucket]] for bucket in written},
-        {bucket: [part.name for part in parts[bucket]] for bucket in read},
-    )
+    It lists buckets, each with whether it was read here, and the name and CRC-32s of each part.
+    """
+    return [
+        (bucket, read, [(part.name, _crcs(pieces, part)) for part in program.buckets[bucket]])
+        for read, buckets, pieces in ((True, wave.read, source), (False, wave.written, target))
+        for bucket in buckets
+    ]
 
 
-def compare(reports: Sequence[Checksums]) -> None:
-    readers = {bucket: rank for rank, report in enumerate(reports) for bucket in report.read}
-    for rank, report in enumerate(reports):
-        for bucket, crcs in report.written.items():
-            origin = reports[readers[bucket]]
-            for name, sent, got in zip(
-                origin.names[bucket], origin.read[bucket], crcs, strict=True
-            ):
-                if got != sent:
-                    raise RuntimeError(
-                        f"after the sync, {name} on rank {rank} differs from what rank "
-                        f"{readers[bucket]} sends\nhint: check that nothing changes the weights "
-                        "during run(), and that no two receiving slices share memory"
-                    )
+def compare(reports: Sequence[list[Any]]) -> None:
+    listed: list[Any] = [
+        (rank, *bucket) for rank, report in enumerate(reports) for bucket in report
+    ]
+    origins = {bucket: (rank, parts) for rank, bucket, read, parts in listed if read}
+    for rank, bucket, read, parts in listed:
+        sender, sent = origins[bucket]
+        for part, original in zip(parts, sent, strict=True):
+            if not read and part != original:
+                raise RuntimeError(
+                    f"after the sync, {part[0]} on rank {rank} differs from what rank {sender} "
+                    "sends\nhint: check that nothing changes the weights during run(), and that "
+                    "no two receiving slices share memory"
+                )
 
 
-def _crcs(pieces: Pieces, part: Part) -> set[int]:
+def _crcs(pieces: Pieces, part: Part) -> list[int]:
+    """Return the different checksums of a part's places on this rank, of which one is right."""
     copies = (view.to(part.dtype).contiguous().cpu() for view in pieces.views(part.name, part.box))
-    return {zlib.crc32(as_bytes(copy).numpy().data) for copy in copies}
+    return sorted({zlib.crc32(as_bytes(copy).numpy().data) for copy in copies})

@@ -1,93 +1,172 @@
 """Carries out one rank's program."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 
-from lockstep._weightsync.link import Link
+from lockstep._weightsync import deltas
+from lockstep._weightsync.messages import Message, divide
 from lockstep._weightsync.pieces import Pieces
-from lockstep._weightsync.program import Part, Program, Step
+from lockstep._weightsync.program import Program, Step, Transfer, Wave
+from lockstep._weightsync.transport import Messages, Transport
 
-OWN_MESSAGE_BYTES = 1 << 20
-"""A part this large travels alone, since saving a copy gains more than a message costs."""
+Key = tuple[int, int]
+"""A bucket, and the number of a message in it."""
 
+_TIMED_BYTES = 1 << 20
+"""A smaller transfer says more of the latency than of the network's speed."""
 
-class Message(NamedTuple):
-    """Parts of a bucket that are sent in one call, with their places in staging memory."""
-
-    buffer: torch.Tensor
-    slots: list[tuple[Part, torch.Tensor]]
+_MAX_REJECTIONS = 2
+"""A receiver that rejects a message's delta this often on end is one that repacks the weight."""
 
 
 class Executor:
-    """Owns the staging memory: one buffer for the bucket going, and one for the bucket coming."""
+    """Sends every message whole.
 
-    def __init__(self, program: Program, link: Link) -> None:
-        self._program, self._link = program, link
-        steps = program.steps.values()
+    It owns the staging memory: one buffer for the bucket going, and one for the bucket coming.
+
+    Attributes:
+        sent: The bytes that this rank has sent, in all runs.
+    """
+
+    def __init__(self, program: Program, transport: Transport) -> None:
+        self._program, self._transport = program, transport
+        steps = [step for wave in program.waves for step in wave.steps]
         self._going = self._staging([step.send.bucket for step in steps if step.send])
         self._coming = self._staging([step.receive.bucket for step in steps if step.receive])
+        self.sent = 0
 
-    def _staging(self, buckets: Sequence[int]) -> dict[int, list[Message]]:
+    def _staging(self, buckets: Sequence[int]) -> dict[int, dict[Key, Message]]:
         parts = self._program.buckets
         size = max((sum(part.nbytes for part in parts[bucket]) for bucket in buckets), default=0)
-        memory = torch.empty(size, dtype=torch.uint8, device=self._link.device)
-        return {bucket: list(_messages(parts[bucket], memory)) for bucket in buckets}
+        memory = torch.empty(size, dtype=torch.uint8, device=self._transport.device)
+        return {b: {(b, i): m for i, m in enumerate(divide(parts[b], memory))} for b in buckets}
 
-    def run(self, source: Pieces, target: Pieces) -> None:
-        for bucket in self._program.copies:
+    def run(self, wave: Wave, source: Pieces, target: Pieces) -> None:
+        for bucket in wave.copies:
             for name, _, box in self._program.buckets[bucket]:
+                values = source.views(name, box)[0]
                 for view in target.views(name, box):
-                    view.copy_(source.views(name, box)[0])
-        for step in self._program.steps.values():
-            self._step(step, source, target)
+                    view.copy_(values)
+        self._transfer(wave, source, target)
 
-    def _step(self, step: Step, source: Pieces, target: Pieces) -> None:
-        sends, receives, staged = [], [], []
-        if step.send:
-            pieces = target if step.send.relay else source
-            for message in self._going[step.send.bucket]:
-                buffer = self._in_place(message, pieces)
-                if buffer is None:
-                    buffer = message.buffer
-                    for part, slot in message.slots:
-                        slot.copy_(pieces.views(part.name, part.box)[0])  # which also casts
-                sends.append((step.send.peer, buffer))
-        if step.receive:
-            for message in self._coming[step.receive.bucket]:
-                buffer = self._in_place(message, target)
-                if buffer is None:
-                    buffer = message.buffer
-                    staged += message.slots
-                receives.append((step.receive.peer, buffer))
+    def _transfer(self, wave: Wave, source: Pieces, target: Pieces) -> None:
+        for step in wave.steps:
+            going, coming = self._messages(step)
+            self._move(step, going.values(), coming.values(), source, target)
 
-        self._link.exchange(sends, receives)
-        for part, slot in staged:
-            for view in target.views(part.name, part.box):
-                view.copy_(slot)
+    def _messages(self, step: Step) -> tuple[dict[Key, Message], dict[Key, Message]]:
+        going = self._going[step.send.bucket] if step.send else {}
+        return going, self._coming[step.receive.bucket] if step.receive else {}
 
-    def _in_place(self, message: Message, pieces: Pieces) -> torch.Tensor | None:
-        """Return a weight's own memory, if it is laid out exactly as the message is."""
-        if len(message.slots) > 1:
-            return None
-        ((part, slot),) = message.slots
-        view, *others = pieces.views(part.name, part.box)
-        alike = (view.dtype, view.device) == (slot.dtype, slot.device)
-        return as_bytes(view) if alike and view.is_contiguous() and not others else None
+    def _move(
+        self,
+        step: Step,
+        going: Iterable[Message],
+        coming: Collection[Message],
+        source: Pieces,
+        target: Pieces,
+    ) -> None:
+        origin = target if step.send and step.send.relay else source
+        places = [message.place_in(target) for message in coming]
+        self._exchange(step, [message.pack(origin) for message in going], places)
+        for message, place in zip(coming, places, strict=True):
+            message.unpack(place, target)
+
+    def _exchange(
+        self, step: Step, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]
+    ) -> None:
+        self._transport.exchange(_addressed(step.send, sends), _addressed(step.receive, receives))
+        self.sent += sum(map(len, sends))
 
 
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """View a contiguous tensor as uint8, which every backend can send, unlike fp8 or int16."""
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+class DeltaExecutor(Executor):
+    """Takes the steps twice: first with deltas where they pay, and then to send whole what a
+    receiver could not patch. By then a relay has been mended itself, so it can mend the next."""
+
+    def __init__(self, program: Program, transport: Transport, always: bool) -> None:
+        super().__init__(program, transport)
+        self._encoder = deltas.Encoder(always)
+        self._rejections: Counter[Key] = Counter()
+        self._to_relay: dict[Key, torch.Tensor] = {}
+        self._offered: set[Key] = set()
+        self._patched: dict[Key, bool] = {}
+
+    def _transfer(self, wave: Wave, source: Pieces, target: Pieces) -> None:
+        if wave is not self._program.waves[0]:  # it lands in new memory, with nothing to patch
+            super()._transfer(wave, source, target)
+            return
+        self._offered, self._patched = set(), {}
+        for step in wave.steps:
+            self._offer(step, source, target)
+        for step in wave.steps:
+            self._mend(step, source, target)
+
+    def _offer(self, step: Step, source: Pieces, target: Pieces) -> None:
+        """Send each message's size and then its bytes. Fewer than it has are a delta."""
+        going, coming = self._messages(step)
+        if step.send and step.send.relay:
+            held = self._to_relay
+            sends = [held.pop(key) if key in held else m.pack(target) for key, m in going.items()]
+        else:
+            sends = [self._encode(key, message.pack(source)) for key, message in going.items()]
+        offered = [
+            key for key, data in zip(going, sends, strict=True) if _is_delta(going[key], data)
+        ]
+        self._offered.update(offered)
+
+        sizes = self._tell(step, [len(data) for data in sends], len(coming))
+        places = [
+            torch.empty(size, dtype=torch.uint8) if size < len(m.buffer) else m.place_in(target)
+            for m, size in zip(coming.values(), sizes, strict=True)
+        ]
+        start = time.perf_counter()
+        self._exchange(step, sends, places)
+        if (nbytes := sum(map(len, sends))) >= _TIMED_BYTES and not offered:
+            self._encoder.observe(time.perf_counter() - start, nbytes)
+
+        for (key, message), data in zip(coming.items(), places, strict=True):
+            if _is_delta(message, data):
+                if key[0] in self._going:
+                    self._to_relay[key] = data
+                delta, data = data, message.pack(target)
+                self._patched[key] = deltas.patch(data.numpy(), delta.numpy())
+            message.unpack(data, target)
+
+    def _encode(self, key: Key, data: torch.Tensor) -> torch.Tensor:
+        if self._rejections[key] >= _MAX_REJECTIONS:
+            self._encoder.forget(key)
+            return data
+        delta = self._encoder.encode(key, data.numpy())
+        return data if delta is None else torch.from_numpy(delta)
+
+    def _mend(self, step: Step, source: Pieces, target: Pieces) -> None:
+        going, coming = self._messages(step)
+        offered = [key for key in going if key in self._offered]
+        verdicts = {key: self._patched[key] for key in coming if key in self._patched}
+        taken = self._tell(Step(step.receive, step.send), [*verdicts.values()], len(offered))
+        for key, patched in zip(offered, taken, strict=True):
+            self._rejections[key] = 0 if patched else self._rejections[key] + 1
+        again = [going[key] for key in offered if self._rejections[key]]
+        self._move(step, again, _rejected(coming, verdicts), source, target)
+
+    def _tell(self, step: Step, numbers: Sequence[int], expected: int) -> list[int]:
+        """Send numbers to one peer of a step, and return those of the other."""
+        own, theirs = torch.tensor(numbers, dtype=torch.int64), torch.zeros(expected).long()
+        sends, receives = ([t.view(torch.uint8)] if len(t) else [] for t in (own, theirs))
+        self._exchange(step, sends, receives)
+        return theirs.tolist()
 
 
-def _messages(parts: Sequence[Part], memory: torch.Tensor) -> Iterator[Message]:
-    """Divide a bucket into messages. Both ends do this alike, from the plan alone."""
-    first, end, slots = 0, 0, []
-    for part, following in zip(parts, [*parts[1:], None], strict=True):
-        start, end = end, end + part.nbytes
-        slots.append((part, memory[start:end].view(part.dtype).view(part.box.size)))
-        if following is None or max(part.nbytes, following.nbytes) >= OWN_MESSAGE_BYTES:
-            yield Message(memory[first:end], slots)
-            first, slots = end, []
+def _is_delta(message: Message, data: torch.Tensor) -> bool:
+    return len(data) < len(message.buffer)
+
+
+def _rejected(coming: Mapping[Key, Message], verdicts: Mapping[Key, bool]) -> list[Message]:
+    return [coming[key] for key, patched in verdicts.items() if not patched]
+
+
+def _addressed(transfer: Transfer | None, buffers: Sequence[torch.Tensor]) -> Messages:
+    return [(transfer.peer, buffer) for buffer in buffers] if transfer else []

@@ -1,16 +1,13 @@
 """Pairs what the ranks send with what they receive, and refuses anything left over."""
 
-import difflib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from lockstep._weightsync.pieces import Box, Entry, Index, Layout
-
-CASTABLE = {torch.float64, torch.float32, torch.bfloat16, torch.float16}
-"""Any other dtype comes with scales or a meaning that a cast would lose."""
+from lockstep._weightsync.layout import CASTABLE, Box, Entry, Index, Layout
+from lockstep._weightsync.transport import name_ranks
 
 
 @dataclass
@@ -34,10 +31,19 @@ class Match:
     name: str
     sent: Holding
     received: Holding
+    streamed: bool
 
 
-def match(sends: Sequence[Layout], receives: Sequence[Layout]) -> list[Match]:
-    """Take each rank's layouts, and return the weights that must move."""
+def offer(sends: Sequence[Layout]) -> Layout:
+    """Return the weights as a checkpoint would list them, with one name for those that are tied."""
+    sent = _holdings(sends)
+    order = {name: index for index, name in enumerate(sent)}
+    ties = (sorted(names, key=order.__getitem__) for layout in sends for names in layout.ties)
+    aliases = {name for names in ties for name in names[1:]}
+    return Layout({n: Entry(h.shape, h.dtype) for n, h in sent.items() if n not in aliases})
+
+
+def _holdings(sends: Sequence[Layout]) -> dict[str, Holding]:
     sent: dict[str, Holding] = {}
     for rank, layout in enumerate(sends):
         for name, entry in layout.entries.items():
@@ -45,6 +51,12 @@ def match(sends: Sequence[Layout], receives: Sequence[Layout]) -> list[Match]:
             if (entry.shape, entry.dtype) != (holding.shape, holding.dtype):
                 raise ValueError(_mismatch(name, holding, "sends", rank, entry))
             holding.add(rank, entry)
+    return sent
+
+
+def match(sends: Sequence[Layout], receives: Sequence[Layout]) -> list[Match]:
+    """Take each rank's layouts, and return the weights that must move, in the senders' order."""
+    sent = _holdings(sends)
     for argument, layouts in (("send", sends), ("receive", receives)):
         if not any(layout.entries for layout in layouts):
             hint = (
@@ -57,11 +69,12 @@ def match(sends: Sequence[Layout], receives: Sequence[Layout]) -> list[Match]:
             )
 
     sent_ties = {frozenset(names) for layout in sends for names in layout.ties}
-    received: dict[tuple[str, torch.dtype], Holding] = {}
+    received: dict[tuple[str, torch.dtype, bool], Holding] = {}
     taken: set[str] = set()
     missing: dict[str, int] = {}
     for rank, layout in enumerate(receives):
         aliases = _aliases(rank, layout, sent, sent_ties)
+        streamed = set(layout.streamed or ())
         for name, entry in layout.entries.items():
             if entry.boxes or math.prod(entry.shape) == 0:
                 taken.add(name)
@@ -74,13 +87,44 @@ def match(sends: Sequence[Layout], receives: Sequence[Layout]) -> list[Match]:
             if entry.shape != sent[name].shape or (len(dtypes) > 1 and not dtypes <= CASTABLE):
                 raise ValueError(_mismatch(name, sent[name], "receives", rank, entry))
             holding = Holding(entry.shape, entry.dtype, rank)
-            received.setdefault((name, entry.dtype), holding).add(rank, entry)
+            received.setdefault((name, entry.dtype, name in streamed), holding).add(rank, entry)
 
     taken.update(*(names for names in sent_ties if names & taken))
     unused = {name: holding.first_rank for name, holding in sent.items() if name not in taken}
     if missing or unused:
         raise ValueError(_leftovers(missing, unused))
-    return [Match(name, sent[name], holding) for (name, _), holding in received.items()]
+    if all(layout.streamed is None for layout in receives):  # a loader knows its own shards
+        _refuse_repeated_shards(receives)
+    matches = [Match(name, sent[name], held, late) for (name, _, late), held in received.items()]
+    order = {name: index for index, name in enumerate(sent)}
+    return sorted(matches, key=lambda match: order[match.name])
+
+
+def _refuse_repeated_shards(receives: Sequence[Layout]) -> None:
+    """Raise if ranks take the same part of a weight while another part goes to no one."""
+    received: dict[str, Holding] = {}
+    for rank, layout in enumerate(receives):
+        for name, entry in layout.entries.items():
+            received.setdefault(name, Holding(entry.shape, entry.dtype, rank)).add(rank, entry)
+    for name, holding in received.items():
+        taken, total = sum(math.prod(box.size) for box in holding.shards), math.prod(holding.shape)
+        ranks = max(map(set, holding.shards.values()), key=len, default=set())
+        if taken < total and len(ranks) > 1:
+            raise ValueError(
+                f"{name}: {name_ranks(ranks)} receive the same shard, and no rank receives "
+                f"{1 - taken / total:.0%} of the weight\n"
+                "hint: give layouts.shard each rank's own number in its tensor-parallel group"
+            )
+
+
+def refuse_cropped(matches: Sequence[Match], loaded: Mapping[str, int]) -> None:
+    """Raise if all loaders together take fewer elements of a weight than it has."""
+    for name, shape in ((match.name, match.sent.shape) for match in matches):
+        if loaded.get(name, math.inf) < math.prod(shape):
+            raise ValueError(
+                f"{name} has the shape {shape}, of which the receivers load only a part\n"
+                "hint: give both sides the same config, and sync all of an engine's ranks together"
+            )
 
 
 def _aliases(
@@ -119,8 +163,10 @@ def _leftovers(missing: dict[str, int], unused: dict[str, int]) -> str:
         if names:
             shown = ", ".join(f"{name} (on rank {names[name]})" for name in list(names)[:3])
             lines.append(f"{fault} {shown}" + (f" and {len(names) - 3} more" * (len(names) > 3)))
-    if missing and (near := difflib.get_close_matches(next(iter(missing)), unused, 1, 0.5)):
-        lines.append(f"hint: if {near[0]} is {next(iter(missing))}, rename one in its state dict")
+    # Only a prefix is safe to change. Any other name may stand for another order of the elements.
+    wanted = next(iter(missing), "")
+    if near := [n for n in unused if n.endswith(f".{wanted}") or wanted.endswith(f".{n}")]:
+        lines.append(f"hint: if {near[0]} is {wanted}, rename one in its state dict")
     else:
         lines.append("hint: if that is intended, name them in ignore, which takes patterns with *")
     return "\n".join(lines)

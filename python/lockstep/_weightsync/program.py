@@ -2,15 +2,20 @@
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from lockstep._planner import bytes_in, solve
+from lockstep._planner import solve
+from lockstep._weightsync.layout import DTYPES, Box
 from lockstep._weightsync.matching import Holding, Match
-from lockstep._weightsync.pieces import Box
+
+WAVE_BUCKETS = 4
+"""A streamed wave is as large as this many buckets, or else is one weight."""
+
+_NOT_SUMMED = {"senders", "receivers", "largest_bucket", "busiest_rank"}
 
 
 class Part(NamedTuple):
@@ -29,10 +34,23 @@ class Transfer(NamedTuple):
     relay: bool
 
 
-@dataclass
-class Step:
-    send: Transfer | None = None
-    receive: Transfer | None = None
+class Step(NamedTuple):
+    send: Transfer | None
+    receive: Transfer | None
+
+
+class Wave(NamedTuple):
+    copies: list[int]
+    steps: list[Step]
+
+    @property
+    def read(self) -> list[int]:
+        """The buckets that this rank takes from its own weights."""
+        return self.copies + [s.send.bucket for s in self.steps if s.send and not s.send.relay]
+
+    @property
+    def written(self) -> list[int]:
+        return self.copies + [s.receive.bucket for s in self.steps if s.receive]
 
 
 @dataclass
@@ -40,36 +58,72 @@ class Program:
     """One rank's share of a plan."""
 
     summary: dict[str, int]
-    buckets: dict[int, list[Part]] = field(default_factory=dict)
-    copies: list[int] = field(default_factory=list)
-    steps: dict[int, Step] = field(default_factory=dict)  # in order
+    buckets: dict[int, list[Part]]
+    waves: list[Wave]
+
+    @classmethod
+    def from_json(cls, share: Any) -> "Program":
+        buckets = {
+            int(bucket): [Part(name, DTYPES[dtype], Box.of(*box)) for name, dtype, *box in parts]
+            for bucket, parts in share["buckets"].items()
+        }
+        waves = [
+            Wave(copies, [Step(*(end and Transfer(*end) for end in s)) for s in steps.values()])
+            for copies, steps in share["waves"]
+        ]
+        return cls(share["summary"], buckets, waves)
 
 
-def make_programs(matches: Sequence[Match], ranks: int, bucket_size: int | str) -> list[Program]:
-    plan = _plan(matches, bucket_size)
-    buckets = [
-        [_part(matches[part["tensor"]], part) for part in bucket["parts"]]
-        for bucket in plan["buckets"]
+def make_programs(matches: Sequence[Match], ranks: int, bucket_size: int) -> list[Any]:
+    """Return each rank's program in JSON, with the peers that it exchanges with."""
+    summary: dict[str, int] = {}
+    shares: list[Any] = [
+        {"summary": summary, "buckets": {}, "waves": [], "peers": {}} for _ in range(ranks)
     ]
-    programs = [Program(plan["summary"]) for _ in range(ranks)]
-    for copy in plan["copies"]:
-        program, bucket = programs[copy["rank"]], copy["bucket"]
-        program.copies.append(bucket)
-        program.buckets[bucket] = buckets[bucket]
-    for transfer in plan["transfers"]:
-        step, bucket, relay = transfer["step"], transfer["bucket"], transfer["relay"]
-        sender, receiver = programs[transfer["from"]], programs[transfer["to"]]
-        sender.steps.setdefault(step, Step()).send = Transfer(bucket, transfer["to"], relay)
-        receiver.steps.setdefault(step, Step()).receive = Transfer(bucket, transfer["from"], relay)
-        sender.buckets[bucket] = receiver.buckets[bucket] = buckets[bucket]
-    return programs
+    first = 0  # the number of the wave's first bucket
+    for wave in _waves(matches, WAVE_BUCKETS * bucket_size):
+        plan = _plan(wave, bucket_size)
+        buckets = [[_part(wave[p["tensor"]], p) for p in b["parts"]] for b in plan["buckets"]]
+        copies: list[list[int]] = [[] for _ in shares]
+        steps: list[dict[int, list[Transfer | None]]] = [{} for _ in shares]
+        for copy in plan["copies"]:
+            copies[copy["rank"]].append(first + copy["bucket"])
+            shares[copy["rank"]]["buckets"][first + copy["bucket"]] = buckets[copy["bucket"]]
+        for transfer in plan["transfers"]:
+            bucket, ends = transfer["bucket"], (transfer["from"], transfer["to"])
+            for side, (rank, peer) in enumerate([ends, ends[::-1]]):
+                step = steps[rank].setdefault(transfer["step"], [None, None])
+                step[side] = Transfer(first + bucket, peer, transfer["relay"])
+                shares[rank]["buckets"][first + bucket] = buckets[bucket]
+                shares[rank]["peers"][peer] = None
+        for share, *own in zip(shares, copies, steps, strict=True):
+            share["waves"].append(own)
+        for key, figure in plan["summary"].items():
+            before = summary.get(key, 0)
+            summary[key] = max(before, figure) if key in _NOT_SUMMED else before + figure
+        first += len(buckets)
+    return shares
 
 
-def _part(match: Match, part: dict[str, Any]) -> Part:
-    return Part(match.name, match.received.dtype, Box(tuple(part["start"]), tuple(part["size"])))
+def _waves(matches: Sequence[Match], limit: int) -> Iterator[list[Match]]:
+    wave, room = [match for match in matches if not match.streamed], -1
+    for match in (match for match in matches if match.streamed):
+        size = math.prod(match.sent.shape) * match.received.dtype.itemsize
+        if size > room:
+            yield wave
+            wave, room = [], limit
+        wave.append(match)
+        room -= size
+    yield wave
 
 
-def _plan(matches: Sequence[Match], bucket_size: int | str) -> Any:
+def _part(match: Match, part: dict[str, Any]) -> Any:
+    return match.name, str(match.received.dtype), part["start"], part["size"]
+
+
+def _plan(matches: Sequence[Match], bucket_size: int) -> Any:
+    if not matches:
+        return {"buckets": [], "copies": [], "transfers": [], "summary": {}}
     # A weight that is received in two dtypes is two tensors to the planner.
     tensors = [
         {
@@ -81,8 +135,7 @@ def _plan(matches: Sequence[Match], bucket_size: int | str) -> Any:
         }
         for match in matches
     ]
-    options = {"BucketSize": bytes_in("bucket_size", bucket_size)}
-    return solve("reshard", options, json.dumps({"tensors": tensors}))
+    return solve("reshard", {"BucketSize": bucket_size}, json.dumps({"tensors": tensors}))
 
 
 def _shards(holding: Holding) -> list[dict[str, Any]]:

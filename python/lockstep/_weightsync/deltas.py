@@ -1,0 +1,111 @@
+"""Sends only the bytes of a message that differ from what was sent last.
+
+Bytes are compared in pairs, whatever the dtype. A delta holds a fingerprint of the new message, the
+number of changes in each block of 65,536 pairs, each change's place in its block, and its new
+value: four bytes for a change. No version is trusted. A receiver patches whatever it has, and the
+fingerprint tells it if that was not what the sender sent last.
+"""
+
+import zlib
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+_BLOCK_BITS = 16
+_COLUMNS = 1021  # a prime, so that no repacking of rows or tiles keeps all in their columns
+_SAMPLE_STEP = 509
+
+# What a delta costs both ends together, tuned on an AMD EPYC with bench/vllm_sync.py.
+_SECONDS_A_BYTE = 0.3e-9
+_SECONDS_A_CHANGE = 30e-9
+
+
+@dataclass
+class _History:
+    sample: NDArray[np.uint16]
+    copy: NDArray[np.uint16] | None = None
+
+
+class Encoder:
+    """Keeps a copy of each message for as long as deltas of it are faster than the whole.
+
+    Args:
+        always: Whether to send any delta that is smaller, however fast the network is.
+    """
+
+    def __init__(self, always: bool) -> None:
+        self._always = always
+        self._histories: dict[Hashable, _History] = {}
+        self._seconds, self._bytes = 0.0, 0
+
+    def observe(self, seconds: float, nbytes: int) -> None:
+        """Learn the network's speed from a transfer of whole messages."""
+        self._seconds, self._bytes = self._seconds + seconds, self._bytes + nbytes
+
+    def forget(self, key: Hashable) -> None:
+        self._histories.pop(key, None)
+
+    def encode(self, key: Hashable, data: Bytes) -> Bytes | None:
+        """Return a delta against the last message of this key, or None to have it sent whole."""
+        if len(data) % 2:
+            return None
+        new = data.view(np.uint16)
+        sample = new[::_SAMPLE_STEP].copy()
+        history = self._histories.setdefault(key, _History(sample))
+        changed = np.count_nonzero(sample != history.sample) / len(sample)
+        history.sample = sample
+        if not self._pays(float(changed)):
+            history.copy = None
+            return None
+        if history.copy is None:
+            history.copy = new.copy()
+            return None
+        places = np.flatnonzero(new != history.copy)
+        history.copy[places] = values = new[places]
+        counts = np.bincount(places >> _BLOCK_BITS, minlength=_blocks(new))
+        head = np.array([_fingerprint(data), *counts], np.uint32).view(np.uint16)
+        delta = np.concatenate([head, places.astype(np.uint16), values]).view(np.uint8)
+        return delta if len(delta) < len(data) else None
+
+    def _pays(self, changed: float) -> bool:
+        """Whether a delta is faster, if this share of the pairs has changed."""
+        saved = 1 - 2 * changed
+        if self._always or not self._bytes:
+            return saved > 0
+        work = _SECONDS_A_BYTE + _SECONDS_A_CHANGE * changed / 2
+        return saved * self._seconds / self._bytes > work
+
+
+def patch(data: Bytes, delta: Bytes) -> bool:
+    """Apply a delta in place, and return whether that gave the sender's message."""
+    pairs = data.view(np.uint16)
+    split = 4 * (1 + _blocks(pairs))
+    if len(delta) < split or len(delta) % 4:
+        return False
+    head, (offsets, values) = (
+        delta[:split].view(np.uint32),
+        delta[split:].view(np.uint16).reshape(2, -1),
+    )
+    if head[1:].sum(dtype=np.int64) != len(offsets):
+        return False
+    places = np.repeat(np.arange(len(head) - 1) << _BLOCK_BITS, head[1:]) + offsets
+    if places.max(initial=0) >= len(pairs):
+        return False
+    pairs[places] = values
+    return bool(_fingerprint(data) == head[0])
+
+
+def _blocks(pairs: NDArray[Any]) -> int:
+    return -(-len(pairs) >> _BLOCK_BITS)
+
+
+def _fingerprint(data: Bytes) -> int:
+    """Sum the words in columns, which is as fast as reading them, and take the CRC of the sums."""
+    body = len(data) - len(data) % (8 * _COLUMNS)
+    sums = data[:body].view(np.uint64).reshape(-1, _COLUMNS).sum(axis=0)
+    return zlib.crc32(data[body:].data, zlib.crc32(sums.data))

@@ -1,0 +1,79 @@
+"""Both transports keep the same promises, and sockets let no stranger in."""
+
+import contextlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forked import fork
+from lockstep._weightsync.link import decide
+from lockstep._weightsync.transport import rollcall
+from lockstep._weightsync.transport.group import for_decisions
+from lockstep._weightsync.transport.sockets import Sockets
+from ranks import error_of
+
+
+def over_sockets(timeout):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    sockets, addresses = Sockets(rank, size, "secret", timeout, "127.0.0.1"), [None] * size
+    dist.all_gather_object(addresses, sockets.listen())
+    sockets.connect({peer: addresses[peer] for peer in range(size) if peer != rank})
+    return sockets
+
+
+def over_gloo(timeout):
+    return for_decisions(dist.group.WORLD, timeout)
+
+
+def around_a_ring(rank, make):
+    rollcall.PATIENCE = 1
+    transport, sizes = make(60), [1, 20_000_000, 3]  # more than any socket holds
+    going = [torch.full([n], rank + i, dtype=torch.uint8) for i, n in enumerate(sizes)]
+    coming = [torch.zeros(n, dtype=torch.uint8) for n in sizes]
+    before, after = (rank - 1) % 3, (rank + 1) % 3
+    transport.exchange([(after, each) for each in going], [(before, each) for each in coming])
+    assert [each.unique().tolist() for each in coming] == [[before + i] for i in range(3)]
+    assert decide(transport, lambda: rank, lambda ranks: ranks[::-1]) == 2 - rank
+
+    def break_off():
+        with transport.guard():
+            transport.exchange([], [(before, coming[0])]) if rank else 1 / 0
+
+    broken, transport = error_of(break_off), make(60)
+    transport._timeout = 0.5
+    late = error_of(break_off) if rank == 2 else None
+    dist.barrier()  # which shows that the user's group is whole
+    return broken.partition(":")[0], late
+
+
+@pytest.mark.parametrize("make", [over_sockets, over_gloo])
+def test_buffers_arrive_in_order_and_failures_reach_every_rank(make):
+    kinds, (*_, late) = zip(*fork(3, around_a_ring, make), strict=True)
+    assert kinds == ("ZeroDivisionError", "ConnectionError", "ConnectionError")
+    assert "rank 2 waited 0.5 s for rank 1" in late
+
+
+@given(st.lists(st.binary(max_size=50) | st.just(b"\0\0\0\1" + b"x" * 32), max_size=5))
+def test_only_a_peer_with_the_secret_is_admitted(greetings):
+    host, peer = Sockets(0, 2, "secret", 30, "127.0.0.1"), Sockets(1, 2, "secret", 30)
+    impostor, address = Sockets(1, 2, "guess", 30), host.listen()
+    with contextlib.ExitStack() as stack:
+        listening = stack.enter_context(ThreadPoolExecutor()).submit(host.connect, {1: None})
+        for greeting in greetings:
+            stack.enter_context(socket.create_connection(address)).sendall(greeting)
+        impostor.connect({0: address})
+        peer.connect({0: address})
+        listening.result()
+    got = torch.zeros(1, dtype=torch.uint8)
+    peer.exchange([(0, got + 7)], [])
+    host.exchange([], [(1, got)])
+    assert got == 7
+    with pytest.raises(ConnectionError, match="lost its connection"):
+        impostor.exchange([], [(0, got)])
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(address)
