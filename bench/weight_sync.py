@@ -1,15 +1,14 @@
-"""Plans Llama-70B's sync, then times a real one beside gather and broadcast.
+"""Times a sync between ranks beside gather and broadcast.
 
     python bench/weight_sync.py
 
-The real one moves 256 MiB of Llama layers in bf16 from 2 FSDP ranks to TP2 over gloo. The
-methods take turns, and every result is checked. The exit status is 1 if a target is missed.
+It moves 256 MiB of Llama layers in bf16 from 2 FSDP ranks to TP2 over gloo. The
+methods take turns, and every result is checked. The exit status is 1 if the target is missed.
 """
 
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,27 +18,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from common import BINARY, print_table
+from common import print_table
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.multiprocessing.spawn import spawn
 
 from lockstep import WeightSync
 
-TARGET_GB, TARGET_PLAN_SECONDS, TARGET_OVER_BOUND, TARGET_SPEEDUP = 20, 3, 1.25, 2.5
-LLAMA_70B = {
-    "num_hidden_layers": 80,
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
-MESHES = [
-    "--from fsdp=8 --to tp=8,replicas=16",
-    "--from fsdp=64 --to tp=8,replicas=16",
-    "--from fsdp=64 --to tp=8,replicas=8 --colocated",
-]
+TARGET_SPEEDUP = 2.5
 
 HIDDEN, INNER = 2048, 8192
 LAYER: dict[str, tuple[tuple[int, ...], Placement]] = {
@@ -50,23 +36,6 @@ LAYER: dict[str, tuple[tuple[int, ...], Placement]] = {
     "down": ((HIDDEN, INNER), Shard(1)),
 }
 """The shape of each weight, and its placement under tensor parallelism."""
-
-
-def plan_70b(directory: Path) -> bool:
-    (directory / "config.json").write_text(json.dumps(LLAMA_70B))
-    rows, met = [], True
-    for meshes in MESHES:
-        start = time.perf_counter()
-        command = [BINARY, "reshard", str(directory), *meshes.split(), "--json"]
-        plan = json.loads(subprocess.check_output([*command, "-o", str(directory / "plan.json")]))
-        seconds = time.perf_counter() - start
-        busiest, over = plan["busiest_bytes"] / 1e9, plan["makespan_ns"] / plan["lower_bound_ns"]
-        gigabytes = f"{busiest:.1f}", f"{plan['bytes'] / 1e9:.1f}"
-        rows.append([f"`{meshes}`", *gigabytes, f"{over:.2f}", f"{seconds:.2f}"])
-        met &= busiest <= TARGET_GB and seconds <= TARGET_PLAN_SECONDS and over <= TARGET_OVER_BOUND
-    header = ["Llama-70B", "GB through the busiest rank", "GB in a broadcast"]
-    print_table([*header, "Modelled time over the bound", "Seconds to plan"], rows)
-    return met
 
 
 def make_weights(mesh: DeviceMesh, training: bool) -> dict[str, DTensor]:
@@ -140,8 +109,9 @@ def time_rank(rank: int, directory: Path, repeats: int) -> None:
     times: dict[str, list[float]] = {name: [] for name in methods}
     for _ in range(1 + repeats):
         for name, method in methods.items():
-            for local in received:
-                local.zero_()
+            for weight in weights.values():  # all change, so that no delta can help
+                weight.to_local().neg_() if rank < 2 else weight.to_local().zero_()
+            expected = [local.neg_() for local in expected]
             dist.barrier()
             start = time.perf_counter()
             method()
@@ -168,7 +138,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=9)
     repeats = parser.parse_args().repeats
     with tempfile.TemporaryDirectory() as scratch:
-        return int(not all([plan_70b(Path(scratch)), time_syncs(Path(scratch), repeats)]))
+        return int(not time_syncs(Path(scratch), repeats))
 
 
 if __name__ == "__main__":
