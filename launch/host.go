@@ -27,6 +27,7 @@ const joinPause = 3 * time.Second
 type host struct {
 	*launcher
 	nonce    string
+	node     string
 	listener net.Listener
 	signal   chan os.Signal // those that its own member got
 	left     chan error
@@ -41,7 +42,7 @@ type host struct {
 
 // listen returns nil if the port is taken: by the host, if that is on this machine too.
 func listen(l *launcher, nonce string) *host {
-	h := &host{nonce: nonce, signal: make(chan os.Signal, 8), left: make(chan error, 1), changed: make(chan struct{}, 1)}
+	h := &host{nonce: nonce, node: l.fleet.workers()[0].Node.Name, signal: make(chan os.Signal, 8), left: make(chan error, 1), changed: make(chan struct{}, 1)}
 	h.launcher = &launcher{Job: l.Job, patience: l.patience, signals: h.signal, requeuer: l.requeuer, fleet: h}
 	if h.open() != nil {
 		return nil
@@ -117,12 +118,18 @@ func (h *host) admit(g *guest) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	placed := h.Rendezvous.NodeRank >= 0
-	switch twin := slices.IndexFunc(h.guests, func(other *guest) bool { return other.NodeRank == g.NodeRank }); {
+	twin := "" // the node that has this rank already
+	if i := slices.IndexFunc(h.guests, func(other *guest) bool { return other.NodeRank == g.NodeRank }); i >= 0 {
+		twin = h.guests[i].Node
+	} else if g.NodeRank == 0 && g.Nonce != h.nonce { // it has come before the host's own launcher
+		twin = h.node
+	}
+	switch {
 	case len(g.Roles) == 0 || g.Nodes != h.Nodes || g.MinNodes != h.MinNodes || placed != (g.NodeRank >= 0) || g.NodeRank >= h.Nodes:
 		return hint.With(fmt.Errorf("the host expects %s, and this launcher %s", terms(h.MinNodes, h.Nodes, placed), terms(g.MinNodes, g.Nodes, g.NodeRank >= 0)),
 			"give all launchers the same options, or each job its own {ID}")
-	case placed && twin >= 0:
-		err := hint.With(fmt.Errorf("the launchers on %s and %s both have node rank %d", h.guests[twin].Node, g.Node, g.NodeRank),
+	case placed && twin != "":
+		err := hint.With(fmt.Errorf("the launchers on %s and %s both have node rank %d", twin, g.Node, g.NodeRank),
 			"give each its own {NodeRank}, from 0 to %d", h.Nodes-1)
 		if !h.started {
 			h.clash = err
