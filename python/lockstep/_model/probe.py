@@ -21,7 +21,7 @@ from lockstep._model.sandbox import awake, untouched
 
 _ATTEMPTS = 3
 _MARGIN = 3  # how many times the noise a difference must be
-_ALIKE = 0.3  # the cosine from which two errors have a common cause
+_ALIKE = 0.2  # the cosine from which two errors have a common cause
 _WITNESSES, _WITNESS_TOKENS = 5, 4  # in the check for leaks
 _LONGEST_EAGER = 4096  # beyond which a sample alone may not fit, as eager attention holds all pairs
 _LOSS_TOKENS = 24
