@@ -17,6 +17,7 @@ _FAMILIES = {
     "mixtral": _DENSE | {"num_local_experts": 4},
     "phi3": _DENSE,
     "bloom": {},
+    "falcon": {},
     "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
 }
 

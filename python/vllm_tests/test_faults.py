@@ -63,6 +63,8 @@ def test_mistakes_are_refused_and_the_server_goes_on(url, monkeypatch):
     headed, spoiled = make_policy("llama", seed=2), make_policy("llama", seed=2)
     headed.v_head = torch.nn.Linear(2, 1)
     spoiled.model.norm.weight.detach()[3] = torch.nan
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    adapted_head = peft.get_peft_model(make_policy("llama", seed=2), config)
     for model, options, cause in [
         (headed, {}, "cannot load v_head.weight"),
         (spoiled, {}, "model.norm.weight has NaN"),
@@ -74,11 +76,13 @@ def test_mistakes_are_refused_and_the_server_goes_on(url, monkeypatch):
         (make_policy("llama", 2, num_hidden_layers=1), {}, "no rank sends all of vLLM's model.lay"),
         (make_policy("llama", 2, intermediate_size=64), {}, "vLLM cannot load model.layers.0.mlp"),
         (make_policy("llama", 2, intermediate_size=256), {}, "the receivers load only a part"),
-        (make_policy("llama", 2, tie_word_embeddings=False), {}, "lm_head"),
+        (make_policy("llama", 2, tie_word_embeddings=False), {}, "are one tensor in vLLM"),
+        (adapted_head, {}, "are one tensor in vLLM"),
+        (good, {"to": [url, url.replace("127.0.0.1", "localhost")]}, "are one server"),
         (good, {"api_key": "wrong"}, "answered /v1/models with 401"),
     ]:
         with pytest.raises((ValueError, RuntimeError, ConnectionError), match=cause):
-            WeightSync(send=model, to=url, **options).run()
+            WeightSync(send=model, **{"to": url} | options).run()
         assert not is_paused(url)
         assert_serves(url, logprobs_of(good))
 

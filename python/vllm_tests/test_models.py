@@ -45,6 +45,7 @@ def case(family, *flags, deltas=True, slow=True, **env):
         case("llama", REPACK="all", deltas=False),
         *(case(name, TP2) for name in ("llama", "qwen3", "qwen3_moe", "mixtral", "phi3")),
         case("bloom", deltas=False),  # whose loader computes with some weights
+        case("falcon", deltas=False),
         case("bloom", TP2, deltas=False),
         *(case(name) for name in ("qwen3", "qwen3_moe", "mixtral", "phi3", "gpt2")),
         case("llama", "--pipeline-parallel-size=2"),

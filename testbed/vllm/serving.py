@@ -30,7 +30,7 @@ class Client:
         data = None if body is None else json.dumps(body).encode()
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(urllib.request.Request(self.url + route, data, headers), None, 200) as r:
-            return json.load(r)
+            return json.loads(r.read() or "null")
 
     def complete(self, prompt: list[int], **options: Any) -> Any:
         request = {"model": "policy", "prompt": prompt, "max_tokens": 1, "temperature": 0}

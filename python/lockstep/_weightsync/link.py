@@ -25,7 +25,7 @@ def decide(
     try:
         mine = _success(report())
     except Exception as error:
-        cause, mine = error, _failure(error, f"on rank {transport.rank}: ")
+        cause, mine = error, _failure(error, f"on {transport.title or f'rank {transport.rank}'}: ")
 
     with transport.guard():
         if transport.rank > 0:

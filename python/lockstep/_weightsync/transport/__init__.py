@@ -16,6 +16,7 @@ class Transport(ABC):
 
     rank: int
     size: int
+    title = ""  # what errors call this rank, in place of its number
     device = torch.device("cpu")  # where buffers must be
 
     @abstractmethod

@@ -66,12 +66,15 @@ def for_weights(group: "dist.ProcessGroup | None", timeout: float) -> Transport:
     return Group(_nccl(store, group, timeout, device), store, timeout, device)
 
 
-def for_decisions(group: "dist.ProcessGroup | None", timeout: float) -> Transport:
-    """Return a transport that a thread can use, and close, while the group goes on training."""
+def for_decisions(group: "dist.ProcessGroup | None", timeout: float, slack: float = 0) -> Transport:
+    """Return a transport that a thread can use, and close, while the group goes on training.
+
+    Once the ranks have met, they wait ``slack`` seconds longer than the timeout for each other.
+    """
     if group is None or group.size() == 1:
         return Alone()
     store, _ = _meet(group, "", timeout)
-    return Group(_gloo(store, group, timeout), store, timeout)
+    return Group(_gloo(store, group, timeout), store, timeout + slack)
 
 
 def _store_of(group: dist.ProcessGroup) -> Store:

@@ -9,6 +9,7 @@ import hmac
 import selectors
 import socket
 import time
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -34,12 +35,15 @@ class Sockets(Transport):
         self._peers: dict[int, socket.socket] = {}
         self._listener: socket.socket | None = None
         self._alarm, self._bell = socket.socketpair()
+        self._opened = [self._alarm, self._bell]
+        self.close = weakref.finalize(self, _close, self._opened)
 
     def listen(self) -> tuple[str, int]:
         host = self._host or self._peers[0].getsockname()[0]
         family = socket.getaddrinfo(host, 0)[0][0]
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self._listener.setblocking(False)
+        self._opened.append(self._listener)
         return host, self._listener.getsockname()[1]
 
     def connect(self, addresses: Mapping[int, Any]) -> None:
@@ -65,6 +69,7 @@ class Sockets(Transport):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setblocking(False)
         self._peers[peer] = connection
+        self._opened.append(connection)
 
     def _accept(self, listener: socket.socket, expected: set[int]) -> None:
         deadline = time.monotonic() + self._timeout
@@ -189,18 +194,6 @@ class Sockets(Transport):
             self.close()
             raise
 
-    def close(self) -> None:
-        for connection in self._peers.values():
-            # A forked DataLoader worker has the socket too, and would keep it open.
-            with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-        for each in *self._peers.values(), self._listener, self._alarm, self._bell:
-            if each:
-                each.close()
-        self._peers.clear()
-
-    __del__ = close
-
 
 class UnreachableError(ConnectionError):
     """A peer's address cannot be dialled from here."""
@@ -213,3 +206,11 @@ def _has_closed(connection: socket.socket) -> bool:
         return False
     except OSError:
         return True
+
+
+def _close(sockets: list[socket.socket]) -> None:
+    for each in sockets:
+        # A forked DataLoader worker has the socket too, and would keep it open.
+        with contextlib.suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
+        each.close()

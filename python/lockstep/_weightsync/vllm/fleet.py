@@ -40,6 +40,10 @@ class Fleet:
         self._served = self._ask([Server(url, api_key, timeout) for url in urls], _survey)
         self._ranks: dict[Server, range] = {}
         self._first_run = True
+        first_urls: dict[Any, str] = {}
+        for server in self._served:
+            if (first := first_urls.setdefault(server.identity, server.url)) != server.url:
+                raise ValueError(f"{first} and {server.url} are one server\nhint: list it once")
 
     def _ask(
         self, servers: Iterable[Server], function: Callable[[Server], Result]
@@ -68,7 +72,7 @@ class Fleet:
         terms |= {"protocol": PROTOCOL, "secret": self.secret, "ranks": first_rank}
 
         def join(server: Server) -> None:
-            invitation = terms | {"first_rank": self._ranks[server].start}
+            invitation = terms | {"url": server.url, "first_rank": self._ranks[server].start}
             try:
                 server.post("/init_weight_transfer_engine", {"init_info": invitation}, patient=True)
             except RefusedError as error:

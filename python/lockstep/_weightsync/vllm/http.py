@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 Result = TypeVar("Result")
 
+_SHARED_PORTS = 80, 443  # where a proxy may serve many names
 _HINTS = {
     401: "pass its key as api_key, or set VLLM_API_KEY",
     404: "start it with VLLM_SERVER_DEV_MODE=1",
@@ -40,6 +41,7 @@ class Server:
         self._root = parts.path.rstrip("/").removesuffix("/v1")
         self._key, self._timeout = api_key, timeout
         self.reached_from = ""  # this machine's address on the last connection
+        self.identity: Any = None  # after a request, the same for two URLs of one server
         self._open: set[socket.socket] = set()
 
     def get(self, route: str) -> Any:
@@ -66,6 +68,8 @@ class Server:
             try:
                 connection.connect()
                 self.reached_from = connection.sock.getsockname()[0]
+                host, port, *_ = connection.sock.getpeername()
+                self.identity = host, port, self._root, self.host if port in _SHARED_PORTS else ""
                 connection.sock.settimeout(timeout)
                 self._open.add(connection.sock)
                 stack.callback(self._open.discard, connection.sock)

@@ -23,6 +23,7 @@ from lockstep._weightsync.vllm.reload import Reload, logger
 @dataclass
 class Invitation(base.WeightTransferInitInfo):  # type: ignore[misc]
     protocol: int
+    url: str  # of this server
     address: tuple[str, int]
     secret: str
     first_rank: int  # of this server's workers
@@ -62,6 +63,7 @@ class Engine(base.WeightTransferEngine):  # type: ignore[misc]
         place = parallel.data_parallel_index * parallel.world_size + parallel.rank
         rank, self._secret = invitation.first_rank + place, invitation.secret
         self._sockets = Sockets(rank, invitation.ranks, self._secret, invitation.timeout)
+        self._sockets.title = f"the server {invitation.url}"
         with self._leaving_on_failure():
             self._sockets.connect({0: invitation.address})
             options = Options(*invitation.options)

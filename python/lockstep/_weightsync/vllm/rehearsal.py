@@ -5,7 +5,7 @@ A reload cannot be undone, so this is where a wrong model is refused while the s
 
 import contextlib
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,8 +21,8 @@ from lockstep._weightsync.loader import Use
 from lockstep._weightsync.pieces import storage_of
 
 _HINT = (
-    "hint: serve the model that is trained, and leave nothing of it out; name the trainer's other "
-    "weights, such as a value head, in ignore"
+    "hint: serve a model with the trainer's config and vocabulary, and leave none of its weights "
+    "out; name any others, such as a value head, in ignore"
 )
 
 
@@ -35,20 +35,22 @@ def rehearse(model: Any, offered: Mapping[str, Entry], quantized: bool) -> dict[
 
     with _as_built(model), torch.no_grad():
         built = dict(_tensors(model))
-        with _Recorder(
-            stand_ins, {storage_of(t): same_as.get(n, n) for n, t in built.items()}
-        ) as seen:
-            try:
+        seen = _Recorder(stand_ins, {storage_of(t): same_as.get(n, n) for n, t in built.items()})
+        try:
+            with seen:
                 model.load_weights(seen.handing(stand_ins))
-            except Exception as error:
-                cause = str(error).partition("\n")[0][:300] or type(error).__name__
-                raise ValueError(f"vLLM cannot load {seen.last}: {cause}\n{_HINT}") from error
+        except Exception as error:
+            cause = str(error).partition("\n")[0][:300] or type(error).__name__
+            shape = f" of shape {offered[seen.last].shape}" if seen.last in offered else ""
+            raise ValueError(f"vLLM cannot load {seen.last}{shape}: {cause}\n{_HINT}") from error
 
     lacking = []
     for name, tensor in built.items():
-        if written := seen.written[same_as.get(name, name)]:
+        writers = seen.written[same_as.get(name, name)]
+        _refuse_overwriting(writers, tensor)
+        if writers:
             padded = getattr(tensor, "fill_on_reload", False)
-            short = written < utils.get_tensor_load_numel(tensor) and not padded
+            short = writers.total() < utils.get_tensor_load_numel(tensor) and not padded
         elif required:
             short = name in required and tensor.numel() > 0
         else:  # it started on dummy weights; scales may have defaults
@@ -64,6 +66,16 @@ def rehearse(model: Any, offered: Mapping[str, Entry], quantized: bool) -> dict[
                 "hint: serve the unquantized checkpoint, with --quantization if need be"
             )
     return dict(seen.taken)
+
+
+def _refuse_overwriting(writers: Counter[str | None], tensor: torch.Tensor) -> None:
+    named = {name: count for name, count in writers.items() if name}
+    if len(named) > 1 and sum(named.values()) > tensor.numel():
+        raise ValueError(
+            f"{' and '.join(list(named)[:2])} are one tensor in vLLM, but separate on the senders\n"
+            "hint: tie them in the trainer, as PEFT's ensure_weight_tying does, or serve a "
+            "checkpoint that has both and tie_word_embeddings=false"
+        )
 
 
 def _tensors(model: Module) -> list[tuple[str, torch.Tensor]]:
@@ -102,7 +114,8 @@ class _Recorder(TorchDispatchMode):
 
     Attributes:
         taken: The weights that the loader has used.
-        written: How many elements of each of the model's tensors it has written.
+        written: For each of the model's tensors, how many elements it has written from each weight,
+            or under None from anything else.
         last: The name that it was last handed.
     """
 
@@ -113,7 +126,7 @@ class _Recorder(TorchDispatchMode):
         self._names = {storage_of(tensor): name for name, tensor in stand_ins.items()}
         self._targets = targets
         self.taken: dict[str, Use] = {}
-        self.written: Counter[str] = Counter()
+        self.written: dict[str, Counter[str | None]] = defaultdict(Counter)
         self.last = "the weights"
 
     def handing(self, stand_ins: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -122,16 +135,16 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        read = {self._names[s]: t for t in tensors if (s := storage_of(t)) in self._names}
+        read = [(self._names[s], t) for t in tensors if (s := storage_of(t)) in self._names]
         target = self._targets.get(storage_of(tensors[0])) if tensors else None
         if target and func._schema.is_mutable:
             if func is torch.ops.aten.copy_.default:
                 args[1].expand_as(args[0])  # which raises as copying would
-            self.written[target] += tensors[0].numel()
-            for name, part in read.items():
+            self.written[target][read[0][0] if read else None] += tensors[0].numel()
+            for name, part in read:
                 self._take(name, tensors[0].dtype, part)
             return tensors[0]
-        for name, part in () if func.is_view else read.items():
+        for name, part in () if func.is_view else read:
             self._take(name, part.dtype, part)
         return func(*args, **(kwargs or {}))
 

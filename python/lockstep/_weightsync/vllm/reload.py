@@ -1,6 +1,7 @@
 """The loader of a model in a vLLM worker. Every layout in it comes from vLLM's own loading code."""
 
 import functools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 from unittest.mock import Mock
@@ -52,6 +53,8 @@ class Reload(Loader):
             reload.finalize_layerwise_reload(self._model, self._config.model_config)
 
     def begin(self) -> Mapping[str, list[Slice]]:
+        if _is_asleep():
+            raise RuntimeError("vLLM is asleep, and has given up its memory; wake it up first")
         model = self._model
         with set_current_vllm_config(self._config):
             self._drop_buffered()
@@ -113,6 +116,13 @@ def _refuse(*args: Any, **kwargs: Any) -> None:
         "a weight sync broke off, so this model has a mix of old and new weights\n"
         "hint: leave the server paused until a sync has finished"
     )
+
+
+def _is_asleep() -> bool:
+    """The server's own route for this says so of a paused server too."""
+    cumem: Any = sys.modules.get("vllm.device_allocator.cumem")  # which only sleep mode imports
+    allocator = cumem and cumem.CuMemAllocator.instance
+    return bool(allocator) and any(each.is_asleep for each in allocator.pointer_to_data.values())
 
 
 def _watch_cpu_packers(model: Module) -> dict[Module, Mock]:

@@ -6,6 +6,7 @@ server can break. Over that they agree which servers have failed, and start agai
 """
 
 import os
+import re
 import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -63,7 +64,7 @@ class ServerSync:
         self._weights, self._options, self._timeout = weights, options, timeout
         self._api_key, self._address = api_key or os.environ.get("VLLM_API_KEY"), address
         # The first rank may spend the whole timeout on a server while the others wait for it.
-        self._trainers = for_decisions(group, timeout + 2 * PATIENCE)
+        self._trainers = for_decisions(group, timeout, slack=2 * PATIENCE)
         self._first = self._trainers.rank == 0
         self._thread = ThreadPoolExecutor(1, "lockstep-sync")
         self._fleet: Fleet  # on the first rank alone, like the calls that are open to it
@@ -168,7 +169,9 @@ class ServerSync:
 
         try:
             self._with_workers(join)
-        except ValueError as error:  # which speaks of workers by their ranks
+        except ValueError as error:
+            if not re.search(r"ranks? \d", str(error)):
+                raise
             raise ValueError(f"{error}\nwhere {legend}") from error.__cause__
         self._urls = urls
 
