@@ -55,7 +55,7 @@ func (w *Watch) Diagnose(start int) *Diagnosis {
 		c, _ := w.ranks[start].waitsIn()
 		d.Hopeless = !c.P2P && w.count(d.awaiting[start], func(r *rank) bool { return r.ending != "" && (r.last.Final || !r.heard) }) > 0
 	default:
-		d.Culprits, d.fault = w.oddOnes(waiters)
+		d.Culprits, d.fault = w.oddOnes(waiters, slices.Concat(slices.Collect(maps.Values(d.awaiting))...))
 		d.Mismatch = len(d.Culprits) > 0
 	}
 	for _, i := range d.Culprits {
@@ -116,8 +116,9 @@ func (w *Watch) count(ranks []int, holds func(*rank) bool) (n int) {
 }
 
 // oddOnes sorts ranks that all wait by their call, or else by their line. It returns the fewest
-// that are alike and how they differ, or all if no calls are commoner than others.
-func (w *Watch) oddOnes(ranks []int) (odd []int, fault string) {
+// that are alike and how they differ. If none are fewest, it returns those that alone are awaited in
+// some group, or else all.
+func (w *Watch) oddOnes(ranks, awaited []int) (odd []int, fault string) {
 	byCall := func(r *rank) string {
 		c, _ := r.waitsIn()
 		return fmt.Sprint(c.Group, c.Seq, c.Call, c.Sizes)
@@ -136,7 +137,10 @@ func (w *Watch) oddOnes(ranks []int) (odd []int, fault string) {
 		fewest, most := kinds[0], kinds[len(kinds)-1]
 		theirs, _ := w.ranks[fewest[0]].waitsIn()
 		usual, _ := w.ranks[most[0]].waitsIn()
+		missed := slices.DeleteFunc(slices.Clone(kinds), func(some []int) bool { return !slices.Contains(awaited, some[0]) })
 		switch {
+		case len(fewest) == len(most) && len(missed) == 1:
+			fewest = missed[0]
 		case len(fewest) == len(most):
 			return slices.Concat(kinds...), "made different calls"
 		case theirs.Group == usual.Group && theirs.Seq > usual.Seq && !theirs.P2P:
