@@ -3,6 +3,7 @@ package pack
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/parallel"
@@ -15,7 +16,11 @@ func Check(lengths []int32, opts Options, plan *Plan) error {
 		return err
 	}
 	c := checker{Options: opts.withDefaults(), plan: plan, lengths: lengths}
-	for _, check := range []func() error{c.shape, c.budgets, c.coverage, c.groups, c.filler, c.order} {
+	checks := []func() error{c.shape, c.budgets, c.coverage, c.groups, c.filler, c.order}
+	if c.hasStops() || c.DivideGroups && c.grouped() {
+		checks = []func() error{c.shape, c.entries, c.batches, c.samples, c.filler, c.order}
+	}
+	for _, check := range checks {
 		if err := check(); err != nil {
 			return fmt.Errorf("invalid plan: %w", err)
 		}
@@ -29,6 +34,9 @@ type checker struct {
 	lengths []int32
 	fillers []bool // by batch, if there is filler
 }
+
+// hasStops reports whether an entry may be any part of its sample.
+func (c *checker) hasStops() bool { return c.Shared != nil || c.ContextParallel }
 
 func (c *checker) count() int { return len(c.plan.Offsets) - 1 }
 
@@ -61,9 +69,17 @@ func (c *checker) used(lengths []int32) (tokens int) {
 	return tokens
 }
 
-// limit returns the most tokens that one entry may have.
+// scope returns the number of batches over which a sample or a group may lie.
+func (c *checker) scope() int {
+	if c.ContextParallel {
+		return c.Ranks
+	}
+	return 1
+}
+
+// limit returns the most tokens that one sample may have.
 func (c *checker) limit() int32 {
-	limit := c.MaxTokens / c.Align * c.Align
+	limit := min(c.scope()*c.MaxTokens/c.Align*c.Align, math.MaxInt32)
 	if c.MaxLength > 0 && c.MaxLength < limit {
 		limit = c.MaxLength
 	}
@@ -87,7 +103,7 @@ func (c *checker) shape() error {
 		return fmt.Errorf("%d batches are not %d whole steps", c.count(), p.Summary.Steps)
 	case p.Offsets[0] != 0 || int(p.Offsets[c.count()]) != len(p.Samples):
 		return errors.New("the offsets do not span the samples")
-	case p.Starts != nil && (len(p.Starts) != len(p.Samples) || c.TooLong != TooLongSplit):
+	case (p.Starts != nil || c.hasStops()) && len(p.Starts) != len(p.Samples), p.Starts != nil && !c.hasStops() && c.TooLong != TooLongSplit:
 		return errors.New("the starts do not belong to the samples")
 	case len(p.Lengths) != len(p.Samples):
 		return errors.New("the lengths do not belong to the samples")
@@ -95,6 +111,8 @@ func (c *checker) shape() error {
 		return errors.New("the summary miscounts filler")
 	case c.Groups != nil && len(c.Groups) != len(c.lengths):
 		return errors.New("the group labels do not belong to the lengths")
+	case c.Shared != nil && len(c.Shared) != len(c.lengths):
+		return errors.New("the shared prefixes do not belong to the lengths")
 	}
 	if len(p.Filler) > 0 {
 		c.fillers = make([]bool, c.count())
@@ -174,12 +192,16 @@ func (c *checker) groups() error {
 	return nil
 }
 
-// filler checks that there is filler only when no batch has anything to spare.
+// filler checks that there is filler only when no batch has anything to spare. With
+// context parallelism that holds for each round by itself.
 func (c *checker) filler() error {
 	if len(c.plan.Filler) == 0 {
 		return nil
 	}
 	for b := range c.count() {
+		if c.ContextParallel && !slices.Contains(c.fillers[b-b%c.Ranks:][:c.Ranks], true) {
+			continue
+		}
 		if rows := c.rows(b); c.label(rows[0]) != c.label(rows[len(rows)-1]) {
 			return fmt.Errorf("it has filler, though batch %d has samples to spare", b)
 		}

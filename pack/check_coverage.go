@@ -64,18 +64,19 @@ func (c *checker) coverage() error {
 
 // droppedRows marks the rows of groups that are dropped as too long.
 func (c *checker) droppedRows() []bool {
-	if !c.grouped() || c.TooLong != TooLongDrop {
+	if !c.grouped() || c.TooLong != TooLongDrop || c.DivideGroups {
 		return nil
 	}
-	members := map[int32][]int32{}
+	members, shared := map[int32][]int32{}, map[int32]int{}
 	for row, length := range c.lengths {
 		if label := c.label(int32(row)); length > 0 {
 			members[label] = append(members[label], length)
+			shared[label] += int(c.shared(int32(row)))
 		}
 	}
 	long, dropped := map[int32]bool{}, make([]bool, len(c.lengths))
 	for label, lengths := range members {
-		long[label] = c.used(lengths) > c.MaxTokens || slices.Max(lengths) > c.limit()
+		long[label] = c.used(lengths)-shared[label] > c.scope()*c.MaxTokens || slices.Max(lengths) > c.limit()
 	}
 	for row := range dropped {
 		dropped[row] = long[c.label(int32(row))]

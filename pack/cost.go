@@ -25,13 +25,18 @@ var errTooCostly = hint.With(errors.New("the cost of the epoch does not fit 62 b
 //
 //	Sample + Token·l + Square·l² + Windowed·w(l)
 //
-// where w(l) is l² up to Window and 2·Window·l - Window² beyond it.
+// where w(l) is l² up to Window and 2·Window·l - Window² beyond it. The tokens from a to b
+// of a sample cost the difference between those lengths, and Sample is paid once.
 type Cost struct {
 	Sample   int64 // whatever its length
 	Token    int64 // the linear layers
 	Square   int64 // layers that attend to the whole sample
 	Windowed int64 // layers that attend to a sliding window
 	Window   int64 // the tokens in that window
+
+	// Fetch is what a rank pays for each earlier token of its samples that another rank holds.
+	// If all attention is windowed, only those within the window count. The default is Token/6.
+	Fetch int64
 }
 
 // of returns the cost of a sample of aligned length l.
@@ -39,6 +44,9 @@ func (c *Cost) of(l int64) int64 {
 	window := min(l, c.Window)
 	return c.Sample + c.Token*l + c.Square*l*l + c.Windowed*window*(2*l-window)
 }
+
+// between returns the cost of the tokens from start to stop of a sample, without the Sample term.
+func (c *Cost) between(start, stop int64) int64 { return c.of(stop) - c.of(start) }
 
 // cost returns the cost that the options describe, in whichever way they do.
 func (o *Options) cost() Cost {
@@ -58,12 +66,13 @@ func (c *Cost) validate() error {
 		within("square", c.Square, 0, maxSquareTerm),
 		within("windowed", c.Windowed, 0, maxSquareTerm),
 		within("window", c.Window, 0, math.MaxInt32),
+		within("fetch", c.Fetch, 0, maxTokenTerm),
 	)
 	switch {
 	case c.Windowed > 0 && c.Window == 0:
 		return hint.With(hint.Errorf("{Cost} has windowed without window"), "add the tokens in the sliding window, as in window=4096")
 	case err != nil:
-		return hint.With(hint.Errorf("in {Cost}, %w", err), "the unit is yours to choose, so sample, token, square and windowed may be scaled together")
+		return hint.With(hint.Errorf("in {Cost}, %w", err), "the unit is yours to choose, so sample, token, square, windowed and fetch may be scaled together")
 	case c.of(1) == 0:
 		return hint.With(hint.Errorf("under this {Cost} a sample costs nothing"), "set sample, token, square or windowed")
 	}
@@ -78,7 +87,7 @@ func Costs(lengths []int32, opts Options, plan *Plan) (planned, unbalanced []int
 		return nil, nil, err
 	}
 	opts = opts.withDefaults()
-	items, err := newHistogram(lengths, &opts)
+	items, err := newHistogram(lengths, &opts, 0)
 	if err != nil {
 		return nil, nil, err
 	}

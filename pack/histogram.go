@@ -26,7 +26,8 @@ type histogram struct {
 
 func (c *histogram) kindOf(key int32) int32 { return c.table[min(int(key), len(c.table)-1)] }
 
-func newHistogram(lengths []int32, o *Options) (*histogram, error) {
+// newHistogram finds the items. Groups are divided extraRuns more often than the budget demands.
+func newHistogram(lengths []int32, o *Options, extraRuns int) (*histogram, error) {
 	if len(lengths) > maxEntries {
 		return nil, errTooMany
 	}
@@ -41,7 +42,7 @@ func newHistogram(lengths []int32, o *Options) (*histogram, error) {
 	)
 	switch {
 	case o.grouped():
-		c, err = countGroups(lengths, o)
+		c, err = countGroups(lengths, o, extraRuns)
 	case t.long == 0 || o.TooLong == TooLongTruncate || o.TooLong == TooLongDrop:
 		c = countSamples(lengths, t, o)
 	case o.TooLong == TooLongSplit:

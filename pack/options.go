@@ -20,6 +20,10 @@ const (
 
 const defaultHiddenSize = 4096
 
+// fetchesPerToken is how many tokens' keys and values a rank fetches, by default, in the time
+// that the linear layers take for one token.
+const fetchesPerToken = 6
+
 // Order says which samples may share a step.
 type Order string
 
@@ -86,6 +90,19 @@ type Options struct {
 	// each GroupSize consecutive samples are a group. A group is never truncated or split.
 	Groups    []int32
 	GroupSize int
+
+	// Shared holds, for each row, how many leading tokens it has in common with the previous row
+	// of its group. They are computed once, and count once in budget and cost. Sort each group's
+	// rows by their tokens, so that every run of them is a prefix tree.
+	Shared []int32
+
+	// DivideGroups lets a group that does not fit be divided into runs of consecutive rows, each
+	// of which repeats the shared prefix. [NewStep] also divides groups to balance the ranks.
+	DivideGroups bool
+
+	// ContextParallel lets a sample or a group be cut into pieces on several ranks of one round,
+	// where it is over the budget or would keep the other ranks waiting.
+	ContextParallel bool
 }
 
 // Validate reports options that no dataset could be planned with.
@@ -94,6 +111,10 @@ func (o Options) Validate() error {
 		return hint.With(hint.Errorf("{Cost} replaces {HiddenSize} and {Attention}"), "give only {Cost}, or leave it out")
 	}
 	o = o.withDefaults()
+	largestGroup := o.MaxSamples
+	if o.DivideGroups {
+		largestGroup = math.MaxInt32
+	}
 	err := cmp.Or(
 		within(hint.Option("MaxTokens"), o.MaxTokens, 1, math.MaxInt32),
 		within(hint.Option("Ranks"), o.Ranks, 1, maxBatchesPerStep),
@@ -102,7 +123,7 @@ func (o Options) Validate() error {
 		within(hint.Option("HiddenSize"), o.HiddenSize, 1, maxHiddenSize),
 		within(hint.Option("Align"), o.Align, 1, min(o.MaxTokens, maxItemTokens)),
 		within(hint.Option("MaxSamples"), o.MaxSamples, 1, math.MaxInt32),
-		within(hint.Option("GroupSize"), o.GroupSize, 0, o.MaxSamples),
+		within(hint.Option("GroupSize"), o.GroupSize, 0, largestGroup),
 		oneOf("Layout", o.Layout, LayoutPacked, LayoutPadded),
 		oneOf("Order", o.Order, OrderShuffled, OrderGiven),
 		oneOf("TooLong", o.TooLong, TooLongRefuse, TooLongTruncate, TooLongDrop, TooLongSplit),
@@ -114,6 +135,14 @@ func (o Options) Validate() error {
 		return err
 	case o.Groups != nil && o.GroupSize > 0:
 		return hint.With(errors.New("groups are given both by label and by size"), "give only one of them")
+	case o.Shared != nil && o.Groups == nil && o.GroupSize == 0:
+		return hint.With(errors.New("prefixes are shared only within a group, and there are no groups"), "give {GroupSize} or {Groups}")
+	case o.Shared != nil && (o.Layout != LayoutPacked || o.Align > 1):
+		return hint.With(errors.New("shared prefixes need the packed layout without alignment"), "leave out {Layout} and {Align}, or share no prefixes")
+	case o.ContextParallel && o.Layout != LayoutPacked:
+		return hint.With(hint.Errorf("{ContextParallel} needs the packed layout"), "choose {Layout=packed}, or leave out {ContextParallel}")
+	case o.ContextParallel && o.Align > 1:
+		return hint.With(hint.Errorf("{ContextParallel} cuts samples at any token, so it cannot align them"), "leave out {Align} or {ContextParallel}")
 	case o.grouped() && (o.TooLong == TooLongTruncate || o.TooLong == TooLongSplit):
 		return hint.With(fmt.Errorf("cannot %s a group", o.TooLong),
 			"shorten the samples when you tokenize them, or choose {TooLong=error|drop}")
@@ -129,17 +158,26 @@ func (o Options) withDefaults() Options {
 	o.Attention = cmp.Or(o.Attention, AttentionQuadratic)
 	o.HiddenSize = cmp.Or(o.HiddenSize, defaultHiddenSize)
 	o.Cost = o.cost()
+	o.Cost.Fetch = cmp.Or(o.Cost.Fetch, o.Cost.Token/fetchesPerToken)
 	o.Align = cmp.Or(o.Align, 1)
 	o.MaxSamples = cmp.Or(o.MaxSamples, math.MaxInt32)
 	return o
 }
 
-func (o *Options) grouped() bool { return o.Groups != nil || o.GroupSize > 1 }
+func (o *Options) grouped() bool { return o.Groups != nil || o.GroupSize > 1 || o.Shared != nil }
 
-// Limit returns the length of the longest sample or piece: MaxLength, or the budget rounded
-// down to a multiple of Align if that is less.
+// Limit returns the length of the longest sample: MaxLength, or if that is less the budget
+// rounded down to a multiple of Align. With ContextParallel the budget is that of all ranks.
 func (o *Options) Limit() int {
-	return min(cmp.Or(o.MaxLength, math.MaxInt32), o.MaxTokens-o.MaxTokens%max(o.Align, 1))
+	return min(cmp.Or(o.MaxLength, math.MaxInt32), o.capacity()-o.capacity()%max(o.Align, 1))
+}
+
+// capacity returns the most tokens in an item.
+func (o *Options) capacity() int {
+	if o.ContextParallel {
+		return o.Ranks * o.MaxTokens
+	}
+	return o.MaxTokens
 }
 
 func (o *Options) batchesPerStep() int { return o.Ranks * o.Accum }

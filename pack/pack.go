@@ -24,13 +24,26 @@ var errNoStep = hint.With(errors.New("the samples do not fill one step, so none 
 // Every sample with a token in it is planned exactly once, unless TooLong or DropLast
 // leaves it out. No batch is empty or over budget, and every rank has as many batches.
 func NewPlan(lengths []int32, opts Options) (*Plan, error) {
+	p, err := newPlan(lengths, opts, 0)
+	return p.Plan, err
+}
+
+// A timedPlan is a plan with the figures by which [NewStep] chooses one.
+type timedPlan struct {
+	*Plan
+	time  int64 // modelled
+	cost  int64 // of all its items
+	items int
+}
+
+func newPlan(lengths []int32, opts Options, extraRuns int) (timedPlan, error) {
 	if err := opts.Validate(); err != nil {
-		return nil, err
+		return timedPlan{}, err
 	}
 	opts = opts.withDefaults()
-	items, err := newHistogram(lengths, &opts)
+	items, err := newHistogram(lengths, &opts, extraRuns)
 	if err != nil {
-		return nil, err
+		return timedPlan{}, err
 	}
 
 	var (
@@ -45,7 +58,7 @@ func NewPlan(lengths []int32, opts Options) (*Plan, error) {
 	e, err := plan(items)
 	wg.Wait()
 	if err != nil {
-		return nil, err
+		return timedPlan{}, err
 	}
 
 	p := &Plan{
@@ -58,7 +71,10 @@ func NewPlan(lengths []int32, opts Options) (*Plan, error) {
 	if opts.Layout == LayoutPadded {
 		p.countPadding(&opts, e.time)
 	}
-	return p, nil
+	if opts.Shared != nil {
+		p.countShared(lengths)
+	}
+	return timedPlan{p, e.time, e.total().cost, len(e.items)}, nil
 }
 
 // An epoch is a plan in terms of items.

@@ -1,5 +1,7 @@
 package pack
 
+import "slices"
+
 // A Plan is one epoch for all ranks. Its batches run by step, then micro-batch, then rank.
 type Plan struct {
 	Ranks, Accum int
@@ -10,7 +12,10 @@ type Plan struct {
 	Offsets []int32
 
 	// Entry i of Samples stands for Lengths[i] tokens of its row, from Starts[i] on.
-	// Starts is nil, for all zeros, unless a sample was split.
+	// Starts is nil, for all zeros, unless a sample was split or the options have Shared or
+	// ContextParallel. A row that shares a prefix starts after it, and has a length of 0 if that
+	// is all of it. The previous row of its group is then in the same batch, or with
+	// ContextParallel in the same round, as are all pieces of a sample that is cut.
 	Lengths []int32
 	Starts  []int32
 
@@ -27,11 +32,16 @@ func (p *Plan) Batch(step, micro, rank int) []int32 {
 	return p.Samples[p.Offsets[b]:p.Offsets[b+1]:p.Offsets[b+1]]
 }
 
+func (p *Plan) isFiller(batch int) bool {
+	_, found := slices.BinarySearch(p.Filler, int32(batch))
+	return found
+}
+
 // A Summary says how good a plan is and what it leaves out.
 // Busy and the gains are modelled from costs, not measured.
 type Summary struct {
-	Samples  int     `json:"samples"`   // planned, counting each piece of a split sample
-	Tokens   int64   `json:"tokens"`    // planned, without alignment or filler
+	Samples  int     `json:"samples"`   // planned; a sample that is split counts as several, one that is cut as one
+	Tokens   int64   `json:"tokens"`    // computed, without alignment or filler
 	Steps    int     `json:"steps"`     // the same for every seed and epoch
 	MinSteps int     `json:"min_steps"` // no plan holds these samples in fewer
 	Fill     float64 `json:"fill"`      // Tokens over the budget of all batches
@@ -47,6 +57,13 @@ type Summary struct {
 	// ranks at random. Both are that epoch's time over this one's.
 	GainOverPadded     float64 `json:"gain_over_padded"`
 	GainOverUnbalanced float64 `json:"gain_over_unbalanced"`
+
+	SharedTokens  int64 `json:"shared_tokens,omitempty"`  // not computed, since another row has them
+	CutSamples    int   `json:"cut_samples,omitempty"`    // lying on more than one rank
+	FetchedTokens int64 `json:"fetched_tokens,omitempty"` // whose keys a rank needs from another, summed over batches
+
+	// With ContextParallel, no plan that has the same samples in each step is busier than MaxBusy.
+	MaxBusy float64 `json:"max_busy,omitempty"`
 
 	FillerBatches     int   `json:"filler_batches"`
 	EmptySamples      int   `json:"empty_samples"`        // left out for having no tokens

@@ -34,7 +34,7 @@ func summarize(all *histogram, e *epoch, peers baselines) Summary {
 func (p *Plan) countPadding(o *Options, time int64) {
 	var tokens, area, useful int64
 	for b := range len(p.Offsets) - 1 {
-		if _, filler := slices.BinarySearch(p.Filler, int32(b)); filler {
+		if p.isFiller(b) {
 			continue
 		}
 		lengths := p.Lengths[p.Offsets[b]:p.Offsets[b+1]]
@@ -47,6 +47,24 @@ func (p *Plan) countPadding(o *Options, time int64) {
 	s.Tokens, s.Fill = tokens, float64(tokens)/float64((len(p.Offsets)-1)*o.MaxTokens)
 	s.Padding = float64(area-tokens) / float64(area)
 	s.Busy = float64(useful) / float64(time) / float64(o.Ranks)
+}
+
+// countShared completes the summary of a plan with shared prefixes: what its rows have beyond
+// the tokens that it computes.
+func (p *Plan) countShared(lengths []int32) {
+	counted := make([]bool, len(lengths))
+	p.Summary.SharedTokens = -p.Summary.Tokens
+	for b := range len(p.Offsets) - 1 {
+		if p.isFiller(b) {
+			continue
+		}
+		for _, row := range p.Samples[p.Offsets[b]:p.Offsets[b+1]] {
+			if !counted[row] {
+				counted[row] = true
+				p.Summary.SharedTokens += int64(lengths[row])
+			}
+		}
+	}
 }
 
 func modelBaselines(c *histogram) baselines {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/ints"
 )
 
 // The two limits on a sample.
@@ -36,11 +37,16 @@ func (o *Options) sampleTooLong(row int, length int32) *TooLongError {
 }
 
 func (o *Options) groupTooLong(row int, s shape, longest int32) *TooLongError {
+	if o.DivideGroups { // and so it is a single row
+		return o.sampleTooLong(row, longest)
+	}
 	limit, group := maxTokens, fmt.Sprintf("of %d tokens", s.length)
 	if o.MaxLength > 0 && int(longest) > o.MaxLength {
 		limit, group = maxLength, fmt.Sprintf("with a sample of %d tokens", longest)
 	} else if o.Layout == LayoutPadded && s.samples > 1 {
 		group = fmt.Sprintf("of %d samples padded to %d tokens each", s.samples, longest)
+	} else if o.Shared != nil {
+		group = fmt.Sprintf("of %d distinct tokens", s.length)
 	}
 	reason := hint.Textf("a group %s exceeds %s", group, o.describe(limit))
 	return &TooLongError{Row: row, Tokens: s.length, Option: string(limit), noun: "group", reason: reason}
@@ -58,6 +64,8 @@ func (o *Options) describe(limit hint.Option) hint.Text {
 	switch {
 	case limit == maxLength:
 		return hint.Textf("{MaxLength} %d", o.MaxLength)
+	case o.capacity() > o.MaxTokens:
+		return hint.Textf("the budget of %d on each of %d ranks", o.MaxTokens, o.Ranks)
 	case o.Align > 1:
 		return hint.Textf("the budget of %d when aligned to %d", o.MaxTokens, o.Align)
 	}
@@ -67,6 +75,9 @@ func (o *Options) describe(limit hint.Option) hint.Text {
 // limitsFor says which limits must rise, and how far, to allow a sample of this length and an
 // item of so many tokens.
 func (o *Options) limitsFor(length int, tokens int64) hint.Text {
+	if o.ContextParallel {
+		tokens = ints.CeilDiv(tokens, int64(o.Ranks))
+	}
 	switch {
 	case o.MaxLength == 0 || length <= o.MaxLength:
 		return hint.Textf("{MaxTokens} to %d", tokens)

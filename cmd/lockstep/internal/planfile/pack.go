@@ -31,6 +31,9 @@ func EncodePack(w io.Writer, plan *pack.Plan, opts pack.Options) error {
 	if opts.Layout == pack.LayoutPadded {
 		metadata["layout"] = string(opts.Layout)
 	}
+	if opts.ContextParallel {
+		metadata["context_parallel"] = "true"
+	}
 	vectors := []safetensors.Vector{
 		{Name: "samples", Values: plan.Samples},
 		{Name: "offsets", Values: plan.Offsets},
@@ -38,6 +41,13 @@ func EncodePack(w io.Writer, plan *pack.Plan, opts pack.Options) error {
 	}
 	if plan.Starts != nil {
 		vectors = append(vectors, safetensors.Vector{Name: "starts", Values: plan.Starts})
+	}
+	if opts.Shared != nil || opts.ContextParallel {
+		stops := make([]int32, len(plan.Starts))
+		for i, start := range plan.Starts {
+			stops[i] = start + plan.Lengths[i]
+		}
+		vectors = append(vectors, safetensors.Vector{Name: "stops", Values: stops})
 	}
 	return safetensors.Write(w, metadata, vectors...)
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/lockstep/lockstep/cmd/lockstep/internal/planfile"
 	"github.com/lockstep/lockstep/cmd/lockstep/internal/report"
@@ -42,11 +43,12 @@ func checked(err error) error {
 	return nil
 }
 
-// pack takes each row's length as an int32, and then, if Grouped, each row's group.
+// pack takes arrays of one int32 a row: the lengths, then if Grouped the groups, then if Sharing
+// the shared prefixes.
 func (x *exchange) pack(newPlan func([]int32, pack.Options) (*pack.Plan, error)) error {
 	var o struct {
 		pack.Options
-		Grouped bool
+		Grouped, Sharing bool
 	}
 	if err := x.readOptions(&o); err != nil {
 		return err
@@ -55,8 +57,16 @@ func (x *exchange) pack(newPlan func([]int32, pack.Options) (*pack.Plan, error))
 	if err != nil {
 		return err
 	}
+	arrays := []*[]int32{&lengths}
 	if o.Grouped {
-		lengths, o.Groups = lengths[:len(lengths)/2], lengths[len(lengths)/2:]
+		arrays = append(arrays, &o.Groups)
+	}
+	if o.Sharing {
+		arrays = append(arrays, &o.Shared)
+	}
+	all := lengths
+	for i, array := range arrays {
+		*array = all[i*len(all)/len(arrays) : (i+1)*len(all)/len(arrays)]
 	}
 	plan, err := newPlan(lengths, o.Options)
 	if err != nil {
@@ -67,14 +77,18 @@ func (x *exchange) pack(newPlan func([]int32, pack.Options) (*pack.Plan, error))
 		return err
 	}
 	x.summary, x.warnings = plan.Summary, report.PackWarnings(plan.Summary, o.Options)
-	x.output.Grow(4 * (len(plan.Samples) + len(plan.Starts) + len(plan.Offsets) + len(plan.Filler) + 1024))
+	x.output.Grow(4 * (len(plan.Samples) + 2*len(plan.Starts) + len(plan.Offsets) + len(plan.Filler) + 1024))
 	return planfile.EncodePack(&x.output, plan, o.Options)
 }
 
 func newStep(lengths []int32, opts pack.Options) (*pack.Plan, error) {
 	plan, err := pack.NewStep(lengths, opts)
 	if long, ok := errors.AsType[*pack.TooLongError](err); ok {
-		err = hint.With(err, "raise %s, or shorten the samples", hint.Option(long.Option))
+		fix := "raise %s, or shorten the samples"
+		if slices.Contains(hint.Fix(err), any(hint.Option("DivideGroups"))) {
+			fix = "raise %s, set {DivideGroups}, or shorten the samples"
+		}
+		err = hint.With(err, fix, hint.Option(long.Option))
 	}
 	return plan, err
 }
