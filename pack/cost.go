@@ -48,6 +48,16 @@ func (c *Cost) of(l int64) int64 {
 // between returns the cost of the tokens from start to stop of a sample, without the Sample term.
 func (c *Cost) between(start, stop int64) int64 { return c.of(stop) - c.of(start) }
 
+func (c *Cost) onlyWindowed() bool { return c.Square == 0 && c.Windowed > 0 }
+
+// visible returns how many of so many earlier tokens a token needs.
+func (c *Cost) visible(earlier int64) int64 {
+	if c.onlyWindowed() {
+		return min(earlier, c.Window)
+	}
+	return earlier
+}
+
 // cost returns the cost that the options describe, in whichever way they do.
 func (o *Options) cost() Cost {
 	switch {
@@ -80,7 +90,7 @@ func (c *Cost) validate() error {
 }
 
 // Costs returns the modelled cost of each batch of a plan, and of each batch of the packing that
-// [Summary.GainOverUnbalanced] compares it with, padding included. Both run by step, then micro-batch,
+// [Summary.GainOverUnbalanced] compares it with, padding and fetching included. Both run by step, then micro-batch,
 // then rank; the unbalanced packing's last step may be short. The plan must be that of these lengths and options.
 func Costs(lengths []int32, opts Options, plan *Plan) (planned, unbalanced []int64, err error) {
 	if err := opts.Validate(); err != nil {
@@ -94,13 +104,32 @@ func Costs(lengths []int32, opts Options, plan *Plan) (planned, unbalanced []int
 
 	planned = make([]int64, len(plan.Offsets)-1)
 	for b := range planned {
-		planned[b] = opts.batchLoad(plan.Lengths[plan.Offsets[b]:plan.Offsets[b+1]]).cost
+		planned[b] = opts.batchCost(plan, b)
 	}
 
 	var rng random.Source
-	for _, p := range items.unbalanced() {
+	for _, p := range items.uncut().unbalanced() {
 		unbalanced = append(unbalanced, slices.Repeat([]int64{p.cost}, p.copies)...)
 	}
 	random.Shuffle(&rng, unbalanced)
 	return planned, unbalanced, nil
+}
+
+func (o *Options) batchCost(p *Plan, b int) int64 {
+	low, high := p.Offsets[b], p.Offsets[b+1]
+	if o.Shared == nil && !o.ContextParallel {
+		return o.batchLoad(p.Lengths[low:high]).cost
+	}
+	var cost int64
+	if p.Fetched != nil {
+		cost = o.Cost.Fetch * p.Fetched[b]
+	}
+	for i := low; i < high; i++ {
+		start := p.Starts[i] - o.origin(p.Starts[i])
+		cost += o.Cost.between(int64(start), int64(start+p.Lengths[i]))
+		if start == 0 || o.Shared != nil && start == o.Shared[p.Samples[i]] {
+			cost += o.Cost.Sample
+		}
+	}
+	return cost
 }

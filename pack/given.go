@@ -24,6 +24,9 @@ func planGiven(c *histogram) (*epoch, error) {
 			q.items, q.kindOf = append(q.items, int32(item)), append(q.kindOf, k)
 		}
 	}
+	if q.oversize = q.hasOversize(); q.oversize {
+		q.sizes = q.scale(int64(q.capacity()))
+	}
 	cuts := q.cut()
 	if q.DropLast {
 		if cuts = q.dropLast(cuts); len(cuts) == 1 {
@@ -43,6 +46,9 @@ type queue struct {
 	problem
 	items  []int32
 	kindOf []int32 // parallel to items
+
+	oversize bool  // whether any item is
+	sizes    scale // for the rounds that have one
 }
 
 func (q *queue) load(low, high int) (sum load) {
@@ -62,9 +68,14 @@ func (q *queue) cut() []int {
 	cuts := []int{0}
 	var r run
 	for low := 0; low < len(q.items); low = cuts[len(cuts)-1] {
+		if high, ok := q.oversizeRun(low); ok {
+			cuts = append(cuts, high)
+			continue
+		}
 		limit := low
 		for sum := (load{}); limit < len(q.items); limit++ {
-			if sum = sum.plus(q.load(limit, limit+1)); !q.mayFit(sum) {
+			item := q.load(limit, limit+1)
+			if sum = sum.plus(item); !q.mayFit(sum) || item.tokens > int64(q.MaxTokens) {
 				break
 			}
 		}
@@ -114,7 +125,11 @@ func (q *queue) evenTail(cuts []int) []int {
 	for len(cuts) <= runs {
 		cuts = append(cuts, n)
 	}
-	if n < runs*q.Ranks {
+	fewest := q.Ranks // items in a run, which always fit
+	if q.oversize {
+		fewest = 1
+	}
+	if n < runs*fewest {
 		for i := range cuts {
 			cuts[i] = i * n / runs
 		}
@@ -123,9 +138,9 @@ func (q *queue) evenTail(cuts []int) []int {
 	var r run
 	for i, left := runs-1, q.total().tokens; i > 0; i-- {
 		high, mean := cuts[i+1], left/int64(i+1) // of this run and those before, which must not starve
-		low := min(cuts[i], high-q.Ranks)
+		low := min(cuts[i], high-fewest)
 		wish := low
-		for tokens := q.load(low, high).tokens; tokens < mean-mean/8 && wish > i*q.Ranks; wish-- {
+		for tokens := q.load(low, high).tokens; tokens < mean-mean/8 && wish > i*fewest; wish-- {
 			tokens += q.load(wish-1, wish).tokens
 		}
 		r.open(q, wish, high)

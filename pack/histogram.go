@@ -26,6 +26,11 @@ type histogram struct {
 
 func (c *histogram) kindOf(key int32) int32 { return c.table[min(int(key), len(c.table)-1)] }
 
+// shortest returns the first item of the shortest kind.
+func (c *histogram) shortest() int32 {
+	return int32(slices.IndexFunc(c.keys, func(key int32) bool { return c.kindOf(key) == 0 }))
+}
+
 // newHistogram finds the items. Groups are divided extraRuns more often than the budget demands.
 func newHistogram(lengths []int32, o *Options, extraRuns int) (*histogram, error) {
 	if len(lengths) > maxEntries {
@@ -87,6 +92,9 @@ func (c *histogram) validate() error {
 			return errTooCostly
 		}
 		spare -= k.cost * int64(k.count)
+	}
+	if c.ContextParallel && c.Cost.Fetch > spare/c.total().tokens/int64(c.Ranks) { // as if every rank fetched all
+		return errTooCostly
 	}
 	return nil
 }

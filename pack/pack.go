@@ -2,7 +2,6 @@ package pack
 
 import (
 	"errors"
-	"slices"
 	"sync"
 
 	"github.com/lockstep/lockstep/internal/hint"
@@ -14,6 +13,8 @@ import (
 const (
 	streamBatches = iota
 	streamItems
+	streamRounds
+	streamSteps
 )
 
 var errNoStep = hint.With(errors.New("the samples do not fill one step, so none would be left"),
@@ -50,10 +51,12 @@ func newPlan(lengths []int32, opts Options, extraRuns int) (timedPlan, error) {
 		wg    sync.WaitGroup
 		peers baselines
 	)
-	wg.Go(func() { peers = modelBaselines(items) })
+	wg.Go(func() { peers = modelBaselines(items.uncut()) })
 	plan := planShuffled
 	if opts.Order == OrderGiven {
 		plan = planGiven
+	} else if items.hasOversize() {
+		plan = planOversize
 	}
 	e, err := plan(items)
 	wg.Wait()
@@ -61,13 +64,22 @@ func newPlan(lengths []int32, opts Options, extraRuns int) (timedPlan, error) {
 		return timedPlan{}, err
 	}
 
-	p := &Plan{
-		Ranks: opts.Ranks, Accum: opts.Accum,
-		Samples: e.items, Lengths: e.lengths, Offsets: e.offsets,
-		Summary: summarize(items, e, peers),
+	var p *Plan
+	if opts.ContextParallel {
+		var cuts cutTotals
+		p, cuts = cutRounds(items, e)
+		e.time = cuts.time
+		p.Summary = summarize(items, e, peers)
+		p.countCuts(e, cuts)
+	} else {
+		p = &Plan{
+			Ranks: opts.Ranks, Accum: opts.Accum,
+			Samples: e.items, Lengths: e.lengths, Offsets: e.offsets,
+			Summary: summarize(items, e, peers),
+		}
+		p.addFiller(items)
+		items.unfold(p)
 	}
-	p.addFiller(items)
-	items.unfold(p)
 	if opts.Layout == LayoutPadded {
 		p.countPadding(&opts, e.time)
 	}
@@ -94,7 +106,7 @@ func planShuffled(items *histogram) (*epoch, error) {
 		byKind buckets
 	)
 	wg.Go(func() { byKind = fillBuckets(items, rng.Fork(streamItems)) })
-	s, err := items.schedule(rng.Fork(streamBatches))
+	s, err := items.schedule(items.fewestBatches(), rng.Fork(streamBatches))
 	wg.Wait()
 	if err != nil {
 		return nil, err
@@ -108,7 +120,7 @@ func (p *Plan) addFiller(c *histogram) {
 	if len(p.Samples) >= batches {
 		return
 	}
-	shortest := int32(slices.IndexFunc(c.keys, func(key int32) bool { return c.kindOf(key) == 0 }))
+	shortest := c.shortest()
 	items, lengths := make([]int32, batches), make([]int32, batches)
 	for b := range batches {
 		if i := p.Offsets[b]; i < p.Offsets[b+1] {

@@ -93,3 +93,37 @@ func TestWholeTreesKeepThePromises(t *testing.T) {
 		keepsPromises(t, lengths, opts)
 	})
 }
+
+// drawLongTail draws samples of all sizes up to somewhat more than a round, or trees of such.
+func drawLongTail(t *rapid.T) ([]int32, pack.Options) {
+	opts := drawOptions(t)
+	opts.ContextParallel, opts.TooLong = true, pack.TooLongDrop
+	longest := max(1, opts.MaxTokens*opts.Ranks*rapid.IntRange(1, 6).Draw(t, "quarters")/4)
+	lengths, groups, shared := drawTrees(t, longest)
+	lengths = append(lengths, 1)
+	switch rapid.SampledFrom([]string{"samples", "samples", "groups", "trees"}).Draw(t, "items") {
+	case "samples":
+		opts.TooLong = rapid.SampledFrom([]pack.TooLong{pack.TooLongTruncate, pack.TooLongDrop, pack.TooLongSplit}).Draw(t, "too long")
+		opts.MaxLength = rapid.SampledFrom([]int{0, 0, longest/2 + 1}).Draw(t, "max length")
+		for i := range rapid.IntRange(0, 100).Draw(t, "short samples") {
+			lengths = append(lengths, int32(1+i*7919%opts.MaxTokens/3))
+		}
+	case "trees":
+		opts.Shared = append(shared, 0)
+		fallthrough
+	case "groups":
+		opts.Groups = append(groups, -1)
+		opts.DivideGroups = opts.MaxSamples > 0 || rapid.Bool().Draw(t, "divide")
+	}
+	return lengths, opts
+}
+
+func TestCutPlansKeepThePromises(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		lengths, opts := drawLongTail(t)
+		keepsPromises(t, lengths, opts)
+		if s := mustPlan(t, lengths, opts).Summary; s.Busy > s.MaxBusy || s.MaxBusy > 1.000001 {
+			t.Fatalf("busy is %v, and its bound %v", s.Busy, s.MaxBusy)
+		}
+	})
+}

@@ -19,6 +19,10 @@ type Plan struct {
 	Lengths []int32
 	Starts  []int32
 
+	// With ContextParallel, Fetched counts for each batch the earlier tokens of its samples that it
+	// needs from other ranks. Ranks need not communicate in a round where all are 0.
+	Fetched []int64
+
 	// Filler lists, ascending, the batches that exist only because there were too few
 	// samples to go round. Each repeats a short sample and must add nothing to the loss.
 	Filler []int32

@@ -14,11 +14,12 @@ type run struct {
 	lpt
 	sorted []int64 // of each kind: the queue's kind in the high half, the position in the low
 	order  []int32
+	sizes  scale
 }
 
 // open takes in the items at positions [low, high).
 func (r *run) open(q *queue, low, high int) {
-	r.Options, r.sorted, r.kinds, r.order = q.Options, r.sorted[:0], r.kinds[:0], r.order[:0]
+	r.Options, r.sizes, r.sorted, r.kinds, r.order = q.Options, q.sizes, r.sorted[:0], r.kinds[:0], r.order[:0]
 	for i := low; i < high; i++ {
 		r.sorted = append(r.sorted, int64(q.kindOf[i])<<32|int64(i))
 	}
@@ -48,6 +49,9 @@ func (r *run) distributes(weigh weight) bool { return r.distribute(r.problem, r.
 func (r *run) fitsRound() bool {
 	if r.Layout == LayoutPadded {
 		return r.stack().count(anyCost) <= r.Ranks
+	}
+	if r.hasOversize() {
+		return r.fitsCut()
 	}
 	return r.distributes(byTokens)
 }
@@ -95,7 +99,11 @@ func (r *run) pack(q *queue, low, high int, rng *random.Source) []pattern {
 	// that end put back. It is then taken out of the packing.
 	var patterns []pattern
 	for end := high; patterns == nil; end++ {
-		if r.open(q, low, end); r.distributes(byCost) || r.distributes(byTokens) {
+		if r.open(q, low, min(end, len(q.items))); end > len(q.items) || r.hasOversize() || !q.mayFit(r.total()) {
+			r.open(q, low, high)
+			return r.heaped()
+		}
+		if r.distributes(byCost) || r.distributes(byTokens) {
 			patterns = r.patterns()
 		} else {
 			patterns = r.firstFit()

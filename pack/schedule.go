@@ -17,9 +17,9 @@ type schedule struct {
 	batches  []int32 // indices into patterns
 }
 
-// schedule decides everything but which item of a kind goes where.
-func (p problem) schedule(rng random.Source) (*schedule, error) {
-	tight := p.fewestBatches()
+// schedule decides everything but which item of a kind goes where. The tight packing sets
+// the number of steps.
+func (p problem) schedule(tight []pattern, rng random.Source) (*schedule, error) {
 	if p.DropLast {
 		if p, tight = p.dropLast(tight, &rng); len(tight) == 0 {
 			return nil, errNoStep

@@ -67,7 +67,28 @@ func (p *Plan) countShared(lengths []int32) {
 	}
 }
 
-func modelBaselines(c *histogram) baselines {
+// countCuts completes the summary of a context-parallel plan.
+func (p *Plan) countCuts(e *epoch, cuts cutTotals) {
+	s := &p.Summary
+	s.MinSteps, s.FillerBatches, s.CutSamples = e.steps(e.minCutBatches()), len(p.Filler), cuts.cutSamples
+	s.MaxBusy = float64(e.total().cost) / float64(cuts.minTime) / float64(e.Ranks)
+	for _, tokens := range p.Fetched {
+		s.FetchedTokens += tokens
+	}
+}
+
+// uncut returns the problem that the baselines solve. They cut nothing, so their budget is raised
+// to the longest item.
+func (p problem) uncut() problem {
+	if !p.hasOversize() {
+		return p
+	}
+	o := *p.Options
+	o.MaxTokens = int(p.kinds[len(p.kinds)-1].tokens)
+	return problem{&o, p.kinds}
+}
+
+func modelBaselines(c problem) baselines {
 	var rng random.Source
 
 	// Padded batches hold as many items as would fit if all were the longest.

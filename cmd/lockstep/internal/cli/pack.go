@@ -54,9 +54,10 @@ DATA is anything that 'lockstep lengths' reads, or - for standard input.`,
 	flags.Uint64Var(&o.Seed, "seed", 0, "seed of the shuffle")
 	flags.Uint64Var(&o.Epoch, "epoch", 0, "epoch to plan")
 	flags.BoolVar(&o.DropLast, "drop-last", false, "leave out what does not fill a whole step")
+	flags.BoolVar(&o.ContextParallel, "context-parallel", false, "cut samples over several ranks where they do not fit one, or would keep the others waiting")
 	flags.StringVar((*string)(&o.Attention), "attention", "quadratic", "cost of a sample of length l: quadratic (6*hidden*l + l*l) or linear (l)")
 	flags.IntVar(&o.HiddenSize, "hidden-size", 4096, "the model's hidden size")
-	flags.StringToInt64Var(&f.cost, "cost", nil, "cost of a sample by its `terms`, such as token=24576,square=1; the others are sample, windowed and window")
+	flags.StringToInt64Var(&f.cost, "cost", nil, "cost of a sample by its `terms`, such as token=24576,square=1; the others are sample, windowed, window and fetch")
 	flags.Lookup("cost").DefValue = "" // or the help would show "[]"
 	flags.IntVar(&o.Align, "align", 1, "pad each sample to a multiple of this")
 	flags.IntVar(&o.MaxSamples, "max-samples", 0, "most samples in a batch (default no limit)")
@@ -100,10 +101,11 @@ func (f *packFlags) setCost(cmd *cobra.Command) error {
 	o := &f.opts
 	terms := map[string]*int64{
 		"sample": &o.Cost.Sample, "token": &o.Cost.Token, "square": &o.Cost.Square, "windowed": &o.Cost.Windowed, "window": &o.Cost.Window,
+		"fetch": &o.Cost.Fetch,
 	}
 	for _, name := range slices.Sorted(maps.Keys(f.cost)) {
 		if terms[name] == nil {
-			return hint.With(fmt.Errorf("--cost has no term %q", name), "its terms are sample, token, square, windowed and window")
+			return hint.With(fmt.Errorf("--cost has no term %q", name), "its terms are sample, token, square, windowed, window and fetch")
 		}
 		*terms[name] = f.cost[name]
 	}

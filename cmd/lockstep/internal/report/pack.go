@@ -10,6 +10,9 @@ func Pack(plan *pack.Plan, opts pack.Options) Summary {
 	var s Summary
 	p := plan.Summary
 	s.add("samples", "%s with %s", number(p.Samples), count(p.Tokens, "token"))
+	if p.SharedTokens > 0 {
+		s.add("shared", "%s more, which other rows compute", count(p.SharedTokens, "token"))
+	}
 	s.add("steps", "%s (lower bound %s), each %s on %s", number(p.Steps), number(p.MinSteps),
 		count(plan.Accum, "batch"), count(plan.Ranks, "rank"))
 	s.add("fill", "%.2f%% of %s a batch", 100*p.Fill, count(opts.MaxTokens, "token"))
@@ -19,7 +22,12 @@ func Pack(plan *pack.Plan, opts pack.Options) Summary {
 		s.add("gain", "%.2fx over fixed-size batches, %.2fx over length-sorted batches (modelled)", p.GainOverPadded, p.GainOverUnbalanced)
 		return s
 	}
-	s.add("busy", "%.2f%% (modelled)", 100*p.Busy)
+	if opts.ContextParallel {
+		s.add("cut", "%s, for which ranks fetch %s", count(p.CutSamples, "sample"), count(p.FetchedTokens, "token"))
+		s.add("busy", "%.2f%% (modelled; at most %.2f%% for these steps), with fetching counted as idle", 100*p.Busy, 100*p.MaxBusy)
+	} else {
+		s.add("busy", "%.2f%% (modelled)", 100*p.Busy)
+	}
 	s.add("gain", "%.2fx over padded batches, %.2fx over unbalanced packing (modelled)", p.GainOverPadded, p.GainOverUnbalanced)
 	return s
 }
@@ -56,6 +64,9 @@ func PackWarnings(p pack.Summary, opts pack.Options) (warnings []Warning) {
 // bindingLimit names the limit that makes samples too long, where there are two.
 func bindingLimit(opts pack.Options) hint.Text {
 	length, budget := hint.Textf("{MaxLength} %d", opts.MaxLength), hint.Textf("{MaxTokens} %d", opts.MaxTokens)
+	if opts.ContextParallel {
+		budget = hint.Textf("%s on each of %s", budget, count(opts.Ranks, "rank"))
+	}
 	switch {
 	case opts.Limit() < opts.MaxLength:
 		return budget
