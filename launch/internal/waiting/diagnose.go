@@ -116,8 +116,8 @@ func (w *Watch) count(ranks []int, holds func(*rank) bool) (n int) {
 }
 
 // oddOnes sorts ranks that all wait by their call, or else by their line. It returns the fewest
-// that are alike and how they differ. If none are fewest, it returns those that alone are awaited in
-// some group, or else all.
+// that are alike and how they differ. If none are fewest, it returns those that alone are both
+// awaited in one group and at odds with a member of another, or else all.
 func (w *Watch) oddOnes(ranks, awaited []int) (odd []int, fault string) {
 	byCall := func(r *rank) string {
 		c, _ := r.waitsIn()
@@ -137,7 +137,9 @@ func (w *Watch) oddOnes(ranks, awaited []int) (odd []int, fault string) {
 		fewest, most := kinds[0], kinds[len(kinds)-1]
 		theirs, _ := w.ranks[fewest[0]].waitsIn()
 		usual, _ := w.ranks[most[0]].waitsIn()
-		missed := slices.DeleteFunc(slices.Clone(kinds), func(some []int) bool { return !slices.Contains(awaited, some[0]) })
+		missed := slices.DeleteFunc(slices.Clone(kinds), func(some []int) bool {
+			return !slices.Contains(awaited, some[0]) || !w.atOdds(some[0], kinds)
+		})
 		switch {
 		case len(fewest) == len(most) && len(missed) == 1:
 			fewest = missed[0]
@@ -149,4 +151,13 @@ func (w *Watch) oddOnes(ranks, awaited []int) (odd []int, fault string) {
 		return fewest, "made a different call"
 	}
 	return nil, ""
+}
+
+// atOdds reports whether ranks of another kind are at the same call of the same group as this one.
+func (w *Watch) atOdds(i int, kinds [][]int) bool {
+	own, _ := w.ranks[i].waitsIn()
+	return slices.ContainsFunc(kinds, func(some []int) bool {
+		theirs, _ := w.ranks[some[0]].waitsIn()
+		return some[0] != i && theirs.Group == own.Group && theirs.Seq == own.Seq
+	})
 }
