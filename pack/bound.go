@@ -61,7 +61,7 @@ func (o *Options) minStepTime(items []item) int64 {
 			long = append(long, it)
 		}
 	}
-	if len(long) == 0 || o.Cost.Fetch > o.Cost.Token || o.Cost.onlyWindowed() {
+	if len(long) == 0 || o.Cost.Fetch > o.Cost.Token || o.Cost.onlyWindowed() || total >= maxEpochCost/ranks {
 		return share
 	}
 	return share + most(total-share, func(extra int64) bool {

@@ -65,7 +65,12 @@ func describe(t *testing.T, job string) string {
 			out.WriteString(" |")
 		}
 		for i := plan.Offsets[b]; i < plan.Offsets[b+1]; i++ {
-			if fmt.Fprint(&out, " ", lengths[plan.Samples[i]]); plan.Starts != nil && plan.Starts[i] > 0 {
+			length := lengths[plan.Samples[i]]
+			fmt.Fprint(&out, " ", length)
+			switch {
+			case (opts.Shared != nil || opts.ContextParallel) && plan.Lengths[i] < length:
+				fmt.Fprintf(&out, "[%d:%d]", plan.Starts[i], plan.Starts[i]+plan.Lengths[i])
+			case plan.Starts != nil && plan.Starts[i] > 0:
 				fmt.Fprintf(&out, "[%d:]", plan.Starts[i])
 			}
 		}
@@ -76,6 +81,9 @@ func describe(t *testing.T, job string) string {
 	if s := plan.Summary; s.EmptySamples+s.TooLongSamples+s.DropLastSamples > 0 {
 		fmt.Fprintf(&out, "\nempty %d, too long %d (%d tokens lost), dropped last %d",
 			s.EmptySamples, s.TooLongSamples, s.TooLongTokensLost, s.DropLastSamples)
+	}
+	if fetched := plan.Summary.FetchedTokens; fetched > 0 {
+		fmt.Fprintf(&out, "\nfetched %d", fetched)
 	}
 	return out.String()
 }

@@ -107,6 +107,8 @@ func (c *checker) shape() error {
 		return errors.New("the starts do not belong to the samples")
 	case len(p.Lengths) != len(p.Samples):
 		return errors.New("the lengths do not belong to the samples")
+	case c.ContextParallel && len(p.Fetched) != c.count():
+		return errors.New("the fetched tokens do not belong to the batches")
 	case len(p.Filler) != p.Summary.FillerBatches:
 		return errors.New("the summary miscounts filler")
 	case c.Groups != nil && len(c.Groups) != len(c.lengths):

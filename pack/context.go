@@ -1,16 +1,11 @@
 package pack
 
 import (
-	"cmp"
 	"slices"
 
 	"github.com/lockstep/lockstep/internal/ints"
 	"github.com/lockstep/lockstep/internal/parallel"
 )
-
-// cutGain is the share of a round's time, in thousandths, that cutting must save where whole
-// samples would fit. Ranks then meet in every layer, which the cost model does not charge for.
-const cutGain = 30
 
 // cutRounds is the stage of context parallelism. It takes an epoch of whole items, in which the
 // batches of a round may be over budget, and cuts items in the rounds that need it.
@@ -20,6 +15,7 @@ func cutRounds(c *histogram, e *epoch) (*Plan, cutTotals) {
 	size := e.batchesPerStep()
 	parts := parallel.Map(parallel.Split(e.steps(len(e.offsets)-1), 1), func(steps parallel.Span) *stepWriter {
 		w := &stepWriter{cutter: cutter{Options: e.Options}, numbers: e.items, rows: rows, filler: filler}
+		w.plan.grow(int(rows.Offsets[e.offsets[steps.High*size]]-rows.Offsets[e.offsets[steps.Low*size]]) + 2*size*(steps.High-steps.Low))
 		for step := steps.Low; step < steps.High; step++ {
 			w.step(e.offsets[step*size : (step+1)*size+1])
 		}
@@ -27,6 +23,7 @@ func cutRounds(c *histogram, e *epoch) (*Plan, cutTotals) {
 	})
 
 	p := &Plan{Ranks: e.Ranks, Accum: e.Accum, Offsets: []int32{0}}
+	p.grow(len(rows.Samples) + 2*len(e.offsets))
 	var sum cutTotals
 	for _, w := range parts {
 		for _, b := range w.plan.Filler {
@@ -53,49 +50,6 @@ func (c *histogram) rowsOf(items, lengths []int32) *Plan {
 	p := &Plan{Samples: slices.Clone(items), Lengths: lengths, Offsets: ints.Indices(len(items) + 1)}
 	c.unfold(p)
 	return p
-}
-
-// A piece is a span of one of a round's items.
-type piece struct {
-	item int
-	span
-}
-
-// A batch is what one rank holds of a round.
-type batch struct {
-	pieces  []piece
-	load          // its cost includes fetching
-	fetched int64 // tokens
-}
-
-type round []batch
-
-func (r round) time() (slowest int64) {
-	for _, b := range r {
-		slowest = max(slowest, b.cost)
-	}
-	return slowest
-}
-
-func (r round) communicates() bool {
-	return slices.ContainsFunc(r, func(b batch) bool { return b.fetched > 0 })
-}
-
-// stepTime returns the time of a step. Ranks wait for each other at its end, and all through a
-// round in which they exchange keys.
-func stepTime(rounds []round) (time int64) {
-	alone := make([]int64, len(rounds[0])) // since they last waited
-	for _, r := range rounds {
-		if r.communicates() {
-			time += slices.Max(alone) + r.time()
-			clear(alone)
-			continue
-		}
-		for rank, b := range r {
-			alone[rank] += b.cost
-		}
-	}
-	return time + slices.Max(alone)
 }
 
 // A stepWriter cuts and writes out consecutive steps.
@@ -135,66 +89,6 @@ func (w *stepWriter) wholeBatches(offsets []int32) round {
 	return batches
 }
 
-// cutWhereNeeded cuts the rounds of a step that do not fit, and those that gain enough by it.
-// Whole rounds may make up for each other, so the step as a whole must gain too.
-func (c *cutter) cutWhereNeeded(rounds []round) []round {
-	balanced := slices.Clone(rounds)
-	var margin int64
-	for i, whole := range rounds {
-		if slices.ContainsFunc(whole, func(b batch) bool { return !c.fits(b.load) }) {
-			rounds[i] = c.cut(whole)
-			balanced[i] = rounds[i]
-		} else if gain := perMille(whole.time(), cutGain); c.mayGain(whole, gain) {
-			if cut := c.cut(whole); cut.time() < whole.time()-gain {
-				balanced[i], margin = cut, margin+gain
-			}
-		}
-	}
-	if stepTime(balanced) < stepTime(rounds)-margin {
-		return balanced
-	}
-	return rounds
-}
-
-// mayGain reports whether a round is that far from even, and has a long item to blame. Items of up
-// to half a rank's share are short, and are never the reason for a cut.
-func (c *cutter) mayGain(r round, gain int64) bool {
-	var total, costliest int64
-	for _, b := range r {
-		for _, p := range b.pieces {
-			total, costliest = total+c.items[p.item].cost, max(costliest, c.items[p.item].cost)
-		}
-	}
-	share := total / int64(c.Ranks)
-	return r.time()-gain > share && costliest > share/2
-}
-
-// batchOf puts pieces in order, merges those that touch, and counts what they take up.
-func (c *cutter) batchOf(pieces []piece) batch {
-	slices.SortFunc(pieces, func(a, b piece) int { return cmp.Or(a.item-b.item, cmp.Compare(a.from, b.from)) })
-	b := batch{pieces: pieces[:0]}
-	var held []span
-	for len(pieces) > 0 {
-		i := pieces[0].item
-		for held = held[:0]; len(pieces) > 0 && pieces[0].item == i; pieces = pieces[1:] {
-			if last := len(held) - 1; last >= 0 && held[last].to == pieces[0].from {
-				held[last].to = pieces[0].to
-			} else {
-				held = append(held, pieces[0].span)
-			}
-		}
-		it := &c.items[i]
-		for _, s := range held {
-			b.pieces, b.load = append(b.pieces, piece{i, s}), b.plus(load{s.tokens(), 0, it.work(s, &c.Cost)})
-		}
-		if b.samples += it.samples; held[len(held)-1].from > 0 {
-			b.fetched += it.fetched(held, &c.Cost)
-		}
-	}
-	b.cost += c.Cost.Fetch * b.fetched
-	return b
-}
-
 func (w *stepWriter) write(r round, numbers []int32) {
 	p := &w.plan
 	var cut []segment
@@ -227,6 +121,11 @@ func (w *stepWriter) writeFiller(r round) {
 	} else {
 		p.appendSpan(&item{rows: w.filler.rows[:1]}, span{0, 1})
 	}
+}
+
+// grow makes room for so many more entries.
+func (p *Plan) grow(n int) {
+	p.Samples, p.Starts, p.Lengths = slices.Grow(p.Samples, n), slices.Grow(p.Starts, n), slices.Grow(p.Lengths, n)
 }
 
 func (p *Plan) appendSpan(it *item, s span) {

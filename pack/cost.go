@@ -115,21 +115,52 @@ func Costs(lengths []int32, opts Options, plan *Plan) (planned, unbalanced []int
 	return planned, unbalanced, nil
 }
 
-func (o *Options) batchCost(p *Plan, b int) int64 {
-	low, high := p.Offsets[b], p.Offsets[b+1]
-	if o.Shared == nil && !o.ContextParallel {
-		return o.batchLoad(p.Lengths[low:high]).cost
-	}
-	var cost int64
-	if p.Fetched != nil {
-		cost = o.Cost.Fetch * p.Fetched[b]
-	}
-	for i := low; i < high; i++ {
-		start := p.Starts[i] - o.origin(p.Starts[i])
-		cost += o.Cost.between(int64(start), int64(start+p.Lengths[i]))
-		if start == 0 || o.Shared != nil && start == o.Shared[p.Samples[i]] {
-			cost += o.Cost.Sample
+// CutCosts returns two parts of each batch's cost in a context-parallel plan: that of its pieces of
+// cut samples, and that of fetching. The plan must be that of these options.
+func CutCosts(opts Options, plan *Plan) (pieces, fetching []int64) {
+	opts = opts.withDefaults()
+	sample := func(i int32) [2]int32 { return [2]int32{plan.Samples[i], opts.origin(plan.Starts[i])} }
+	cut := map[[2]int32]bool{}
+	for i := range int32(len(plan.Samples)) {
+		if !opts.begins(plan, i) {
+			cut[sample(i)] = true
 		}
 	}
+	pieces, fetching = make([]int64, len(plan.Fetched)), make([]int64, len(plan.Fetched))
+	for b, tokens := range plan.Fetched {
+		fetching[b] = opts.Cost.Fetch * tokens
+		for i := plan.Offsets[b]; i < plan.Offsets[b+1]; i++ {
+			if cut[sample(i)] && !plan.isFiller(b) {
+				pieces[b] += opts.entryCost(plan, i)
+			}
+		}
+	}
+	return pieces, fetching
+}
+
+func (o *Options) batchCost(p *Plan, b int) (cost int64) {
+	if o.Shared == nil && !o.ContextParallel {
+		return o.batchLoad(p.Lengths[p.Offsets[b]:p.Offsets[b+1]]).cost
+	}
+	for i := p.Offsets[b]; i < p.Offsets[b+1]; i++ {
+		cost += o.entryCost(p, i)
+	}
+	if o.ContextParallel {
+		cost += o.Cost.Fetch * p.Fetched[b]
+	}
 	return cost
+}
+
+func (o *Options) entryCost(p *Plan, i int32) int64 {
+	start := int64(p.Starts[i] - o.origin(p.Starts[i]))
+	cost := o.Cost.between(start, start+int64(p.Lengths[i]))
+	if o.begins(p, i) {
+		cost += o.Cost.Sample
+	}
+	return cost
+}
+
+// begins reports whether an entry starts where its sample does, or where its shared prefix ends.
+func (o *Options) begins(p *Plan, i int32) bool {
+	return p.Starts[i] == o.origin(p.Starts[i]) || o.Shared != nil && p.Starts[i] == o.Shared[p.Samples[i]]
 }

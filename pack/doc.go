@@ -9,7 +9,11 @@
 //   - A sample's [Cost] is its modelled time. A step takes as long as its costliest rank.
 //   - A packed batch holds its samples end to end. A padded batch is a rectangle: it has a
 //     row for each sample, and its width is the longest of them, aligned.
-//   - An item is what the planner places: a sample, a piece of one, or a group.
+//   - An item is what the planner places: a sample, a group, or a run of a divided group's rows.
+//     A sample that is split becomes several samples, which do not attend to each other.
+//   - With context parallelism an item may be cut into pieces, which lie on several ranks of one
+//     round. A rank fetches the earlier tokens of its samples that others hold. A token's depth is
+//     its place in its sample, and an item over the budget is oversize.
 //   - A kind is a set of items that are interchangeable, usually those of one length.
 //   - A pattern is a list of kinds that fits the budget, with a number of copies.
 //     Each copy becomes one batch.
@@ -20,6 +24,11 @@
 //	              └───▶ items of each kind, shuffled by seed and epoch ───────┴─ assign ─▶ Plan
 //
 // In the padded layout the patterns are cut from a stack of the kinds, sorted by width.
+//
+// Context parallelism adds a stage at either end. The first sets the oversize items apart, in
+// steps of their own. The last cuts the rounds that do not fit or would wait:
+//
+//	round ─ sweep, to an ever earlier deadline ─▶ pieces on each rank
 //
 // The search sees kinds and patterns only, so its work follows the number of distinct
 // lengths and not the number of samples. The number of steps comes from a search that

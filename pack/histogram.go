@@ -93,7 +93,7 @@ func (c *histogram) validate() error {
 		}
 		spare -= k.cost * int64(k.count)
 	}
-	if c.ContextParallel && c.Cost.Fetch > spare/c.total().tokens/int64(c.Ranks) { // as if every rank fetched all
+	if c.ContextParallel && c.Cost.Fetch > spare/c.total().tokens { // the slowest rank of a round may fetch all of it
 		return errTooCostly
 	}
 	return nil

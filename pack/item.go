@@ -84,7 +84,10 @@ func (it *item) workTo(x int64, cost *Cost) int64 {
 	case it.tokens:
 		return it.cost
 	}
-	last := &it.rows[it.begun(x)-1]
+	last := &it.rows[0]
+	if len(it.rows) > 1 {
+		last = &it.rows[it.begun(x)-1]
+	}
 	return last.before + cost.Sample + cost.between(last.start, last.at(x))
 }
 

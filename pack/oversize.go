@@ -14,7 +14,7 @@ import (
 // roundSlack is the room, in thousandths, that a round with an oversize item keeps free. Ranks
 // with the costly last tokens of a sample can then hold fewer. Tuned on the Mooncake and
 // Wikipedia lengths.
-var roundSlack int64 = 20
+const roundSlack = 20
 
 // hasOversize reports whether any item is over the budget of a batch.
 func (p problem) hasOversize() bool {
@@ -196,6 +196,16 @@ func (r *run) fitsCut() bool {
 		size += r.sizes.size(k.load) * int64(k.count)
 	}
 	return size <= int64(r.capacity())
+}
+
+// boundToBeCut reports whether the longest item is so far over a rank's share of the round that
+// evening out whole items would be wasted work.
+func (r *run) boundToBeCut() bool {
+	if !r.ContextParallel || len(r.kinds) == 0 {
+		return false
+	}
+	longest, share := r.kinds[len(r.kinds)-1], r.total().cost/int64(r.Ranks)
+	return longest.count > 0 && longest.cost-share > perMille(longest.cost, packingGain)
 }
 
 // heaped puts all items in the first batch, for a round that [cutRounds] will have to cut.

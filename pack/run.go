@@ -121,6 +121,8 @@ func (r *run) pack(q *queue, low, high int, rng *random.Source) []pattern {
 	if len(patterns) < r.Ranks || slices.ContainsFunc(patterns, func(b pattern) bool { return len(b.kinds) == 0 }) {
 		patterns = r.spread(patterns, r.Ranks, rng) // which leaves no pattern with copies
 	}
-	r.even(patterns, ints.Indices(r.Ranks), evenWork*(high-low))
+	if !r.boundToBeCut() {
+		r.even(patterns, ints.Indices(r.Ranks), evenWork*(high-low))
+	}
 	return patterns
 }

@@ -1,9 +1,20 @@
 package pack
 
 import (
-	"cmp"
 	"slices"
 	"sort"
+)
+
+// These were tuned on the Mooncake and Wikipedia lengths, on 2 to 64 ranks of 8,192 to 131,072 tokens.
+const (
+	// A rank may leave so many equal shares of the round's free room unused. The first ranks have
+	// the deepest tokens, and gain the most by holding few.
+	roomShares = 4
+	// The thousandths of the budget that are kept for each later rank, which can then come out
+	// right without cutting a short sample.
+	keptRoom = 5
+	// The thousandths of the deadline for which a rank may be idle, if that saves a cut.
+	idleLimit = 50
 )
 
 // A sweep fills the ranks of a round one after another, each up to a deadline.
@@ -14,7 +25,6 @@ import (
 // is as good as a shorter sample and needs no fetching.
 type sweep struct {
 	*cutter
-	sweepStyle
 	deadline int64
 
 	pool   []rest // deepest first
@@ -29,21 +39,6 @@ type sweep struct {
 	ends   []int // of each rank's
 }
 
-// A sweepStyle is one way to sweep. None is best for all rounds.
-type sweepStyle struct {
-	// cutAbove is the cost, in thousandths of the deadline, above which the deepest item is cut to
-	// complete a rank. A cheaper one waits for the next rank.
-	cutAbove int64
-	// slack is how much of the free room a rank may use, in thousandths of an equal share. The
-	// first ranks have the deepest tokens, and gain most by holding few.
-	slack int64
-	// mirror makes up a rank's tokens from the beginning of the sample whose end it has.
-	mirror bool
-	idle   int64
-}
-
-var sweepStyles = []sweepStyle{{500, 2000, false, 30}, {1000, 2000, true, 30}, {0, 1000, true, 0}, {250, 4000, true, 10}}
-
 // A rest is what no rank has taken yet of an item.
 type rest struct {
 	piece
@@ -55,13 +50,6 @@ type rest struct {
 func (c *cutter) restOf(p piece) rest {
 	it := &c.items[p.item]
 	return rest{p, it.samples, c.costOf(p), it.depth(p.to - 1)}
-}
-
-func (a rest) compare(b rest) int {
-	if a.depth != b.depth {
-		return cmp.Compare(b.depth, a.depth)
-	}
-	return cmp.Or(cmp.Compare(b.cost, a.cost), a.item-b.item)
 }
 
 func (a *rest) load() load { return load{a.tokens(), a.samples, a.cost} }
@@ -89,25 +77,25 @@ func (c *cutter) costOfBoth(head, tail piece) int64 {
 
 // run returns the time of the slowest rank, which only for the last can be past the deadline.
 // It reports whether all batches are within budget.
-func (s *sweep) run(c *cutter, all []rest, style sweepStyle, deadline int64) (time int64, ok bool) {
-	s.cutter, s.sweepStyle, s.deadline = c, style, deadline
+func (s *sweep) run(c *cutter, all []rest, deadline int64) (time int64, ok bool) {
+	s.cutter, s.deadline = c, deadline
 	s.memory, s.pieces, s.ends, s.left = append(s.memory[:0], all...), s.pieces[:0], s.ends[:0], 0
 	s.pool = s.memory
 	for i := range all {
 		s.left += all[i].tokens()
 	}
 	budget := int64(s.MaxTokens)
-	for ranks := int64(s.Ranks); ranks > 0; ranks-- {
-		free := ranks*budget - s.left
-		if s.open = (load{}); free < 0 {
+	for later := int64(s.Ranks - 1); later >= 0; later-- {
+		s.open, s.need = load{}, s.left-later*budget
+		if s.need > budget {
 			return 0, false
 		}
-		if ranks > 1 {
-			s.want = budget - min(perMille(free/ranks, s.slack), free*3/4)
-			s.need = budget - max(budget-s.want, free*3/4)
+		if later > 0 {
+			free := max(0, budget-s.need-later*perMille(budget, keptRoom))
+			s.want = budget - min(free, free*roomShares/(later+1))
 			s.fill()
 		}
-		for ranks == 1 && len(s.pool) > 0 {
+		for later == 0 && len(s.pool) > 0 {
 			s.takeWhole(0)
 		}
 		time, s.ends = max(time, s.open.cost), append(s.ends, len(s.pieces))
@@ -134,13 +122,13 @@ func (s *sweep) fill() {
 	for len(s.pool) > 0 {
 		i := 0
 		if !s.affords(s.pool[0].load()) {
-			if s.open.tokens == 0 || s.pool[0].cost > perMille(s.deadline, s.cutAbove) {
+			if s.open.tokens == 0 || s.pool[0].cost > s.deadline {
 				s.complete(true)
 				return
 			}
 			heavy := len(s.pool) - s.lightItems(s.want-s.open.tokens)
 			if i = sort.Search(heavy, func(i int) bool { return s.affords(s.pool[i].load()) }); i >= heavy {
-				s.complete(s.deadline-s.projected(load{}) > perMille(s.deadline, s.idle))
+				s.complete(s.deadline-s.projected(load{}) > perMille(s.deadline, idleLimit))
 				return
 			}
 		}
@@ -195,9 +183,7 @@ func (s *sweep) complete(cut bool) {
 
 	var tail int64
 	if cut && s.open.samples+deepest.samples <= int64(s.MaxSamples) {
-		tail = most(min(deepest.tokens(), int64(s.MaxTokens)-s.open.tokens), func(n int64) bool {
-			return s.open.cost+s.costOf(deepest.tail(n)) <= s.deadline
-		})
+		tail = s.longestTail(deepest.piece)
 	}
 	if s.open.tokens+tail >= s.need {
 		s.takeEnds(0, 0, tail)
@@ -206,9 +192,6 @@ func (s *sweep) complete(cut bool) {
 
 	// No whole item makes up the tokens, so the beginning of one does.
 	missing, source := s.want-s.open.tokens, len(s.pool)-1
-	if cut && s.mirror && deepest.tokens() >= missing {
-		source = 0
-	}
 	shallow := s.pool[source]
 	head := func(tail int64) int64 { return min(missing-tail, shallow.tokens()) }
 	tail = most(min(tail, missing), func(n int64) bool {
@@ -221,6 +204,26 @@ func (s *sweep) complete(cut bool) {
 	if samples <= int64(s.MaxSamples) {
 		s.takeEnds(source, head(tail), tail)
 	}
+}
+
+// longestTail returns how many of a piece's last tokens the open rank can take. It cuts a group
+// between two rows if it can do so nearby, since no sample is then cut, and less is fetched.
+func (s *sweep) longestTail(p piece) int64 {
+	limit := min(p.tokens(), int64(s.MaxTokens)-s.open.tokens)
+	idle := func(n int64) int64 { return s.deadline - s.open.cost - s.costOf(p.tail(n)) }
+	tail := most(limit, func(n int64) bool { return idle(n) >= 0 })
+	it := &s.items[p.item]
+	if len(it.rows) == 1 || tail == p.tokens() {
+		return tail
+	}
+	row := &it.rows[it.holder(p.to-tail-1)]
+	if longer := p.to - row.offset; longer <= limit && idle(longer) >= 0 {
+		return longer
+	}
+	if shorter := p.to - row.end(); shorter > 0 && s.open.tokens+shorter >= s.need && idle(shorter) <= perMille(s.deadline, idleLimit) {
+		return shorter
+	}
+	return tail
 }
 
 func (s *sweep) takeWhole(i int) {
@@ -253,7 +256,7 @@ func (s *sweep) shorten(i int, to span) {
 		return
 	}
 	shorter := s.restOf(piece{s.pool[i].item, to})
-	deeper, _ := slices.BinarySearchFunc(s.pool[i+1:], shorter, rest.compare)
+	deeper := sort.Search(len(s.pool)-i-1, func(n int) bool { return s.pool[i+1+n].depth <= shorter.depth })
 	copy(s.pool[i:], s.pool[i+1:][:deeper])
 	s.pool[i+deeper] = shorter
 }

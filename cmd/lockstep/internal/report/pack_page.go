@@ -1,6 +1,7 @@
 package report
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -27,13 +28,21 @@ func PackPage(plan *pack.Plan, lengths []int32, opts pack.Options) (page.Page, e
 		words = paddedWords
 	}
 	s, before, after := plan.Summary, newRankLoads(unbalanced, plan, words.work), newRankLoads(planned, plan, words.work)
+	if opts.ContextParallel {
+		cut, fetch := pack.CutCosts(opts, plan)
+		after.cut, after.fetch, after.work = byStepAndRank(cut, plan), byStepAndRank(fetch, plan), "whole samples"
+	}
+	steps := []baseline[int]{{words.unbalanced, before.steps()}}
+	if opts.ContextParallel && int(slices.Max(lengths)) > opts.MaxTokens {
+		steps = nil // the baseline has a larger budget
+	}
 	times := func(x float64) string { return fmt.Sprintf("%.3f×", x) }
 	p := page.Page{
 		Headline: fmt.Sprintf("%s, with ranks busy for %.2f%% of the modelled time%s", count(s.Steps, "step"), 100*s.Busy, words.caveat),
 		Comparisons: []page.Comparison{
-			compare("Time of an epoch (modelled)", times, 1, 1/s.Busy,
+			compare("Time of an epoch (modelled)", times, 1/cmp.Or(s.MaxBusy, 1), 1/s.Busy,
 				baseline[float64]{words.unbalanced, s.GainOverUnbalanced / s.Busy}, baseline[float64]{words.fixed, s.GainOverPadded / s.Busy}),
-			compare("Steps", number, s.MinSteps, s.Steps, baseline[int]{words.unbalanced, before.steps()}),
+			compare("Steps", number, s.MinSteps, s.Steps, steps...),
 		},
 	}
 
@@ -55,20 +64,36 @@ type rankLoads struct {
 	ranks int
 	costs []int64
 	work  string // the legend for them
+
+	// With context parallelism, the parts of each cost that are for cut samples and for fetching.
+	cut, fetch []int64
 }
 
 func newRankLoads(batches []int64, plan *pack.Plan, work string) rankLoads {
+	return rankLoads{ranks: plan.Ranks, costs: byStepAndRank(batches, plan), work: work}
+}
+
+func byStepAndRank(batches []int64, plan *pack.Plan) []int64 {
 	perStep := plan.Ranks * plan.Accum
-	l := rankLoads{plan.Ranks, make([]int64, (len(batches)+perStep-1)/perStep*plan.Ranks), work}
+	sums := make([]int64, (len(batches)+perStep-1)/perStep*plan.Ranks)
 	for b, cost := range batches {
-		l.costs[b/perStep*plan.Ranks+b%plan.Ranks] += cost
+		sums[b/perStep*plan.Ranks+b%plan.Ranks] += cost
 	}
-	return l
+	return sums
 }
 
 func (l rankLoads) steps() int { return len(l.costs) / l.ranks }
 
 func (l rankLoads) step(i int) []int64 { return l.costs[i*l.ranks:][:l.ranks] }
+
+// ends returns when a rank is done with each kind of work in a step, in the legend's order.
+func (l rankLoads) ends(step, rank int) []int64 {
+	i := step*l.ranks + rank
+	if l.fetch == nil {
+		return l.costs[i : i+1]
+	}
+	return []int64{l.costs[i] - l.fetch[i] - l.cut[i], l.costs[i] - l.fetch[i], l.costs[i]}
+}
 
 // time returns how long the first steps take.
 func (l rankLoads) time(steps int) (sum float64) {
@@ -95,6 +120,9 @@ func (l rankLoads) overview(title string) page.Chart {
 // timeline lays the first steps end to end, each as wide as width says for its costliest rank.
 func (l rankLoads) timeline(steps int, width func(slowest float64) float64) page.Timeline {
 	t := page.Timeline{Legend: []page.Key{{Ink: page.Main, Label: l.work}, {Ink: page.Waste, Label: "idle"}}}
+	if l.fetch != nil {
+		t.Legend = slices.Insert(t.Legend, 1, page.Key{Ink: page.Second, Label: "pieces of cut samples"}, page.Key{Ink: page.Marked, Label: "fetching"})
+	}
 	for rank := range l.ranks {
 		t.Rows = append(t.Rows, fmt.Sprint("rank ", rank))
 	}
@@ -103,9 +131,16 @@ func (l rankLoads) timeline(steps int, width func(slowest float64) float64) page
 		for i := range steps {
 			slowest := float64(slices.Max(l.step(i)))
 			end := start + width(slowest)
-			for rank, cost := range l.step(i) {
-				done := start + width(slowest)*(float64(cost)/slowest)
-				if !yield(page.Span{Row: rank, Start: start, End: done, ID: i}) || !yield(page.Span{Row: rank, Kind: 1, Start: done, End: end, ID: i}) {
+			for rank := range l.ranks {
+				from := start
+				for kind, until := range l.ends(i, rank) {
+					to := start + width(slowest)*(float64(until)/slowest)
+					if !yield(page.Span{Row: rank, Kind: kind, Start: from, End: to, ID: i}) {
+						return
+					}
+					from = to
+				}
+				if !yield(page.Span{Row: rank, Kind: len(t.Legend) - 1, Start: from, End: end, ID: i}) {
 					return
 				}
 			}

@@ -12,6 +12,7 @@ func ask(call, options, input string) string {
 
 func TestEachRequestGetsItsAnswer(t *testing.T) {
 	const next = `{"protocol":1,"size":4}` + "\n2048"
+	const twoRows = "\x05\x00\x00\x00\x06\x00\x00\x00" + "\x07\x00\x00\x00\x07\x00\x00\x00" + "\x00\x00\x00\x00\x03\x00\x00\x00"
 	for _, c := range []struct{ request, want string }{
 		{ask("size", "{}", "2G"), `"error":["say 2GiB for`},
 		{ask("dance", "{}", "unread"), `there is no call`},
@@ -19,6 +20,10 @@ func TestEachRequestGetsItsAnswer(t *testing.T) {
 		{ask("pack", `{"Ranks":1,"MaxTokens":8}`, "\x09\x00\x00\x00"), `{"row":0}`},
 		{ask("pack", `{"Ranks":1,"MaxTokens":8}`, "\x09\x00\x00\x00"), `{"option":"TooLong","values":["truncate","drop","split"]}`},
 		{ask("pack", `{"Ranks":2,"MaxTokens":8}`, "\x03\x00\x00\x00"), `"about":"filler"`},
+		{ask("pack", `{"Ranks":1,"MaxTokens":8,"Grouped":true,"Sharing":true}`, twoRows), `"shared_tokens":3`},
+		{ask("pack", `{"Ranks":1,"MaxTokens":8,"Grouped":true,"Sharing":true}`, twoRows), `"stops"`},
+		{ask("pack", `{"Ranks":1,"MaxTokens":7,"Grouped":true,"Sharing":true}`, twoRows), `{"option":"DivideGroups"}`},
+		{ask("balance", `{"Ranks":1,"MaxTokens":7,"Grouped":true,"Sharing":true}`, twoRows), `{"option":"DivideGroups"},", or shorten`},
 		{ask("schedule", "{}", `{"tasks":[{"id":"a","actors":[1],"cost":-1}]}`), `"error":["","","task \"a\": `},
 	} {
 		var out strings.Builder
