@@ -32,7 +32,7 @@ Scheduler = Callable[..., Any]
 class Outcome:
     steps: list[Ints]  # the rows of each
     rounds: int  # forward passes on each rank
-    time: float  # modelled
+    time: NDArray[np.float64]  # modelled: with fetching, and as if that were free
     seconds: float  # spent planning
 
 
@@ -48,9 +48,9 @@ def read_cases(path: Path | None, samples: int) -> Iterator[Case]:
         yield Case(name, lengths[:samples], int(row["max_tokens"]), int(row["ranks"]))
 
 
-def step_time(times: NDArray[Any]) -> float:
-    """Takes times by round and rank. Ranks wait only at the end of a step, for every planner."""
-    return float(times.sum(axis=0).max())
+def step_time(work: NDArray[Any], fetched: NDArray[Any]) -> NDArray[np.float64]:
+    """Takes both by round and rank. Ranks wait only at the end of a step, for every planner."""
+    return np.array([(work + price * fetched).sum(axis=0).max() for price in (FETCH, 0)])
 
 
 def lockstep(case: Case, accum: int, *flags: str) -> Outcome:
@@ -71,40 +71,42 @@ def lockstep(case: Case, accum: int, *flags: str) -> Outcome:
     # A batch's pieces of one sample are adjacent and ascending, so it fetches the gaps.
     follows = np.r_[False, (np.diff(rows) == 0) & (np.diff(batches) == 0)]
     fetched = starts - np.where(follows, np.roll(stops, 1), 0)
-    times = np.bincount(batches, work + FETCH * fetched).reshape(-1, accum, case.ranks)
+    loads = [np.bincount(batches, each).reshape(-1, accum, case.ranks) for each in (work, fetched)]
+    times = np.array(list(map(step_time, *loads)))
 
     real = ~np.isin(batches, plan["filler"])
     ends = np.searchsorted(batches[real], np.arange(1, len(times)) * accum * case.ranks)
-    steps = [np.unique(step) for step in np.split(rows[real], ends)]
-    return Outcome(steps, len(times) * accum, sum(map(step_time, times)), seconds)
+    steps: list[Ints] = [np.unique(step) for step in np.split(rows[real], ends)]
+    return Outcome(steps, len(times) * accum, times.sum(axis=0), seconds)
 
 
-def mirrored_times(lengths: Ints, rows_by_rank: list[list[int]]) -> NDArray[np.float64]:
-    """Each rank's time in one of Megatron's rounds. Of n ranks that share a sample, the i-th holds
-    the i-th of 2n chunks and the i-th from the end, so all do the same work."""
+def mirrored_loads(lengths: Ints, rows_by_rank: list[list[int]]) -> NDArray[np.float64]:
+    """Each rank's work and fetched tokens in one of Megatron's rounds. Of n ranks that share a
+    sample, the i-th holds the i-th of 2n chunks and the i-th from the end, for equal work."""
     holders: dict[int, list[int]] = {}
     for rank, rows in enumerate(rows_by_rank):
         for row in rows:
             holders.setdefault(row, []).append(rank)
-    times = np.zeros(len(rows_by_rank))
+    loads = np.zeros((2, len(rows_by_rank)))
     for row, ranks in holders.items():
         length, n = lengths[row], len(ranks)
         reach = length * (1 - np.arange(n) / (2 * n))
-        times[ranks] += common.cost(length, HIDDEN_SIZE) / n + FETCH * (reach - length / n)
-    return times
+        loads[0, ranks] += common.cost(length, HIDDEN_SIZE) / n
+        loads[1, ranks] += reach - length / n
+    return loads
 
 
 def megatron(schedule: Scheduler, case: Case, steps: list[Ints]) -> Outcome:
     """Schedules each step's samples in as many rounds as it takes, as Megatron's own loop does."""
-    rounds, modelled, seconds = 0, 0.0, 0.0
+    rounds, modelled, seconds = 0, np.zeros(2), 0.0
     for rows in steps:
-        left, times = [(int(row), int(case.lengths[row])) for row in rows], []
+        left, loads = [(int(row), int(case.lengths[row])) for row in rows], []
         while left:
             began = time.perf_counter()
             _, left, _, rows_by_rank = schedule(left, case.ranks, case.max_tokens)
             seconds += time.perf_counter() - began
-            times.append(mirrored_times(case.lengths, rows_by_rank))
-        rounds, modelled = rounds + len(times), modelled + step_time(np.array(times))
+            loads.append(mirrored_loads(case.lengths, rows_by_rank))
+        rounds, modelled = rounds + len(loads), modelled + step_time(*np.stack(loads, axis=1))
     return Outcome(steps, rounds, modelled, seconds)
 
 
@@ -123,7 +125,7 @@ def load_megatron(directory: Path) -> Scheduler:
 def describe(case: Case, outcome: Outcome) -> list[str]:
     busy = common.cost(case.lengths, HIDDEN_SIZE).sum() / case.ranks / outcome.time
     counts = [f"{len(outcome.steps):,}", f"{outcome.rounds:,}"]
-    return [*counts, f"{busy:.1%}", f"{outcome.seconds:.2f} s"]
+    return [*counts, *(f"{share:.1%}" for share in busy), f"{outcome.seconds:.2f} s"]
 
 
 def main() -> None:
@@ -141,14 +143,14 @@ def main() -> None:
             if case.lengths.max() <= case.max_tokens:
                 yield [*label, "Lockstep, whole", *describe(case, lockstep(case, args.accum))]
             else:
-                yield [*label, "Lockstep, whole", "does not fit", "", "", ""]
+                yield [*label, "Lockstep, whole", "does not fit", *[""] * 4]
             cut = lockstep(case, args.accum, "--context-parallel")
             yield [*label, "Lockstep, cut", *describe(case, cut)]
             if schedule:
                 yield [*label, "Megatron", *describe(case, megatron(schedule, case, cut.steps))]
 
-    header = ["Lengths", "Budget x ranks", "Planner", "Steps", "Rounds", "Busy", "Planning"]
-    common.print_table(header, rows())
+    figures = ["Steps", "Rounds", "Busy", "Busy if fetching were free", "Planning"]
+    common.print_table(["Lengths", "Budget x ranks", "Planner", *figures], rows())
 
 
 if __name__ == "__main__":

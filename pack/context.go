@@ -116,7 +116,7 @@ func (w *stepWriter) write(r round, numbers []int32) {
 func (w *stepWriter) writeFiller(r round) {
 	p := &w.plan
 	p.Filler = append(p.Filler, int32(len(p.Fetched)))
-	if w.fits(w.filler.load) && !(r.communicates() && w.filler.cost > r.time()) {
+	if w.fits(w.filler.load) && (w.filler.cost <= r.time() || !r.communicates()) {
 		p.appendSpan(&w.filler, span{0, w.filler.tokens})
 	} else {
 		p.appendSpan(&item{rows: w.filler.rows[:1]}, span{0, 1})

@@ -3,6 +3,8 @@ package pack
 import (
 	"cmp"
 	"slices"
+
+	"github.com/lockstep/lockstep/internal/ints"
 )
 
 // Where whole samples fit, cutting must save a share of the round's time. Ranks then meet in every
@@ -74,7 +76,17 @@ func (c *cutter) gainNeeded(r round) (gain int64, possible bool) {
 // is within budget, as it is for every round that a [scale] allows.
 func (c *cutter) cut(whole round) (round, bool) {
 	all := c.deepestFirst(whole)
-	ranks := c.search(all)
+	c.sweep.crowded = false
+	ranks, time := c.search(all, 0)
+
+	// A sweep gives all the shortest items to a few ranks. If those run out of places for samples,
+	// more and more of them are dealt out evenly beforehand.
+	for dealt, each := 0, (len(all)-1)/c.Ranks; c.sweep.crowded && dealt < each; {
+		dealt += ints.CeilDiv(each-dealt, 2)
+		if other, otherTime := c.search(all, dealt); other != nil && (ranks == nil || otherTime < time) {
+			ranks, time = other, otherTime
+		}
+	}
 	if ranks == nil {
 		ranks = c.wrap(all)
 	}
@@ -104,8 +116,8 @@ func (c *cutter) deepestFirst(whole round) []rest {
 }
 
 // search bisects for the earliest deadline that a sweep meets, and returns the pieces on each rank
-// in the quickest sweep that it saw. It returns nil if none was within budget.
-func (c *cutter) search(all []rest) (ranks [][]piece) {
+// in the quickest sweep that it saw, with its time. It returns nil if none was within budget.
+func (c *cutter) search(all []rest, dealt int) (ranks [][]piece, best int64) {
 	var total load
 	for i := range all {
 		total = total.plus(all[i].load())
@@ -116,7 +128,7 @@ func (c *cutter) search(all []rest) (ranks [][]piece) {
 	for best-missed > best/closeEnough+1 {
 		// The answer is usually near the ranks' share, so the first strides are short.
 		deadline := missed + min((best-missed)/2, missed-share+share/16+2)
-		time, ok := c.sweep.run(c, all, deadline)
+		time, ok := c.sweep.run(c, all, dealt, deadline)
 		if ok && time < best {
 			ranks, best, pieces = c.sweep.result(), time, len(c.sweep.pieces)
 		}
@@ -125,15 +137,15 @@ func (c *cutter) search(all []rest) (ranks [][]piece) {
 		}
 	}
 	if ranks == nil {
-		return nil
+		return nil, 0
 	}
 
 	// The last fraction of a percent is often bought with many small pieces.
-	time, ok := c.sweep.run(c, all, best+perMille(best, pieceCharge)/2)
+	time, ok := c.sweep.run(c, all, dealt, best+perMille(best, pieceCharge)/2)
 	if saved := int64(pieces - len(c.sweep.pieces)); ok && time < best+perMille(best, pieceCharge)/int64(c.Ranks)*saved {
-		return c.sweep.result()
+		return c.sweep.result(), time
 	}
-	return ranks
+	return ranks, best
 }
 
 // wrap lays the items end to end, and begins a new batch whenever one is full. That ignores cost,

@@ -1,6 +1,9 @@
 package pack
 
-import "cmp"
+import (
+	"cmp"
+	"sort"
+)
 
 // runningSum returns the sums of the first 0, 1, ..., len(s) elements.
 func runningSum(s []int32) []int32 {
@@ -20,6 +23,11 @@ func extreme(s []int32, key func(int32) int64) *int32 {
 		}
 	}
 	return best
+}
+
+// most returns the greatest number up to limit that is allowed, or 0. All below it must be allowed too.
+func most(limit int64, allowed func(int64) bool) int64 {
+	return int64(sort.Search(int(max(limit, 0)), func(n int) bool { return !allowed(int64(n) + 1) }))
 }
 
 // perMille returns x*parts/1000 without overflow.

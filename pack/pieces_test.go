@@ -27,7 +27,7 @@ func drawTrees(t *rapid.T, longest int) (lengths, groups, shared []int32) {
 		lengths, groups, shared = append(lengths, length), append(groups, int32(group)), append(shared, common)
 		previous[group] = length
 	}
-	return lengths, groups, shared
+	return append(lengths, 1), append(groups, -1), append(shared, 0) // one that is never dropped
 }
 
 // drawOptions draws the options that every plan may have.
@@ -80,7 +80,7 @@ func TestDividedTreesKeepThePromises(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		opts := drawOptions(t, 1, 7, 100, 4096)
 		lengths, groups, shared := drawTrees(t, opts.MaxTokens*3/2)
-		lengths, opts.Groups, opts.Shared = append(lengths, 1), append(groups, -1), append(shared, 0)
+		opts.Groups, opts.Shared = groups, shared
 		opts.DivideGroups, opts.TooLong = true, pack.TooLongDrop
 		if rapid.IntRange(0, 3).Draw(t, "padded") == 0 {
 			opts.Layout, opts.Shared = pack.LayoutPadded, nil
@@ -93,7 +93,7 @@ func TestWholeTreesKeepThePromises(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		opts := drawOptions(t, 1, 7, 100, 4096)
 		lengths, groups, shared := drawTrees(t, opts.MaxTokens)
-		lengths, opts.Groups, opts.Shared = append(lengths, 1), append(groups, -1), append(shared, 0)
+		opts.Groups, opts.Shared = groups, shared
 		opts.MaxSamples, opts.TooLong = 0, pack.TooLongDrop
 		keepsPromises(t, lengths, opts)
 	})
@@ -105,7 +105,6 @@ func drawLongTail(t *rapid.T, budgets ...int) ([]int32, pack.Options) {
 	opts.ContextParallel, opts.TooLong = true, pack.TooLongDrop
 	longest := max(1, opts.MaxTokens*opts.Ranks*rapid.IntRange(1, 6).Draw(t, "quarters")/4)
 	lengths, groups, shared := drawTrees(t, longest)
-	lengths = append(lengths, 1)
 	switch rapid.SampledFrom([]string{"samples", "samples", "groups", "trees"}).Draw(t, "items") {
 	case "samples":
 		opts.TooLong = rapid.SampledFrom([]pack.TooLong{pack.TooLongTruncate, pack.TooLongDrop, pack.TooLongSplit}).Draw(t, "too long")
@@ -114,10 +113,10 @@ func drawLongTail(t *rapid.T, budgets ...int) ([]int32, pack.Options) {
 			lengths = append(lengths, int32(1+i*7919%opts.MaxTokens/3))
 		}
 	case "trees":
-		opts.Shared = append(shared, 0)
+		opts.Shared = shared
 		fallthrough
 	case "groups":
-		opts.Groups = append(groups, -1)
+		opts.Groups = groups
 		opts.DivideGroups = opts.MaxSamples > 0 || rapid.Bool().Draw(t, "divide")
 	}
 	return lengths, opts
@@ -241,6 +240,13 @@ func TestLongTailsComeNearTheBound(t *testing.T) {
 				t.Errorf("%+v: five threads and one disagree", opts)
 			}
 		}
+	}
+}
+
+func TestALimitOnSamplesLeavesRoomToBalance(t *testing.T) {
+	opts := pack.Options{MaxTokens: 131072, Ranks: 8, Order: pack.OrderGiven, MaxSamples: 16, ContextParallel: true}
+	if s := mustPlan(t, logNormal(1500, 7000, 1.1, 131072), opts).Summary; s.Busy < 0.9 {
+		t.Errorf("%+v", s)
 	}
 }
 

@@ -26,10 +26,11 @@ const (
 type sweep struct {
 	*cutter
 	deadline int64
+	crowded  bool // whether a rank came to MaxSamples, in this sweep or an earlier one
 
 	pool   []rest // deepest first
-	left   int64  // its tokens
-	light  []load // light[n] is the sum over its last n
+	left   int64  // the tokens that no rank has taken
+	light  []load // light[n] is the sum over the pool's last n
 	memory []rest
 
 	open       load  // the rank being filled
@@ -69,26 +70,28 @@ func (c *cutter) costOf(p piece) int64 {
 // costOfBoth returns the time of two pieces on one rank, which need not fetch what it holds.
 func (c *cutter) costOfBoth(head, tail piece) int64 {
 	cost := c.costOf(head) + c.costOf(tail)
-	if head.item == tail.item && head.from < head.to && tail.from < tail.to && c.items[head.item].samples == 1 && c.Cost.visible(tail.from) == tail.from {
+	oneSample := head.item == tail.item && c.items[head.item].samples == 1
+	if oneSample && min(head.tokens(), tail.tokens()) > 0 && c.Cost.visible(tail.from) == tail.from {
 		cost -= c.Cost.Fetch * head.to
 	}
 	return cost
 }
 
 // run returns the time of the slowest rank, which only for the last can be past the deadline.
-// It reports whether all batches are within budget.
-func (s *sweep) run(c *cutter, all []rest, deadline int64) (time int64, ok bool) {
+// It reports whether all batches are within budget. Each rank is first dealt so many of the
+// shallowest items.
+func (s *sweep) run(c *cutter, all []rest, dealt int, deadline int64) (time int64, ok bool) {
 	s.cutter, s.deadline = c, deadline
 	s.memory, s.pieces, s.ends, s.left = append(s.memory[:0], all...), s.pieces[:0], s.ends[:0], 0
-	s.pool = s.memory
+	s.pool = s.memory[:len(all)-dealt*s.Ranks]
 	for i := range all {
 		s.left += all[i].tokens()
 	}
 	budget := int64(s.MaxTokens)
 	for later := int64(s.Ranks - 1); later >= 0; later-- {
 		s.open, s.need = load{}, s.left-later*budget
-		if s.need > budget {
-			return 0, false
+		for i := len(all) - 1 - int(later); i >= len(all)-dealt*s.Ranks; i -= s.Ranks {
+			s.take(&all[i])
 		}
 		if later > 0 {
 			free := max(0, budget-s.need-later*perMille(budget, keptRoom))
@@ -98,9 +101,13 @@ func (s *sweep) run(c *cutter, all []rest, deadline int64) (time int64, ok bool)
 		for later == 0 && len(s.pool) > 0 {
 			s.takeWhole(0)
 		}
+		s.crowded = s.crowded || s.open.samples >= int64(s.MaxSamples)-1
+		if !s.fits(s.open) || s.left > later*budget {
+			return 0, false
+		}
 		time, s.ends = max(time, s.open.cost), append(s.ends, len(s.pieces))
 	}
-	return time, s.fits(s.open)
+	return time, true
 }
 
 // result returns the pieces on each rank.
@@ -119,10 +126,10 @@ func (s *sweep) fill() {
 	for n := 0; n < len(s.pool) && s.light[n].tokens < s.want; n++ {
 		s.light = append(s.light, s.light[n].plus(s.pool[len(s.pool)-1-n].load()))
 	}
-	for len(s.pool) > 0 {
+	for first := true; len(s.pool) > 0; first = false {
 		i := 0
 		if !s.affords(s.pool[0].load()) {
-			if s.open.tokens == 0 || s.pool[0].cost > s.deadline {
+			if first || s.pool[0].cost > s.deadline {
 				s.complete(true)
 				return
 			}
@@ -158,11 +165,6 @@ func (s *sweep) affords(more load) bool {
 	return s.fits(s.open.plus(more)) && s.projected(more) <= s.deadline
 }
 
-// most returns the greatest number up to limit that is allowed, or 0.
-func most(limit int64, allowed func(int64) bool) int64 {
-	return int64(sort.Search(int(max(limit, 0)), func(n int) bool { return !allowed(int64(n) + 1) }))
-}
-
 // complete makes up the open rank's tokens with the shallowest items and, if it may cut, its time
 // with the end of the deepest. That end is sized last, so that the others can stay whole.
 func (s *sweep) complete(cut bool) {
@@ -174,8 +176,8 @@ func (s *sweep) complete(cut bool) {
 	}
 	for last := len(s.pool) - 1; last > 0; last-- {
 		with, next := s.open.plus(reserved), s.pool[last].load()
-		if with.tokens >= s.want || with.tokens >= s.need && with.tokens+next.tokens/2 > s.want || !s.fits(with.plus(next)) ||
-			s.open.cost+next.cost > s.deadline {
+		enough := with.tokens >= s.want || with.tokens >= s.need && with.tokens+next.tokens/2 > s.want
+		if enough || !s.fits(with.plus(next)) || s.open.cost+next.cost > s.deadline {
 			break
 		}
 		s.takeWhole(last)
@@ -187,10 +189,14 @@ func (s *sweep) complete(cut bool) {
 	}
 	if s.open.tokens+tail >= s.need {
 		s.takeEnds(0, 0, tail)
-		return
+	} else {
+		s.completeWithHead(deepest, tail)
 	}
+}
 
-	// No whole item makes up the tokens, so the beginning of one does.
+// completeWithHead is for a rank whose tokens no whole item makes up. The beginning of the
+// shallowest does, and leaves time for at most so many last tokens of the deepest.
+func (s *sweep) completeWithHead(deepest rest, tail int64) {
 	missing, source := s.want-s.open.tokens, len(s.pool)-1
 	shallow := s.pool[source]
 	head := func(tail int64) int64 { return min(missing-tail, shallow.tokens()) }
@@ -226,9 +232,12 @@ func (s *sweep) longestTail(p piece) int64 {
 	return tail
 }
 
+func (s *sweep) take(r *rest) {
+	s.pieces, s.open, s.left = append(s.pieces, r.piece), s.open.plus(r.load()), s.left-r.tokens()
+}
+
 func (s *sweep) takeWhole(i int) {
-	taken := &s.pool[i]
-	s.pieces, s.open, s.left = append(s.pieces, taken.piece), s.open.plus(taken.load()), s.left-taken.tokens()
+	s.take(&s.pool[i])
 	s.remove(i)
 }
 

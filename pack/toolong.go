@@ -41,11 +41,12 @@ func (o *Options) groupTooLong(row int, s shape, longest int32) *TooLongError {
 		return o.sampleTooLong(row, longest)
 	}
 	limit, group := maxTokens, fmt.Sprintf("of %d tokens", s.length)
-	if o.MaxLength > 0 && int(longest) > o.MaxLength {
+	switch {
+	case o.MaxLength > 0 && int(longest) > o.MaxLength:
 		limit, group = maxLength, fmt.Sprintf("with a sample of %d tokens", longest)
-	} else if o.Layout == LayoutPadded && s.samples > 1 {
+	case o.Layout == LayoutPadded && s.samples > 1:
 		group = fmt.Sprintf("of %d samples padded to %d tokens each", s.samples, longest)
-	} else if o.Shared != nil {
+	case o.Shared != nil:
 		group = fmt.Sprintf("of %d distinct tokens", s.length)
 	}
 	reason := hint.Textf("a group %s exceeds %s", group, o.describe(limit))
