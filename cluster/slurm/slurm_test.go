@@ -91,12 +91,12 @@ func bothWays(t *testing.T, test func(context.Context, *testing.T)) {
 }
 
 // leftovers lists the engine's jobs, steps, clients and files. Slurm goes on listing a step that
-// gave up waiting, but without a number or resources.
+// gave up waiting, but without a number or resources. A plan that killed ranks leave is the loader's.
 func leftovers(t *testing.T) string {
 	t.Helper()
 	script := `squeue --noheader --format=%j | grep lockstep; ps -eo args | grep -E '^(salloc|srun|sbcast) .*lockstep' | cut -c-70
 		[ -z "$SLURM_JOB_ID" ] || scontrol show step "$SLURM_JOB_ID" | grep -oE '^StepId=[0-9]+[.][0-9]+'
-		for n in 0 1 2; do "$LOCKSTEP_TESTBED" on node$n find /tmp "$LOCKSTEP_TESTBED_SMALL" -maxdepth 1 -name 'lockstep-*'; done`
+		for n in 0 1 2; do "$LOCKSTEP_TESTBED" on node$n find /tmp "$LOCKSTEP_TESTBED_SMALL" -maxdepth 1 -name 'lockstep-*' ! -name '*-plan-*'; done`
 	return output(t, "sh", "-c", script)
 }
 
