@@ -59,6 +59,7 @@ def train(checkpoint: str, mesh: DeviceMesh) -> None:
             MAX_TOKENS,
             model=[policy, reference],
             group_size=GROUP,
+            share_prefixes=True,
             columns=["reward"],
             device_mesh=mesh,
         ):
@@ -75,24 +76,20 @@ def train(checkpoint: str, mesh: DeviceMesh) -> None:
 
 def grpo_loss(policy: Any, reference: Any, batch: dict[str, Any]) -> torch.Tensor:
     """Return this batch's share of the step's mean loss over the answers' tokens."""
-    labels, total = batch.pop("labels")[:, 1:], batch.pop("num_items_in_batch")
-    answered = labels != -100
+    rewards = batch["reward"].view(-1, GROUP)  # a group is never divided among batches
+    advantages = (rewards - rewards.mean(1, keepdim=True)).flatten()[batch["seq_idx"]]
 
-    rewards = batch.pop("reward").view(-1, GROUP)  # a group is never divided among batches
-    advantages = (rewards - rewards.mean(1, keepdim=True)).flatten()
-    advantages = advantages[batch["seq_idx"][:, 1:][answered]]
-
-    def log_probs(model: Any) -> torch.Tensor:
-        logits: torch.Tensor = model(**batch).logits[:, :-1][answered]
-        return logits.log_softmax(-1)
-
+    # Both are 0 where there is no label. With 12 tokens, whole distributions are cheap to compare.
     with torch.no_grad():
-        frozen = log_probs(reference)
-    current = log_probs(policy)
-    chosen = current.gather(1, labels[answered][:, None]).flatten()
+        _, frozen = lockstep.log_probs(reference, batch, statistics=distributions)
+    chosen, current = lockstep.log_probs(policy, batch, statistics=distributions)
     drift = (current.exp() * (current - frozen)).sum(-1)
-    loss: torch.Tensor = (KL_WEIGHT * drift - advantages * chosen).sum() / total
-    return loss
+    loss: torch.Tensor = (KL_WEIGHT * drift - advantages * chosen).sum()
+    return loss / int(batch["num_items_in_batch"])
+
+
+def distributions(logits: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(-1)
 
 
 def roll_out(checkpoint: str) -> None:

@@ -10,6 +10,8 @@ batch
     What one rank runs through the model at once: at most ``max_tokens`` tokens.
 step
     The batches of one optimizer update: ``gradient_accumulation_steps`` on every rank.
+segment
+    A run of a sample's tokens, where its prefix is shared or it is cut across ranks.
 filler
     A batch that repeats a sample only to keep its rank in step. It adds nothing to the loss.
 """
@@ -24,7 +26,11 @@ if TYPE_CHECKING:
         MultipackDistributedBatchSampler as MultipackDistributedBatchSampler,
     )
     from lockstep._integrations.transformers import PackedTrainer as PackedTrainer
+    from lockstep._integrations.trl.dpo import PackedDPOTrainer as PackedDPOTrainer
+    from lockstep._integrations.trl.grpo import PackedGRPOTrainer as PackedGRPOTrainer
     from lockstep._model.cost import Cost as Cost
+    from lockstep._model.log_probs import log_probs as log_probs
+    from lockstep._model.targets import Targets as Targets
     from lockstep._offload import offload as offload
     from lockstep._offload import offload_pretrained as offload_pretrained
     from lockstep._packing.balance import balance as balance
@@ -42,20 +48,24 @@ if TYPE_CHECKING:
     __version__: str
 else:
     # Names load on first use, so that the command line does not wait for torch, and only
-    # what wraps transformers needs it.
+    # what wraps transformers or TRL needs them.
     _MODULES = {
         "Cost": "_model.cost",
         "MultipackDistributedBatchSampler": "_integrations.multipack",
         "PackedBatch": "_packing.epoch",
         "PackedCollator": "_packing.collator",
+        "PackedDPOTrainer": "_integrations.trl.dpo",
         "PackedDataset": "_packing.dataset",
+        "PackedGRPOTrainer": "_integrations.trl.grpo",
         "PackedLoader": "_packing.loader",
         "PackedSampler": "_packing.sampler",
         "PackedTrainer": "_integrations.transformers",
         "Piece": "_packing.epoch",
+        "Targets": "_model.targets",
         "WeightSync": "_weightsync",
         "balance": "_packing.balance",
         "check_isolation": "_packing.isolation",
+        "log_probs": "_model.log_probs",
         "offload": "_offload",
         "offload_pretrained": "_offload",
         "pack_step": "_packing.step",

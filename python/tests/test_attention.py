@@ -94,4 +94,4 @@ def test_the_installed_kernel_takes_the_call():
     with FakeTensorMode():
         samples = SimpleNamespace(bounds=torch.zeros(3, dtype=torch.int32), longest=20)
         inputs, window = states(30, dtype=torch.bfloat16), attention.Window(5, False)
-        assert attention._in_one_call(*inputs, samples, window, 0.4).shape == (1, 30, 4, 8)
+        assert attention._in_one_call(*inputs, samples, samples, window, 0.4).shape == (1, 30, 4, 8)

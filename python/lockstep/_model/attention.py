@@ -4,44 +4,33 @@ transformers' own ``sdpa`` and ``eager`` score every pair of tokens in the batch
 most of them. Here the model's own attention function is called on one sample at a time, so soft
 caps, sinks and whatever else it does stay exactly as they are. On CUDA one call of PyTorch's
 variable-length kernel takes the place of those calls, where it computes the same.
+
+A segment is a sample with more keys than queries: those of its ancestors come first.
 """
 
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from lockstep._model.samples import Samples, Window
+from lockstep._model.segments import Segments
+
 # The name under which each of transformers' implementations is registered for packed batches.
 PACKED = {"sdpa": "lockstep_sdpa", "eager": "lockstep_eager"}
+# That for any other, such as flash attention, which packs by itself but knows no segments.
+OTHER = "lockstep_other"
 
-# The fewest queries in a block, where a sample is cut up to skip keys that are masked anyway.
-# Smaller blocks skip more, but on a CPU lose that again to the calls.
-_BLOCK = 256
+# The fewest and the most queries in a block, where a sample is cut up to skip keys that are masked
+# anyway. Smaller blocks skip more, but on a CPU lose that again to the calls.
+_BLOCK, _LARGEST_BLOCK = 256, 1024
 
 Attend = Callable[..., tuple[Tensor, Any]]
-
-
-class Samples:
-    """Where the samples of a packed batch lie. All layers of a forward pass share one."""
-
-    def __init__(self, bounds: Tensor, longest: int) -> None:
-        self.bounds, self.longest = bounds, longest
-
-    @cached_property
-    def lengths(self) -> list[int]:
-        return self.bounds.diff().tolist()  # which waits for a GPU, and so is done once
-
-
-class Window:
-    """Stands in for the mask of a layer that sees only the last ``size`` tokens, or its chunk."""
-
-    def __init__(self, size: int, chunked: bool) -> None:
-        self.size, self.chunked = size, chunked
 
 
 def _describe_mask(
@@ -57,57 +46,93 @@ def _describe_mask(
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # or each batch would be compiled anew
 def _attend(
-    eager: bool,
+    eager: bool | None,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Window | None,
-    lockstep_samples: Samples | None = None,
+    lockstep_samples: Samples | Segments | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Take states of shape [1, heads, tokens, size], and return [1, tokens, heads, size]."""
-    samples, window = lockstep_samples, attention_mask
-    if samples is None or not isinstance(window, Window | None):
+    layout, window = lockstep_samples, attention_mask
+    if layout is None or not isinstance(window, Window | None):
         raise NotImplementedError("its layers need a mask of the whole batch")
-    if window and window.size >= samples.longest:
+    if eager is None:  # sdpa has neither soft caps nor sinks
+        eager = kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None
+    if isinstance(layout, Segments):
+        queries, (key, value, keys) = layout.queries, _with_ancestors(key, value, layout, window)
+    else:
+        queries = keys = layout
+    if window and window.size >= keys.longest:
         window = None
     if not (eager or kwargs.get("dropout") or (window and window.chunked)) and _fits_kernel(
         query, value
     ):
-        return _in_one_call(query, key, value, samples, window, kwargs.get("scaling")), None
+        return _in_one_call(query, key, value, queries, keys, window, kwargs.get("scaling")), None
 
-    lengths = samples.lengths
-    if window and window.chunked:  # each chunk is as good as a sample
-        size, window = window.size, None
-        lengths = [min(size, n - start) for n in lengths for start in range(0, n, size)]
-    attend = partial(_own_eager(type(module)) if eager else AttentionInterface()["sdpa"], module)
+    asking, seen = queries.lengths, keys.lengths
+    if window and window.chunked:
+        (asking, seen), window = _by_chunk(asking, seen, window.size), None
+    own = partial(_own_eager(type(module)) if eager else AttentionInterface()["sdpa"], module)
+    samples = zip(query.split(asking, 2), key.split(seen, 2), value.split(seen, 2), strict=True)
     outputs = [
-        attend(*block, **kwargs)[0]
-        for sample in zip(*(s.split(lengths, dim=2) for s in (query, key, value)), strict=True)
-        for block in _blocks(*sample, window=window.size if window else None, eager=eager)
+        (own if eager or mask is None else _masked_sdpa)(q, k, v, mask, **kwargs)[0]
+        for sample in samples
+        for q, k, v, mask in _blocks(*sample, keys, window, eager)
     ]
     return torch.cat(outputs, dim=1), None
 
 
+def _with_ancestors(
+    key: Tensor, value: Tensor, segments: Segments, window: Window | None
+) -> tuple[Tensor, Tensor, Samples]:
+    """Put each segment's earlier keys and values before its own, in one exchange."""
+    both = torch.cat([s[0].transpose(0, 1).to(_compute_dtype(s)) for s in (key, value)], dim=-1)
+    both, keys = segments.gather(both, window)
+    key, value = both.transpose(0, 1)[None].split([key.shape[-1], value.shape[-1]], dim=-1)
+    return key, value, keys
+
+
+def _by_chunk(queries: list[int], keys: list[int], size: int) -> tuple[list[int], list[int]]:
+    """Divide samples into chunks, each of which is as good as a sample."""
+    chunks = [
+        (min(size, seen - start) - (0 if start else seen - asking), min(size, seen - start))
+        for asking, seen in zip(queries, keys, strict=True)
+        for start in range(0, seen, size)
+    ]
+    return [asking for asking, _ in chunks], [seen for _, seen in chunks]
+
+
 def _blocks(
-    query: Tensor, key: Tensor, value: Tensor, *, window: int | None, eager: bool
+    query: Tensor, key: Tensor, value: Tensor, keys: Samples, window: Window | None, eager: bool
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
-    """Cut a sample into runs of queries, each with the keys that it can see and a mask."""
-    length = query.shape[2]
-    reach = min(window or length, length)
-    if reach == length and not eager:
+    """Cut a sample's queries into runs, each with the keys that it can see and a mask."""
+    start = key.shape[2] - query.shape[2]
+    reach = window.size if window else keys.longest
+    if not (start or eager) and reach >= key.shape[2]:
         yield query, key, value, None  # the causal kernel skips what it can by itself
         return
-    start = 0
-    for queries in query.split(max(_BLOCK, reach // 4), dim=2):
+    size = min(max(_BLOCK, reach // 8), _LARGEST_BLOCK)
+    mask = keys.mask(size, reach, query.dtype if eager else _compute_dtype(query), query.device)
+    for queries in query.split(size, dim=2):
         first, stop = max(start - reach + 1, 0), start + queries.shape[2]
-        mask = query.new_ones(1, 1, stop - start, stop - first, dtype=torch.bool)
-        mask = mask.tril(start - first).triu(start - first - reach + 1)
-        if eager:
-            mask = query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
-        yield queries, key[:, :, first:stop], value[:, :, first:stop], mask
+        seen = slice(first, stop)
+        yield queries, key[:, :, seen], value[:, :, seen], mask[..., start - stop :, first - stop :]
         start = stop
+
+
+def _masked_sdpa(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """Compute what transformers' sdpa does. Given a mask, that copies the keys for each head."""
+    grouped = query[0].unflatten(0, (key.shape[1], -1))
+    key, value = (s.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for s in (key, value))
+    output = nn.functional.scaled_dot_product_attention(
+        grouped, key, value, mask, kwargs.get("dropout") or 0.0, scale=kwargs.get("scaling")
+    )
+    return output.flatten(0, 1).transpose(0, 1)[None], None
 
 
 def _own_eager(layer: type) -> Attend:
@@ -153,7 +178,8 @@ def _in_one_call(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    samples: Samples,
+    queries: Samples,
+    keys: Samples,
     window: Window | None,
     scale: float | None,
 ) -> Tensor:
@@ -166,8 +192,9 @@ def _in_one_call(
         options["enable_gqa"] = shared > 1
     elif shared > 1:
         key, value = (states.repeat_interleave(shared, dim=1) for states in (key, value))
-    bounds, longest = samples.bounds.to(query.device), samples.longest
-    output: Tensor = kernel(query, key, value, bounds, bounds, longest, longest, **options)
+    # With more keys than queries, the kernel lines up their ends.
+    bounds = (samples.bounds.to(query.device) for samples in (queries, keys))
+    output: Tensor = kernel(query, key, value, *bounds, queries.longest, keys.longest, **options)
     return output[None]
 
 
@@ -177,6 +204,6 @@ def _kernel_shares_keys() -> bool:
     return "enable_gqa" in inspect.signature(kernel).parameters
 
 
-for _own, _name in PACKED.items():
-    AttentionInterface.register(_name, partial(_attend, _own == "eager"))
+for _name, _eager in {PACKED["sdpa"]: False, PACKED["eager"]: True, OTHER: None}.items():
+    AttentionInterface.register(_name, partial(_attend, _eager))
     AttentionMaskInterface.register(_name, _describe_mask)

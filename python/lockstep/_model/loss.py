@@ -6,7 +6,7 @@ batch's mean. So they are told that, and the result is weighed here.
 """
 
 import enum
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, quick to import
 
 from lockstep._model.info import ModelInfo
-
-IGNORE_INDEX = -100
+from lockstep._model.segments import SEGMENTS, Segments
+from lockstep._model.targets import IGNORE_INDEX as IGNORE_INDEX
+from lockstep._model.targets import Targets
 
 # Keys that are for the training loop. The first also marks a batch as the loader's.
 LOOP_KEYS = ("loss_share", "is_filler", "num_samples_in_step")
@@ -94,6 +95,12 @@ class LossShare:
             inputs.pop("seq_idx", None)  # to some kernels it would announce a packed batch
 
         labels, total = inputs.get("labels"), inputs.get("num_items_in_batch")
+        if isinstance(segments := inputs.get(SEGMENTS), Segments):
+            if labels is not None:
+                count = _label_segments(inputs, segments)
+                inputs["num_items_in_batch"] = count.clamp(min=1)
+                self._share = None if total is None else count / total
+            return args, inputs
         if total is not None and (labels is not None or self.labels is Labels.SAMPLE):
             # Counted here, since the loop may have changed the labels.
             count = self.labels.count({"input_ids": args[0], **inputs} if args else inputs)
@@ -124,6 +131,51 @@ class LossShare:
         else:
             output.loss = loss
         return output
+
+
+def _label_segments(inputs: dict[str, Any], segments: Segments) -> Tensor:
+    """Put what the batch's tokens predict in place of its samples' labels, and count that."""
+    if "shift_labels" in inputs:  # the caller has done so
+        return torch.count_nonzero(inputs["shift_labels"] != IGNORE_INDEX)
+    targets = Targets(inputs)
+    labels = targets.labels.new_full((1, int(segments.queries.bounds[-1])), IGNORE_INDEX)
+    if segments.shares:
+        inputs.update(labels=labels, lockstep_targets=targets)
+    else:
+        shifted = labels.index_copy(1, targets.places, targets.labels[None])
+        inputs.update(labels=labels, shift_labels=shifted)
+    return labels.new_tensor(len(targets.labels))
+
+
+class SharedTokenLoss:
+    """Takes the place of a model's ``loss_function``, since a shared token has many labels."""
+
+    def __init__(self, own: Callable[..., Tensor]) -> None:
+        self.own = own
+
+    @staticmethod
+    def can_replace(model: ModelInfo) -> bool:
+        """Report whether the model's loss is the plain cross-entropy."""
+        from transformers.loss.loss_utils import ForCausalLMLoss
+
+        own = model.core.loss_function
+        return own is ForCausalLMLoss or isinstance(own, SharedTokenLoss)
+
+    @classmethod
+    def install(cls, model: ModelInfo) -> None:
+        if not isinstance(model.core.loss_function, cls):
+            model.core.loss_function = cls(model.core.loss_function)
+
+    def __call__(
+        self, *args: Any, lockstep_targets: Targets | None = None, **kwargs: Any
+    ) -> Tensor:
+        if lockstep_targets is None:
+            return self.own(*args, **kwargs)
+        logits: Tensor = args[0] if args else kwargs["logits"]
+        places, targets = (
+            i.to(logits.device) for i in (lockstep_targets.places, lockstep_targets.labels)
+        )
+        return -logits[0].float().log_softmax(-1)[places, targets].sum() / max(len(places), 1)
 
 
 def loss_of(output: Any) -> Tensor | None:

@@ -29,15 +29,22 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class Span:
-    """Where a sample lies in a batch."""
+    """Where a sample lies in a batch.
+
+    Attributes:
+        scattered: Where each of the places from ``start`` to ``stop`` really is, if elsewhere.
+    """
 
     line: int
     start: int
     stop: int
+    scattered: Tensor | None = None
 
     @property
     def places(self) -> Tensor:
         """The tokens that are looked at, counted from the start of the line."""
+        if self.scattered is not None:
+            return self.scattered[Span(self.line, self.start, self.stop).places]
         if self.stop - self.start <= _RUNS * RUN:
             return torch.arange(self.start, self.stop)
         firsts = torch.linspace(self.start, self.stop - RUN, _RUNS).long()

@@ -23,9 +23,9 @@ _ATTEMPTS = 3
 _MARGIN = 3  # how many times the noise a difference must be
 _ALIKE = 0.2  # the cosine from which two errors have a common cause
 _WITNESSES, _WITNESS_TOKENS = 5, 4  # in the check for leaks
-_LONGEST_EAGER = 4096  # beyond which a sample alone may not fit, as eager attention holds all pairs
+LONGEST_EAGER = 4096  # beyond which a sample alone may not fit, as eager attention holds all pairs
 _LOSS_TOKENS = 24
-_PLAIN_TOKENS = 1000  # those for images and audio lie higher
+PLAIN_TOKENS = 1000  # those for images and audio lie higher
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,14 @@ class Trial:
         return -(-len(row["input_ids"]) // self.align) * self.align
 
 
+Check = Callable[[], Fault | None]
+
+
 def find_fault(
     model: ModelInfo,
     trial: Trial,
     agree: Callable[[Fault | None], Fault | None],
+    checks: Callable[[Observer, Trial], Iterator[Check]] | None = None,
 ) -> Fault | None:
     """Return the first fault, if any. Weights, gradients, modes and random state are kept.
 
@@ -79,7 +83,7 @@ def find_fault(
         torch.no_grad(),
         torch.compiler.set_stance("force_eager"),
     ):
-        for check in _checks(observer, trial):
+        for check in (checks or _checks)(observer, trial):
             for attempt in range(_ATTEMPTS):
                 observer.salt = 2 * attempt
                 if not (fault := agree(_run(check, "packed" if trial.packed else "padded"))):
@@ -89,7 +93,7 @@ def find_fault(
     return None
 
 
-def _run(check: Callable[[], Fault | None], batches: str) -> Fault | None:
+def _run(check: Check, batches: str) -> Fault | None:
     try:
         return check()
     except torch.OutOfMemoryError as error:
@@ -103,15 +107,15 @@ def _run(check: Callable[[], Fault | None], batches: str) -> Fault | None:
         return Fault(f"cannot run {batches} batches ({type(error).__name__}: {first_line})", hint)
 
 
-def _checks(observer: Observer, trial: Trial) -> Iterator[Callable[[], Fault | None]]:
+def _checks(observer: Observer, trial: Trial) -> Iterator[Check]:
     """Yield the checks, cheapest first."""
     shortest, *_, longest = trial.rows * 2
-    compare = partial(partial, _check_outputs, observer, trial)
+    compare = partial(partial, check_outputs, observer, trial)
     if trial.packed:
         yield partial(_check_leaks, observer, trial)
         long = trial.cut(longest, _floor(trial.budget - trial.size(shortest), trial.align))
         rows = [shortest, long] if len(long["input_ids"]) else [longest]
-        too_big = observer.model.attention == "eager" and trial.size(rows[-1]) > _LONGEST_EAGER
+        too_big = observer.model.attention == "eager" and trial.size(rows[-1]) > LONGEST_EAGER
         yield compare(rows, range(len(rows) - too_big))
         yield compare(*_full_line(trial))
     elif not trial.single:
@@ -127,7 +131,7 @@ def _floor(tokens: int, align: int) -> int:
 def _full_line(trial: Trial) -> tuple[list[Row], list[int]]:
     """Fill the budget, with the same few rows at both ends. Return the rows, and those ends."""
     share = max(_floor(trial.budget // 2 // len(trial.rows), trial.align), 1)
-    ends = [trial.cut(row, min(share, _LONGEST_EAGER)) for row in trial.rows]
+    ends = [trial.cut(row, min(share, LONGEST_EAGER)) for row in trial.rows]
     middle, room = [], trial.budget - 2 * sum(map(trial.size, ends))
     while tokens := _floor(room, trial.align):
         middle.append(trial.cut(trial.rows[-1], tokens))
@@ -149,7 +153,7 @@ def _check_leaks(observer: Observer, trial: Trial) -> Fault | None:
     rounding is left shows in the samples at the front, which have only later ones to be moved by.
     """
     template = trial.cut(trial.rows[-1], _WITNESS_TOKENS)
-    vocabulary = min(observer.model.embedding.num_embeddings, _PLAIN_TOKENS)
+    vocabulary = min(observer.model.embedding.num_embeddings, PLAIN_TOKENS)
     shape = 3, _WITNESSES, len(template["input_ids"])
     draws = np.random.default_rng(observer.salt).integers(vocabulary, size=shape)
     witnesses, *neighbours = ([{**template, "input_ids": ids} for ids in draw] for draw in draws)
@@ -169,7 +173,7 @@ def _check_leaks(observer: Observer, trial: Trial) -> Fault | None:
     return None
 
 
-def _check_outputs(
+def check_outputs(
     observer: Observer, trial: Trial, rows: list[Row], looked_at: Sequence[int]
 ) -> Fault | None:
     """Compare some samples' outputs in a batch with their outputs alone, under two salts."""
@@ -189,11 +193,14 @@ def _check_outputs(
     alone = torch.cat(list(known.values()), dim=1)
     if not alone.isfinite().all():
         return _NO_OUTPUTS
-    noise = (alone[0] - alone[1]).norm(dim=-1) + observer.precision / 4 * alone[0].norm(
-        dim=-1
-    ).mean()
-    wrong = [any(_is_no_chance(run, noise) for run in error.split(RUN, dim=1)) for error in errors]
+    wrong = judge(errors, alone, observer.precision)
     return _difference(observer.model, trial, wrong) if any(wrong) else None
+
+
+def judge(errors: list[Tensor], alone: Tensor, precision: float) -> list[bool]:
+    """Report which samples' errors are faults, given outputs of samples alone under both salts."""
+    noise = (alone[0] - alone[1]).norm(dim=-1) + precision / 4 * alone[0].norm(dim=-1).mean()
+    return [any(_is_no_chance(run, noise) for run in error.split(RUN, dim=1)) for error in errors]
 
 
 def _is_no_chance(error: Tensor, noise: Tensor) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from lockstep._model.attention import PACKED, Samples
+from lockstep._model.attention import OTHER, PACKED
 from lockstep._model.info import ModelInfo, is_pretrained
+from lockstep._model.samples import Samples
+from lockstep._model.segments import SEGMENTS, Segments
 
-_OWN = {packed: own for own, packed in PACKED.items()}
 _KEY = "lockstep_samples"  # the argument that takes the boundaries down to the layers
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -23,6 +24,8 @@ class AttentionSwitch:
     def __init__(self, config: Any) -> None:
         self.config = config
         self.enabled = False  # until the model is known to be exact with this attention
+        self.takes_segments = False  # likewise
+        self._own: str | None = None  # the attention to go back to
         self._owner: nn.Module | None = None  # whose call switched it on, and will switch back
 
     @classmethod
@@ -52,15 +55,18 @@ class AttentionSwitch:
         return self._enter_backbone(module, args, kwargs)
 
     def _enter_backbone(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Call:
-        if _KEY not in kwargs and self._is_packed(kwargs):
+        if self.takes_segments and isinstance(kwargs.get(SEGMENTS), Segments):
+            kwargs = {name: value for name, value in kwargs.items() if name != "seq_idx"}
+            kwargs[_KEY] = kwargs.pop(SEGMENTS)
+        elif _KEY not in kwargs and self._is_packed(kwargs):
             kwargs = {**kwargs, _KEY: Samples(kwargs["cu_seq_lens_q"], kwargs["max_length_q"])}
         return self._enter_layer(module, args, kwargs)
 
     def _enter_layer(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Call:
         """Activation checkpointing runs a layer again when the model's call is long over."""
         if _KEY in kwargs and self._owner is None:
-            self._owner = module
-            self.config._attn_implementation = PACKED[self.config._attn_implementation]
+            self._owner, self._own = module, self.config._attn_implementation
+            self.config._attn_implementation = PACKED.get(self._own or "eager", OTHER)
         return args, kwargs
 
     def _leave(self, module: nn.Module, *_: Any) -> None:
@@ -69,8 +75,8 @@ class AttentionSwitch:
 
     def _switch_back(self) -> None:
         self._owner = None
-        name = self.config._attn_implementation
-        self.config._attn_implementation = _OWN.get(name, name)
+        if self.config._attn_implementation in (*PACKED.values(), OTHER):
+            self.config._attn_implementation = self._own
 
     def _is_packed(self, kwargs: dict[str, Any]) -> bool:
         return (

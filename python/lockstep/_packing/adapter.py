@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from lockstep._model.cost import Cost
@@ -13,7 +14,7 @@ from lockstep._model.observer import Collate
 from lockstep._model.sandbox import same_draws
 from lockstep._packing.collator import PackedCollator
 from lockstep._packing.columns import left_out, refuse_to_lose, refuse_unmarked_padding
-from lockstep._packing.epoch import Job, Piece
+from lockstep._packing.epoch import Piece
 from lockstep._packing.fitting import Choice, Fitting, telling_rows
 from lockstep._packing.format import Layout
 from lockstep._packing.measure import measure_cost
@@ -22,8 +23,10 @@ from lockstep._packing.mistakes import (
     refuse_useless_labels,
     working_collator,
 )
+from lockstep._packing.plan import Job
 from lockstep._packing.rows import Row, Rows
 from lockstep._packing.sampler import LoaderSampler
+from lockstep._packing.sharing import WHOLE_SAMPLES
 from lockstep._packing.source import Source
 from lockstep._packing.too_long import served_lengths
 
@@ -84,7 +87,8 @@ class Adapter:
             self._proved_on = self._circumstances()
         else:
             choice = self._fitting().assume(wanted)
-        self.sampler.replan(layout=choice.layout)
+        with choice.explaining(), self.source.naming_rows():
+            self.sampler.replan(layout=choice.layout, **WHOLE_SAMPLES if choice.whole else {})
         return choice
 
     def check(self) -> None:
@@ -95,7 +99,11 @@ class Adapter:
                 "hint: make the loader last, and pass it the model that get_peft_model returns"
             )
         if self._checks and self.models and self._proved_on != self._circumstances():
-            self._fitting().choose(self._job.settings.layout)
+            if whole := self._fitting().choose(self._job.settings.layout).whole:
+                raise RuntimeError(
+                    f"samples must stay whole, since {whole}\n"
+                    "hint: leave out share_prefixes and context_parallel"
+                )
             self._proved_on = self._circumstances()
 
     def replace_models(self, models: list[ModelInfo]) -> None:
@@ -114,7 +122,7 @@ class Adapter:
         def collate(numbers: list[int]) -> Any:
             return self.collate(Rows(self._served(numbers), format))
 
-        lengths = served_lengths(self._job)
+        lengths = np.minimum(served_lengths(self._job), settings.max_tokens)
         return measure_cost(self.models[0], lengths, settings, collate, self.sampler.group)
 
     def _circumstances(self) -> list[Any]:
@@ -134,12 +142,16 @@ class Adapter:
             self.collate,
             settings.max_tokens,
             int(sizes.sum()),
-            settings.max_samples == 1,
+            settings.max_samples == 1 and not settings.segmented,
             self.sampler.group,
+            settings.share_prefixes,
+            int(lengths.max()) if settings.context_parallel else None,
         )
 
     def _served(self, numbers: list[int]) -> list[Row]:
-        lengths, limit = self._job.rows.lengths, self._job.settings.limit
+        """Return some rows, as much of each as one batch can hold."""
+        lengths, settings = self._job.rows.lengths, self._job.settings
+        limit = min(settings.limit, settings.max_tokens)
         entries = [Piece(n, 0, limit) if lengths[n] > limit else n for n in numbers]
         return self.source.dataset.__getitems__(entries)
 

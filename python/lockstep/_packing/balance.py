@@ -1,10 +1,9 @@
 """Balances one step's samples across ranks, in memory."""
 
-import itertools
+from dataclasses import replace
 from typing import Literal
 
 from numpy.typing import ArrayLike
-from safetensors.numpy import load
 
 from lockstep._model.cost import Cost
 from lockstep._packing.arguments import (
@@ -13,13 +12,15 @@ from lockstep._packing.arguments import (
     as_integer,
     as_layout,
     as_limit,
-    cost_option,
     group_numbers,
 )
 from lockstep._packing.arrays import MAX_LENGTH, as_lengths
-from lockstep._packing.epoch import PackedBatch
+from lockstep._packing.epoch import Epoch, PackedBatch
 from lockstep._packing.format import Layout
-from lockstep._planner import ask
+from lockstep._packing.plan import Job, Plan, Settings
+from lockstep._packing.stretches import Stretches
+
+_OF_EPOCHS = {"Seed", "Accum", "Order", "DropLast", "TooLong", "MaxLength"}
 
 
 def balance(
@@ -43,28 +44,53 @@ def balance(
     everywhere, and nothing is communicated. The arguments are ``PackedSampler``'s, but
     ``max_tokens`` can be None for no limit.
     """
+    job = step_job(
+        lengths,
+        max_tokens,
+        num_replicas,
+        align=align,
+        max_samples=max_samples,
+        groups=groups,
+        group_size=group_size,
+        layout=layout,
+        cost=as_cost(cost, hidden_size, attention),
+    )
+    step = plan_step(job)
+    return [step.batches(0, rank) for rank in range(job.settings.num_replicas)]
+
+
+def step_job(
+    lengths: ArrayLike,
+    max_tokens: int | None,
+    num_replicas: int,
+    *,
+    align: int = 1,
+    max_samples: int | None = None,
+    groups: ArrayLike | None,
+    group_size: int | None = None,
+    layout: Layout | None,
+    cost: Cost | None,
+) -> Job:
     sizes = as_lengths(lengths)
     if not sizes.all():
         raise ValueError(f"row {sizes.argmin()} has no tokens\nhint: leave out empty samples")
-    keys = group_numbers(groups, group_size, len(sizes))
-    options = {
-        "MaxTokens": as_limit("max_tokens", max_tokens) or MAX_LENGTH,
-        "MaxSamples": as_limit("max_samples", max_samples),
-        "Ranks": as_integer("num_replicas", num_replicas, 1),
-        "Align": as_integer("align", align, 1),
-        "Layout": as_layout(layout),
-        "Cost": cost_option(as_cost(cost, hidden_size, attention) or DEFAULT_COST),
-        "Grouped": keys is not None,
-    }
-    data = [array.data for array in (sizes, keys) if array is not None]
-    answer = ask("balance", options, data, hint="shorten the samples", kept=True)
-    plan = {name: values.tolist() for name, values in load(answer.output).items()}
+    settings = Settings(
+        max_tokens=as_limit("max_tokens", max_tokens) or MAX_LENGTH,
+        max_samples=as_limit("max_samples", max_samples),
+        num_replicas=as_integer("num_replicas", num_replicas, 1),
+        align=as_integer("align", align, 1),
+        layout=as_layout(layout) or "packed",
+        cost=cost or DEFAULT_COST,
+    )
+    return Job(Stretches(sizes), group_numbers(groups, group_size, len(sizes)), settings)
 
-    filler, batches = set(plan["filler"]), []
-    for number, (start, stop) in enumerate(itertools.pairwise(plan["offsets"])):
-        rows = plan["samples"][start:stop]
-        batch = PackedBatch(rows)
-        batch.filler, batch.lengths = number in filler, sizes[rows].tolist()
-        batch.align, batch.layout = align, layout
-        batches.append(batch)
-    return [batches[rank::num_replicas] for rank in range(num_replicas)]
+
+def plan_step(job: Job) -> Epoch:
+    """Return an epoch of one step, with as few batches as will do."""
+    options = {k: v for k, v in job.settings.options().items() if k not in _OF_EPOCHS}
+    plan = Plan.of(job.ask("balance", options, hint="shorten the samples", kept=True))
+    rounds = (len(plan.offsets) - 1) // job.settings.num_replicas
+    settings = replace(job.settings, gradient_accumulation_steps=rounds)
+    step = Epoch(replace(job, settings=settings), 0)
+    step.plan = plan
+    return step

@@ -55,4 +55,4 @@ class PackedDataset(Dataset[dict[str, Any]]):
         for i, entry in enumerate(batch):
             if isinstance(entry, Piece):
                 rows[i] = cut(rows[i], entry.start, entry.stop, f"row {entry.row}", format)
-        return Rows(rows, format)
+        return Rows(rows, format, batch._placement if isinstance(batch, PackedBatch) else None)

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from lockstep._packing.arrays import Ints
 from lockstep._packing.format import Layout
-from lockstep._packing.plan import Plan, Settings
-from lockstep._packing.segments import WHOLE, Consumed, Segments
+from lockstep._packing.placement import NO_FILLER, Entry, Placement, Sample, place
+from lockstep._packing.plan import Job, Plan
+from lockstep._packing.stretches import WHOLE, Consumed
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class PackedBatch(list[int | Piece]):
     lengths: list[int]
     align: int
     layout: Layout
+    _placement: Placement | None = None
 
     def __int__(self) -> NoReturn:
         raise TypeError(
@@ -57,35 +59,34 @@ class PackedBatch(list[int | Piece]):
         )
 
 
-@dataclass(frozen=True, eq=False)
-class Job:
-    """What every epoch is planned from."""
-
-    rows: Segments
-    groups: Ints | None
-    settings: Settings
-
-
 class Epoch:
     """The plan for an epoch, or for what is left of it after ``history`` was consumed."""
 
     def __init__(self, job: Job, number: int, history: tuple[Consumed, ...] = ()) -> None:
         self.job, self.number, self.history = job, number, history
-        self.segments = job.rows
+        self.stretches = job.rows
         for consumed in history:
-            self.segments = self.segments.without(consumed)
+            self.stretches = self.stretches.without(consumed)
+
+    @cached_property
+    def _left(self) -> Job:
+        job, rows = self.job, self.stretches.rows
+        if rows is None:
+            return job
+        return Job(
+            self.stretches,
+            None if job.groups is None else job.groups[rows],
+            replace(job.settings, drop_last=False),  # the rest may not fill even one step
+            job.prefixes.among(rows) if job.prefixes and len(rows) else None,
+        )
 
     @cached_property
     def plan(self) -> Plan:
-        groups, settings = self.job.groups, self.job.settings
-        if self.history:
-            groups = None if groups is None else groups[self.segments.rows]
-            settings = replace(settings, drop_last=False)  # the rest may not fill even one step
-        return Plan(self.segments, groups, settings, self.number)
+        return Plan.of_epoch(self._left, self.number)
 
     @cached_property
     def _ledger(self) -> "_Ledger":
-        return _Ledger(self.segments, self.plan)
+        return _Ledger(self._left, self.plan)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the mapped plan, which pickling would copy. It is mapped again on use."""
@@ -99,46 +100,95 @@ class Epoch:
     def _batches_per_step(self) -> int:
         return self.job.settings.gradient_accumulation_steps * self.job.settings.num_replicas
 
+    def _numbers(self, step: int) -> range:
+        return range(step * self._batches_per_step, (step + 1) * self._batches_per_step)
+
     def batches(self, step: int, rank: int) -> list[PackedBatch]:
         """Return a rank's batches for a step."""
-        numbers = range(step * self._batches_per_step, (step + 1) * self._batches_per_step)
-        return [self._batch(b) for b in numbers[rank :: self.job.settings.num_replicas]]
+        return [self._batch(b) for b in self._numbers(step)[rank :: self.job.settings.num_replicas]]
+
+    def fillers(self, step: int, rank: int) -> list[bool]:
+        """Report which of those are filler."""
+        numbers = self._numbers(step)[rank :: self.job.settings.num_replicas]
+        return [number in self.plan.filler for number in numbers]
 
     def costs(self, step: int) -> NDArray[np.float64]:
-        """Return the modelled cost of each rank's batches for a step, without padding."""
-        plan, settings = self.plan, self.job.settings
-        offsets = plan.offsets[step * self._batches_per_step :][: self._batches_per_step + 1]
-        entries = slice(offsets[0], offsets[-1])
-        skipped = 0 if plan.starts is None else plan.starts[entries]
-        sizes = np.minimum(self.segments.lengths[plan.samples[entries]] - skipped, plan.limit)
-        batches = np.add.reduceat(settings.cost(sizes), offsets[:-1] - offsets[0])
-        return np.asarray(batches.reshape(-1, settings.num_replicas).sum(axis=0))
+        """Return each rank's modelled cost in a step, without padding or fetching."""
+        numbers, cost = self._numbers(step), self.job.settings.cost
+        offsets = self.plan.offsets[numbers.start : numbers.stop + 1]
+        _, _, starts, stops = self._entries(numbers.start, numbers.stop)
+        costs = cost(stops) - np.where(starts > 0, cost(starts), 0)
+        batches = np.add.reduceat(costs, offsets[:-1] - offsets[0])
+        return np.asarray(batches.reshape(-1, self.job.settings.num_replicas).sum(axis=0))
+
+    def fullest(self) -> int:
+        """Return the most tokens that a batch computes, without the padding of a rectangle."""
+        offsets, align = self.plan.offsets, self.job.settings.align
+        _, _, starts, stops = self._entries(0, len(offsets) - 1)
+        return int(np.add.reduceat(-((starts - stops) // align) * align, offsets[:-1]).max())
 
     def samples(self, step: int) -> int:
         """Count a step's samples on all ranks, without filler."""
-        first, offsets = step * self._batches_per_step, self.plan.offsets
-        numbers = range(first, first + self._batches_per_step)
-        filler = self.plan.filler.intersection(numbers)
-        repeated = sum(offsets[b + 1] - offsets[b] for b in filler)
-        return int(offsets[numbers.stop] - offsets[first] - repeated)
+        numbers = self._numbers(step)
+        rows, firsts, _, _ = self._entries(numbers.start, numbers.stop)
+        sizes = np.diff(self.plan.offsets[numbers.start : numbers.stop + 1])
+        real = np.repeat([number not in self.plan.filler for number in numbers], sizes)
+        return len(np.unique((rows.astype(np.int64) << 32 | firsts)[real]))
+
+    def _entries(self, start: int, stop: int) -> tuple[Ints, Ints, Ints, Ints]:
+        """Return the planner's rows in some batches, and where in each row the sample begins.
+
+        Then return the tokens of that sample which are computed there.
+        """
+        plan, settings = self.plan, self.job.settings
+        entries = slice(plan.offsets[start], plan.offsets[stop])
+        rows = plan.samples[entries]
+        starts = np.zeros_like(rows) if plan.starts is None else plan.starts[entries]
+        firsts = (starts - starts % settings.limit) * (settings.too_long == "split")
+        if plan.stops is not None:
+            return rows, firsts, starts - firsts, plan.stops[entries] - firsts
+        lengths = np.minimum(self.stretches.lengths[rows] - firsts, settings.limit)
+        return rows, firsts, starts - firsts, lengths
 
     def _batch(self, number: int) -> PackedBatch:
-        plan = self.plan
-        entries = slice(plan.offsets[number], plan.offsets[number + 1])
-        samples = plan.samples[entries]
-        skipped = 0 if plan.starts is None else plan.starts[entries]
-        sizes = np.minimum(self.segments.lengths[samples] - skipped, plan.limit)
-        rows, starts = self.segments.locate(samples)
-        starts = starts + skipped
+        rows, firsts, _, sizes = self._entries(number, number + 1)
+        placement = None
+        if self.job.settings.segmented:
+            samples, placement = self._place(number)
+            rows, firsts, sizes = np.array([(s.row, s.first, n) for s, n in samples.items()]).T
+        order = self._left.order
+        rows, starts = self.stretches.locate(rows if order is None else order[rows])
+        starts = starts + firsts
         lengths = self.job.rows.lengths[rows]
 
         batch = PackedBatch(rows.tolist())
         for i in np.flatnonzero(sizes != lengths).tolist():
             batch[i] = Piece(int(rows[i]), int(starts[i]), int(starts[i] + sizes[i]))
-        batch.filler = number in plan.filler
+        batch.filler = number in self.plan.filler
         batch.lengths = lengths.tolist()
         batch.align, batch.layout = self.job.settings.align, self.job.settings.layout
+        batch._placement = placement
         return batch
+
+    def _place(self, number: int) -> tuple[dict[Sample, int], Placement | None]:
+        job, order = self._left, self._left.order
+        ranks = job.settings.num_replicas if job.settings.context_parallel else 1
+        start = number - number % ranks
+        if job.groups is None and not self._entries(start, start + ranks)[2].any():
+            start, ranks = number, 1  # nothing is cut
+
+        def entries(batch: int) -> list[Entry]:
+            filler = batch - start if batch in self.plan.filler else NO_FILLER
+            columns = zip(*(c.tolist() for c in self._entries(batch, batch + 1)), strict=True)
+            return [(Sample(filler, first, row), a, b) for row, first, a, b in columns]
+
+        return place(
+            [entries(batch) for batch in range(start, start + ranks)],
+            number - start,
+            lambda sample: sample.row if order is None else order[sample.row],
+            None if job.groups is None else lambda sample: job.arrays[1][sample.row],
+            whole_groups=not job.settings.divide_groups,
+        )
 
     def consumed(self, steps: int) -> Consumed:
         """Return what all ranks together consume in the first ``steps`` steps."""
@@ -151,11 +201,12 @@ class _Ledger:
     StatefulDataLoader asks for the state after every batch, so each call starts from the last.
     """
 
-    def __init__(self, segments: Segments, plan: Plan) -> None:
-        self._plan = plan
-        self._piece_size = WHOLE if plan.starts is None else plan.limit
-        self._first = None if plan.starts is None else segments.first_pieces(plan.limit)
-        pieces = len(segments.lengths) if self._first is None else self._first[-1]
+    def __init__(self, job: Job, plan: Plan) -> None:
+        self._plan, self._order = plan, job.order
+        splits = job.settings.too_long == "split" and plan.starts is not None
+        self._piece_size = job.settings.limit if splits else WHOLE
+        self._first = job.rows.first_pieces(self._piece_size) if splits else None
+        pieces = len(job.rows.lengths) if self._first is None else self._first[-1]
         self._bits = np.zeros(-(-pieces // 8), np.uint8)
         self._marked = 0
 
@@ -172,6 +223,8 @@ class _Ledger:
         plan = self._plan
         entries = slice(plan.offsets[self._marked], plan.offsets[batch])
         pieces = plan.samples[entries]
+        if self._order is not None:
+            pieces = self._order[pieces]
         if self._first is not None and plan.starts is not None:
             pieces = self._first[pieces] + plan.starts[entries] // self._piece_size
         np.bitwise_or.at(self._bits, pieces >> 3, (1 << (pieces & 7)).astype(np.uint8))

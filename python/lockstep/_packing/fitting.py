@@ -1,7 +1,8 @@
 """Fits batches to a model: chooses their layout, proves it, and says what each batch weighs."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +14,15 @@ from torch import Tensor, nn
 from lockstep import _ranks
 from lockstep._model.cost import Cost
 from lockstep._model.info import ModelInfo
-from lockstep._model.loss import Labels, LossShare
+from lockstep._model.loss import Labels, LossShare, SharedTokenLoss
 from lockstep._model.observer import Collate
 from lockstep._model.probe import UNSHIFTED, Fault, Trial, find_fault
 from lockstep._packing.arrays import Ints
 from lockstep._packing.collator import PackedCollator
 from lockstep._packing.format import Format, Layout
 from lockstep._packing.rows import Row, Rows, attachments, cut
+from lockstep._packing.segment_proof import SegmentProof
+from lockstep._packing.segmenting import Segmenting
 
 Models = nn.Module | Sequence[nn.Module]
 
@@ -65,9 +68,23 @@ def telling_rows(lengths: Ints, budget: int, examples: Sequence[int] = ()) -> li
 class Choice:
     layout: Layout
     reason: str
+    whole: str | None = None  # why samples can be neither shared nor cut, if that was asked for
 
     def __str__(self) -> str:
-        return f"batches are {self.layout}, since {self.reason}"
+        if self.whole == self.reason:
+            return f"batches are {self.layout} and samples stay whole, since {self.reason}"
+        whole = f"; samples stay whole, since {self.whole}" if self.whole else ""
+        return f"batches are {self.layout}, since {self.reason}{whole}"
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Have the planner's refusal of whole samples say why they are whole."""
+        try:
+            yield
+        except ValueError as error:
+            if not self.whole:
+                raise
+            raise ValueError(f"samples must stay whole, since {self.whole}; {error}") from None
 
 
 @dataclass
@@ -79,6 +96,8 @@ class Fitting:
         tokens: Those of all rows, which no packed batch can exceed.
         single: Whether a batch never holds more than one sample.
         group: The ranks that decide together.
+        shares: Whether prefixes are to be shared.
+        farthest: The length of the longest sample, if samples are to be cut.
     """
 
     models: list[ModelInfo]
@@ -89,9 +108,14 @@ class Fitting:
     tokens: int
     single: bool
     group: "dist.ProcessGroup | None"
+    shares: bool = False
+    farthest: int | None = None
 
     def choose(self, wanted: Layout | None) -> Choice:
         """Return a layout in which all the models are proved exact, or raise a RuntimeError."""
+        return self._with_segments(self._choose(wanted), prove=True)
+
+    def _choose(self, wanted: Layout | None) -> Choice:
         obstacle = None if wanted == "padded" else self._obstacle() or self._fault("packed")
         if wanted != "padded" and obstacle is None:
             names = " and ".join(dict.fromkeys(model.name for model in self.models))
@@ -117,7 +141,50 @@ class Fitting:
             choice = Choice("packed", "the model has not been run, and nothing speaks against it")
         for model in self.models:
             self._prepare(model, choice.layout)
+        return self._with_segments(choice, prove=False)
+
+    def _with_segments(self, choice: Choice, prove: bool) -> Choice:
+        """Add any reason why samples cannot be shared or cut, if they are to be."""
+        if not (self.shares or self.farthest):
+            return choice
+        if choice.layout == "padded":
+            return replace(choice, whole=choice.reason)
+        format = replace(self.format, layout="packed")
+        proof = SegmentProof(Segmenting(self.collate), format, self.shares, self.farthest)
+        for model in self.models:
+            cause = self._against_segments(model)
+            if not cause:
+                undo = self._prepare_for_segments(model)
+                agree = first_of_all_ranks(self.group)
+                if prove and (fault := find_fault(model, self._trial("packed"), agree, proof)):
+                    undo()
+                    cause = fault.cause
+            if cause:
+                return replace(choice, whole=f"{model.name} {cause}")
         return choice
+
+    def _against_segments(self, model: ModelInfo) -> str | None:
+        """Return what no run within the budget, in evaluation mode, would be sure to show."""
+        if model.core is None:
+            return "has an attention of its own"
+        if model.stateful_layers:
+            return f"carries state along the sequence, in {model.stateful_layers[0]}"
+        if self.shares and not SharedTokenLoss.can_replace(model):
+            return "has a loss of its own"
+        if self.farthest and getattr(model.config, "layerdrop", 0):
+            return "skips layers at random, where other ranks would wait for its keys"
+        if (self.farthest or 0) >= getattr(model.config, "floor_scale", np.inf):
+            return "scales attention by the place in the batch"
+        return None
+
+    def _prepare_for_segments(self, model: ModelInfo) -> Callable[[], None]:
+        from lockstep._model.switch import AttentionSwitch  # which needs transformers
+
+        if self.shares:
+            SharedTokenLoss.install(model)
+        switch = AttentionSwitch.of(model)
+        took, switch.takes_segments = switch.takes_segments, True
+        return lambda: setattr(switch, "takes_segments", took)
 
     def _obstacle(self) -> Fault | None:
         """Return what rules packing out before anything is run."""
@@ -131,9 +198,9 @@ class Fitting:
                 return Fault(f"{model.name} would score all pairs of tokens in a packed batch", "")
         return Fault("each holds one sample", "") if self.single else None
 
-    def _fault(self, layout: Layout) -> Fault | None:
+    def _trial(self, layout: Layout) -> Trial:
         format, packed = replace(self.format, layout=layout), layout == "packed"
-        trial = Trial(
+        return Trial(
             self.rows,
             cutter(format) if packed else lambda row, _: row,
             lambda rows: self.collate(Rows(rows, format)),
@@ -143,6 +210,9 @@ class Fitting:
             format.align,
             single=self.single,
         )
+
+    def _fault(self, layout: Layout) -> Fault | None:
+        trial = self._trial(layout)
         for model in self.models:
             undo = self._prepare(model, layout)
             fault = find_fault(model, trial, first_of_all_ranks(self.group))

@@ -24,6 +24,8 @@ from lockstep._packing.fitting import REQUIRED, Models, announce, cost_of, descr
 from lockstep._packing.format import Layout
 from lockstep._packing.progress import Progress, steps_from
 from lockstep._packing.sampler import LoaderSampler, PackedSampler
+from lockstep._packing.segmenting import Segmenting
+from lockstep._packing.sharing import Sharing, connect, exchange_group
 from lockstep._packing.source import Source
 from lockstep._packing.too_long import default_max_length, lost_labels
 
@@ -52,6 +54,9 @@ class PackedLoader(DataLoader[Any]):
         lengths: The token count of every row, or the column that holds it. By default they come
             from a Hugging Face ``Dataset``'s Arrow table, or else from reading every row.
         groups: The group of every row, or the column that holds it.
+        share_prefixes: Compute the leading tokens that a group's rows have in common only once.
+        divide_groups: Let a group that is over the budget be divided among batches.
+        context_parallel: Cut samples across ranks, where their size or the balance needs it.
         columns: Further columns to put in each batch, as ``PackedCollator`` does.
         ignore_columns: Columns to pass over, whatever they hold.
         collate_fn: Replaces ``PackedCollator``.
@@ -78,6 +83,9 @@ class PackedLoader(DataLoader[Any]):
         cost: Cost | Literal["measured"] | None = None,
         lengths: ArrayLike | str | None = None,
         groups: ArrayLike | str | None = None,
+        share_prefixes: bool = False,
+        divide_groups: bool = False,
+        context_parallel: bool = False,
         columns: Sequence[str] = (),
         ignore_columns: Sequence[str] = (),
         collate_fn: Callable[[list[dict[str, Any]]], Any] | None = None,
@@ -103,8 +111,10 @@ class PackedLoader(DataLoader[Any]):
         names = inspect.signature(PackedSampler).parameters.keys() & kwargs.keys()
         planning = {name: kwargs.pop(name) for name in names}
         planning.update(groups=source.groups, cost=cost, layout=as_layout(layout) or "packed")
+        asked = share_prefixes, divide_groups, context_parallel
+        sharing = Sharing(*asked, bool(models), source.dataset.__getitems__, source.format)  # type: ignore[arg-type]
         with source.naming_rows():
-            sampler = LoaderSampler(source.lengths, max_tokens, **planning)
+            sampler = LoaderSampler(source.lengths, max_tokens, sharing=sharing, **planning)
         super().__init__(source.dataset, batch_sampler=sampler, collate_fn=collate_fn, **kwargs)
         vars(self)["sampler"] = sampler  # where Lightning looks, and DataLoader would not put it
         self.device = None if device is None else torch.device(device)
@@ -114,6 +124,9 @@ class PackedLoader(DataLoader[Any]):
         self._adapter.catch_mistakes()
         self.collate_fn = self._adapter.collate
         choice = self._adapter.choose_layout(layout, self.device) if models else None
+        if self._progress.job.settings.segmented:
+            self.collate_fn = Segmenting(self.collate_fn)
+        self._exchange_group()
         if self._measures:
             sampler.replan(cost=self._adapter.measure(self.device))
         lost = sampler._summary["too_long_labels_lost"] = lost_labels(self._progress.job, source)
@@ -234,6 +247,16 @@ class PackedLoader(DataLoader[Any]):
         group = self.batch_sampler.group or _ranks.world()
         return group if group and dist.get_world_size(group) == self.num_replicas > 1 else None
 
+    def _exchange_group(self) -> "dist.ProcessGroup | None":
+        if not self._progress.job.settings.context_parallel:
+            return None
+        if self._group is None or dist.get_rank(self._group) != self.batch_sampler.rank:
+            raise ValueError(
+                "context_parallel needs to reach the other ranks\n"
+                "hint: pass process_group or device_mesh in place of num_replicas and rank"
+            )
+        return exchange_group(self._group)
+
     def _agree(self) -> None:
         group = self._group
         if group is None:
@@ -253,8 +276,8 @@ class PackedLoader(DataLoader[Any]):
         models, own_rank = self._adapter.models, self.batch_sampler.rank
         if not (isinstance(step[0], Mapping) and ("labels" in step[0] or models)):
             return
-        labels, planned = self._source.format.labels, epoch.batches(number, own_rank)
-        counts = [int(labels.count(b)) * (not p.filler) for p, b in zip(planned, step, strict=True)]
+        labels, fillers = self._source.format.labels, epoch.fillers(number, own_rank)
+        counts = [int(labels.count(b)) * (not f) for f, b in zip(fillers, step, strict=True)]
         if group := self._group:
             total = _ranks.total(sum(counts), group)
         else:  # with no way to ask the other ranks, read their batches
@@ -263,10 +286,12 @@ class PackedLoader(DataLoader[Any]):
             collated = (self.collate_fn(self.dataset.__getitems__(batch)) for batch in others)
             total = torch.tensor(sum(counts) + sum(int(labels.count(b)) for b in collated))
         total.clamp_(min=1)  # a step without labels has loss 0, not 0/0
-        for batch, plan, count in zip(step, planned, counts, strict=True):
+        samples = epoch.samples(number) if models else 0
+        for batch, filler, count in zip(step, fillers, counts, strict=True):
             batch["num_items_in_batch"] = total
             if models:
-                mark(batch, count / total, plan.filler, epoch.samples(number))
+                mark(batch, count / total, filler, samples)
+                connect(batch, self._exchange_group())
 
     def _to_device(self, batch: Any) -> Any:
         if isinstance(batch, torch.Tensor):

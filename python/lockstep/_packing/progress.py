@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lockstep._packing import state
-from lockstep._packing.epoch import Epoch, Job
+from lockstep._packing.epoch import Epoch
+from lockstep._packing.plan import Job
 from lockstep._packing.state import Position
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lockstep._model.loss import IGNORE_INDEX, Labels
 from lockstep._packing.arrays import Ints, is_sequence, to_numpy
 from lockstep._packing.format import LABEL_NAMES, Format
+from lockstep._packing.placement import Placement
 
 Row = dict[str, Any]
 
@@ -25,9 +26,11 @@ UNDERSTOOD = {"input_ids", "labels", "attention_mask", "position_ids", "seq_leng
 class Rows(list[Row]):
     """The rows of a batch, which tell the collator how they were planned to be laid out."""
 
-    def __init__(self, rows: Iterable[Row], format: Format) -> None:
+    def __init__(
+        self, rows: Iterable[Row], format: Format, placement: Placement | None = None
+    ) -> None:
         super().__init__(rows)
-        self.format = format
+        self.format, self.placement = format, placement
 
 
 def read_row(row: Any, place: str, format: Format) -> Row:

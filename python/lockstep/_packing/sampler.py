@@ -21,13 +21,14 @@ from lockstep._packing.arguments import (
     group_numbers,
 )
 from lockstep._packing.arrays import as_lengths, checksum
-from lockstep._packing.epoch import Job, PackedBatch
+from lockstep._packing.epoch import PackedBatch
 from lockstep._packing.format import Layout
-from lockstep._packing.plan import Settings
+from lockstep._packing.plan import Job, Settings
 from lockstep._packing.prefetch import Prefetcher
 from lockstep._packing.progress import Progress, steps_from
-from lockstep._packing.segments import Segments
+from lockstep._packing.sharing import Sharing
 from lockstep._packing.state import Position
+from lockstep._packing.stretches import Stretches
 from lockstep._ranks import agreement, find_ranks
 
 
@@ -112,11 +113,15 @@ class PackedSampler(Sampler[PackedBatch]):
                 layout=as_layout(layout) or "packed",
                 cost=as_cost(cost, hidden_size, attention) or DEFAULT_COST,
             )
-            rows = Segments(as_lengths(lengths))
-            self._plan(Job(rows, group_numbers(groups, group_size, len(rows.lengths)), settings))
+            rows = Stretches(as_lengths(lengths))
+            keys = group_numbers(groups, group_size, len(rows.lengths))
+            self._plan(self._first_job(Job(rows, keys, settings)))
             facts.update(self._facts())
         self._prefetcher: Prefetcher | None = None
         self._announce()
+
+    def _first_job(self, job: Job) -> Job:
+        return job
 
     def _plan(self, job: Job) -> None:
         self._progress = Progress(job)
@@ -209,6 +214,14 @@ class LoaderSampler(PackedSampler, DistributedSampler[PackedBatch]):  # type: ig
 
     Lightning replaces any sampler that is not a DistributedSampler.
     """
+
+    def __init__(self, *args: Any, sharing: Sharing, **kwargs: Any) -> None:
+        self._sharing: Sharing | None = sharing
+        super().__init__(*args, **kwargs)
+
+    def _first_job(self, job: Job) -> Job:
+        sharing, self._sharing = self._sharing, None  # it holds the dataset
+        return sharing.apply(job) if sharing else job
 
     @property
     def progress(self) -> Progress:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from lockstep._model.cost import Cost
-from lockstep._packing.epoch import Epoch, Job
-from lockstep._packing.segments import WHOLE, Consumed
+from lockstep._packing.epoch import Epoch
+from lockstep._packing.plan import Job
+from lockstep._packing.stretches import WHOLE, Consumed
 
 FORMAT, VERSION = "lockstep.state", 1
 

@@ -14,13 +14,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lockstep._model.cost import Cost
 from lockstep._model.info import ModelInfo
-from lockstep._packing.arguments import as_cost, as_layout, as_names, group_numbers
+from lockstep._packing.arguments import as_cost, as_names, group_numbers
 from lockstep._packing.arrays import checksum
-from lockstep._packing.balance import balance
+from lockstep._packing.balance import plan_step, step_job
 from lockstep._packing.collator import PackedCollator
 from lockstep._packing.columns import left_out, refuse_to_lose
 from lockstep._packing.dataset import PackedDataset
-from lockstep._packing.epoch import PackedBatch
+from lockstep._packing.epoch import Epoch
 from lockstep._packing.fitting import (
     REQUIRED,
     Choice,
@@ -28,12 +28,15 @@ from lockstep._packing.fitting import (
     Models,
     announce,
     cost_of,
+    cutter,
     describe,
     mark,
     telling_rows,
 )
 from lockstep._packing.format import Format, Layout, format_for
 from lockstep._packing.rows import Row, has, read_row, samples_of
+from lockstep._packing.segmenting import Segmenting
+from lockstep._packing.sharing import WHOLE_SAMPLES, Sharing, connect, exchange_group
 from lockstep._ranks import agreement, find_ranks, total
 
 
@@ -48,6 +51,9 @@ def pack_step(
     ignore_columns: Sequence[str] = (),
     groups: ArrayLike | None = None,
     group_size: int | None = None,
+    share_prefixes: bool = False,
+    divide_groups: bool = False,
+    context_parallel: bool = False,
     device: torch.device | str | int | None = None,
     process_group: "dist.ProcessGroup | None" = None,
     device_mesh: DeviceMesh | None = None,
@@ -79,26 +85,32 @@ def pack_step(
         kwargs.update(groups=None if keys is None else keys[origins])
         kwargs.update(cost=as_cost(cost, *given) or cost_of(models))
         lengths = [len(sample["input_ids"]) for sample in samples]
-        plan = balance(lengths, max_tokens, ranks, layout=as_layout(layout) or "packed", **kwargs)
-        facts.update(_facts(samples, format, plan))
+        asked = share_prefixes, divide_groups, context_parallel
+        sharing = Sharing(*asked, bool(models), lambda rows: [samples[n] for n in rows], format)
+        job = sharing.apply(step_job(lengths, max_tokens, ranks, layout=layout, **kwargs))
+        step = plan_step(job)
+        facts.update(_facts(samples, format, step))
 
     if models:
-        single = kwargs.get("max_samples") == 1
-        chosen = _layout(models, samples, plan, format, collate, layout, single, max_tokens, group)
-        if chosen != plan[0][0].layout:
-            plan = balance(lengths, max_tokens, ranks, layout=chosen, **kwargs)
+        choice = _choose(models, samples, step, format, collate, layout, max_tokens, group)
+        whole = WHOLE_SAMPLES if choice.whole else {}
+        if (settings := replace(job.settings, layout=choice.layout, **whole)) != job.settings:
+            with choice.explaining():
+                step = plan_step(replace(job, settings=settings))
 
     dataset = PackedDataset(samples)
     dataset._format = format
     with agreement(group):
-        batches = [collate(dataset.__getitems__(batch)) for batch in plan[rank]]
-    fillers = [batch.filler for batch in plan[rank]]
+        batches = [Segmenting(collate)(dataset.__getitems__(b)) for b in step.batches(0, rank)]
+    fillers = step.fillers(0, rank)
+    exchange = exchange_group(group) if group and step.job.settings.context_parallel else None
     counts = [int(format.labels.count(b)) * (not f) for b, f in zip(batches, fillers, strict=True)]
     labels = (total(sum(counts), group) if group else torch.tensor(sum(counts))).cpu().clamp(min=1)
     for batch, count, filler in zip(batches, counts, fillers, strict=True):
         batch["num_items_in_batch"] = labels
         if models:
             mark(batch, count / labels, filler, len(samples))
+            connect(batch, exchange)
         batch.update({k: v.to(device) for k, v in batch.items() if isinstance(v, torch.Tensor)})
     return batches
 
@@ -124,13 +136,13 @@ def _read(
     return samples, origins, format
 
 
-def _facts(samples: list[Row], format: Format, plan: list[list[PackedBatch]]) -> dict[str, Any]:
+def _facts(samples: list[Row], format: Format, step: Epoch) -> dict[str, Any]:
     labels = [np.ravel(s["labels"]) for s in samples if "labels" in s] or [np.zeros(0)]
     return {
         "the number of rows": len(samples),
         "the checksum of tokens": checksum(np.concatenate([s["input_ids"] for s in samples])),
         "the checksum of labels": checksum(np.concatenate(labels)),
-        "the checksum of the plan": checksum(*(np.array(b) for own in plan for b in own)),
+        "the checksum of the plan": step.plan.checksum,
     }
 
 
@@ -148,38 +160,44 @@ class _Proof:
 _proofs: WeakKeyDictionary[nn.Module, _Proof] = WeakKeyDictionary()
 
 
-def _layout(
+def _choose(
     models: list[ModelInfo],
     samples: list[Row],
-    plan: list[list[PackedBatch]],
+    step: Epoch,
     format: Format,
     collate: PackedCollator,
     wanted: Layout | None,
-    single: bool,
     max_tokens: int | None,
     group: "dist.ProcessGroup | None",
-) -> Layout:
-    sizes = -(-np.array([len(s["input_ids"]) for s in samples]) // format.align) * format.align
-    fullest = max(int(sizes[batch].sum()) for own in plan for batch in own)
+) -> Choice:
+    settings = step.job.settings
+    single = settings.max_samples == 1 and not settings.segmented
+    sizes = -(-step.job.rows.lengths.astype(int) // format.align) * format.align
+    fullest, longest = step.fullest(), int(sizes.max())
     examples = {k: n for n, s in enumerate(samples) for k in s if format.takes(k) and has(s, k)}
-    circumstances = [m.circumstances for m in models], wanted, single, format.labels
+    asked = wanted, single, settings.share_prefixes, settings.context_parallel
+    circumstances = [m.circumstances for m in models], asked, format.labels
 
     known = _proofs.get(models[0].module)
     if (
         known
         and known.circumstances == circumstances
         and known.inputs >= examples.keys()
-        and known.sample >= sizes.max()
+        and known.sample >= longest
         and known.batch >= fullest
     ):
-        return known.choice.layout
+        return known.choice
 
-    budget = max_tokens or 2 * fullest
+    # Whole samples may yet be needed, in place of the segments that were planned.
+    room = 2 * (max(fullest, longest) if settings.segmented else fullest)
+    budget, cut = max_tokens or room, cutter(format)
     rows = [samples[n] for n in telling_rows(sizes, budget, list(examples.values()))]
-    tokens = min(budget, 2 * fullest)  # which spares most later proofs
-    choice = Fitting(models, rows, format, collate, budget, tokens, single, group).choose(wanted)
+    rows = [cut(row, budget) if len(row["input_ids"]) > budget else row for row in rows]
+    tokens = min(budget, room)  # which spares most later proofs
+    segments = settings.share_prefixes, longest if settings.context_parallel else None
+    fitting = Fitting(models, rows, format, collate, budget, tokens, single, group, *segments)
+    choice = fitting.choose(wanted)
     if (not known or known.choice != choice) and (group is None or dist.get_rank(group) == 0):
         announce(choice, sorted(format.unused))
-    proof = _Proof(choice, circumstances, frozenset(examples), int(sizes.max()), tokens)
-    _proofs[models[0].module] = proof
-    return choice.layout
+    _proofs[models[0].module] = _Proof(choice, circumstances, frozenset(examples), longest, tokens)
+    return choice

@@ -7,7 +7,7 @@ import numpy as np
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import IGNORE_INDEX, Labels
 from lockstep._packing.arrays import Ints
-from lockstep._packing.epoch import Job
+from lockstep._packing.plan import Job
 from lockstep._packing.source import Source
 
 
@@ -23,13 +23,15 @@ def served_lengths(job: Job) -> Ints:
     if settings.too_long != "drop":
         return np.minimum(lengths, settings.limit)
     dropped = lengths > settings.limit
-    if (groups := job.groups) is not None:
+    if (groups := job.groups) is not None and not settings.divide_groups:
         sizes = -(-lengths // settings.align) * settings.align
+        if job.prefixes and job.order is not None:
+            sizes[job.order] -= job.prefixes.shared
         if settings.layout == "padded":
             widths = np.zeros(groups.max() + 1, sizes.dtype)
             np.maximum.at(widths, groups, sizes)
             sizes = widths[groups] * (lengths > 0)
-        over = np.bincount(groups, sizes) > settings.max_tokens
+        over = np.bincount(groups, sizes) > settings.capacity
         dropped = (over | (np.bincount(groups, dropped) > 0))[groups]
     return np.where(dropped, 0, lengths)
 

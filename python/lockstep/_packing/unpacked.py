@@ -7,7 +7,7 @@ import numpy as np
 
 from lockstep._packing.format import Format
 from lockstep._packing.rows import Row, read_row, sample_of
-from lockstep._packing.segments import WHOLE, Consumed, Segments
+from lockstep._packing.stretches import WHOLE, Consumed, Stretches
 from lockstep._packing.survey import Survey
 
 
@@ -20,7 +20,7 @@ class Unpacked:
     """
 
     def __init__(self, dataset: Any, stored: Survey, format: Format) -> None:
-        self._dataset, self._stored, self._format = dataset, Segments(stored.lengths), format
+        self._dataset, self._stored, self._format = dataset, Stretches(stored.lengths), format
         starts = [stored.starts.get(row, [0]) for row in range(len(dataset))]
         counts = np.array([len(own) for own in starts])
         self.rows = np.repeat(np.arange(len(dataset)), counts)
@@ -57,7 +57,7 @@ class Unpacked:
         return {
             **state,
             "rows": len(self),
-            "lengths_checksum": Segments(self.survey.lengths).checksum,
+            "lengths_checksum": Stretches(self.survey.lengths).checksum,
             "step": int(served.any()),
             "piece_sizes": [WHOLE],
             "consumed": [np.packbits(served, bitorder="little").tobytes()],

@@ -21,11 +21,12 @@ from transformers import (
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, seed_worker
 
-from lockstep import PackedCollator
+from lockstep import PackedCollator, Targets
+from lockstep._integrations.setting import setting
 from lockstep._integrations.transformers.collators import EachAlone, only_pads, without_padding
 from lockstep._integrations.transformers.epochs import TrainerLoader
 from lockstep._integrations.transformers.neftune import noisy_embeddings
-from lockstep._integrations.trl import SFTSupport
+from lockstep._integrations.trl.sft import SFTSupport
 
 STATE_NAME = "lockstep_state.pt"
 
@@ -82,13 +83,29 @@ class PackedTrainer(SFTSupport, Trainer):
         if any(getattr(parallelism, name, 1) > 1 for name in ("cp_size", "sp_size")):
             raise ValueError(
                 "PackedTrainer cannot keep samples apart under context or sequence parallelism\n"
-                "hint: turn it off, or use PackedLoader with align in a loop of your own"
+                "hint: turn it off, and pass packing_kwargs={'context_parallel': True}"
             )
+        for option in filter(self.packing_kwargs.get, ("context_parallel", "share_prefixes")):
+            if name := self._needs_whole_samples():
+                raise ValueError(
+                    f"{name} needs each sample's tokens side by side, which {option} ends\n"
+                    "hint: leave one of them out"
+                )
         if self.args.auto_find_batch_size:
             raise ValueError(
                 "auto_find_batch_size cannot shrink a packed batch\n"
                 "hint: turn it off and lower max_tokens"
             )
+
+    def _needs_whole_samples(self) -> str | None:
+        usual = Trainer.compute_loss, self._sft_loss()
+        uses = {
+            "label_smoothing_factor": self.label_smoother,
+            "compute_loss_func": callable(self.compute_loss_func),
+            "neftune_noise_alpha": self.neftune_noise_alpha,
+            f"{type(self).__name__}.compute_loss": type(self).compute_loss not in usual,
+        }
+        return next((name for name, used in uses.items() if used), None)
 
     def get_train_dataloader(self) -> TrainerLoader:
         if self.train_dataset is None:
@@ -147,7 +164,7 @@ class PackedTrainer(SFTSupport, Trainer):
     def _keeping_masks(self) -> contextlib.AbstractContextManager[None]:
         """Let PackedCollator see the loss masks, so that evaluation counts what training does."""
         removes = self.args.remove_unused_columns and type(self.data_collator) is not PackedCollator
-        return _setting(self.args, remove_unused_columns=removes)
+        return setting(self.args, remove_unused_columns=removes)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -166,6 +183,9 @@ class PackedTrainer(SFTSupport, Trainer):
         several batches or ranks. With one of each they all give the mean.
         """
         share, compute_loss = inputs["loss_share"], self.compute_loss
+        targets = Targets(inputs) if "past_key_values" in inputs else None
+        if targets:  # what it computes, which is not always what it owns
+            share = len(targets.labels) / inputs["num_items_in_batch"]
         count = (share * inputs["num_items_in_batch"]).round().long().clamp(min=1)
         replicas = self.args.world_size // self.get_tp_size()
 
@@ -174,9 +194,10 @@ class PackedTrainer(SFTSupport, Trainer):
             return torch.where(share > 0, loss * share * replicas, 0)  # a mean of nothing is NaN
 
         with (
-            _setting(self.args, average_tokens_across_devices=False),
-            _setting(self, current_gradient_accumulation_steps=1, compute_loss=weighed),
+            setting(self.args, average_tokens_across_devices=False),
+            setting(self, current_gradient_accumulation_steps=1, compute_loss=weighed),
             noisy_embeddings(self.model, self._noise_alpha, inputs),
+            self._with_sft_targets(inputs, targets) as inputs,
         ):
             return super().training_step(model, {**inputs, "num_items_in_batch": count}, count)
 
@@ -189,7 +210,7 @@ class PackedTrainer(SFTSupport, Trainer):
         self._saved = self._run = None
         if checkpoint:
             self._saved = _read_checkpoint(Path(str(checkpoint)), self.args.ignore_data_skip)
-        with _setting(self.args, ignore_data_skip=self.args.ignore_data_skip):
+        with setting(self.args, ignore_data_skip=self.args.ignore_data_skip):
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def set_initial_training_values(
@@ -290,24 +311,12 @@ def _read_checkpoint(directory: Path, ignore_data_skip: bool) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _setting(owner: Any, **values: Any) -> Iterator[None]:
-    """Change attributes for a while. One that has gone from transformers is an error."""
-    before = {name: getattr(owner, name) for name in values}
-    own = vars(owner).keys() & values.keys()
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del vars(owner)[name]
-        vars(owner).update({name: before[name] for name in own})
-
-
-@contextlib.contextmanager
 def _hinting_at_packing_kwargs() -> Iterator[None]:
     try:
         yield
     except (ValueError, RuntimeError) as error:
-        if re.search(r"\nhint: .*\b(too_long|layout|max_length|\w*columns)\b", str(error)):
+        if re.search(
+            r"\nhint: .*\b(too_long|layout|max_length|\w*columns|divide_groups)\b", str(error)
+        ):
             error.args = (f"{error}\nhint: PackedTrainer takes such arguments in packing_kwargs",)
         raise

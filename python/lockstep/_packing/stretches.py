@@ -1,9 +1,9 @@
 """Keeps account of which tokens of an epoch have been served, whatever plan served them.
 
-A *segment* is a stretch of a row that is still to be served, and a plan is made from the
-lengths of segments. An epoch starts with one segment a row. A plan that splits cuts every
-segment into pieces of a fixed size, so one bit a piece records the token ranges consumed.
-Taking those away leaves the segments for the next plan.
+A *stretch* is a run of a row's tokens that is still to be served, and a plan is made from the
+lengths of stretches. An epoch starts with one stretch a row. A plan that splits cuts every
+stretch into pieces of a fixed size, so one bit a piece records the token ranges consumed.
+Taking those away leaves the stretches for the next plan.
 """
 
 from dataclasses import dataclass
@@ -13,21 +13,21 @@ import numpy as np
 
 from lockstep._packing.arrays import MAX_LENGTH, Ints, checksum
 
-WHOLE = MAX_LENGTH  # the piece size at which every segment is one piece
+WHOLE = MAX_LENGTH  # the piece size at which every stretch is one piece
 
 
 @dataclass(frozen=True)
 class Consumed:
-    """Which pieces of some segments were served: a bit each, in order, lowest bit first."""
+    """Which pieces of some stretches were served: a bit each, in order, lowest bit first."""
 
     piece_size: int
     bits: bytes
 
 
 @dataclass(frozen=True, eq=False)
-class Segments:
+class Stretches:
     lengths: Ints
-    # Where each segment lies. None stands for the dataset's own rows, whole and in order.
+    # Where each stretch lies. None stands for the dataset's own rows, whole and in order.
     rows: Ints | None = None
     starts: Ints | None = None
 
@@ -36,18 +36,18 @@ class Segments:
         return checksum(*(a for a in (self.lengths, self.rows, self.starts) if a is not None))
 
     def locate(self, numbers: Ints) -> tuple[Ints, Ints]:
-        """Return the rows of the given segments, and the tokens at which they start."""
+        """Return the rows of the given stretches, and the tokens at which they start."""
         if self.rows is None or self.starts is None:
             return numbers, np.zeros_like(numbers)
         return self.rows[numbers], self.starts[numbers]
 
     def first_pieces(self, piece_size: int) -> Ints:
-        """Return the number of each segment's first piece, and last the number of pieces."""
+        """Return the number of each stretch's first piece, and last the number of pieces."""
         first = np.zeros(len(self.lengths) + 1, np.int64)
         np.cumsum(np.maximum(-(-self.lengths // piece_size), 1), out=first[1:])
         return first
 
-    def without(self, consumed: Consumed) -> "Segments":
+    def without(self, consumed: Consumed) -> "Stretches":
         """Return what is left, with neighbouring pieces joined again."""
         size = consumed.piece_size
         first = self.first_pieces(size)
@@ -56,7 +56,7 @@ class Segments:
         bits = np.frombuffer(consumed.bits, np.uint8)
         left = np.unpackbits(~bits, count=first[-1], bitorder="little").view(bool)
 
-        # A new segment is a run of pieces that are left, within one old segment.
+        # A new stretch is a run of pieces that are left, within one old stretch.
         joined = np.zeros(len(left) + 1, bool)
         joined[1:-1] = left[:-1] & left[1:]
         joined[first] = False
@@ -67,4 +67,4 @@ class Segments:
 
         rows, starts = self.locate(old)
         columns = (lengths, rows, starts + begins)
-        return Segments(*(column[lengths > 0].astype(np.int32) for column in columns))
+        return Stretches(*(column[lengths > 0].astype(np.int32) for column in columns))

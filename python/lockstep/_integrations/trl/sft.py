@@ -1,9 +1,14 @@
 """What TRL's SFTTrainer needs beyond being a Trainer."""
 
+import contextlib
 import copy
 import dataclasses
 import sys
+from collections.abc import Iterator
 from typing import Any
+
+from lockstep import Targets
+from lockstep._integrations.trl.head import only_targets
 
 # Columns that TRL would leave whole when it cuts the tokens that they belong to.
 _BY_TOKEN = {"attention_mask", "position_ids", "token_type_ids"}
@@ -15,12 +20,27 @@ class SFTSupport:
     A limit that the user chose is left to TRL.
     """
 
+    model: Any
     packing_kwargs: dict[str, Any]
     _lifted_limit = False
 
     def _is_sft(self) -> bool:
         module = sys.modules.get("trl.trainer.sft_trainer")
         return module is not None and isinstance(self, module.SFTTrainer)
+
+    def _sft_loss(self) -> Any:
+        return self._is_sft() and sys.modules["trl.trainer.sft_trainer"].SFTTrainer.compute_loss
+
+    @contextlib.contextmanager
+    def _with_sft_targets(
+        self, inputs: dict[str, Any], targets: Targets | None
+    ) -> Iterator[dict[str, Any]]:
+        """Tell SFTTrainer's own head what the tokens of shared or cut samples predict."""
+        if not (targets and self._is_sft()):
+            yield inputs
+            return
+        with only_targets(self.model, targets, inputs["input_ids"].shape[1]) as labels:
+            yield {**inputs, "shift_labels": labels}
 
     def _check_sft_hook(self) -> None:
         if self._is_sft() and not hasattr(super(), "_prepare_dataset"):

@@ -1,0 +1,1 @@
+"""TRL's trainers on Lockstep's batches. Only the modules that need TRL import it."""

@@ -1,0 +1,96 @@
+"""TRL's GRPOTrainer, with each prompt computed once."""
+
+import contextlib
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch import nn
+from trl.generation.vllm_client import VLLMClient
+from trl.trainer.grpo_trainer import GRPOTrainer
+from trl.trainer.utils import add_fused_lm_head
+
+from lockstep import WeightSync
+from lockstep._integrations.setting import setting
+from lockstep._integrations.trl.replay import ReplayingTrainer
+from lockstep._integrations.trl.scores import Call, Samples, Scores, lines_of, on_host
+
+
+class PackedGRPOTrainer(GRPOTrainer, ReplayingTrainer):  # type: ignore[misc]
+    """A GRPOTrainer that takes the same steps, on packed and balanced batches with shared prompts.
+
+    With ``vllm_mode="server"`` it syncs through ``WeightSync``, so the server needs that back end.
+
+    Args:
+        max_tokens: The most tokens that a rank computes at once. Sampling, and the completions
+            that make a step, are TRL's.
+        packing_kwargs: Further arguments of ``pack_step``, such as ``context_parallel``.
+        ref_model: Takes the place of the copy that TRL would load. It is used where it is, so it
+            may be offloaded.
+    """
+
+    args: Any
+    model: Any
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        *others: Any,
+        max_tokens: int,
+        packing_kwargs: Mapping[str, Any] | None = None,
+        ref_model: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        given = ref_model is not None
+        if given and not (args and args.beta and not args.sync_ref_model):
+            raise ValueError(
+                "ref_model is used only with a beta above 0, and without sync_ref_model\n"
+                "hint: set those in the GRPOConfig, or leave ref_model out"
+            )
+        with (
+            setting(VLLMClient, init_communicator=lambda *_, **__: None),
+            setting(args, beta=0.0) if given else contextlib.nullcontext(),  # so that it loads none
+        ):
+            super().__init__(model, reward_funcs, args, *others, **kwargs)
+        if given:
+            self.beta, self.ref_model = args.beta, ref_model.eval()
+            add_fused_lm_head(ref_model, self.temperature, args.cast_lm_head_to_fp32)
+        if self.use_vllm and self.vllm_mode == "server":
+            vars(self.vllm_generation).update(sync_weights=lambda: self._weight_sync.run())
+
+        defaults = {"share_prefixes": True, "divide_groups": True}
+        self._configure(max_tokens, {**defaults, **(packing_kwargs or {})})
+        reason = "it ranks the tokens of a padded batch"
+        self._refuse(self.top_entropy_quantile < 1, "top_entropy_quantile", reason)
+
+    @cached_property
+    def _weight_sync(self) -> WeightSync:
+        """It is made at the first sync, when the model has been sharded."""
+        args = self.args
+        url = args.vllm_server_base_url or f"http://{args.vllm_server_host}:{args.vllm_server_port}"
+        return WeightSync(send=self.model, to=url)
+
+    def _group(self, call: Call, number: int, line: int) -> object:
+        return call.prompt(line)
+
+    def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """Pack the passes that need no gradient too: those of the reference and the old policy."""
+        if isinstance(model, nn.Module) and self.model.training and not torch.is_grad_enabled():
+            model, kwargs["batch_size"] = partial(self._score_together, model), None
+        return super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
+
+    def _score_together(self, model: Any, **inputs: Any) -> Any:
+        """Answer a call that all ranks make at once, each with samples of its own."""
+        call = Call.of(**inputs)
+        samples = Samples(gather_object([call]))
+        scores: Scores = {}
+        for batch in self._pack(samples):
+            scores |= on_host(self._score(model, samples, batch)[0])
+        for part in gather_object([scores]):
+            scores |= part
+        lines = lines_of(scores, self.accelerator.process_index)
+        return call.answer(lines, torch.zeros((), device=self.args.device))

@@ -1,0 +1,215 @@
+"""Takes the step that one of TRL's trainers would, without computing its padded micro-batches.
+
+The loss stays TRL's own code, run on TRL's own micro-batches, with a stand-in for the model:
+
+1. The stand-in records what each micro-batch of the step asks for. All ranks' samples are packed.
+2. For each packed batch, the loss of each micro-batch that has samples in it is computed from their
+   real scores, and zeros for the rest. A sample's gradient does not depend on the others' scores,
+   so the backward pass gives it exactly TRL's, with TRL's weights.
+3. The loss is computed once more from all scores, which gives TRL's metrics, and shows whether
+   step 2 was right to ignore the others.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object, send_to_device
+from torch import Tensor
+from transformers import Trainer
+
+from lockstep import pack_step
+from lockstep._integrations.setting import setting
+from lockstep._integrations.trl.scores import Call, Samples, Scores, lines_of, on_host
+from lockstep._integrations.trl.stand_in import differentiate, record, silenced
+
+# How far two computations of one gradient may differ. They are the same float32 operations.
+_TOLERANCE = 1e-3
+
+
+@dataclass
+class _Results:
+    """What a rank has found in its packed batches, on the host."""
+
+    scores: Scores = field(default_factory=dict)
+    reference: Scores = field(default_factory=dict)
+    gradients: Scores = field(default_factory=dict)
+    aux_losses: list[float] = field(default_factory=list)
+
+    @classmethod
+    def of_all_ranks(cls, own: "_Results") -> "_Results":
+        joined = cls()
+        for part in gather_object([own]):
+            joined.scores |= part.scores
+            joined.reference |= part.reference
+            joined.gradients |= part.gradients
+            joined.aux_losses += part.aux_losses
+        return joined
+
+
+class ReplayingTrainer(Trainer):
+    """Goes between one of TRL's trainers and Trainer, whose ``training_step`` it replaces."""
+
+    # Set by TRL.
+    args: Any
+    model: Any
+    ref_model: Any
+    router_aux_loss_coef: float
+    aux_loss_enabled: bool
+
+    def _configure(self, max_tokens: int, packing_kwargs: Mapping[str, Any]) -> None:
+        self.max_tokens, self.packing_kwargs = max_tokens, dict(packing_kwargs)
+        self._waiting: list[dict[str, Any]] = []
+        parallelism = getattr(self.accelerator, "parallelism_config", None)
+        for name in "tp_size", "cp_size", "sp_size":
+            self._refuse(getattr(parallelism, name, 1) > 1, name, "ranks exchange samples")
+        self._refuse(self.neftune_noise_alpha, "neftune_noise_alpha", "samples share tokens")
+
+    def _refuse(self, when: object, name: str, reason: str) -> None:
+        if when:
+            raise ValueError(
+                f"{type(self).__name__} cannot honour {name}, since {reason}\n"
+                "hint: leave it out, or use TRL's own trainer"
+            )
+
+    def _group(self, call: Call, number: int, line: int) -> object:
+        """Return a key that is equal for samples which are to share a batch."""
+        raise NotImplementedError
+
+    def _score_reference(self, samples: Samples, batch: Mapping[str, Any]) -> Scores:
+        """Return the reference model's scores, if the loss itself asks for them."""
+        return {}
+
+    def _pack(self, samples: Samples) -> list[dict[str, Any]]:
+        keys: dict[object, int] = {}
+        groups = (self._group(samples.calls[n], n, line) for n, line in samples.places)
+        models = [self.model] if self.ref_model is None else [self.model, self.ref_model]
+        try:
+            with self.accelerator.autocast():  # so that the proof runs the kernels of training
+                return pack_step(
+                    samples.rows(),
+                    self.max_tokens,
+                    model=models,
+                    groups=[keys.setdefault(key, len(keys)) for key in groups],
+                    columns=["sample"],
+                    device=self.args.device,
+                    **self.packing_kwargs,
+                )
+        except ValueError as error:  # whose rows are none of the dataset's
+            raise ValueError(re.sub(r"row \d+: ", "", str(error))) from None
+
+    def _score(
+        self, model: Any, samples: Samples, batch: Mapping[str, Any], **options: Any
+    ) -> tuple[Scores, Tensor, Tensor | None]:
+        with self.accelerator.autocast():
+            return samples.score(model, self.accelerator.unwrap_model(model), batch, **options)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._waiting = []  # of a step that was stopped halfway
+        return super().get_batch_samples(*args, **kwargs)
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """Put each micro-batch by, and take the whole step with the last."""
+        model.train()
+        self._waiting.append(self._prepare_inputs(inputs))
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        own, self._waiting = self._waiting, []
+
+        asked = gather_object([(send_to_device(each, "cpu"), record(self, each)) for each in own])
+        micro_batches, calls = zip(*asked, strict=True)
+        samples, results = Samples(calls), _Results()
+        batches = self._pack(samples)
+        # The real batches' router losses together weigh as much as the micro-batches' would.
+        real = sum(gather_object([sum(not batch["is_filler"] for batch in batches)]))
+        for batch in batches:
+            aux_weight = 0 if batch["is_filler"] else len(calls) / real
+            loss = partial(self._loss, model, batch, samples, micro_batches, aux_weight, results)
+            with self._syncing(model, batch is batches[-1]):
+                self._backward(model, loss)
+        return self._replay(own, calls, _Results.of_all_ranks(results))
+
+    def _backward(self, model: Any, loss: Callable[[Any], Tensor]) -> None:
+        """Have Trainer do all that it does around a loss, such as scaling it for float16."""
+        silent = silenced(self)
+        with setting(self, compute_loss=lambda *_, **__: loss(silent), _prepare_inputs=dict):
+            super().training_step(model, {})
+
+    def _loss(
+        self,
+        model: Any,
+        batch: dict[str, Any],
+        samples: Samples,
+        micro_batches: Sequence[dict[str, Any]],
+        aux_weight: float,
+        results: _Results,
+        silent: Any,
+    ) -> Tensor:
+        """Return a number that has the gradient which TRL's loss has through a batch's samples."""
+        reference = self._score_reference(samples, batch)
+        options = {"output_router_logits": True} if self.aux_loss_enabled else {}
+        scores, everything, aux_loss = self._score(model, samples, batch, **options)
+        gradients: Scores = {}
+        for number in sorted({call for call, _ in scores}):
+            inputs = send_to_device(micro_batches[number], self.args.device)
+            known = lines_of(scores, number), lines_of(reference, number), everything.new_zeros(())
+            _, lines = differentiate(silent, inputs, samples.calls[number], *known)
+            gradients |= {(number, line): values for line, values in lines.items()}
+        results.scores |= on_host(scores)
+        results.reference |= on_host(reference)
+        results.gradients |= on_host(gradients)
+
+        # With no sample of its own the sum is empty, but other ranks wait for its backward pass.
+        weights = torch.cat([everything[:0].detach(), *(gradients[place] for place in scores)])
+        loss = (everything * weights).sum()
+        if aux_loss is None:
+            return loss
+        results.aux_losses += [aux_loss.item()] if aux_weight else []
+        each = self.router_aux_loss_coef / self.current_gradient_accumulation_steps
+        return loss + aux_loss * aux_weight * each / self._accumulation_scale
+
+    def _replay(
+        self, own: list[dict[str, Any]], calls: Sequence[Call], results: _Results
+    ) -> Tensor:
+        """Compute this rank's micro-batches as TRL would, and return their part of the loss."""
+        device, first = self.args.device, self.accelerator.process_index * len(own)
+        aux_loss = torch.tensor(results.aux_losses or [0.0], device=device).mean()
+        total, differs = torch.zeros((), device=device), False
+        for number, inputs in enumerate(own, first):
+            known = lines_of(results.scores, number), lines_of(results.reference, number), aux_loss
+            with self._last_of_step(inputs is own[-1]), self.compute_loss_context_manager():
+                loss, gradients = differentiate(self, inputs, calls[number], *known)
+            total += loss * self._accumulation_scale
+            if gradients:
+                right = torch.cat([*gradients.values()])
+                taken = torch.cat([results.gradients[number, line] for line in gradients])
+                differs |= bool((right - taken).norm() > _TOLERANCE * right.norm())
+        reason = "a sample's gradient depends on the scores of other samples"
+        self._refuse(any(gather_object([differs])), "its loss", reason)
+        return total
+
+    @property
+    def _accumulation_scale(self) -> float:
+        """What Trainer multiplies a micro-batch's loss by."""
+        return 1 if self.loss_is_scaled_for_ga else 1 / self.current_gradient_accumulation_steps
+
+    @contextlib.contextmanager
+    def _last_of_step(self, last: bool) -> Iterator[None]:
+        self.accelerator.sync_gradients = last
+        try:
+            yield
+        finally:
+            self.accelerator.sync_gradients = True
+
+    @contextlib.contextmanager
+    def _syncing(self, model: Any, last: bool) -> Iterator[None]:
+        """Reduce gradients after the last batch only, as Trainer does."""
+        each = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        with self._last_of_step(last), contextlib.ExitStack() as stack:
+            if not (last or each or self.is_deepspeed_enabled):
+                stack.enter_context(self.accelerator.no_sync(model))
+            yield

@@ -1,0 +1,198 @@
+"""Batches in which a sample's tokens do not all lie together.
+
+A batch *owns* whole samples: its labels and columns are theirs, end to end. What it computes, its
+``input_ids``, is a line of *segments*: runs of one sample's tokens. A segment attends causally to
+itself, and fully to its *ancestors*, the runs that hold the earlier tokens of its sample. Those are
+in the same line where a prefix is shared, and on other ranks where a sample is cut.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lockstep._model.exchange import Exchange
+from lockstep._model.samples import Samples, Window
+
+# The batch's key. A model without Lockstep's hooks would pass over any name of our own, and compute
+# each segment as if it had no ancestors. Under this name it fails.
+SEGMENTS = "past_key_values"
+
+Places = NDArray[np.int64]
+
+
+class Run(NamedTuple):
+    """Tokens ``start:stop`` of a sample, which lie in a rank's line from ``offset`` on."""
+
+    rank: int
+    offset: int
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+class Segment(NamedTuple):
+    run: Run
+    ancestors: list[Run]
+
+    def seen(self, window: Window | None) -> list[Run]:
+        """Return as much of the ancestors as a layer looks at."""
+        start = self.run.start
+        return clip(self.ancestors, window.first_seen(start) if window else 0, start)
+
+
+def clip(runs: Iterable[Run], start: int, stop: int) -> list[Run]:
+    """Return the parts of some runs that lie between two positions."""
+    clipped = (
+        Run(r.rank, r.offset + max(start - r.start, 0), max(r.start, start), min(r.stop, stop))
+        for r in runs
+    )
+    return [run for run in clipped if run.size > 0]
+
+
+def ranges(starts_and_sizes: Iterable[tuple[int, int]]) -> Places:
+    """Join ranges of numbers."""
+    starts, sizes = np.array([*starts_and_sizes], np.int64).reshape(-1, 2).T
+    return np.asarray(np.arange(sizes.sum()) + np.repeat(starts - sizes.cumsum() + sizes, sizes))
+
+
+@dataclass(frozen=True)
+class Route:
+    """The way between the tokens that are computed and the samples that are owned.
+
+    Attributes:
+        places: For each token of each sample that passes through this line, where it is in the
+            line. They run by the sample's owner.
+        sends: How many of those each rank owns.
+        arrivals: For each token of this batch's own samples, where it is among them. They run by
+            the rank that computes the token.
+        receives: How many of those each rank computes.
+    """
+
+    places: Places
+    sends: list[int]
+    arrivals: Places
+    receives: list[int]
+
+
+@dataclass(frozen=True)
+class _Fetch:
+    """Where the layers with one window find their keys.
+
+    Attributes:
+        lent: The places in the line whose keys other ranks need, by rank.
+        index: Each segment's keys, as places in the line followed by the fetched keys.
+    """
+
+    lent: Tensor
+    exchange: Exchange | None
+    index: Tensor
+    keys: Samples
+
+
+class Segments:
+    """Tells a model's hooks how a batch with shared or cut samples is laid out.
+
+    Attributes:
+        shares: Whether any token of the line belongs to several samples.
+    """
+
+    def __init__(self, rank: int, segments: Sequence[Segment], route: Route) -> None:
+        """Take this rank's segments in order, and any others that have an ancestor here."""
+        self._rank, self._segments, self._route = rank, segments, route
+        self._own = [segment for segment in segments if segment.run.rank == rank]
+        self._tokens = sum(segment.run.size for segment in self._own)
+        self._fetches: dict[Window | None, _Fetch] = {}
+        self._group: dist.ProcessGroup | None = None
+        self.queries = Samples.of([segment.run.size for segment in self._own])
+        self.shares = len(route.places) > self._tokens
+
+    @property
+    def places(self) -> Tensor:
+        return torch.from_numpy(self._route.places)
+
+    def connect(self, group: "dist.ProcessGroup | None") -> None:
+        """Give it the ranks to exchange with, which a DataLoader's worker cannot."""
+        self._group = group
+
+    def _exchange(self, sends: list[int], receives: list[int]) -> Exchange | None:
+        if len(sends) == 1:
+            return None
+        assert self._group is not None
+        return Exchange(sends, receives, self._group)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Take a value for each token of the batch's own samples, and return one for each place."""
+        route = self._route
+        if len(values) != len(route.arrivals):
+            raise ValueError(
+                f"there are {len(values):,} labels or values, but the batch's samples have "
+                f"{len(route.arrivals):,} tokens\nhint: give them the shape of seq_idx"
+            )
+        values = values[torch.from_numpy(route.arrivals).to(values.device)]
+        exchange = self._exchange(route.receives, route.sends)
+        return exchange(values) if exchange else values
+
+    def collect(self, values: Tensor) -> Tensor:
+        """Undo ``spread``."""
+        route = self._route
+        if exchange := self._exchange(route.sends, route.receives):
+            values = exchange(values)
+        arrivals = torch.from_numpy(route.arrivals).to(values.device)
+        return torch.zeros_like(values).index_copy(0, arrivals, values)
+
+    def gather(self, states: Tensor, window: Window | None) -> tuple[Tensor, Samples]:
+        """Take each token's keys, and return those that each segment sees, end to end."""
+        if window not in self._fetches:
+            self._fetches[window] = self._plan_fetch(window, states.device)
+        fetch = self._fetches[window]
+        if fetch.exchange:
+            states = torch.cat([states, fetch.exchange(states.index_select(0, fetch.lent))])
+        return states.index_select(0, fetch.index), fetch.keys
+
+    def _plan_fetch(self, window: Window | None, device: torch.device) -> _Fetch:
+        wanted: list[list[Run]] = [[] for _ in self._route.sends]
+        needed: list[list[Run]] = [[] for _ in self._route.sends]
+        for segment in self._segments:
+            for run in segment.seen(window):
+                if segment.run.rank == self._rank != run.rank:
+                    wanted[run.rank].append(run)
+                elif run.rank == self._rank != segment.run.rank:
+                    needed[segment.run.rank].append(run)
+        fetched, lent = (
+            [np.unique(ranges((run.offset, run.size) for run in runs)) for runs in by_rank]
+            for by_rank in (wanted, needed)
+        )
+        firsts = np.cumsum([self._tokens, *map(len, fetched)])
+
+        def find(run: Run) -> int:
+            if run.rank == self._rank:
+                return run.offset
+            return int(firsts[run.rank] + fetched[run.rank].searchsorted(run.offset))
+
+        keys = [[*segment.seen(window), segment.run] for segment in self._own]
+        index = ranges((find(run), run.size) for runs in keys for run in runs)
+        return _Fetch(
+            torch.from_numpy(np.concatenate(lent)).to(device),
+            self._exchange([*map(len, lent)], [*map(len, fetched)]),
+            torch.from_numpy(index).to(device),
+            Samples.of([sum(run.size for run in runs) for runs in keys]),
+        )
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(
+            "this batch has shared or cut samples, and the model was not prepared for those\n"
+            "hint: pass every model that gets the batches, as in model=[policy, reference]"
+        )
+
+    # What transformers first asks of a cache.
+    get_seq_length = get_mask_sizes = get_query_offset = update = _refuse
+    is_sliding = is_compileable = property(_refuse)

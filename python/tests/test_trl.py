@@ -1,0 +1,215 @@
+"""The DPO and GRPO trainers beside TRL's own: the same weights and metrics after some steps."""
+
+import random
+import tempfile
+
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+from safetensors.torch import save_model
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import lockstep
+from forked import fork, join_as_launched
+from support import VOCABULARY, make_model, weights
+
+COMMON = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "max_steps": 3, "bf16": False}
+COMMON |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": True}
+COMMON |= {"logging_steps": 1, "gradient_checkpointing": False, "gradient_accumulation_steps": 2}
+CUT = {"max_tokens": 24, "packing_kwargs": {"context_parallel": True}}
+
+
+def tokenizer():
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w1"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w2")
+
+
+def texts(*columns):
+    draw = random.Random(0)
+
+    def text():
+        return "".join(f" w{draw.randrange(3, VOCABULARY)}" for _ in range(draw.randint(1, 12)))
+
+    return Dataset.from_list([{name: text() for name in columns} for _ in range(21)])
+
+
+def reward(completion_ids, **_):
+    return [sum(tokens) % 5 / 5 for tokens in completion_ids]
+
+
+def train(method, packed, directory, family="llama", lora=False, ours=(), extend=None, **config):
+    """Return the change in the weights, and the logs."""
+    model = make_model(family, initializer_range=0.2)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(directory)  # the model's own method saves only on rank 0
+    save_model(model, f"{directory}/model.safetensors")
+    given = {"model": AutoModelForCausalLM.from_pretrained(directory)}
+    given.update(processing_class=tokenizer())
+    if lora:
+        given.update(peft_config=LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+    if method == "DPO":
+        given.update(train_dataset=texts("prompt", "chosen", "rejected"))
+        config = {"per_device_train_batch_size": 4} | config
+    else:
+        given.update(train_dataset=texts("prompt"), reward_funcs=reward)
+        sampling = {"num_generations": 4, "max_completion_length": 9, "temperature": 0.8}
+        config = {"per_device_train_batch_size": 4} | sampling | config
+    given.update(args=getattr(trl, f"{method}Config")(directory, **COMMON | config))
+    kind = (
+        getattr(lockstep, f"Packed{method}Trainer") if packed else getattr(trl, f"{method}Trainer")
+    )
+    if packed:
+        given.update({"max_tokens": 48, **dict(ours)})
+        if given.get("ref_model") == "offloaded":
+            given.update(ref_model=lockstep.offload_pretrained(directory, budget="32KiB"))
+    trainer = (extend(kind) if extend else kind)(**given)
+    before = weights(trainer.model)
+    trainer.train()
+    logs = [{**log, "step_time": 0} for log in trainer.state.log_history[:-1]]
+    return (weights(trainer.model) - before).tolist(), logs
+
+
+def both(method, **case):
+    results = []
+    for packed in False, True:
+        with tempfile.TemporaryDirectory() as directory:
+            results.append(train(method, packed, directory, **case))
+    return results
+
+
+def assert_same(results):
+    (want, their_logs), (got, our_logs) = results
+    got, want = torch.tensor(got), torch.tensor(want)
+    assert (got - want).norm() < 1e-3 * want.norm()
+    assert len(our_logs) == 3
+    for ours, theirs in zip(our_logs, their_logs, strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4, nan_ok=True)
+
+
+def with_sampling_masks(kind):
+    """Add what vLLM reports with top-k sampling: the tokens that each one was chosen among."""
+
+    class Masked(kind):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            tokens = batch["completion_ids"]
+            others = (
+                (tokens + 1) % VOCABULARY,
+                torch.where(tokens % 2 == 0, -1, (tokens + 7) % VOCABULARY),
+            )
+            return batch | {"sampling_mask": torch.stack([tokens, *others], dim=-1)}
+
+    return Masked
+
+
+CASES = {
+    "DPO": {},
+    "DPO, mixed losses": {
+        "loss_type": ["ipo", "sft", "apo_zero"],
+        "ld_alpha": 0.5,
+        "learning_rate": 1e-3,
+    },
+    "DPO, weighted and truncated": {"use_weighting": True, "max_length": 12, "learning_rate": 1e3},
+    "DPO, LoRA": {"lora": True, "gradient_checkpointing": True},
+    "DPO, offloaded": {"ours": {"ref_model": "offloaded"}},
+    "DPO, padded": {"family": "bloom", "ours": {"max_tokens": 64}},
+    "GRPO": {},
+    "GRPO, by sequence": {
+        "loss_type": "grpo",
+        "importance_sampling_level": "sequence",
+        "beta": 0.1,
+    },
+    "GRPO, reused": {"loss_type": "bnpo", "num_iterations": 2, "steps_per_generation": 3},
+    "GRPO, LoRA": {
+        "lora": True,
+        "beta": 0.1,
+        "loss_type": "dr_grpo",
+        "gradient_checkpointing": True,
+    },
+    "GRPO, offloaded": {"beta": 0.1, "ours": {"ref_model": "offloaded"}},
+    "GRPO, top-k": {"extend": with_sampling_masks},
+    "GRPO, entropy": {"entropy_coef": 0.1, "use_adaptive_entropy": True, "entropy_target": 9.0},
+    "GRPO, masked": {"mask_truncated_completions": True, "max_completion_length": 28},
+}
+ON_RANKS = {name: CASES[name] for name in CASES if name.endswith(("LoRA", "offloaded", "reused"))}
+ON_RANKS |= {
+    "DPO, cut": {"ours": CUT},
+    "GRPO, cut": {"ours": CUT | {"max_tokens": 12}, "beta": 0.1, "extend": with_sampling_masks},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_rank(name):
+    assert_same(both(name.partition(",")[0], **CASES[name]))
+
+
+def every_case(rank):
+    join_as_launched(rank, 2)
+    return {name: both(name.partition(",")[0], **case) for name, case in ON_RANKS.items()}
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks():
+    return fork(2, every_case)
+
+
+@pytest.mark.parametrize("name", ON_RANKS)
+def test_two_ranks(on_two_ranks, name):
+    for results in on_two_ranks:
+        assert_same(results[name])
+
+
+@pytest.mark.parametrize("method", ["DPO", "GRPO"])
+def test_a_routers_loss_keeps_its_weight(method, monkeypatch):
+    """The real one depends on which tokens share a batch, so this has one that does not."""
+
+    def with_a_fixed_router_loss(kind):
+        def make(model, **given):
+            name = "transformers.models.mixtral.modeling_mixtral.load_balancing_loss_func"
+            monkeypatch.setattr(name, lambda *_: model.model.norm.weight.square().sum())
+            return kind(model, **given)
+
+        return make
+
+    case = {"family": "mixtral", "router_aux_loss_coef": 0.3, "extend": with_a_fixed_router_loss}
+    assert_same(both(method, **case))
+
+
+def changing_the_loss(change):
+    def extend(kind):
+        class Changed(kind):
+            def compute_loss(self, *args, **kwargs):
+                return change(super().compute_loss(*args, **kwargs), self.model)
+
+        return Changed
+
+    return extend
+
+
+SQUARED = changing_the_loss(lambda loss, _: loss**2)
+DECAYING = changing_the_loss(lambda loss, model: loss + model.lm_head.weight.norm())
+
+
+@pytest.mark.parametrize(
+    ("method", "case", "message"),
+    [
+        ("DPO", {"loss_type": "aot"}, "cannot honour loss_type='aot'"),
+        ("DPO", {"neftune_noise_alpha": 5.0}, "cannot honour neftune_noise_alpha"),
+        ("DPO", {"extend": SQUARED}, "depends on the scores of other samples"),
+        (
+            "DPO",
+            {"ours": {"max_tokens": 31}, "max_steps": 1, "per_device_train_batch_size": 1},
+            "^a group of .* exceeds",
+        ),
+        ("GRPO", {"extend": DECAYING}, "trains weights in another way"),
+        ("GRPO", {"top_entropy_quantile": 0.2}, "cannot honour top_entropy_quantile"),
+        ("GRPO", {"ours": {"ref_model": "offloaded"}}, "only with a beta above 0"),
+    ],
+)
+def test_refusals(tmp_path, method, case, message):
+    with pytest.raises(ValueError, match=message):
+        train(method, True, str(tmp_path), **case)
