@@ -111,9 +111,9 @@ func (a *allocation) gather(ctx context.Context, again bool) error {
 		"raise {Timeout}, or lower {MinNodes}")
 }
 
-// cancelled asks the engine. Ray kills a stopped job's agents a few seconds before it says so.
-func (a *allocation) cancelled(ctx context.Context, allLost bool) error {
-	const looks = 8
+// cancelled asks the engine. Ray kills a stopped job's agents, one by one, a few seconds before it says so.
+func (a *allocation) cancelled(ctx context.Context, lost bool) error {
+	const looks = 12
 	for look := 1; ; look++ {
 		for _, job := range a.jobs {
 			inUse := slices.ContainsFunc(job.Workers, func(w *cluster.Worker) bool { return slices.Contains(a.live, w) })
@@ -121,7 +121,7 @@ func (a *allocation) cancelled(ctx context.Context, allLost bool) error {
 				return cause
 			}
 		}
-		if !allLost || !cluster.TraitsOf(a.engine).Refills || look == looks || !pause(ctx, time.Second/2) {
+		if !lost || !cluster.TraitsOf(a.engine).Refills || look == looks || !pause(ctx, time.Second/2) {
 			return nil
 		}
 	}

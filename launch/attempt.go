@@ -82,8 +82,8 @@ func (l *launcher) attempt(ctx context.Context, number int) error {
 	kill()
 	looking.Wait()
 
-	allLost := !slices.ContainsFunc(w.ranks, func(r *rank) bool { return !errors.As(r.err, new(*cluster.LostError)) })
-	if cause := l.fleet.cancelled(ctx, allLost); cause != nil {
+	lost := slices.ContainsFunc(w.ranks, func(r *rank) bool { return errors.As(r.err, new(*cluster.LostError)) })
+	if cause := l.fleet.cancelled(ctx, lost); cause != nil {
 		a.verdict = &Failure{Rank: -1, Code: codeSignal + int(syscall.SIGTERM), text: hint.Message(cause), wanted: true}
 	}
 	l.summary = a.summarize()
