@@ -36,7 +36,7 @@ test: build .venv/.dev
 
 # The tests of what depends on the release of torch, transformers or their like.
 MODEL_TESTS := $(patsubst %,python/tests/test_%.py,attention collator columns cost isolation lightning \
-	models models_on_ranks resume too_long trainer trainer_inputs)
+	models models_on_ranks resume shared_prefixes too_long trainer trainer_inputs)
 
 # On the oldest releases that pyproject.toml admits, and then with the transformers that axolotl pins,
 # which that torch cannot compile.
@@ -88,7 +88,7 @@ bench: build .venv/.bench
 	$(VENV)/python bench/pack_quality.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/pack_speed.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/train_time.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(LENGTHS),--lengths $(LENGTHS))
-	for name in balance lengths launch watch schedule reshard weight_sync offload offload_plan; do $(VENV)/python bench/$$name.py || exit; done
+	for name in balance lengths launch watch spread segments regrouping schedule reshard weight_sync offload offload_plan; do $(VENV)/python bench/$$name.py || exit; done
 
 clean:
 	rm -rf .venv .venv-oldest .venv-ray .venv-vllm bin dist python/lockstep/bin

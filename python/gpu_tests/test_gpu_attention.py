@@ -11,13 +11,14 @@ import kinds
 import lockstep
 from device import DEVICE, needs_gpu
 from lockstep._model import attention
+from lockstep._packing.placement import NO_FILLER, Sample, place
 
 LENGTHS = [1, 700, 33, 128, 2, 257]
 
 
 def alone(query, key, value, window):
-    place = torch.arange(query.shape[2], device=DEVICE)
-    behind = place[:, None] - place
+    at = torch.arange(query.shape[2], device=DEVICE)
+    behind = at[:, None] - at
     key, value = (s.repeat_interleave(query.shape[1] // s.shape[1], 1) for s in (key, value))
     scores = (query @ key.mT * 0.1).masked_fill((behind < 0) | (behind >= window), -torch.inf)
     return (scores.softmax(-1) @ value).transpose(1, 2)
@@ -26,6 +27,11 @@ def alone(query, key, value, window):
 def with_gradients(output, inputs):
     weights = torch.linspace(-1, 1, output.numel(), device=DEVICE).view(output.shape).cos()
     return [output, *torch.autograd.grad(output, inputs, weights.to(output.dtype))]
+
+
+def assert_close(got, half, want, full):
+    for ours, theirs in zip(with_gradients(got, half), with_gradients(want, full), strict=True):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 class Attention(unittest.TestCase):
@@ -44,9 +50,26 @@ class Attention(unittest.TestCase):
                 got, _ = attention._attend(False, layer, *half, mask, samples, scaling=0.1)
                 each = zip(*(states.split(LENGTHS, 2) for states in full), strict=True)
                 want = torch.cat([alone(*sample, window or max(LENGTHS)) for sample in each], 1)
-                pairs = zip(with_gradients(got, half), with_gradients(want, full), strict=True)
-                for ours, theirs in pairs:
-                    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+                assert_close(got, half, want, full)
+
+    def test_segments_see_their_ancestors(self):
+        pieces = [(Sample(NO_FILLER, 0, 0), *piece) for piece in [(301, 700), (0, 300), (300, 301)]]
+        _, placement = place([pieces], 0)
+        places = torch.from_numpy(placement.places).to(DEVICE)
+        for window in None, 3, 100:
+            with self.subTest(window=window):
+                torch.manual_seed(0)
+                shapes = [(1, heads, 700, 64) for heads in (4, 2, 2)]
+                half = [torch.randn(s).to(DEVICE, torch.bfloat16).requires_grad_() for s in shapes]
+                full = [states.detach().float().requires_grad_() for states in half]
+
+                layer = SimpleNamespace(num_key_value_groups=2, is_causal=True)
+                line = [states[:, :, places.argsort()] for states in half]
+                mask = window and attention.Window(window, chunked=False)
+                got, _ = attention._attend(
+                    False, layer, *line, mask, placement.segments, scaling=0.1
+                )
+                assert_close(got[:, places], half, alone(*full, window or 700), full)
 
     @needs_gpu
     @unittest.skipIf(attention._kernel() is None, "needs torch 2.11")

@@ -67,6 +67,16 @@ def main():
                 for batch in step:
                     (model(**batch).loss * loader.num_replicas).backward()
                 kinds.assert_same_gradient(kinds.gradient(model).cpu(), want)
+
+    case = kinds.make("llama")
+    case.rows = kinds.texts([64 * dist.get_world_size() - 9, 9])
+    kinds.backward_alone(case)
+    want, model = kinds.gradient(case.model), sharded(case.model.to(DEVICE))
+    for batch in lockstep.pack_step(
+        case.rows, 64, model=model, device=DEVICE, context_parallel=True
+    ):
+        (model(**batch).loss * dist.get_world_size()).backward()
+    kinds.assert_same_gradient(kinds.gradient(model).cpu(), want)
     dist.destroy_process_group()
 
 

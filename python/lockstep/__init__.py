@@ -26,8 +26,8 @@ if TYPE_CHECKING:
         MultipackDistributedBatchSampler as MultipackDistributedBatchSampler,
     )
     from lockstep._integrations.transformers import PackedTrainer as PackedTrainer
-    from lockstep._integrations.trl.dpo import PackedDPOTrainer as PackedDPOTrainer
-    from lockstep._integrations.trl.grpo import PackedGRPOTrainer as PackedGRPOTrainer
+    from lockstep._integrations.trl.trainers.dpo import PackedDPOTrainer as PackedDPOTrainer
+    from lockstep._integrations.trl.trainers.grpo import PackedGRPOTrainer as PackedGRPOTrainer
     from lockstep._model.cost import Cost as Cost
     from lockstep._model.log_probs import log_probs as log_probs
     from lockstep._model.targets import Targets as Targets
@@ -54,9 +54,9 @@ else:
         "MultipackDistributedBatchSampler": "_integrations.multipack",
         "PackedBatch": "_packing.epoch",
         "PackedCollator": "_packing.collator",
-        "PackedDPOTrainer": "_integrations.trl.dpo",
+        "PackedDPOTrainer": "_integrations.trl.trainers.dpo",
         "PackedDataset": "_packing.dataset",
-        "PackedGRPOTrainer": "_integrations.trl.grpo",
+        "PackedGRPOTrainer": "_integrations.trl.trainers.grpo",
         "PackedLoader": "_packing.loader",
         "PackedSampler": "_packing.sampler",
         "PackedTrainer": "_integrations.transformers",

@@ -1,5 +1,6 @@
 """Attention on each sample, beside a dense mask over the whole batch."""
 
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 from kinds import texts, tiny
 from lockstep import PackedLoader
 from lockstep._model import attention
+from lockstep._packing.placement import NO_FILLER, Sample, place
 
 LAYER = LlamaAttention(LlamaConfig(hidden_size=32, num_attention_heads=4, num_key_value_heads=2), 0)
 
@@ -30,12 +32,12 @@ def attend(query, key, value, lengths, window=None, eager=False):
 
 def dense(query, key, value, lengths, window):
     sample = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    place = torch.cat([torch.arange(n) for n in lengths])
-    mask = (sample[:, None] == sample) & (place[:, None] >= place)
+    at = torch.cat([torch.arange(n) for n in lengths])
+    mask = (sample[:, None] == sample) & (at[:, None] >= at)
     if window and window.chunked:
-        mask &= place[:, None] // window.size == place // window.size
+        mask &= at[:, None] // window.size == at // window.size
     elif window:
-        mask &= place[:, None] - place < window.size
+        mask &= at[:, None] - at < window.size
     key, value = (s.repeat_interleave(len(query[0]) // len(s[0]), 1) for s in (key, value))
     scores = (query @ key.mT * 0.4).masked_fill(~mask, -torch.inf)
     return (scores.softmax(-1) @ value).transpose(1, 2)
@@ -56,6 +58,23 @@ def test_equals_a_dense_mask(lengths, window, eager):
     torch.manual_seed(0)
     inputs = states(sum(lengths))
     assert_same(attend(*inputs, lengths, window, eager), dense(*inputs, lengths, window), inputs)
+
+
+@given(
+    length=st.integers(2, 40) | st.integers(250, 600),
+    cuts=st.lists(st.floats(0, 1), min_size=1, max_size=3),
+    window=st.none() | st.builds(attention.Window, st.integers(1, 300), st.booleans()),
+    eager=st.booleans(),
+)
+def test_segments_in_any_order_equal_their_sample(length, cuts, window, eager):
+    torch.manual_seed(0)
+    bounds = sorted({0, length, *(1 + int(cut * (length - 2)) for cut in cuts)})
+    pieces = [(Sample(NO_FILLER, 0, 0), *piece) for piece in pairwise(bounds)][::-1]
+    _, placement = place([pieces], 0)
+    inputs, places = states(length), torch.from_numpy(placement.places)
+    line = [s[:, :, places.argsort()] for s in inputs]
+    got, _ = attention._attend(eager, LAYER, *line, window, placement.segments, scaling=0.4)
+    assert_same(got[:, places], dense(*inputs, [length], window), inputs)
 
 
 def test_a_model_does_no_work_across_samples_or_outside_a_window():

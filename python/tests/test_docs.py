@@ -163,7 +163,7 @@ def the_readers_program(rank, directory):
 
 def extras(page, rank, directory):
     """Return what is needed by only some pages, and slow to make."""
-    if page in ("README.md", "docs/trainers.md"):
+    if page in ("README.md", "docs/trainers.md", "docs/dpo-grpo.md"):
         import accelerate
         import datasets
         import lightning
@@ -173,7 +173,9 @@ def extras(page, rank, directory):
         args = transformers.TrainingArguments(directory / "out", use_cpu=True)
         rows = datasets.Dataset.from_list(make_rows(16))
         accelerator = accelerate.Accelerator(cpu=True)
-        libraries = {"trl": trl, "lightning": lightning}
+        pairs = datasets.Dataset.from_list([{"prompt": "1", "chosen": "2", "rejected": "3"}])
+        libraries = {"trl": trl, "lightning": lightning, "pairs": pairs, "reward": len}
+        libraries.update(prompts=pairs, dpo_config=trl.DPOConfig("out", use_cpu=True, bf16=False))
         return {"args": args, "accelerator": accelerator, "dataset": rows, **libraries}
     if page == "docs/resume.md":
         from torchdata.stateful_dataloader import StatefulDataLoader
@@ -200,7 +202,7 @@ def run_python(rank, page, directory):
     for block in blocks(page, "python"):
         offline = block.replace('"google-t5/t5-small"', "name")
         offline = offline.replace('to="http://host:8000"', "receive=engine")
-        exec(offline.replace("SFTConfig(", "SFTConfig(use_cpu=True, "), names)
+        exec(re.sub(r"(trl\.\w+Config\(.*?)\)", r"\1, use_cpu=True, bf16=False)", offline), names)
 
 
 # The page on vLLM needs a server, which make test-vllm has.

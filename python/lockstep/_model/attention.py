@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from lockstep._model.merging import attend_in_parts
 from lockstep._model.samples import Samples, Window
 from lockstep._model.segments import Segments
 
@@ -62,7 +63,14 @@ def _attend(
     if eager is None:  # sdpa has neither soft caps nor sinks
         eager = kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None
     if isinstance(layout, Segments):
-        queries, (key, value, keys) = layout.queries, _with_ancestors(key, value, layout, window)
+        both, found = layout.fetch(_joined(key, value), window)  # in one exchange
+        sizes = [key.shape[-1], value.shape[-1]]
+        plain = not (eager or window or kwargs.get("dropout")) and sizes[0] == sizes[1]
+        if plain and query.is_cpu:
+            key, value = _apart(both, sizes)
+            return attend_in_parts(query, key, value, found.parts, kwargs.get("scaling")), None
+        key, value = _apart(both.index_select(0, found.index), sizes)
+        queries, keys = layout.queries, found.samples
     else:
         queries = keys = layout
     if window and window.size >= keys.longest:
@@ -85,14 +93,13 @@ def _attend(
     return torch.cat(outputs, dim=1), None
 
 
-def _with_ancestors(
-    key: Tensor, value: Tensor, segments: Segments, window: Window | None
-) -> tuple[Tensor, Tensor, Samples]:
-    """Put each segment's earlier keys and values before its own, in one exchange."""
-    both = torch.cat([s[0].transpose(0, 1).to(_compute_dtype(s)) for s in (key, value)], dim=-1)
-    both, keys = segments.gather(both, window)
-    key, value = both.transpose(0, 1)[None].split([key.shape[-1], value.shape[-1]], dim=-1)
-    return key, value, keys
+def _joined(key: Tensor, value: Tensor) -> Tensor:
+    """Return keys and values side by side, with a row for each token."""
+    return torch.cat([s[0].transpose(0, 1).to(_compute_dtype(s)) for s in (key, value)], dim=-1)
+
+
+def _apart(joined: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
+    return tuple(joined.transpose(0, 1)[None].split(sizes, dim=-1))
 
 
 def _by_chunk(queries: list[int], keys: list[int], size: int) -> tuple[list[int], list[int]]:

@@ -6,8 +6,10 @@ itself, and fully to its *ancestors*, the runs that hold the earlier tokens of i
 in the same line where a prefix is shared, and on other ranks where a sample is cut.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -83,19 +85,52 @@ class Route:
     receives: list[int]
 
 
+class Part(NamedTuple):
+    """Some queries, and a run of keys that they see: all of it, or else causally."""
+
+    queries: slice
+    keys: slice
+    causal: bool
+
+
+class Keys:
+    """Where each segment's keys are, in the line followed by the keys that were fetched."""
+
+    def __init__(self, runs: list[list[tuple[int, int]]], device: torch.device) -> None:
+        """Take the start and size of each run of each segment's keys. Its own come last."""
+        self._runs, self._device = runs, device
+
+    @cached_property
+    def index(self) -> Tensor:
+        """Their places, end to end."""
+        return torch.from_numpy(ranges(run for runs in self._runs for run in runs)).to(self._device)
+
+    @cached_property
+    def samples(self) -> Samples:
+        """How many of those each segment has."""
+        return Samples.of([sum(size for _, size in runs) for runs in self._runs])
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        """The same as parts. Neighbours that see the same run, such as a prompt, are one."""
+        parts, seeing = [], defaultdict[tuple[int, int], list[slice]](list)
+        for *ancestors, (start, size) in self._runs:
+            parts.append(Part(own := slice(start, start + size), own, causal=True))
+            for queries in map(seeing.__getitem__, ancestors):
+                first = queries.pop().start if queries and queries[-1].stop == start else start
+                queries.append(slice(first, own.stop))
+        for (start, size), each in seeing.items():
+            parts += [Part(queries, slice(start, start + size), causal=False) for queries in each]
+        return parts
+
+
 @dataclass(frozen=True)
 class _Fetch:
-    """Where the layers with one window find their keys.
-
-    Attributes:
-        lent: The places in the line whose keys other ranks need, by rank.
-        index: Each segment's keys, as places in the line followed by the fetched keys.
-    """
+    """What the layers with one window exchange. ``lent`` are the places that others need."""
 
     lent: Tensor
     exchange: Exchange | None
-    index: Tensor
-    keys: Samples
+    keys: Keys
 
 
 class Segments:
@@ -149,14 +184,14 @@ class Segments:
         arrivals = torch.from_numpy(route.arrivals).to(values.device)
         return torch.zeros_like(values).index_copy(0, arrivals, values)
 
-    def gather(self, states: Tensor, window: Window | None) -> tuple[Tensor, Samples]:
-        """Take each token's keys, and return those that each segment sees, end to end."""
+    def fetch(self, states: Tensor, window: Window | None) -> tuple[Tensor, Keys]:
+        """Take each token's keys, and add those of other ranks that the segments see."""
         if window not in self._fetches:
             self._fetches[window] = self._plan_fetch(window, states.device)
         fetch = self._fetches[window]
         if fetch.exchange:
             states = torch.cat([states, fetch.exchange(states.index_select(0, fetch.lent))])
-        return states.index_select(0, fetch.index), fetch.keys
+        return states, fetch.keys
 
     def _plan_fetch(self, window: Window | None, device: torch.device) -> _Fetch:
         wanted: list[list[Run]] = [[] for _ in self._route.sends]
@@ -179,12 +214,10 @@ class Segments:
             return int(firsts[run.rank] + fetched[run.rank].searchsorted(run.offset))
 
         keys = [[*segment.seen(window), segment.run] for segment in self._own]
-        index = ranges((find(run), run.size) for runs in keys for run in runs)
         return _Fetch(
             torch.from_numpy(np.concatenate(lent)).to(device),
             self._exchange([*map(len, lent)], [*map(len, fetched)]),
-            torch.from_numpy(index).to(device),
-            Samples.of([sum(run.size for run in runs) for runs in keys]),
+            Keys([[(find(run), run.size) for run in runs] for runs in keys], device),
         )
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:

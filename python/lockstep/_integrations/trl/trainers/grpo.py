@@ -14,8 +14,8 @@ from trl.trainer.utils import add_fused_lm_head
 
 from lockstep import WeightSync
 from lockstep._integrations.setting import setting
-from lockstep._integrations.trl.replay import ReplayingTrainer
-from lockstep._integrations.trl.scores import Call, Samples, Scores, lines_of, on_host
+from lockstep._integrations.trl.trainers.replay import ReplayingTrainer
+from lockstep._integrations.trl.trainers.scores import Call, Samples, Scores, lines_of, on_host
 
 
 class PackedGRPOTrainer(GRPOTrainer, ReplayingTrainer):  # type: ignore[misc]

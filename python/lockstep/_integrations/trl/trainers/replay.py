@@ -24,8 +24,8 @@ from transformers import Trainer
 
 from lockstep import pack_step
 from lockstep._integrations.setting import setting
-from lockstep._integrations.trl.scores import Call, Samples, Scores, lines_of, on_host
-from lockstep._integrations.trl.stand_in import differentiate, record, silenced
+from lockstep._integrations.trl.trainers.scores import Call, Samples, Scores, lines_of, on_host
+from lockstep._integrations.trl.trainers.stand_in import differentiate, record, silenced
 
 # How far two computations of one gradient may differ. They are the same float32 operations.
 _TOLERANCE = 1e-3

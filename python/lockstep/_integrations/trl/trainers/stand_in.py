@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lockstep._integrations.setting import setting
-from lockstep._integrations.trl.scores import Call
+from lockstep._integrations.trl.trainers.scores import Call
 
 Lines = Mapping[int, Tensor]  # the scores of some samples of a micro-batch
 

@@ -14,9 +14,9 @@ from trl.trainer.dpo_trainer import DPOTrainer
 from trl.trainer.utils import use_adapter
 
 from lockstep._integrations.setting import setting
-from lockstep._integrations.trl.replay import ReplayingTrainer
-from lockstep._integrations.trl.scores import Call, Samples, Scores
-from lockstep._integrations.trl.stand_in import record
+from lockstep._integrations.trl.trainers.replay import ReplayingTrainer
+from lockstep._integrations.trl.trainers.scores import Call, Samples, Scores
+from lockstep._integrations.trl.trainers.stand_in import record
 
 
 class PackedDPOTrainer(DPOTrainer, ReplayingTrainer):

@@ -1,0 +1,98 @@
+"""What regrouping samples by length does to learning: held-out loss beside a plain shuffle.
+
+The demo's model trains on the demo's data. One process runs the batches of all ranks, which gives
+the gradient that they would have together. Both orders see each token once an epoch.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import sys
+from pathlib import Path
+from typing import Any
+
+import common
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import lockstep
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+import train as demo
+
+RANKS, MAX_TOKENS, SEEDS = 8, demo.LONGEST, 3
+RATE, WARM_UP = 2e-3, 0.1
+HELD_OUT = 10  # one function in so many
+
+Rows = list[list[int]]
+
+
+def plan(
+    rows: Rows, regrouped: bool, seed: int, cost: lockstep.Cost
+) -> tuple[list[list[Rows]], float]:
+    """Return an epoch's batches by step, and the share of the time that ranks would be busy."""
+    rows = [rows[n] for n in np.random.default_rng(seed).permutation(len(rows))]
+    lengths = [len(row) for row in rows]
+    ranks = [
+        lockstep.PackedSampler(lengths, MAX_TOKENS, RANKS, rank, seed, shuffle=regrouped, cost=cost)
+        for rank in range(RANKS)
+    ]
+    steps = [[[rows[n] for n in batch] for batch in step] for step in zip(*ranks, strict=True)]
+    return steps, ranks[0].summary()["busy"]
+
+
+def run(rows: Rows, regrouped: bool, seed: int, epochs: int) -> tuple[float, int, float, float]:
+    """Return the held-out loss, the steps, their busy share and the spread of their samples."""
+    torch.set_num_threads(1)
+    logging.disable()
+    model = demo.load_model(None, torch.device("cpu"))
+    torch.manual_seed(seed)
+    model = type(model)(model.config).train()
+    held_out = lockstep.PackedLoader(rows[::HELD_OUT], MAX_TOKENS, model=model)
+    rows = [row for n, row in enumerate(rows) if n % HELD_OUT]
+    plans = [plan(rows, regrouped, seed * epochs + n, held_out.cost) for n in range(epochs)]
+    steps = [step for epoch, _ in plans for step in epoch]
+
+    optimizer, collate = torch.optim.AdamW(model.parameters()), lockstep.PackedCollator()
+    for number, step in enumerate(steps):
+        done = (number + 0.5) / len(steps)
+        optimizer.param_groups[0]["lr"] = RATE * min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
+        labels = torch.tensor(sum(len(row) - 1 for batch in step for row in batch))
+        for batch in step:
+            model(**collate(batch), num_items_in_batch=labels).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with torch.no_grad():
+        sums = [(model(**b).loss.item(), int(b["num_items_in_batch"])) for b in held_out]
+    losses, counts = np.array(sums).T
+    samples = np.array([sum(map(len, step)) for step in steps])
+    loss = float(np.average(losses, weights=counts))
+    return loss, len(steps), plans[0][1], samples.std() / samples.mean()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=2)
+    epochs = parser.parse_args().epochs
+    dist.init_process_group("gloo", "tcp://127.0.0.1:0", rank=0, world_size=1)
+    rows = demo.load_dataset(None, MAX_TOKENS)
+    lengths = [len(row) for row in rows]
+    print(f"{len(rows):,} functions, {sum(lengths):,} tokens, median {np.median(lengths):.0f}\n")
+
+    table: list[list[Any]] = []
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        jobs = [(rows, regrouped, s, epochs) for regrouped in (True, False) for s in range(SEEDS)]
+        results = np.array(pool.starmap(run, jobs, 1)).reshape(2, SEEDS, -1)
+    for name, runs in zip(["Regrouped", "Plainly shuffled"], results, strict=True):
+        loss, steps, busy, spread = runs.mean(axis=0)
+        each = ", ".join(f"{value:.3f}" for value in runs[:, 0])
+        table.append([name, f"{steps:.0f}", f"{busy:.1%}", f"{spread:.0%}", each, f"{loss:.3f}"])
+    header = ["Order", "Steps", "Busy", "Spread of samples a step", "Held-out loss", "Mean"]
+    common.print_table(header, table)
+
+
+if __name__ == "__main__":
+    main()
