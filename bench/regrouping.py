@@ -51,7 +51,8 @@ def run(rows: Rows, regrouped: bool, seed: int, epochs: int) -> tuple[float, int
     model = type(model)(model.config).train()
     held_out = lockstep.PackedLoader(rows[::HELD_OUT], MAX_TOKENS, model=model)
     rows = [row for n, row in enumerate(rows) if n % HELD_OUT]
-    plans = [plan(rows, regrouped, seed * epochs + n, held_out.cost) for n in range(epochs)]
+    cost = lockstep.Cost.from_config(model.config)  # a GPU's, so the steps are those it would take
+    plans = [plan(rows, regrouped, seed * epochs + n, cost) for n in range(epochs)]
     steps = [step for epoch, _ in plans for step in epoch]
 
     optimizer, collate = torch.optim.AdamW(model.parameters()), lockstep.PackedCollator()

@@ -44,9 +44,9 @@ def tokens(count: int) -> list[int]:
     return [int(token) for token in draw.integers(3, VOCABULARY, count)]
 
 
-def timed(*ways: Callable[[], object]) -> list[list[float]]:
+def timed(*ways: Callable[[], object], turns: int = TURNS) -> list[list[float]]:
     seconds: list[list[float]] = [[] for _ in ways]
-    for _ in range(TURNS + 1):
+    for _ in range(turns + 1):
         for way, times in zip(ways, seconds, strict=True):
             started = time.perf_counter()
             way()
@@ -97,7 +97,7 @@ def cut_on_rank(rank: int, scratch: Path) -> None:
             partial(take_step, DistributedDataParallel(new_model()), rows, 2 * long, **options)
             for options in ({}, {"context_parallel": True})
         )
-        table.append([long, f"{others} x {short}", gain(*timed(whole, cut))])
+        table.append([long, f"{others} x {short}", gain(*timed(whole, cut, turns=3 * TURNS))])
     if rank == 0:
         common.print_table(["Long sample", "Others", "Faster than whole samples"], table)
     dist.destroy_process_group()

@@ -29,6 +29,9 @@ def test_the_config_gives_the_ratio_that_a_count_of_operations_does(family, sett
 
     cost = Cost.from_config(model.config)
     assert cost(600) / cost(50) == pytest.approx(flops(600) / flops(50), rel=0.02)
+    # Eager attention scores the pairs that a CPU's causal kernel skips.
+    on_cpu = Cost.from_config(model.config, on_cpu=True)
+    assert on_cpu.token == pytest.approx(2 * cost.token, abs=1)
 
 
 def test_windows_and_layers_without_attention():

@@ -40,11 +40,11 @@ class Cost:
         return np.asarray(self.square * n * n + self.windowed * seen * (2 * n - seen))
 
     @classmethod
-    def from_config(cls, config: Any) -> "Cost":
+    def from_config(cls, config: Any, *, on_cpu: bool = False) -> "Cost":
         """Count the multiplications of a transformers model, with its windows and active experts.
 
-        Causal kernels skip half of all pairs but run at about half a matrix product's speed, so
-        all pairs are charged.
+        Causal kernels skip half of all pairs. A GPU's run at about half a matrix product's speed,
+        so all pairs are charged there. A CPU's was measured to keep up with its matrix products.
         """
         config = config.get_text_config()
         each = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
@@ -76,8 +76,9 @@ class Cost:
             return cls()
         local = sum(kind.startswith(("sliding", "chunked")) for kind in attending) if window else 0
         windowed = round(_PAIR * local / len(attending))
+        pair = (1 if on_cpu else 2) * queries * len(attending)
         return cls(
-            token=_within(_PAIR * token / (2 * queries * len(attending)), 1, _MOST_TOKEN),
+            token=_within(_PAIR * token / pair, 1, _MOST_TOKEN),
             square=_PAIR - windowed,
             windowed=windowed,
             window=window if windowed else 0,

@@ -51,7 +51,10 @@ def describe(model: Models | None, caller: str) -> list[ModelInfo]:
 
 
 def cost_of(models: list[ModelInfo]) -> Cost | None:
-    return Cost.from_config(models[0].config) if models and models[0].core else None
+    if not (models and models[0].core):
+        return None
+    # The model's own device says little, since it may be moved after the loader is made.
+    return Cost.from_config(models[0].config, on_cpu=not torch.accelerator.is_available())
 
 
 def telling_rows(lengths: Ints, budget: int, examples: Sequence[int] = ()) -> list[int]:
