@@ -23,10 +23,12 @@ from lockstep._packing.placement import NO_FILLER, Sample, place
 from lockstep._packing.prefixes import Prefixes
 from lockstep._packing.rows import Rows, read_row
 from lockstep._packing.segmenting import Segmenting
+from lockstep._packing.sharing import exchange_group
 from ranks import error_of
 from support import backward_unpacked, make_model, make_rows, weights
 from trees import by_sample, log_probs_alone, make_trees
 
+CPU = torch.device("cpu")
 LONG = 100, 7, 45, 12  # against a budget of 64
 
 
@@ -227,6 +229,7 @@ def on_two_ranks(rank):
         "unreachable": error_of(
             lambda: own_loop(make_model(), make_rows(9), num_replicas=3, rank=rank)
         ),
+        "timeout": exchange_group(dist.group.WORLD)._get_backend(CPU).options._timeout.seconds,
         "nothing cut": sent_rows([20] * 4),
         "window": sent_rows([128], sliding_window=5),
     }
@@ -258,6 +261,10 @@ def test_a_sample_longer_than_the_budget_has_its_own_gradient(results, name):
 )
 def test_refusals(results, name, message):
     assert all(message in result[name] for result in results)
+
+
+def test_exchanges_have_the_timeout_of_the_ranks_group(results):
+    assert [result["timeout"] for result in results] == [120, 120]
 
 
 def test_only_keys_that_are_seen_are_sent(results):

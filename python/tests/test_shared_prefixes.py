@@ -188,3 +188,12 @@ def test_refusals(options, message):
     for make in lockstep.PackedLoader, lockstep.pack_step:
         with pytest.raises(ValueError, match=message):
             make(rows, **{"max_tokens": 64, "model": MODEL, **SHARING, **options})
+
+
+def test_a_batch_that_has_kept_only_its_tensors_is_refused():
+    model, rows = make_model(), [[1, 2, 3, 4], [1, 2, 3, 5]]
+    (batch,) = lockstep.pack_step(rows, 64, model=model, group_size=2, share_prefixes=True)
+    tensors = {name: value for name, value in batch.items() if torch.is_tensor(value)}
+    for call in lambda: model(**tensors), lambda: lockstep.log_probs(model, tensors):
+        with pytest.raises(ValueError, match="has lost its past_key_values"):
+            call()

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import lockstep
 from forked import fork, join_as_launched
+from lockstep._packing.fitting import Fitting
 from support import VOCABULARY, make_model, weights
 
 COMMON = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "max_steps": 3, "bf16": False}
@@ -147,19 +148,19 @@ def test_one_rank(name):
     assert_same(both(name.partition(",")[0], **CASES[name]))
 
 
-def every_case(rank):
+def every_case(rank, method):
     join_as_launched(rank, 2)
-    return {name: both(name.partition(",")[0], **case) for name, case in ON_RANKS.items()}
+    return {name: both(method, **case) for name, case in ON_RANKS.items() if method in name}
 
 
 @pytest.fixture(scope="module")
 def on_two_ranks():
-    return fork(2, every_case)
+    return {method: fork(2, every_case, method) for method in ("DPO", "GRPO")}
 
 
 @pytest.mark.parametrize("name", ON_RANKS)
 def test_two_ranks(on_two_ranks, name):
-    for results in on_two_ranks:
+    for results in on_two_ranks[name.partition(",")[0]]:
         assert_same(results[name])
 
 
@@ -203,7 +204,7 @@ DECAYING = changing_the_loss(lambda loss, model: loss + model.lm_head.weight.nor
         (
             "DPO",
             {"ours": {"max_tokens": 31}, "max_steps": 1, "per_device_train_batch_size": 1},
-            "^a group of .* exceeds",
+            "^a pair of .* exceeds the budget of 31\nhint: .* max_length",
         ),
         ("GRPO", {"extend": DECAYING}, "trains weights in another way"),
         ("GRPO", {"top_entropy_quantile": 0.2}, "cannot honour top_entropy_quantile"),
@@ -213,3 +214,22 @@ DECAYING = changing_the_loss(lambda loss, model: loss + model.lm_head.weight.nor
 def test_refusals(tmp_path, method, case, message):
     with pytest.raises(ValueError, match=message):
         train(method, True, str(tmp_path), **case)
+
+
+def test_a_packing_argument_that_does_not_apply_is_named(tmp_path):
+    with pytest.raises(TypeError, match=r"cannot have 'too_long'.*\nhint: .* context_parallel"):
+        train("DPO", True, str(tmp_path), ours={"packing_kwargs": {"too_long": "drop"}})
+
+
+def test_a_rollout_over_the_budget_does_not_end_the_run():
+    with pytest.warns(UserWarning, match="in place of max_tokens=8"):
+        assert_same(both("GRPO", ours={"max_tokens": 8}))
+
+
+@pytest.mark.parametrize(("check_isolation", "proofs"), [(True, 1), (False, 0)])
+def test_dpo_proves_its_layout_once(tmp_path, monkeypatch, check_isolation, proofs):
+    calls, choose = [], Fitting.choose
+    monkeypatch.setattr(Fitting, "choose", lambda *a: calls.append(a) or choose(*a))
+    ours = {"max_tokens": 4096, "packing_kwargs": {"check_isolation": check_isolation}}
+    train("DPO", True, str(tmp_path), ours=ours, max_steps=6)
+    assert len(calls) == proofs

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, quick to import
 
 from lockstep._model.info import ModelInfo
-from lockstep._model.segments import SEGMENTS, Segments
+from lockstep._model.segments import Segments, segments_of
 from lockstep._model.targets import IGNORE_INDEX as IGNORE_INDEX
 from lockstep._model.targets import Targets
 
@@ -95,7 +95,7 @@ class LossShare:
             inputs.pop("seq_idx", None)  # to some kernels it would announce a packed batch
 
         labels, total = inputs.get("labels"), inputs.get("num_items_in_batch")
-        if isinstance(segments := inputs.get(SEGMENTS), Segments):
+        if segments := segments_of(inputs):
             if labels is not None:
                 count = _label_segments(inputs, segments)
                 inputs["num_items_in_batch"] = count.clamp(min=1)

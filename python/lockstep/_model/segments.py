@@ -7,7 +7,7 @@ in the same line where a prefix is shared, and on other ranks where a sample is 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -229,3 +229,17 @@ class Segments:
     # What transformers first asks of a cache.
     get_seq_length = get_mask_sizes = get_query_offset = update = _refuse
     is_sliding = is_compileable = property(_refuse)
+
+
+def segments_of(batch: Mapping[str, Any]) -> Segments | None:
+    """Return a batch's segments, if it has any. One that has lost them is an error."""
+    if isinstance(segments := batch.get(SEGMENTS), Segments):
+        return segments
+    owned, computed = batch.get("seq_idx"), batch.get("input_ids")
+    whole = "cu_seq_lens_q" in batch or "attention_mask" in batch
+    if not (whole or owned is None or computed is None) and owned.shape != computed.shape:
+        raise ValueError(
+            f"this batch has shared or cut samples, and has lost its {SEGMENTS}\n"
+            "hint: keep the values that are no tensors too; the loader's device= moves a batch"
+        )
+    return None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep._model.segments import SEGMENTS, Segments
+from lockstep._model.segments import segments_of
 
 IGNORE_INDEX = -100
 
@@ -24,8 +24,7 @@ class Targets:
     """
 
     def __init__(self, batch: Mapping[str, Any]) -> None:
-        labels, segments = batch["labels"], batch.get(SEGMENTS)
-        self._segments = segments if isinstance(segments, Segments) else None
+        labels, self._segments = batch["labels"], segments_of(batch)
         self._shape = labels.shape
         labels = labels.clone()
         labels[:, :1] = IGNORE_INDEX  # or the line before would predict it

@@ -53,8 +53,10 @@ def exchange_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
     same point between two exchanges on every rank.
     """
     ranks = dist.get_process_group_ranks(group)
+    backend: Any = group._get_backend(group._device_types[0])
     made = dist.new_group(
         ranks,
+        timeout=backend.options._timeout,  # which has no public name
         backend=dist.get_backend_config(group),
         use_local_synchronization=len(ranks) < dist.get_world_size(),
     )

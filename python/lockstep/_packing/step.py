@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -46,7 +46,12 @@ def pack_step(
     *,
     model: Models | None = REQUIRED,
     layout: Layout | None = None,
+    check_isolation: bool = True,
     cost: Cost | None = None,
+    hidden_size: int | None = None,
+    attention: Literal["quadratic", "linear"] | None = None,
+    align: int = 1,
+    max_samples: int | None = None,
     columns: Sequence[str] = (),
     ignore_columns: Sequence[str] = (),
     groups: ArrayLike | None = None,
@@ -57,20 +62,19 @@ def pack_step(
     device: torch.device | str | int | None = None,
     process_group: "dist.ProcessGroup | None" = None,
     device_mesh: DeviceMesh | None = None,
-    **kwargs: Any,
 ) -> list[dict[str, Any]]:
     """Return this rank's batches of one step, as ``PackedLoader.steps`` would yield them.
 
     This is for samples that exist for one step only, such as rollouts. All data-parallel ranks
     must call it together with the same rows, and all get an error if their tokens or labels differ.
     The layout is proved in the first call, and again when a sample or batch is the longest yet.
+    Arguments that are not listed here are ``PackedLoader``'s.
 
     Args:
         rows: All samples of the step, in a form that ``PackedDataset`` can read.
         max_tokens: The most tokens in one batch, or None for a single batch on each rank.
         process_group: The data-parallel ranks, if not the whole world.
         device_mesh: The same as a one-dimensional mesh.
-        **kwargs: Any keyword argument of ``balance``. The others are ``PackedLoader``'s.
     """
     models = describe(model, "pack_step")
     ranks, rank, group = find_ranks(None, None, process_group, device_mesh)
@@ -79,20 +83,27 @@ def pack_step(
         samples, origins, format = _read(rows, models, as_names("ignore_columns", ignore_columns))
         unused = left_out(samples, format, columns)
         refuse_to_lose(unused, format)
-        format = replace(format, align=kwargs.get("align", 1), unused=frozenset(unused))
         keys = group_numbers(groups, group_size, len(rows))
-        given = kwargs.pop("hidden_size", None), kwargs.pop("attention", None)
-        kwargs.update(groups=None if keys is None else keys[origins])
-        kwargs.update(cost=as_cost(cost, *given) or cost_of(models))
-        lengths = [len(sample["input_ids"]) for sample in samples]
+        job = step_job(
+            [len(sample["input_ids"]) for sample in samples],
+            max_tokens,
+            ranks,
+            align=align,
+            max_samples=max_samples,
+            groups=None if keys is None else keys[origins],
+            layout=layout,
+            cost=as_cost(cost, hidden_size, attention) or cost_of(models),
+        )
+        format = replace(format, align=align, unused=frozenset(unused))
         asked = share_prefixes, divide_groups, context_parallel
         sharing = Sharing(*asked, bool(models), lambda rows: [samples[n] for n in rows], format)
-        job = sharing.apply(step_job(lengths, max_tokens, ranks, layout=layout, **kwargs))
+        job = sharing.apply(job)
         step = plan_step(job)
         facts.update(_facts(samples, format, step))
 
     if models:
-        choice = _choose(models, samples, step, format, collate, layout, max_tokens, group)
+        wish = layout, check_isolation
+        choice = _choose(models, samples, step, format, collate, *wish, max_tokens, group)
         whole = WHOLE_SAMPLES if choice.whole else {}
         if (settings := replace(job.settings, layout=choice.layout, **whole)) != job.settings:
             with choice.explaining():
@@ -167,6 +178,7 @@ def _choose(
     format: Format,
     collate: PackedCollator,
     wanted: Layout | None,
+    prove: bool,
     max_tokens: int | None,
     group: "dist.ProcessGroup | None",
 ) -> Choice:
@@ -175,17 +187,12 @@ def _choose(
     sizes = -(-step.job.rows.lengths.astype(int) // format.align) * format.align
     fullest, longest = step.fullest(), int(sizes.max())
     examples = {k: n for n, s in enumerate(samples) for k in s if format.takes(k) and has(s, k)}
-    asked = wanted, single, settings.share_prefixes, settings.context_parallel
+    asked = wanted, prove, single, settings.share_prefixes, settings.context_parallel
     circumstances = [m.circumstances for m in models], asked, format.labels
 
     known = _proofs.get(models[0].module)
-    if (
-        known
-        and known.circumstances == circumstances
-        and known.inputs >= examples.keys()
-        and known.sample >= longest
-        and known.batch >= fullest
-    ):
+    holds = known and known.circumstances == circumstances and known.inputs >= examples.keys()
+    if known and holds and known.sample >= longest and known.batch >= fullest:
         return known.choice
 
     # Whole samples may yet be needed, in place of the segments that were planned.
@@ -196,8 +203,10 @@ def _choose(
     tokens = min(budget, room)  # which spares most later proofs
     segments = settings.share_prefixes, longest if settings.context_parallel else None
     fitting = Fitting(models, rows, format, collate, budget, tokens, single, group, *segments)
-    choice = fitting.choose(wanted)
+    choice = fitting.choose(wanted) if prove else fitting.assume(wanted)
     if (not known or known.choice != choice) and (group is None or dist.get_rank(group) == 0):
         announce(choice, sorted(format.unused))
+    if known and holds and known.choice == choice and known.inputs == examples.keys():
+        longest, tokens = max(longest, known.sample), max(tokens, known.batch)  # checked apart
     _proofs[models[0].module] = _Proof(choice, circumstances, frozenset(examples), longest, tokens)
     return choice

@@ -1,6 +1,7 @@
 """TRL's DPOTrainer, with each pair's prompt computed once."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -51,12 +52,22 @@ class PackedDPOTrainer(DPOTrainer, ReplayingTrainer):
         self._refuse(self._is_vision_dataset, "images", "they cannot be packed")
         self._tried_longest = not isinstance(self.train_dataset, Dataset)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._tried_longest:  # or a pair that does not fit would end the run much later
-            longest = self.data_collator(_longest_pairs(self.train_dataset, self.args.max_length))
-            self._pack(Samples([record(self, longest)]))
-            self._tried_longest = True
-        return super().training_step(*args, **kwargs)  # type: ignore[no-untyped-call]
+    def _pack(self, samples: Samples) -> list[dict[str, Any]]:
+        try:
+            if not self._tried_longest:  # or a pair that does not fit would end the run much later
+                pairs = _longest_pairs(self.train_dataset, self.args.max_length)
+                # Beside the first step's samples, so that one proof serves the whole run.
+                super()._pack(Samples([*samples.calls, record(self, self.data_collator(pairs))]))
+                self._tried_longest = True
+            return super()._pack(samples)
+        except ValueError as error:
+            if not (found := re.match(r"(.*)a group (of .* exceeds [^(\n]*\w)", str(error))):
+                raise
+            raise ValueError(
+                f"{found[1]}a pair {found[2]}\n"
+                "hint: raise max_tokens, lower DPOConfig's max_length, or on several ranks pass "
+                "packing_kwargs={'context_parallel': True}"
+            ) from None
 
     def _group(self, call: Call, number: int, line: int) -> object:
         return number, line % (len(call.input_ids) // 2)  # the chosen come first, then the rejected

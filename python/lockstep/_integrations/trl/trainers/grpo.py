@@ -1,6 +1,7 @@
 """TRL's GRPOTrainer, with each prompt computed once."""
 
 import contextlib
+import warnings
 from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -24,8 +25,8 @@ class PackedGRPOTrainer(GRPOTrainer, ReplayingTrainer):  # type: ignore[misc]
     With ``vllm_mode="server"`` it syncs through ``WeightSync``, so the server needs that back end.
 
     Args:
-        max_tokens: The most tokens that a rank computes at once. Sampling, and the completions
-            that make a step, are TRL's.
+        max_tokens: The most tokens that a rank computes at once, unless one rollout needs more.
+            Sampling, and the completions that make a step, are TRL's.
         packing_kwargs: Further arguments of ``pack_step``, such as ``context_parallel``.
         ref_model: Takes the place of the copy that TRL would load. It is used where it is, so it
             may be offloaded.
@@ -76,6 +77,21 @@ class PackedGRPOTrainer(GRPOTrainer, ReplayingTrainer):  # type: ignore[misc]
 
     def _group(self, call: Call, number: int, line: int) -> object:
         return call.prompt(line)
+
+    def _budget(self, samples: Samples) -> int:
+        """A rollout's length is known only now, when an error would cost the run."""
+        longest = max(
+            int(samples.calls[call].attended[line].sum()) for call, line in samples.places
+        )
+        ranks = self.accelerator.num_processes if self.packing_kwargs.get("context_parallel") else 1
+        budget = max(self.max_tokens, -(-longest // ranks))
+        if budget > self.max_tokens and self.accelerator.is_main_process:
+            warnings.warn(
+                f"a prompt and its completion have {longest:,} tokens, so this step's batches may "
+                f"have {budget:,} in place of max_tokens={self.max_tokens:,}",
+                stacklevel=1,
+            )
+        return budget
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """Pack the passes that need no gradient too: those of the reference and the old policy."""

@@ -11,6 +11,7 @@ The loss stays TRL's own code, run on TRL's own micro-batches, with a stand-in f
 """
 
 import contextlib
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +30,10 @@ from lockstep._integrations.trl.trainers.stand_in import differentiate, record, 
 
 # How far two computations of one gradient may differ. They are the same float32 operations.
 _TOLERANCE = 1e-3
+
+_OURS = {"rows", "max_tokens", "model", "groups", "group_size", "columns", "ignore_columns"}
+_OURS |= {"device", "process_group", "device_mesh"}
+_PACKING_KWARGS = sorted(inspect.signature(pack_step).parameters.keys() - _OURS)
 
 
 @dataclass
@@ -62,6 +67,11 @@ class ReplayingTrainer(Trainer):
     aux_loss_enabled: bool
 
     def _configure(self, max_tokens: int, packing_kwargs: Mapping[str, Any]) -> None:
+        for name in packing_kwargs.keys() - _PACKING_KWARGS:
+            raise TypeError(
+                f"packing_kwargs cannot have {name!r}, since TRL chooses and shortens the samples\n"
+                f"hint: it takes {', '.join(_PACKING_KWARGS)}"
+            )
         self.max_tokens, self.packing_kwargs = max_tokens, dict(packing_kwargs)
         self._waiting: list[dict[str, Any]] = []
         parallelism = getattr(self.accelerator, "parallelism_config", None)
@@ -84,6 +94,9 @@ class ReplayingTrainer(Trainer):
         """Return the reference model's scores, if the loss itself asks for them."""
         return {}
 
+    def _budget(self, samples: Samples) -> int:
+        return self.max_tokens
+
     def _pack(self, samples: Samples) -> list[dict[str, Any]]:
         keys: dict[object, int] = {}
         groups = (self._group(samples.calls[n], n, line) for n, line in samples.places)
@@ -92,7 +105,7 @@ class ReplayingTrainer(Trainer):
             with self.accelerator.autocast():  # so that the proof runs the kernels of training
                 return pack_step(
                     samples.rows(),
-                    self.max_tokens,
+                    self._budget(samples),
                     model=models,
                     groups=[keys.setdefault(key, len(keys)) for key in groups],
                     columns=["sample"],
