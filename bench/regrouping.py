@@ -1,7 +1,7 @@
 """What regrouping samples by length does to learning: held-out loss beside a plain shuffle.
 
 The demo's model trains on the demo's data. One process runs the batches of all ranks, which gives
-the gradient that they would have together. Both orders see each token once an epoch.
+the gradient that they would have together. All orders see each token once an epoch.
 """
 
 import argparse
@@ -24,25 +24,30 @@ import train as demo
 RANKS, MAX_TOKENS, SEEDS = 8, demo.LONGEST, 3
 RATE, WARM_UP = 2e-3, 0.1
 HELD_OUT = 10  # one function in so many
+ORDERS = _, PLAIN, CONTROL = "Regrouped", "Plainly shuffled", "Plainly shuffled, in as many steps"
 
 Rows = list[list[int]]
 
 
-def plan(
-    rows: Rows, regrouped: bool, seed: int, cost: lockstep.Cost
-) -> tuple[list[list[Rows]], float]:
+def plan(rows: Rows, order: str, seed: int, cost: lockstep.Cost) -> tuple[list[list[Rows]], float]:
     """Return an epoch's batches by step, and the share of the time that ranks would be busy."""
     rows = [rows[n] for n in np.random.default_rng(seed).permutation(len(rows))]
-    lengths = [len(row) for row in rows]
+    lengths, shuffle = [len(row) for row in rows], order != PLAIN
     ranks = [
-        lockstep.PackedSampler(lengths, MAX_TOKENS, RANKS, rank, seed, shuffle=regrouped, cost=cost)
+        lockstep.PackedSampler(lengths, MAX_TOKENS, RANKS, rank, seed, shuffle=shuffle, cost=cost)
         for rank in range(RANKS)
     ]
+    if order == CONTROL:  # whose batches may be over the budget
+        count, ends = len(ranks[0]) * RANKS, np.cumsum(lengths)
+        steps: list[list[Rows]] = [[[] for _ in ranks] for _ in range(len(ranks[0]))]
+        for row, batch in zip(rows, (ends - 1) * count // ends[-1], strict=True):
+            steps[batch // RANKS][batch % RANKS].append(row)
+        return [[batch for batch in step if batch] for step in steps], np.nan
     steps = [[[rows[n] for n in batch] for batch in step] for step in zip(*ranks, strict=True)]
     return steps, ranks[0].summary()["busy"]
 
 
-def run(rows: Rows, regrouped: bool, seed: int, epochs: int) -> tuple[float, int, float, float]:
+def run(rows: Rows, order: str, seed: int, epochs: int) -> tuple[float, int, float, float]:
     """Return the held-out loss, the steps, their busy share and the spread of their samples."""
     torch.set_num_threads(1)
     logging.disable()
@@ -52,7 +57,7 @@ def run(rows: Rows, regrouped: bool, seed: int, epochs: int) -> tuple[float, int
     held_out = lockstep.PackedLoader(rows[::HELD_OUT], MAX_TOKENS, model=model)
     rows = [row for n, row in enumerate(rows) if n % HELD_OUT]
     cost = lockstep.Cost.from_config(model.config)  # a GPU's, so the steps are those it would take
-    plans = [plan(rows, regrouped, seed * epochs + n, cost) for n in range(epochs)]
+    plans = [plan(rows, order, seed * epochs + n, cost) for n in range(epochs)]
     steps = [step for epoch, _ in plans for step in epoch]
 
     optimizer, collate = torch.optim.AdamW(model.parameters()), lockstep.PackedCollator()
@@ -85,12 +90,21 @@ def main() -> None:
 
     table: list[list[Any]] = []
     with multiprocessing.get_context("spawn").Pool(2) as pool:
-        jobs = [(rows, regrouped, s, epochs) for regrouped in (True, False) for s in range(SEEDS)]
-        results = np.array(pool.starmap(run, jobs, 1)).reshape(2, SEEDS, -1)
-    for name, runs in zip(["Regrouped", "Plainly shuffled"], results, strict=True):
+        jobs = [(rows, order, seed, epochs) for order in ORDERS for seed in range(SEEDS)]
+        results = np.array(pool.starmap(run, jobs, 1)).reshape(len(ORDERS), SEEDS, -1)
+    for name, runs in zip(ORDERS, results, strict=True):
         loss, steps, busy, spread = runs.mean(axis=0)
         each = ", ".join(f"{value:.3f}" for value in runs[:, 0])
-        table.append([name, f"{steps:.0f}", f"{busy:.1%}", f"{spread:.0%}", each, f"{loss:.3f}"])
+        table.append(
+            [
+                name,
+                f"{steps:.0f}",
+                "" if np.isnan(busy) else f"{busy:.1%}",
+                f"{spread:.0%}",
+                each,
+                f"{loss:.3f}",
+            ]
+        )
     header = ["Order", "Steps", "Busy", "Spread of samples a step", "Held-out loss", "Mean"]
     common.print_table(header, table)
 
