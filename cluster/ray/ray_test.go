@@ -138,7 +138,7 @@ func TestRefusals(t *testing.T) {
 		{"", claimOf(t, gpus(1, ""), gpus(1, ""), gpus(1, ""), gpus(1, "")), "infeasible", ""},
 		{"", claimOf(t, cluster.Bundle{Resources: cluster.Resources{Custom: map[string]float64{"ssd": 1}}, Node: "node1"}), "infeasible", ""},
 		{"", crash, `node1: the agent exited with status 1 as it started: lockstep agent: ["$(nonsense)"]`, ""},
-		{foreign, claimOf(t, gpus(0, "node2")), "node2: cannot run the binary: it is not built for this node's processor", "--binary"},
+		{foreign, claimOf(t, gpus(0, "node2")), "node2: cannot run the binary: it is not built for this node's processor", "with Binary"},
 	} {
 		_, err := (&Engine{Binary: c.binary}).Allocate(ctx, c.claim)
 		wantError(t, err, c.message, c.fix)

@@ -217,7 +217,7 @@ func TestPartOfTheCluster(t *testing.T) {
 func TestHopelessJobs(t *testing.T) {
 	ctx := needCluster(t)
 	_, err := (&Engine{Partition: "short", Time: time.Hour}).Allocate(ctx, claimOf(t, bundle("", 1, 0)))
-	if wantError(t, err, "for the reason Partition", "--time"); !errors.Is(err, cluster.ErrNeverFits) {
+	if wantError(t, err, "for the reason Partition", "a shorter Time"); !errors.Is(err, cluster.ErrNeverFits) {
 		t.Errorf("%v is not ErrNeverFits", err)
 	}
 	_, err = (&Engine{Partition: "long"}).Nodes(ctx)
