@@ -24,16 +24,17 @@ def test_importing_the_package_does_not_import_torch():
     assert output(sys.executable, "-c", code) == "set()\n"
 
 
-def test_only_the_trainer_needs_transformers():
+def test_only_the_trainers_need_transformers():
     code = (
         "import sys; sys.modules.update(transformers=None, datasets=None, pyarrow=None)\n"
         "import lockstep\n"
         "names = [name for name in dir(lockstep) if name in lockstep._MODULES]\n"
-        "print(*(getattr(lockstep, n).__name__ for n in names if n != 'PackedTrainer'))\n"
+        "print(*(getattr(lockstep, n).__name__ for n in names if not n.endswith('Trainer')))\n"
         "print(len(list(lockstep.PackedLoader([[1, 2], [3, 4]], 2, model=None))))"
     )
     *names, batches = output(sys.executable, "-c", code).split()
-    assert (set(names), batches) == (lockstep._MODULES.keys() - {"PackedTrainer"}, "2")
+    trainers = {"PackedTrainer", "PackedDPOTrainer", "PackedGRPOTrainer"}
+    assert (set(names), batches) == (lockstep._MODULES.keys() - trainers, "2")
 
 
 def test_the_package_and_the_command_are_one_release():

@@ -134,7 +134,7 @@ class Plan:
         """Map an epoch's plan from a file that the node's ranks share."""
         options = {**job.settings.options(), "Epoch": epoch}
         binary = find_binary().stat()
-        inputs = job.rows.checksum, checksum(*job.arrays[1:]), job.settings, epoch
+        inputs = job.rows.checksum, checksum(*job.arrays[1:]), options
         order = job.order is not None and checksum(job.order)
         key = repr((binary.st_dev, binary.st_ino, binary.st_mtime_ns, inputs, order))
         answer = cache(partial(job.ask, "pack", options))
