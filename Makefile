@@ -7,6 +7,8 @@ CASES ?=
 LENGTHS ?=
 
 VENV := .venv/bin
+# Installs into the environment $(1). PIP can name a faster stand-in, such as "uv pip".
+install = VIRTUAL_ENV=$(1) $(or $(PIP),$(1)/bin/pip) install --quiet
 export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 # A shared cache hands back other clones' paths, and loses the nolint comments of deleted ones.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
@@ -31,12 +33,12 @@ dist-%: | $(VENV)/pip
 	$(VENV)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 test: build .venv/.dev
-	GORACE=atexit_sleep_ms=0 go test -race ./...
+	GORACE=atexit_sleep_ms=0 go test -race -vet=off ./... # make lint vets
 	$(VENV)/pytest --numprocesses 2 --dist loadfile
 
 # The tests of what depends on the release of torch, transformers or their like.
 MODEL_TESTS := $(patsubst %,python/tests/test_%.py,attention collator columns cost isolation lightning \
-	models models_on_ranks resume shared_prefixes too_long trainer trainer_inputs)
+	models models_on_ranks resume shared_prefixes streams too_long trainer trainer_inputs)
 
 # On the oldest releases that pyproject.toml admits, and then with the transformers that axolotl pins,
 # which that torch cannot compile.
@@ -60,7 +62,7 @@ bench-vllm: build .venv/.dev .venv-vllm/.installed
 	testbed/vllm/isolated $(VENV)/python bench/vllm_sync.py $(MODEL)
 
 # Needs root. docs/testbed.md describes the clusters.
-test-cluster: test-slurm test-ray
+test-cluster: test-ray test-slurm
 
 test-slurm: cluster-tests
 	testbed/run slurm -- sh -c '$(call on-cluster,slurm)'
@@ -86,9 +88,10 @@ lint: bin/golangci-lint .venv/.dev
 
 bench: build .venv/.bench
 	$(VENV)/python bench/pack_quality.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
+	$(VENV)/python bench/stream_quality.py $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/pack_speed.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/train_time.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(LENGTHS),--lengths $(LENGTHS))
-	for name in balance lengths launch watch spread segments regrouping schedule reshard weight_sync offload offload_plan; do $(VENV)/python bench/$$name.py || exit; done
+	for name in balance lengths launch watch spread segments regrouping streams schedule reshard weight_sync offload offload_plan; do $(VENV)/python bench/$$name.py || exit; done
 
 clean:
 	rm -rf .venv .venv-oldest .venv-ray .venv-vllm bin dist python/lockstep/bin
@@ -98,13 +101,13 @@ $(VENV)/pip:
 
 # .venv/.NAME records that the package is installed with its extra NAME.
 .venv/.%: pyproject.toml | $(VENV)/pip
-	$(VENV)/pip install --quiet $(PIP_FLAGS) --editable '.[$*]'
+	$(call install,.venv) --editable '.[$*]'
 	touch $@
 
 .venv-oldest/.installed: pyproject.toml python/oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet $(PIP_FLAGS) --requirement python/oldest.txt --editable '.[trainer]'
-	.venv-oldest/bin/pip install --quiet $(PIP_FLAGS) --upgrade --no-warn-conflicts --target .venv-oldest/transformers-5 'transformers==5.16.*'
+	$(call install,.venv-oldest) --requirement python/oldest.txt --editable '.[trainer]'
+	$(call install,.venv-oldest) --upgrade --target .venv-oldest/transformers-5 'transformers==5.16.*'
 	touch $@
 
 .venv-vllm/.installed: testbed/vllm/packages.txt

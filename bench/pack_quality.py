@@ -15,8 +15,11 @@ HIDDEN_SIZE = 4096
 TRL_MAX_TOKENS = 2**31  # TRL packs the tokens themselves, so it is spared larger datasets
 
 
-def trl_batches(case: Case) -> Batches:
-    """TRL's best-fit packs, shuffled as a trainer would. Each token here is its row's number."""
+def trl_batches(case: Case, shuffle: bool = True) -> Batches:
+    """TRL's best-fit packs. A trainer shuffles them, unless they come from a stream.
+
+    Each token here is its row's number.
+    """
     if case.lengths.sum() >= TRL_MAX_TOKENS:
         return []
     packs: Batches = []
@@ -27,7 +30,9 @@ def trl_batches(case: Case) -> Batches:
         data = datasets.Dataset(pa.table({"input_ids": column}), fingerprint="lengths")
         packed = pack_dataset(data, case.max_tokens, "bfd").with_format("numpy")
         packs += [np.unique(pack["input_ids"]) for pack in packed]
-    return [packs[i] for i in np.random.default_rng(0).permutation(len(packs))]
+    return (
+        [packs[i] for i in np.random.default_rng(0).permutation(len(packs))] if shuffle else packs
+    )
 
 
 def score(case: Case, batches: Batches) -> str:

@@ -4,10 +4,12 @@ import contextlib
 import os
 import socket
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 from torch.distributed.device_mesh import DeviceMesh
 
 
@@ -57,6 +59,22 @@ def find_ranks(
     if not 0 <= rank < num_replicas:
         raise ValueError(f"rank is {rank}, but must be from 0 to {num_replicas - 1}")
     return num_replicas, rank, None
+
+
+def reachable(group: "dist.ProcessGroup | None", ranks: int) -> "dist.ProcessGroup | None":
+    """Return the group of the data-parallel ranks, if there are several and one is known."""
+    group = group or world()
+    return group if group and dist.get_world_size(group) == ranks > 1 else None
+
+
+def store_of(group: dist.ProcessGroup) -> Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    backend: Any = group._get_backend(group._device_types[0])
+    timeout: timedelta = backend.options._timeout  # which has no public name
+    return timeout
 
 
 @contextlib.contextmanager

@@ -1,12 +1,11 @@
 import os
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from forked import fork, save_result
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
 torch.set_num_threads(1)
@@ -23,35 +22,12 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")
-def torchrun():
-    """Return a function that runs a script on real ranks over gloo, and returns its output."""
+def on_ranks(tmp_path_factory):
+    """Return a function that gives each real rank's result of ``scenarios(directory)``."""
 
-    def run(ranks, script, *args):
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        command = [*launcher, f"--nproc-per-node={ranks}", script, *args]
-        env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with subprocess.Popen(command, env=env, text=True, **pipes) as process:
-            try:
-                output, _ = process.communicate(timeout=400)
-            finally:
-                process.terminate()  # which torchrun passes on to its ranks
-        assert process.returncode == 0, output
-        return output
-
-    return run
-
-
-@pytest.fixture(scope="session")
-def on_ranks(torchrun, tmp_path_factory):
-    """Return a function that runs a test module on real ranks, and returns each one's results.
-
-    The module, run as a script, saves its results with ``ranks.run``.
-    """
-
-    def run(ranks, script, *args):
-        directory = tmp_path_factory.mktemp(Path(script).stem)
-        torchrun(ranks, script, directory, *args)
+    def run(ranks, scenarios):
+        directory = tmp_path_factory.mktemp(scenarios.__name__)
+        assert fork(ranks, save_result, scenarios, directory) == [None] * ranks
         return [torch.load(directory / f"{rank}.pt", weights_only=False) for rank in range(ranks)]
 
     return run

@@ -14,12 +14,15 @@ import torch
 import torch.distributed as dist
 
 PRELOAD = [
+    "datasets.iterable_dataset",
     "hypothesis.strategies",
+    "peft",
     "pytest",
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
+    "transformers.trainer",
 ]
 DIED = "died"
 
@@ -54,6 +57,19 @@ def join_as_launched(rank, ranks):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0", TORCHELASTIC_RUN_ID="0")
     os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks), OMP_NUM_THREADS="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+
+
+def save_result(rank, scenarios, directory):
+    join_as_launched(rank, dist.get_world_size())
+    torch.save(scenarios(directory), directory / f"{rank}.pt")
+
+
+def error_of(action):
+    try:
+        action()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return "no error"
 
 
 def _outcome(pipe, deadline):

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lockstep
-import ranks
+from forked import error_of
 from lockstep._planner.connection import KEPT
 from lockstep._roles import backend_for
 
@@ -126,18 +126,18 @@ def scenarios(_):
         options = {"columns": ["row"], "device_mesh": mesh}
         result["batches"] = lockstep.pack_step(ROWS, 16, model=None, group_size=3, **options)
         result["scarce"] = lockstep.pack_step(ROWS[:1], 16, model=None, **options)
-        result["error"] = ranks.error_of(
+        result["error"] = error_of(
             lambda: lockstep.pack_step(ROWS[rank:], 16, model=None, **options)
         )
         masked = [{"input_ids": [1, 2, 3], "completion_mask": [0, rank // 2, 1]}]
-        result["labels"] = ranks.error_of(
+        result["labels"] = error_of(
             lambda: lockstep.pack_step(masked, 8, model=None, device_mesh=mesh)
         )
     return result
 
 
 def test_a_roles_ranks_share_a_step(on_ranks):
-    first, other, second = on_ranks(3, __file__)
+    first, other, second = on_ranks(3, scenarios)
     assert first["mesh"] == second["mesh"] == (("trainer",), [0, 2])
     assert other["mesh"] == (("rollout",), [1])
 
@@ -151,10 +151,6 @@ def test_a_roles_ranks_share_a_step(on_ranks):
         assert {int(batch["num_items_in_batch"]) for batch in step} == {labels}
     assert "ranks disagree on the number of rows" in first["error"] == second["error"]
     assert "ranks disagree on the checksum of labels" in first["labels"]
-
-
-if __name__ == "__main__":
-    ranks.run(scenarios)
 
 
 def test_only_a_role_whose_ranks_each_have_a_gpu_gets_nccl():

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import ranks
+from forked import error_of
 from lockstep import collective
 
 
@@ -179,7 +179,7 @@ def ring_of_groups(_directory):
 
     # Naively, each rank sends first. It is stuck until it gives up on that order and receives.
     _, sending = broadcast(tasks[rank])
-    hang = ranks.error_of(lambda: sending.wait(timedelta(seconds=1.5)))
+    hang = error_of(lambda: sending.wait(timedelta(seconds=1.5)))
     dist.barrier()
     broadcast(tasks[rank - 1])[1].wait()
     sending.wait()
@@ -187,10 +187,6 @@ def ring_of_groups(_directory):
 
 
 def test_overlapping_groups_hang_in_naive_order_and_finish_in_planned_order(on_ranks):
-    for rank, (received, hang) in enumerate(on_ranks(4, __file__)):
+    for rank, (received, hang) in enumerate(on_ranks(4, ring_of_groups)):
         assert received == sorted([rank, (rank - 1) % 4])
         assert "timed out" in hang
-
-
-if __name__ == "__main__":
-    ranks.run(ring_of_groups)

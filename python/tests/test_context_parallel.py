@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import kinds
 import lockstep
-from forked import fork, join_as_launched
+from forked import error_of, fork, join_as_launched
 from kinds import assert_same_gradient, gradient
 from lockstep._model.exchange import Exchange
 from lockstep._model.segments import SEGMENTS
@@ -24,7 +24,6 @@ from lockstep._packing.prefixes import Prefixes
 from lockstep._packing.rows import Rows, read_row
 from lockstep._packing.segmenting import Segmenting
 from lockstep._packing.sharing import exchange_group
-from ranks import error_of
 from support import backward_unpacked, make_model, make_rows, weights
 from trees import by_sample, log_probs_alone, make_trees
 

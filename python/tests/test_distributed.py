@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-import ranks
+from forked import error_of
 from lockstep import PackedLoader, PackedSampler, check_isolation
 from support import (
     backward_unpacked,
@@ -79,7 +79,7 @@ def check_leaves_weights_sharded():
 
 def disagreements(rank):
     def sampler(lengths=LENGTHS, max_tokens=64, **options):
-        return ranks.error_of(lambda: PackedSampler(lengths, max_tokens, **options))
+        return error_of(lambda: PackedSampler(lengths, max_tokens, **options))
 
     def loader(rows=DATA["masked prompts"], epoch=0, resume=False, **options):
         loader = PackedLoader(rows, 64, model=None, **options)
@@ -88,7 +88,7 @@ def disagreements(rank):
             alone = PackedLoader(rows, 64, model=None, num_replicas=1, rank=0)
             next(iter(alone))
             loader.load_state_dict(alone.state_dict())
-        return ranks.error_of(lambda: next(iter(loader)))
+        return error_of(lambda: next(iter(loader)))
 
     return {
         "rows": sampler(LENGTHS[rank:]),
@@ -152,7 +152,7 @@ def scenarios(directory):
     return results
 
 
-def on_a_mesh():
+def on_a_mesh(_):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
 
     def epoch(**options):
@@ -163,17 +163,13 @@ def on_a_mesh():
         "mesh": epoch(device_mesh=mesh["dp"]),
         "group": epoch(process_group=mesh.get_group("dp")),
         "explicit": epoch(num_replicas=2, rank=dist.get_rank() // 2),
-        "whole mesh": ranks.error_of(lambda: epoch(device_mesh=mesh)),
+        "whole mesh": error_of(lambda: epoch(device_mesh=mesh)),
     }
-
-
-if __name__ == "__main__":
-    ranks.run(lambda directory: scenarios(directory) if dist.get_world_size() == 2 else on_a_mesh())
 
 
 @pytest.fixture(scope="module")
 def results(on_ranks):
-    return on_ranks(2, __file__)
+    return on_ranks(2, scenarios)
 
 
 @pytest.mark.parametrize(("family", "data"), [*CASES, ("llama", "fsdp"), ("llama", "accelerate")])
@@ -233,7 +229,7 @@ def test_the_isolation_check_leaves_a_sharded_model_sharded(results):
 
 
 def test_tensor_parallel_peers_get_the_same_batches(on_ranks):
-    results = on_ranks(4, __file__)
+    results = on_ranks(4, on_a_mesh)
     epochs = [r["mesh"] for r in results]
     assert epochs[0] == epochs[1] != epochs[2] == epochs[3]
     assert sorted(row for rows, _ in epochs[0] + epochs[2] for row in rows) == list(range(40))

@@ -1,5 +1,6 @@
 """The manual's LightningModule, alone and on two real ranks."""
 
+import datasets
 import lightning
 import pytest
 import torch
@@ -12,9 +13,9 @@ ROWS = make_rows(40)
 EVERY_ROW = list(range(40))
 
 
-def fit(directory, max_tokens=48, checkpoint=None, ranks=1, **options):
+def fit(directory, max_tokens=48, checkpoint=None, ranks=1, dataset=ROWS, **options):
     """Return the rows of each epoch's batches, and the final weights."""
-    names = {"lightning": lightning, "dataset": ROWS, "max_tokens": max_tokens}
+    names = {"lightning": lightning, "dataset": dataset, "max_tokens": max_tokens}
     exec("import lockstep\n" + manual_code("docs/trainers.md", "LightningModule"), names)
     epochs = {}
 
@@ -67,6 +68,18 @@ def test_a_resumed_run_serves_the_rest_and_then_whole_epochs(whole, tmp_path, wh
         before = epoch[: max(2 * (step - number * size), 0)]
         assert flat(before, resumed.get(number, [])) == EVERY_ROW
     assert (trained == final) == (max_tokens == 48)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_stream_resumes_although_lightning_fetches_ahead(tmp_path, accumulation):
+    stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset(3)
+    options = {"dataset": stream, "max_epochs": 2, "accumulate_grad_batches": accumulation}
+    epochs, final = fit(tmp_path, **options)
+    assert [flat(epoch) for epoch in epochs.values()] == [EVERY_ROW] * 2
+    size = len(epochs[0]) // accumulation
+    for name in "step=1", f"step={size - 1}", f"step={size}", "epoch=0", f"step={size + 1}":
+        _, trained = fit(tmp_path / name, checkpoint=tmp_path / f"{name}.ckpt", **options)
+        assert trained == final, name
 
 
 def on_two_ranks(rank, directory):

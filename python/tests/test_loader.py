@@ -185,7 +185,7 @@ def test_stale_lengths_are_an_error_not_an_overfull_batch():
         (lambda: Dataset.from_dict({"text": ["hi"]}), {}, "no input_ids, only text"),
         (lambda: Dataset.from_dict({"input_ids": [[1], None]}), {}, "row 1: input_ids is None"),
         (lambda: Dataset.from_dict({"input_ids": [[1], None] + [[1]] * 98}), {}, "row 1: .* null"),
-        (lambda: Dataset.from_list(ROWS).to_iterable_dataset(), {}, "is a stream"),
+        (lambda: iter(ROWS), {}, "is not an IterableDataset"),
         (lambda: DatasetDict(train=Dataset.from_list(ROWS)), {}, r"dataset\['train'\]"),
         (lambda: Dataset.from_list(ROWS), {"groups": "id"}, "no column 'id'"),
         (lambda: Dataset.from_list(ROWS).select([]), {}, "the dataset is empty"),

@@ -9,7 +9,6 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, TrainerCallback, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
-import ranks
 from lockstep import PackedTrainer
 from support import RELEASED, VOCABULARY, backward_unpacked, make_model, make_rows, rows_in, weights
 
@@ -39,7 +38,8 @@ def make_trainer(kind, directory, rows=ROWS, model=None, max_tokens=48, argument
         "report_to": [],
         **(arguments or {}),
     }
-    options.update(max_tokens=max_tokens, train_dataset=Dataset.from_list(rows))
+    dataset = Dataset.from_list(rows) if isinstance(rows, list) else rows
+    options.update(max_tokens=max_tokens, train_dataset=dataset)
     if kind == "trainer":
         return PackedTrainer(model or make_model(), TrainingArguments(**arguments), **options)
     config = SFTConfig(**arguments)
@@ -94,13 +94,32 @@ def scenarios(directory):
     return results
 
 
-if __name__ == "__main__":
-    ranks.run(scenarios)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stream_goes_on_into_the_next_epoch_and_resumes(kind, tmp_path):
+    def run(directory, checkpoint=None, max_tokens=48):
+        stream = Dataset.from_list(ROWS).to_iterable_dataset(3).shuffle(0, buffer_size=20)
+        options = {"arguments": {"max_steps": 14}, "packing_kwargs": {"window": 3}}
+        trainer = make_trainer(kind, directory, stream, with_dropout(), max_tokens, **options)
+        return train(trainer, checkpoint)
+
+    def first_epoch(steps):
+        return sorted([row for step in steps for row in step][: len(ROWS)])
+
+    whole = run(tmp_path)
+    steps = list(whole["steps"].values())
+    assert len(steps) == 14
+    assert first_epoch(steps) == list(range(len(ROWS)))
+    last = next(n for n in range(14) if sum(map(len, steps[:n])) == len(ROWS))
+    for step in 4, last:
+        resumed = run(tmp_path / "again", tmp_path / f"checkpoint-{step}")
+        assert torch.equal(resumed["weights"], whole["weights"])
+    other = run(tmp_path / "other", tmp_path / "checkpoint-4", 100)
+    assert first_epoch([*steps[:4], *other["steps"].values()]) == list(range(len(ROWS)))
 
 
 @pytest.fixture(scope="module")
 def results(on_ranks):
-    return on_ranks(2, __file__)
+    return on_ranks(2, scenarios)
 
 
 def merged(results, key):

@@ -13,12 +13,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from forked import DIED, fork
+from forked import DIED, error_of, fork
 from lockstep import WeightSync
 from lockstep._weightsync import executor, messages, owners
 from lockstep._weightsync.transport import group, rollcall
 from lockstep.layouts import Slice
-from ranks import error_of
 
 DTYPES = [
     (torch.float32, torch.bfloat16),

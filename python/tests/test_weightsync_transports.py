@@ -10,12 +10,11 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forked import fork
+from forked import error_of, fork
 from lockstep._weightsync.link import decide
 from lockstep._weightsync.transport import rollcall
 from lockstep._weightsync.transport.group import for_decisions
 from lockstep._weightsync.transport.sockets import Sockets
-from ranks import error_of
 
 
 def over_sockets(timeout):

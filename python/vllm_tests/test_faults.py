@@ -14,11 +14,10 @@ import torch
 import torch.distributed as dist
 
 import lockstep
-from forked import DIED, fork
+from forked import DIED, error_of, fork
 from lockstep import WeightSync
 from lockstep._weightsync.executor import Executor
 from policies import PROMPT, assert_serves, logprobs_of, make_policy, saved, sharded, train
-from ranks import error_of
 from serving import KEY, Client, Server
 from support import manual_code
 

@@ -18,13 +18,9 @@ from lockstep._packing.epoch import Piece
 from lockstep._packing.fitting import Choice, Fitting, telling_rows
 from lockstep._packing.format import Layout
 from lockstep._packing.measure import measure_cost
-from lockstep._packing.mistakes import (
-    refuse_foreign_tokens,
-    refuse_useless_labels,
-    working_collator,
-)
+from lockstep._packing.mistakes import Vocabulary, refuse_useless_labels, working_collator
 from lockstep._packing.plan import Job
-from lockstep._packing.rows import Row, Rows
+from lockstep._packing.rows import Row, Rows, has
 from lockstep._packing.sampler import LoaderSampler
 from lockstep._packing.sharing import WHOLE_SAMPLES
 from lockstep._packing.source import Source
@@ -44,6 +40,7 @@ class Adapter:
         self._checks = checks
         self._proved_on: list[Any] | None = None
         self._had_adapters = self._adapters()
+        self._extended: dict[str, Any] = {}  # the fields of Fitting that a stream has outgrown
 
     @property
     def _job(self) -> Job:
@@ -69,7 +66,9 @@ class Adapter:
         """Refuse data or a collator that is plainly wrong, before the model is blamed for it."""
         if not (self.models and self._checks):
             return
-        refuse_foreign_tokens(self.source, self.models[0])
+        if vocabulary := Vocabulary.of(self.models):
+            for row in self.source.some_rows:
+                vocabulary.check(row, "a row")
         refuse_useless_labels(self.source)
         if self.source.format.labels is Labels.NEXT and not isinstance(
             self.collate, PackedCollator
@@ -106,6 +105,26 @@ class Adapter:
                 )
             self._proved_on = self._circumstances()
 
+    def extend(self, rows: list[Row], job: Job) -> None:
+        """Have the next check prove the layout again, if a stream's window goes beyond the last."""
+        if not self.models:
+            return
+        old, lengths, takes = self._fitting(), served_lengths(job), self.source.format.takes
+        longest = len(old.rows[-1]["input_ids"])
+        inputs = {name for row in old.rows for name in row if has(row, name)}
+        news = [
+            row
+            for row in rows
+            if len(row["input_ids"]) > longest
+            or any(takes(name) and has(row, name) for name in row.keys() - inputs)
+        ]
+        tokens = max(old.tokens, min(int(lengths.sum(dtype=np.int64)), old.budget))
+        farthest = old.farthest and max(old.farthest, int(lengths.max()))
+        if news or (tokens, farthest) != (old.tokens, old.farthest):
+            rows = sorted(old.rows + news, key=lambda row: len(row["input_ids"]))
+            self._extended = {"rows": rows, "tokens": tokens, "farthest": farthest}
+            self._proved_on = None
+
     def replace_models(self, models: list[ModelInfo]) -> None:
         self.models = models
         self._had_adapters = self._adapters()
@@ -135,7 +154,7 @@ class Adapter:
         settings, lengths = self._job.settings, served_lengths(self._job)
         sizes = -(-lengths.astype(int) // settings.align) * settings.align
         examples = self.source.examples.values()
-        return Fitting(
+        fitting = Fitting(
             self.models,
             self._served(telling_rows(sizes, settings.max_tokens, list(examples))),
             replace(self.source.format, align=settings.align),
@@ -147,6 +166,7 @@ class Adapter:
             settings.share_prefixes,
             int(lengths.max()) if settings.context_parallel else None,
         )
+        return replace(fitting, **self._extended)
 
     def _served(self, numbers: list[int]) -> list[Row]:
         """Return some rows, as much of each as one batch can hold."""

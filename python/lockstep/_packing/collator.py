@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import IGNORE_INDEX, Labels
 from lockstep._packing.arguments import as_layout, as_names
+from lockstep._packing.arrays import Ints
 from lockstep._packing.columns import left_out, refuse_to_lose
 from lockstep._packing.format import Format, Layout
 from lockstep._packing.rows import Row, Rows, attachments, has, read_row, samples_of
@@ -67,11 +69,15 @@ class PackedCollator:
         refuse_to_lose(left_out(samples, format, self.columns), format)
         if not samples:
             raise ValueError("the batch has no tokens")
+        return self._lay_out(Rows(samples, format))
 
+    def _lay_out(self, samples: list[Row]) -> dict[str, Any]:
+        """Collate rows that have been read and checked, and are each one sample."""
+        format = self.format_of(samples)
         grid = _Grid(samples, format)
         batch = {name: _column(samples, name, grid) for name in self.columns}
         batch.update(_inputs(samples, format, grid))
-        batch["input_ids"] = grid.lay(_values(samples, "input_ids"), format.pad_token_id)
+        batch["input_ids"] = grid.lay_ids([s["input_ids"] for s in samples], format.pad_token_id)
         if any("labels" in sample for sample in samples):
             batch["labels"] = _labels(samples, format.labels, grid)
         if grid.packed or any(sample.get("position_ids") is not None for sample in samples):
@@ -101,15 +107,27 @@ class _Grid:
         sizes = -(-self.lengths // format.align) * format.align
         self.sizes = sizes if self.packed else np.full_like(sizes, sizes.max())
         self.bounds = np.concatenate([[0], np.cumsum(self.sizes)])
-        self.sample = np.repeat(np.arange(len(samples)), self.sizes)
-        self.place = np.arange(self.bounds[-1]) - self.bounds[self.sample]
-        self.real = self.place < self.lengths[self.sample]
+        self.sample = np.repeat(np.arange(len(samples), dtype=np.int32), self.sizes)
+        self.place = np.arange(self.bounds[-1]) - np.repeat(self.bounds[:-1], self.sizes)
+        self.is_full = bool((self.sizes == self.lengths).all())
+
+    @cached_property
+    def real(self) -> NDArray[np.bool_]:
+        return np.asarray(self.place < np.repeat(self.lengths, self.sizes))
 
     def shaped(self, flat: NDArray[Any] | Tensor) -> Tensor:
-        return torch.as_tensor(flat).view(1 if self.packed else len(self.sizes), -1)
+        return torch.as_tensor(flat.reshape(1 if self.packed else len(self.sizes), -1))
 
     def lay(self, values: list[Tensor], padding: int) -> Tensor:
-        joined = torch.cat(values)
+        return self._spread(torch.cat(values), padding)
+
+    def lay_ids(self, values: list[Ints], padding: int) -> Tensor:
+        """Do the same for arrays, without making a tensor of each."""
+        return self._spread(torch.from_numpy(np.concatenate(values)), padding)
+
+    def _spread(self, joined: Tensor, padding: int) -> Tensor:
+        if self.is_full:
+            return self.shaped(joined)
         flat = joined.new_full(self.real.shape, padding)
         return self.shaped(flat.masked_scatter(torch.from_numpy(self.real), joined))
 
@@ -118,7 +136,7 @@ class _Grid:
             return {"attention_mask": self.shaped(self.real.astype(np.int64))}
         bounds, longest = torch.from_numpy(self.bounds.astype(np.int32)), int(self.sizes.max())
         return {
-            "seq_idx": self.shaped(self.sample.astype(np.int32)),
+            "seq_idx": self.shaped(self.sample),
             "cu_seq_lens_q": bounds,
             "cu_seq_lens_k": bounds,
             "max_length_q": longest,
@@ -146,20 +164,24 @@ def _values(samples: list[Row], name: str) -> list[Tensor]:
 
 
 def _labels(samples: list[Row], kind: Labels, grid: _Grid) -> Tensor:
+    if kind is Labels.NEXT:  # for which reading a row always gives labels
+        labels = grid.lay_ids([sample["labels"] for sample in samples], IGNORE_INDEX)
+        # Or the sample before would be trained to predict it.
+        labels.numpy().reshape(-1)[grid.bounds[:-1]] = IGNORE_INDEX
+        return labels
     values = _values(samples, "labels")
     if kind is Labels.SAMPLE:
         labels = _join([value[None] for value in values], 0)
         return labels.float() if labels.is_floating_point() else labels.long()
     if kind is Labels.TARGET:
         return _join([value[None].long() for value in values], IGNORE_INDEX)
-    labels = grid.lay(values, IGNORE_INDEX)
-    if kind is Labels.NEXT:  # or the sample before would be trained to predict it
-        labels.view(-1)[grid.bounds[:-1]] = IGNORE_INDEX
-    return labels
+    return grid.lay(values, IGNORE_INDEX)
 
 
 def _positions(samples: list[Row], grid: _Grid) -> Tensor:
-    given = (sample.get("position_ids") for sample in samples)
+    given = [sample.get("position_ids") for sample in samples]
+    if grid.is_full and all(own is None for own in given):
+        return grid.shaped(grid.place)
     own = [np.arange(n) if p is None else p for p, n in zip(given, grid.lengths, strict=True)]
     # Padding follows its sample, so causal attention hides it. It repeats the last position:
     # counting on could overrun a learned table or rescale dynamic RoPE for the real tokens,
@@ -184,8 +206,8 @@ def _column(samples: list[Row], name: str, grid: _Grid) -> Tensor:
 
 def _inputs(samples: list[Row], format: Format, grid: _Grid) -> dict[str, Tensor]:
     """Collate the model's other inputs. A row may lack one, as a row of text has no images."""
-    names = {name for sample in samples for name in sample if format.takes(name)}
-    attached = {name for sample in samples for name in attachments(sample, format)}
+    names = set(filter(format.takes, set().union(*samples)))
+    attached = {name for sample in samples if names for name in attachments(sample, format)}
     inputs = {}
     for name in sorted(names):
         having = [sample for sample in samples if has(sample, name)]

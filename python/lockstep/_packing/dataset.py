@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 from lockstep._model.loss import IGNORE_INDEX
 from lockstep._packing.epoch import PackedBatch, Piece
 from lockstep._packing.format import Format
-from lockstep._packing.rows import Rows, cut, read_row
+from lockstep._packing.rows import Row, Rows, cut, read_row
 
 
 class PackedDataset(Dataset[dict[str, Any]]):
@@ -33,12 +33,7 @@ class PackedDataset(Dataset[dict[str, Any]]):
 
     def __getitems__(self, batch: list[int | Piece]) -> list[dict[str, Any]]:
         numbers = [entry.row if isinstance(entry, Piece) else entry for entry in batch]
-        if fetch := getattr(self.dataset, "__getitems__", None):
-            fetched = fetch(numbers)
-        else:
-            fetched = [self.dataset[number] for number in numbers]
-        format = self._format
-        rows = [read_row(row, f"row {n}", format) for n, row in zip(numbers, fetched, strict=True)]
+        rows, format = self._read(numbers), self._format
 
         if isinstance(batch, PackedBatch):
             format = replace(format, align=batch.align, layout=batch.layout)
@@ -56,3 +51,12 @@ class PackedDataset(Dataset[dict[str, Any]]):
             if isinstance(entry, Piece):
                 rows[i] = cut(rows[i], entry.start, entry.stop, f"row {entry.row}", format)
         return Rows(rows, format, batch._placement if isinstance(batch, PackedBatch) else None)
+
+    def _read(self, numbers: list[int]) -> list[Row]:
+        if fetch := getattr(self.dataset, "__getitems__", None):
+            fetched = fetch(numbers)
+        else:
+            fetched = [self.dataset[number] for number in numbers]
+        return [
+            read_row(row, f"row {n}", self._format) for n, row in zip(numbers, fetched, strict=True)
+        ]

@@ -69,7 +69,8 @@ class Epoch:
             self.stretches = self.stretches.without(consumed)
 
     @cached_property
-    def _left(self) -> Job:
+    def left(self) -> Job:
+        """What is to be planned."""
         job, rows = self.job, self.stretches.rows
         if rows is None:
             return job
@@ -82,11 +83,11 @@ class Epoch:
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan.of_epoch(self._left, self.number)
+        return Plan.of_epoch(self.left, self.number)
 
     @cached_property
     def _ledger(self) -> "_Ledger":
-        return _Ledger(self._left, self.plan)
+        return _Ledger(self.left, self.plan)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the mapped plan, which pickling would copy. It is mapped again on use."""
@@ -156,7 +157,7 @@ class Epoch:
         if self.job.settings.segmented:
             samples, placement = self._place(number)
             rows, firsts, sizes = np.array([(s.row, s.first, n) for s, n in samples.items()]).T
-        order = self._left.order
+        order = self.left.order
         rows, starts = self.stretches.locate(rows if order is None else order[rows])
         starts = starts + firsts
         lengths = self.job.rows.lengths[rows]
@@ -171,7 +172,7 @@ class Epoch:
         return batch
 
     def _place(self, number: int) -> tuple[dict[Sample, int], Placement | None]:
-        job, order = self._left, self._left.order
+        job, order = self.left, self.left.order
         ranks = job.settings.num_replicas if job.settings.context_parallel else 1
         start = number - number % ranks
         if job.groups is None and not self._entries(start, start + ranks)[2].any():

@@ -10,23 +10,26 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lockstep import _ranks
 from lockstep._model.cost import Cost
 from lockstep._packing import meter, state
 from lockstep._packing.adapter import Adapter
-from lockstep._packing.arguments import as_cost, as_layout, as_names
+from lockstep._packing.arguments import as_cost, as_integer, as_layout, as_names
 from lockstep._packing.collator import PackedCollator
 from lockstep._packing.dataset import PackedDataset
 from lockstep._packing.epoch import Epoch
 from lockstep._packing.fitting import REQUIRED, Models, announce, cost_of, describe, mark
 from lockstep._packing.format import Layout
+from lockstep._packing.plan import Settings
 from lockstep._packing.progress import Progress, steps_from
 from lockstep._packing.sampler import LoaderSampler, PackedSampler
 from lockstep._packing.segmenting import Segmenting
 from lockstep._packing.sharing import Sharing, connect, exchange_group
 from lockstep._packing.source import Source
+from lockstep._packing.streams.progress import StreamProgress, Wishes
+from lockstep._packing.streams.workers import Options
 from lockstep._packing.too_long import default_max_length, lost_labels
 
 
@@ -43,7 +46,7 @@ class PackedLoader(DataLoader[Any]):
     they agree on data, arguments, epoch and position.
 
     Args:
-        dataset: A map-style dataset whose rows ``PackedDataset`` can read.
+        dataset: A map-style or iterable dataset, whose rows ``PackedDataset`` can read.
         max_tokens: The most tokens in one batch, padding included.
         model: The model that will be given the batches, wrapped or not, or a list of such
             models. None says that the caller keeps packed samples apart and weighs the loss.
@@ -61,11 +64,13 @@ class PackedLoader(DataLoader[Any]):
         ignore_columns: Columns to pass over, whatever they hold.
         collate_fn: Replaces ``PackedCollator``.
         device: Where to move each batch's tensors.
+        window: About how many steps of a stream are read and planned together.
+        divided: Whether each rank and worker gets rows of its own from a stream. By default
+            their first rows tell.
         **kwargs: Any other argument of ``PackedSampler`` or ``DataLoader``.
     """
 
     batch_sampler: LoaderSampler
-    dataset: PackedDataset
 
     # These make Accelerator.prepare return the loader as it is instead of sharding it again,
     # and Accelerator.save_state and load_state include its state.
@@ -90,10 +95,16 @@ class PackedLoader(DataLoader[Any]):
         ignore_columns: Sequence[str] = (),
         collate_fn: Callable[[list[dict[str, Any]]], Any] | None = None,
         device: torch.device | str | int | None = None,
+        window: int | None = None,
+        divided: bool | None = None,
         **kwargs: Any,
     ) -> None:
         models = describe(model, "PackedLoader")
+        is_stream = isinstance(dataset, IterableDataset)
         _check_usage(kwargs)
+        _check_kind(
+            is_stream, {"lengths": lengths, "groups": groups}, window=window, divided=divided
+        )
         if columns and collate_fn:
             raise ValueError("columns is for the default collator\nhint: pass it to PackedCollator")
         collate_fn = collate_fn or PackedCollator(columns=columns)
@@ -101,7 +112,6 @@ class PackedLoader(DataLoader[Any]):
         if isinstance(collate_fn, PackedCollator):
             ignored = ignored.union(collate_fn.ignore_columns)
         size = kwargs.pop("group_size", None)
-        self._source = source = Source(dataset, models, lengths, groups, size, ignored)
 
         self._measures = cost == "measured"
         given = kwargs.pop("hidden_size", None), kwargs.pop("attention", None)
@@ -110,53 +120,73 @@ class PackedLoader(DataLoader[Any]):
             kwargs["max_length"] = default_max_length(models, kwargs.get("too_long", "error"))
         names = inspect.signature(PackedSampler).parameters.keys() & kwargs.keys()
         planning = {name: kwargs.pop(name) for name in names}
+
+        self._stream, rows = None, dataset
+        if is_stream:
+            wishes = Wishes(window, divided, size, check_isolation, Options.of(kwargs))
+            self._stream = StreamProgress(dataset, models, ignored, planning, wishes)
+            planning |= self._stream.for_first_rows(max_tokens, planning["max_length"])
+            rows, size = self._stream.first_rows, size and 1
+        self._source = source = Source(rows, models, lengths, groups, size, ignored)
+
         planning.update(groups=source.groups, cost=cost, layout=as_layout(layout) or "packed")
         asked = share_prefixes, divide_groups, context_parallel
         sharing = Sharing(*asked, bool(models), source.dataset.__getitems__, source.format)  # type: ignore[arg-type]
         with source.naming_rows():
             sampler = LoaderSampler(source.lengths, max_tokens, sharing=sharing, **planning)
         super().__init__(source.dataset, batch_sampler=sampler, collate_fn=collate_fn, **kwargs)
+        self._sampler = sampler
         vars(self)["sampler"] = sampler  # where Lightning looks, and DataLoader would not put it
+        if self._stream:
+            vars(self).update(dataset=dataset, sampler=self._stream, batch_sampler=None)
         self.device = None if device is None else torch.device(device)
+        self._before_last_batch: Any = None
 
         self._adapter = Adapter(models, source, sampler, collate_fn, check_isolation)
         unused = self._adapter.account_for_columns()
         self._adapter.catch_mistakes()
         self.collate_fn = self._adapter.collate
         choice = self._adapter.choose_layout(layout, self.device) if models else None
-        if self._progress.job.settings.segmented:
+        if self._settings.segmented:
             self.collate_fn = Segmenting(self.collate_fn)
         self._exchange_group()
         if self._measures:
             sampler.replan(cost=self._adapter.measure(self.device))
-        lost = sampler._summary["too_long_labels_lost"] = lost_labels(self._progress.job, source)
-        sampler._warn({"too long": f"; {lost:,} labels are lost"})
+        if not self._stream:
+            lost = sampler._summary["too_long_labels_lost"] = lost_labels(
+                sampler.progress.job, source
+            )
+            sampler._warn({"too long": f"; {lost:,} labels are lost"})
         if sampler.rank == 0:
             announce(choice, unused)
 
     @property
-    def _progress(self) -> Progress:
-        return self.batch_sampler.progress
+    def _progress(self) -> Progress | StreamProgress:
+        return self._stream or self._sampler.progress
+
+    @property
+    def _settings(self) -> Settings:
+        return self._sampler.progress.job.settings
 
     @property
     def num_replicas(self) -> int:
         """The number of data-parallel ranks."""
-        return self.batch_sampler.num_replicas
+        return self._sampler.num_replicas
 
     @property
     def gradient_accumulation_steps(self) -> int:
         """This rank's batches in a step."""
-        return self._progress.job.settings.gradient_accumulation_steps
+        return self._settings.gradient_accumulation_steps
 
     @property
     def layout(self) -> Layout:
         """Whether batches are "packed" or "padded"."""
-        return self._progress.job.settings.layout
+        return self._settings.layout
 
     @property
     def cost(self) -> Cost:
         """What the batches are balanced by."""
-        return self._progress.job.settings.cost
+        return self._settings.cost
 
     @property
     def epoch(self) -> int:
@@ -164,16 +194,21 @@ class PackedLoader(DataLoader[Any]):
         return self._progress.epoch
 
     @property
-    def steps_left(self) -> int:
-        """The steps of this epoch that have not been yielded."""
-        return self._progress.reached.steps_left
+    def steps_left(self) -> int | None:
+        """The steps of this epoch that have not been yielded, or None for a stream."""
+        return self._progress.steps_left
+
+    def __len__(self) -> int:
+        if self._stream:
+            raise TypeError("a stream has no length\nhint: train for a number of steps")
+        return len(self._sampler)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch to shuffle for. Choosing a loaded state's epoch keeps its place.
 
         Without this, each pass that is finished is followed by the next epoch.
         """
-        self.batch_sampler.set_epoch(epoch)
+        self._progress.set_epoch(as_integer("epoch", epoch))
 
     def steps(self) -> Iterator[list[Any]]:
         """Yield this rank's batches for one optimizer step at a time."""
@@ -184,27 +219,31 @@ class PackedLoader(DataLoader[Any]):
         self._progress.open()
         return self._batches()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, without_last_batch: bool = False) -> dict[str, Any]:
         """Return what all ranks have consumed of this epoch. It is the same on every rank.
 
         Prefetched batches do not count, nor do those of a step that was only partly yielded.
+
+        Args:
+            without_last_batch: For a loop that fetches one batch ahead of its training.
         """
-        saved = {**self._progress.save(), "token_checksum": self._source.token_checksum}
+        reached: Any = (without_last_batch and self._before_last_batch) or self._progress.reached
+        saved = self._progress.save(reached)
+        if not self._stream:
+            saved["token_checksum"] = self._source.token_checksum
         return saved | {"cost": list(astuple(self.cost))} if self._measures else saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue a saved epoch, replanning its rest if the ranks or arguments have changed."""
-        state.check_form(state_dict)
-        unpacked = self._source.unpacked
-        if unpacked is not None and unpacked.is_of_stored_rows(state_dict):
-            state_dict = unpacked.by_sample(state_dict)
-        state.check_rows(self._progress.job, state_dict)
-        saved, own = state_dict.get("token_checksum"), self._source.token_checksum
-        if saved and own and saved != own:
-            raise state.another_data_set("the rows have the same lengths, but other tokens")
+        if self._stream:
+            self._stream.load(state_dict)
+        else:
+            state_dict = self._source.adopt(state_dict, self._sampler.progress.job)
         if self._measures and "cost" in state_dict:  # a new measurement would give other batches
-            self.batch_sampler.replan(cost=state.cost_of(state_dict))
-        self.batch_sampler.load_state_dict(state_dict)
+            self._sampler.replan(cost=state.cost_of(state_dict))
+        if not self._stream:
+            self._sampler.load_state_dict(state_dict)
+        self._before_last_batch = None
 
     def check(self, model: Models) -> None:
         """Prove the layout on a model that has been wrapped, and now runs only as a whole.
@@ -221,59 +260,81 @@ class PackedLoader(DataLoader[Any]):
 
     def _batches(self) -> Iterator[Any]:
         for (*leading, last), after in self._load():
+            self._before_last_batch = self._progress.reached
             yield from leading
             self._progress.reach(after)
             yield last
 
     def _load(self) -> Iterator[tuple[list[Any], state.Position]]:
         """Yield each step, and the position that is reached once the caller has been given it."""
-        start = self._progress.begin()
-        self._agree()
-        self._adapter.check()
-        batches = super().__iter__()
+        if not self._stream:
+            start = self._sampler.progress.begin()
+            self._agree({"the checksum of tokens": self._source.token_checksum})
+            self._adapter.check()
+            yield from self._serve(super().__iter__(), start, self._source.dataset)
+            return
+
+        self._agree(self._stream.begin())
+        collate, columns = self.collate_fn, None
+        if isinstance(ours := self._adapter.collate, PackedCollator):
+            columns = ours.columns
+            collate = ours._lay_out if type(collate) is PackedCollator else collate  # read already
+        for window in self._stream.windows(self._settings, self._source.format, columns):
+            self._adapter.extend(window.telling, window.start.epoch.job)
+            self._adapter.check()
+            batches = DataLoader(
+                window.dataset,
+                batch_sampler=window.batches,
+                collate_fn=collate,
+                pin_memory=self.pin_memory,
+                generator=torch.Generator(),  # or each window would draw on the model's
+            )
+            yield from self._serve(iter(batches), window.start, window.dataset)
+
+    def _serve(
+        self, batches: Iterator[Any], start: state.Position, dataset: PackedDataset
+    ) -> Iterator[tuple[list[Any], state.Position]]:
         for served, (number, after) in enumerate(steps_from(start)):
             asked = time.perf_counter()
             step = list(itertools.islice(batches, self.gradient_accumulation_steps))
             if served:  # the first waits for the workers to start
                 meter.count_step(
-                    start.epoch, number, self.batch_sampler.rank, time.perf_counter() - asked
+                    start.epoch, number, self._sampler.rank, time.perf_counter() - asked
                 )
-            self._weigh(step, start.epoch, number)
+            self._weigh(step, start.epoch, number, dataset)
             yield step if self.device is None else [self._to_device(b) for b in step], after
 
     @property
     def _group(self) -> "dist.ProcessGroup | None":
         """The other ranks, if there are any and they can be reached."""
-        group = self.batch_sampler.group or _ranks.world()
-        return group if group and dist.get_world_size(group) == self.num_replicas > 1 else None
+        return _ranks.reachable(self._sampler.group, self.num_replicas)
 
     def _exchange_group(self) -> "dist.ProcessGroup | None":
-        if not self._progress.job.settings.context_parallel:
+        if not self._settings.context_parallel:
             return None
-        if self._group is None or dist.get_rank(self._group) != self.batch_sampler.rank:
+        if self._group is None or dist.get_rank(self._group) != self._sampler.rank:
             raise ValueError(
                 "context_parallel needs to reach the other ranks\n"
                 "hint: pass process_group or device_mesh in place of num_replicas and rank"
             )
         return exchange_group(self._group)
 
-    def _agree(self) -> None:
+    def _agree(self, more: Mapping[str, Any]) -> None:
         group = self._group
         if group is None:
             return
         with _ranks.agreement(group) as facts:
-            facts.update(self.batch_sampler._facts())
-            facts["the checksum of tokens"] = self._source.token_checksum
-        ranks = _ranks.gather(self.batch_sampler.rank, group)
+            facts.update(self._sampler._facts() | dict(more))
+        ranks = _ranks.gather(self._sampler.rank, group)
         if len(set(ranks)) < len(ranks):
             raise ValueError(
                 f"some processes were given the same rank: {ranks}\n"
                 "hint: leave out rank and num_replicas, or pass the global rank, not the local one"
             )
 
-    def _weigh(self, step: list[Any], epoch: Epoch, number: int) -> None:
+    def _weigh(self, step: list[Any], epoch: Epoch, number: int, dataset: PackedDataset) -> None:
         """Count the labels of a step over all ranks, and tell its batches."""
-        models, own_rank = self._adapter.models, self.batch_sampler.rank
+        models, own_rank = self._adapter.models, self._sampler.rank
         if not (isinstance(step[0], Mapping) and ("labels" in step[0] or models)):
             return
         labels, fillers = self._source.format.labels, epoch.fillers(number, own_rank)
@@ -283,7 +344,7 @@ class PackedLoader(DataLoader[Any]):
         else:  # with no way to ask the other ranks, read their batches
             ranks = set(range(self.num_replicas)) - {own_rank}
             others = (b for rank in ranks for b in epoch.batches(number, rank) if not b.filler)
-            collated = (self.collate_fn(self.dataset.__getitems__(batch)) for batch in others)
+            collated = (self.collate_fn(dataset.__getitems__(batch)) for batch in others)
             total = torch.tensor(sum(counts) + sum(int(labels.count(b)) for b in collated))
         total.clamp_(min=1)  # a step without labels has loss 0, not 0/0
         samples = epoch.samples(number) if models else 0
@@ -311,3 +372,14 @@ def _check_usage(kwargs: Mapping[str, Any]) -> None:
         )
     if not kwargs.get("in_order", True):
         raise ValueError("in_order=False would mix up the steps that were balanced across ranks")
+
+
+def _check_kind(is_stream: bool, for_datasets: Mapping[str, Any], **for_streams: Any) -> None:
+    hints = {
+        "lengths": "leave it out; lengths are counted as rows are read",
+        "groups": "have the stream yield each group's rows together, and pass group_size",
+    }
+    for name, value in (for_datasets if is_stream else for_streams).items():
+        if value is not None:
+            kind = "a map-style dataset" if is_stream else "an IterableDataset"
+            raise ValueError(f"{name} is only for {kind}\nhint: {hints.get(name, 'leave it out')}")

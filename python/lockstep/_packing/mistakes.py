@@ -1,6 +1,7 @@
 """Refuses data that a model would run on, or fail on, without saying what is wrong with it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,27 @@ from lockstep._packing.rows import Row, Rows
 from lockstep._packing.source import Source
 
 
-def refuse_foreign_tokens(source: Source, model: ModelInfo) -> None:
-    """Catch the tokens of another model's tokenizer. A model with images has ids of its own."""
-    vocabulary = getattr(model.config, "vocab_size", None)
-    if not vocabulary or hasattr(model.config, "vision_config"):
-        return
-    vocabulary = max(vocabulary, model.embedding.num_embeddings)
-    for row in source.some_rows:
-        if (highest := row["input_ids"].max(initial=0)) >= vocabulary:
+@dataclass(frozen=True)
+class Vocabulary:
+    """Catches the tokens of another model's tokenizer."""
+
+    model: str
+    size: int
+
+    @classmethod
+    def of(cls, models: list[ModelInfo]) -> "Vocabulary | None":
+        """A model with images has ids of its own, and so no known vocabulary."""
+        config = models[0].config if models else None
+        if not getattr(config, "vocab_size", None) or hasattr(config, "vision_config"):
+            return None
+        return cls(
+            models[0].name, max(models[0].config.vocab_size, models[0].embedding.num_embeddings)
+        )
+
+    def check(self, row: Row, place: str) -> None:
+        if (highest := row["input_ids"].max(initial=0)) >= self.size:
             raise ValueError(
-                f"a row has the token {highest:,}, but {model.name} knows only {vocabulary:,}\n"
+                f"{place} has the token {highest:,}, but {self.model} knows only {self.size:,}\n"
                 "hint: use the model's own tokenizer, or call resize_token_embeddings"
             )
 

@@ -62,8 +62,12 @@ class Progress:
         if position.epoch is self.start.epoch:  # and not that of a pass that was left behind
             self.reached, self._finished = position, position.steps_left == 0
 
-    def save(self) -> dict[str, Any]:
-        return state.save(self.reached)
+    @property
+    def steps_left(self) -> int:
+        return self.reached.steps_left
+
+    def save(self, position: Position) -> dict[str, Any]:
+        return state.save(position)
 
     def load(self, saved: Mapping[str, Any]) -> None:
         position = state.restore(self.job, saved)

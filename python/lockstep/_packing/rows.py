@@ -65,7 +65,7 @@ def _read_labels(columns: Row, place: str, kind: Labels) -> None:
             if name in columns:
                 columns["labels"] = columns.pop(name)
                 break
-    masks = [name for name in LOSS_MASKS if columns.get(name) is not None]
+    masks = [name for name in columns if name in LOSS_MASKS and columns[name] is not None]
     if kind is not Labels.NEXT and not (kind is Labels.TOKEN and "labels" in columns):
         if masks:
             raise ValueError(
@@ -130,6 +130,12 @@ def cut(row: Row, start: int, stop: int, place: str, format: Format) -> Row:
     return piece
 
 
+def may_hold_several(row: Row) -> bool:
+    if row.get("position_ids") is not None or row.get("seq_lengths") is not None:
+        return True
+    return row.get("attention_mask") is not None and bool(row["attention_mask"].max(initial=0) > 1)
+
+
 def sample_starts(row: Row, place: str) -> Ints:
     """Return where each sample begins in a row that may already hold several."""
     tokens = len(row["input_ids"])
@@ -172,6 +178,8 @@ def sample_of(row: Row, start: int, stop: int, place: str, format: Format) -> Ro
 
 def samples_of(row: Row, place: str, format: Format) -> list[Row]:
     """Return the samples that a row holds: usually itself, and none if it has no tokens."""
+    if not may_hold_several(row):
+        return [row] if len(row["input_ids"]) else []
     bounds = [*sample_starts(row, place).tolist(), len(row["input_ids"])]
     return [sample_of(row, a, b, place, format) for a, b in pairwise(bounds)]
 
@@ -194,7 +202,7 @@ def _per_token(columns: Row, name: str, place: str) -> Ints:
             f"{place} has {len(tokens):,} input_ids but {len(array):,} values in {name}\n"
             f"hint: {name} needs one value a token, unshifted"
         )
-    if is_mask:
+    if is_mask and not (array == 1).all():
         allowed = (array == 0) | (array == 1)
         if name == "attention_mask":
             allowed |= (array > 1) & (array < 2**31) & (array == np.floor(array))

@@ -171,7 +171,7 @@ class PackedSampler(Sampler[PackedBatch]):
         prefetched do not count.
         """
         if self._prefetcher is None:
-            return self._progress.save()
+            return state.save(self._progress.reached)
         start, size = self._progress.start, self._progress.job.settings.gradient_accumulation_steps
         return state.save(Position(start.epoch, start.step + self._prefetcher.yielded // size))
 

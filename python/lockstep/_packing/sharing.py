@@ -12,6 +12,7 @@ from lockstep._packing.format import Format
 from lockstep._packing.plan import Job
 from lockstep._packing.prefixes import Prefixes
 from lockstep._packing.rows import Row
+from lockstep._ranks import timeout_of
 
 WHOLE_SAMPLES: dict[str, Any] = {"share_prefixes": False, "context_parallel": False}
 
@@ -53,10 +54,9 @@ def exchange_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
     same point between two exchanges on every rank.
     """
     ranks = dist.get_process_group_ranks(group)
-    backend: Any = group._get_backend(group._device_types[0])
     made = dist.new_group(
         ranks,
-        timeout=backend.options._timeout,  # which has no public name
+        timeout=timeout_of(group),
         backend=dist.get_backend_config(group),
         use_local_synchronization=len(ranks) < dist.get_world_size(),
     )

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from numpy.typing import ArrayLike
-from torch.utils.data import IterableDataset
 
 from lockstep._model.info import ModelInfo
+from lockstep._packing import state
 from lockstep._packing.arguments import group_numbers
 from lockstep._packing.dataset import PackedDataset
 from lockstep._packing.format import Format, format_for
+from lockstep._packing.plan import Job
 from lockstep._packing.rows import LOSS_MASKS, read_row
 from lockstep._packing.survey import read_column, spread, survey, token_checksum
 from lockstep._packing.unpacked import Unpacked
@@ -69,6 +70,17 @@ class Source:
     def reformat(self, **changes: Any) -> None:
         self.dataset._format = replace(self.format, **changes)
 
+    def adopt(self, saved: Mapping[str, Any], job: Job) -> Mapping[str, Any]:
+        """Return a state in terms of these samples, unless it is of another dataset."""
+        state.check_form(saved)
+        if self.unpacked is not None and self.unpacked.is_of_stored_rows(saved):
+            saved = self.unpacked.by_sample(saved)
+        state.check_rows(job, saved)
+        theirs = saved.get("token_checksum")
+        if theirs and self.token_checksum and theirs != self.token_checksum:
+            raise state.another_data_set("the rows have the same lengths, but other tokens")
+        return saved
+
     @contextlib.contextmanager
     def naming_rows(self) -> Iterator[None]:
         """Have the planner's errors, which count samples, name the stored rows."""
@@ -83,10 +95,10 @@ class Source:
 
 
 def _check(dataset: Any) -> None:
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+    if not hasattr(dataset, "__len__"):
         raise TypeError(
-            f"{type(dataset).__name__} is a stream, but planning needs every row's length\n"
-            "hint: pass a map-style dataset; in datasets, load without streaming=True"
+            f"{type(dataset).__name__} has no length, and is not an IterableDataset\n"
+            "hint: pass a list, or an IterableDataset whose __iter__ starts the stream afresh"
         )
     if isinstance(dataset, str | bytes) or hasattr(dataset, "iloc"):
         raise TypeError(

@@ -11,16 +11,10 @@ from lockstep._packing.stretches import WHOLE, Consumed
 
 FORMAT, VERSION = "lockstep.state", 1
 
-_FIELDS = {
-    "rows": int,
-    "lengths_checksum": str,
-    "epoch": int,
-    "step": int,
-    "finished": bool,
-    # One entry for each plan that has served part of the epoch.
-    "piece_sizes": list,
-    "consumed": list,
-}
+_FIELDS = {"rows": int, "lengths_checksum": str, "epoch": int, "finished": bool}
+# The lists have one entry for each plan that has served part of the epoch.
+_RECORD = {"step": int, "piece_sizes": list, "consumed": list}
+_KINDS = {FORMAT: "a dataset", "lockstep.stream": "a stream"}
 
 
 @dataclass(frozen=True)
@@ -36,16 +30,23 @@ class Position:
 
 
 def save(position: Position) -> dict[str, Any]:
-    epoch = position.epoch
-    history = [*epoch.history, epoch.consumed(position.step)]
+    rows = position.epoch.job.rows
     return {
         "format": FORMAT,
         "version": VERSION,
-        "rows": len(epoch.job.rows.lengths),
-        "lengths_checksum": epoch.job.rows.checksum,
-        "epoch": epoch.number,
-        "step": position.step,
+        "rows": len(rows.lengths),
+        "lengths_checksum": rows.checksum,
+        "epoch": position.epoch.number,
         "finished": position.steps_left == 0,
+        **record(position),
+    }
+
+
+def record(position: Position) -> dict[str, Any]:
+    """Return the keys that say what has been consumed."""
+    history = [*position.epoch.history, position.epoch.consumed(position.step)]
+    return {
+        "step": position.step,
         "piece_sizes": [consumed.piece_size for consumed in history],
         "consumed": [consumed.bits for consumed in history],
     }
@@ -54,32 +55,45 @@ def save(position: Position) -> dict[str, Any]:
 def restore(job: Job, state: Mapping[str, Any]) -> Position:
     check_form(state)
     check_rows(job, state)
-    number, step = state["epoch"], state["step"]
     if state["finished"]:
-        epoch = Epoch(job, number)
+        epoch = Epoch(job, state["epoch"])
         return Position(epoch, epoch.steps)
+    return resume(job, state["epoch"], state)
 
-    # The saved step is only a guess at where today's plan has consumed the same. Where it is
-    # right the run continues identically; anywhere else, what is left gets a plan of its own.
-    *earlier, last = map(Consumed, state["piece_sizes"], state["consumed"])
-    epoch = Epoch(job, number, tuple(earlier))
+
+def resume(job: Job, number: int, record: Mapping[str, Any]) -> Position:
+    """Return the position in an epoch at which a record was made.
+
+    The saved step is only a guess at where today's plan has consumed the same. Where it is right
+    the run continues identically; anywhere else, what is left gets a plan of its own.
+    """
+    *earlier, last = map(Consumed, record["piece_sizes"], record["consumed"])
+    epoch, step = Epoch(job, number, tuple(earlier)), record["step"]
     if step == 0 or (step <= epoch.steps and epoch.consumed(step) == last):
         return Position(epoch, step)
     return Position(Epoch(job, number, (*earlier, last)))
 
 
-def check_form(state: Mapping[str, Any]) -> None:
-    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+def check_form(
+    state: Mapping[str, Any],
+    format: str = FORMAT,
+    version: int = VERSION,
+    kinds: Mapping[str, type] = _FIELDS,
+) -> None:
+    found = str(state.get("format")) if isinstance(state, Mapping) else ""
+    if found not in _KINDS:
         raise ValueError(
             "this is not the state of a PackedSampler or PackedLoader\n"
             "hint: pass what its state_dict() returned"
         )
-    if state.get("version") != VERSION:
+    if found != format:
+        raise another_data_set(f"it was {_KINDS[found]}, and this is {_KINDS[format]}")
+    if state.get("version") != version:
         raise ValueError(
-            f"the state has version {state.get('version')}, but this release reads {VERSION}\n"
+            f"the state has version {state.get('version')}, but this release reads {version}\n"
             "hint: upgrade lockstep-torch"
         )
-    for name, kind in _FIELDS.items():
+    for name, kind in {**kinds, **_RECORD}.items():
         if type(state.get(name)) is not kind or (kind is int and state[name] < 0):
             raise ValueError(f"the state is damaged: {name!r} is missing or invalid")
     sizes, bitmaps = state["piece_sizes"], state["consumed"]

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from lockstep._packing.arrays import Ints, as_lengths, checksum, to_numpy
 from lockstep._packing.format import Format
-from lockstep._packing.rows import Row, has, read_row, restarts, sample_starts
+from lockstep._packing.rows import Row, has, may_hold_several, read_row, restarts, sample_starts
 
 _PROBES = 32
 _BOUNDARIES = {"attention_mask", "position_ids", "seq_lengths"}
@@ -73,7 +73,7 @@ def _read_every_row(dataset: Any, format: Format) -> Survey:
     for number in range(len(dataset)):
         row = read_row(dataset[number], place := f"row {number}", format)
         found.lengths[number] = len(row["input_ids"])
-        if not _BOUNDARIES.isdisjoint(row) and len(starts := sample_starts(row, place)) > 1:
+        if may_hold_several(row) and len(starts := sample_starts(row, place)) > 1:
             found.starts[number] = starts
         found.examples.update((name, number) for name in row if has(row, name))
     return found

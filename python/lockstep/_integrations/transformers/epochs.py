@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from transformers.trainer_utils import seed_worker
 
 from lockstep import PackedLoader
 
@@ -32,7 +33,7 @@ class TrainerLoader(PackedLoader):
 
     @property
     def epochs_done(self) -> float:
-        return self.epoch + max(1 - self.steps_left / self.epoch_steps, 0)
+        return self.epoch + max(1 - (self.steps_left or 0) / self.epoch_steps, 0)
 
     def set_epoch(self, epoch: int) -> None:
         """Pass over Trainer's number for the epoch."""
@@ -54,3 +55,27 @@ class TrainerLoader(PackedLoader):
         for batch in self._pass:
             self._taken += 1
             yield batch
+
+
+class TrainerStream(PackedLoader):
+    """A loader that goes on into the next epoch, until Trainer has taken ``max_steps``."""
+
+    def __init__(self, *args: Any, worker_init_fn: Any, **kwargs: Any) -> None:
+        # Trainer's seeds differ by rank, so that a whole stream could look divided.
+        own = None if getattr(worker_init_fn, "func", None) is seed_worker else worker_init_fn
+        super().__init__(*args, worker_init_fn=own, **kwargs)
+
+    @property
+    def epochs_done(self) -> float:
+        return self.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass over Trainer's number for the epoch."""
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        empty = 0
+        while empty < 2:  # a resumed epoch may have nothing left
+            empty += 1
+            for batch in super().__iter__():
+                empty = 0
+                yield batch

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import IterableDataset
 from transformers import (
     DataCollatorWithPadding,
     Trainer,
@@ -24,7 +25,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 from lockstep import PackedCollator, Targets
 from lockstep._integrations.setting import setting
 from lockstep._integrations.transformers.collators import EachAlone, only_pads, without_padding
-from lockstep._integrations.transformers.epochs import TrainerLoader
+from lockstep._integrations.transformers.epochs import TrainerLoader, TrainerStream
 from lockstep._integrations.transformers.neftune import noisy_embeddings
 from lockstep._integrations.trl.sft import SFTSupport
 
@@ -107,13 +108,15 @@ class PackedTrainer(SFTSupport, Trainer):
         }
         return next((name for name, used in uses.items() if used), None)
 
-    def get_train_dataloader(self) -> TrainerLoader:
+    def get_train_dataloader(self) -> TrainerLoader | TrainerStream:
         if self.train_dataset is None:
             raise ValueError("training needs a train_dataset")
-        dataset = without_padding(self.train_dataset, self.data_collator)
+        is_stream = isinstance(dataset := self.train_dataset, IterableDataset)
+        dataset = dataset if is_stream else without_padding(dataset, self.data_collator)
+        kind = TrainerStream if is_stream else TrainerLoader
         # Autocast is so that the proof runs the kernels that training will.
         with self.accelerator.autocast(), _hinting_at_packing_kwargs():
-            return TrainerLoader(dataset, self.max_tokens, **self._loader_kwargs())
+            return kind(dataset, self.max_tokens, **self._loader_kwargs())
 
     def _loader_kwargs(self) -> dict[str, Any]:
         args = self.args
@@ -218,6 +221,12 @@ class PackedTrainer(SFTSupport, Trainer):
     ) -> Any:
         values: Any = super().set_initial_training_values(args, dataloader, *others, **named)
         epochs, epoch_steps, rows, samples, batch_size, _, max_steps = values
+        if isinstance(dataloader, TrainerStream):
+            if self._saved and self._saved["loader"]:
+                dataloader.load_state_dict(self._saved["loader"])
+            self._begin_run(dataloader, epochs)
+            return values
+
         # Trainer reports speed from a batch size that packing replaces.
         if args.max_steps > 0:
             samples = rows * max_steps // epoch_steps
@@ -232,10 +241,18 @@ class PackedTrainer(SFTSupport, Trainer):
             epochs = math.ceil((max_steps - lead) / epoch_steps)
         else:
             max_steps += lead
-        self._run = _Run(dataloader, epochs, args.ignore_data_skip)
-        args.ignore_data_skip = True  # until training begins
+        self._begin_run(dataloader, epochs)
         to_spare = max_steps // epoch_steps + 3 if step < max_steps else 0
         return to_spare, epoch_steps, rows, samples, batch_size, len(dataloader), max_steps
+
+    def _begin_run(self, loader: TrainerLoader | TrainerStream, epochs: int) -> None:
+        self._run = _Run(loader, epochs, self.args.ignore_data_skip)
+        self.args.ignore_data_skip = True  # until training begins
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._run and isinstance(self._run.loader, TrainerStream):
+            logs.pop("train_samples_per_second", None)  # which is from a batch size
+        super().log(logs, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         step = self.state.global_step
@@ -251,7 +268,9 @@ class PackedTrainer(SFTSupport, Trainer):
 class _Run:
     """One call of ``train``."""
 
-    def __init__(self, loader: TrainerLoader, epochs: int, ignore_data_skip: bool) -> None:
+    def __init__(
+        self, loader: TrainerLoader | TrainerStream, epochs: int, ignore_data_skip: bool
+    ) -> None:
         self.loader, self.epochs, self.ignore_data_skip = loader, epochs, ignore_data_skip
         self.before_step: tuple[int, dict[str, Any]] | None = None
         self.saved_step: int | None = None
@@ -316,7 +335,8 @@ def _hinting_at_packing_kwargs() -> Iterator[None]:
         yield
     except (ValueError, RuntimeError) as error:
         if re.search(
-            r"\nhint: .*\b(too_long|layout|max_length|\w*columns|divide_groups)\b", str(error)
+            r"\nhint: .*\b(too_long|layout|max_length|\w*columns|divide_groups|divided)\b",
+            str(error),
         ):
             error.args = (f"{error}\nhint: PackedTrainer takes such arguments in packing_kwargs",)
         raise

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from lockstep._ranks import gpu_name, have_own_gpus
+from lockstep._ranks import gpu_name, have_own_gpus, store_of
 from lockstep._weightsync.link import decide
 from lockstep._weightsync.transport import Messages, Transport, name_ranks
 from lockstep._weightsync.transport.rollcall import RollCall
@@ -78,7 +78,7 @@ def for_decisions(group: "dist.ProcessGroup | None", timeout: float, slack: floa
 
 
 def _store_of(group: dist.ProcessGroup) -> Store:
-    return PrefixStore("lockstep", dist.distributed_c10d._get_process_group_store(group))
+    return PrefixStore("lockstep", store_of(group))
 
 
 def _meet(group: dist.ProcessGroup, word: str, timeout: float) -> tuple[Store, list[str]]:

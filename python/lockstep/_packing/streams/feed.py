@@ -1,0 +1,193 @@
+"""Makes the windows of one pass over a stream. All ranks do so together, in the background."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lockstep._packing import state
+from lockstep._packing.dataset import PackedDataset
+from lockstep._packing.epoch import PackedBatch, Piece
+from lockstep._packing.rows import Row
+from lockstep._packing.state import Position
+from lockstep._packing.streams.channel import Channel
+from lockstep._packing.streams.cursor import Cursor
+from lockstep._packing.streams.division import Division
+from lockstep._packing.streams.mixer import Account, Mixer
+from lockstep._packing.streams.reader import Reread, Rows, ShardId
+from lockstep._packing.streams.samples import Checks
+from lockstep._packing.streams.window import Lineup, Sizing, plan_window
+from lockstep._packing.streams.workers import Workers
+from lockstep._packing.too_long import served_lengths
+
+_GROWTH = 8  # the most by which a read exceeds those that its size is estimated from
+
+
+@dataclass(frozen=True)
+class Window:
+    """Some steps, with this rank's samples for them.
+
+    Attributes:
+        cursor: The text of the ``Cursor`` from which the window can be read again.
+        batches: This rank's, from ``start`` on.
+        telling: The longest sample, and one with each set of inputs. All ranks have them.
+        last: Whether the epoch is known to end with it.
+    """
+
+    cursor: str
+    start: Position
+    dataset: PackedDataset
+    batches: list[PackedBatch]
+    telling: list[Row]
+    warnings: dict[str, str]
+    last: bool
+
+
+class Feed:
+    """Reads, plans and delivers a window at a time.
+
+    Args:
+        saved: The cursor and the state of the window to go on in, if any.
+    """
+
+    def __init__(
+        self,
+        workers: Workers,
+        channel: Channel,
+        division: Division,
+        checks: Checks,
+        sizing: Sizing,
+        rank: int,
+        epoch: int,
+        saved: tuple[Cursor, Mapping[str, Any]] | None,
+    ) -> None:
+        self._workers, self._channel, self._checks = workers, channel, checks
+        self._sizing, self._rank, self._saved = sizing, rank, saved
+        account = Account.fresh(division.counts, sizing.settings.shuffle)
+        self._cursor = saved[0] if saved else Cursor(division.identity, checks.group_size, account)
+        readers = max(workers.options.num_workers, 1)
+        self._mixer = Mixer(
+            workers.stream, epoch, self._cursor.account, division.hosts, readers, self._read
+        )
+        channel.together(partial(workers.begin, checks, epoch, self._cursor.account.counts[0]))
+
+    def __iter__(self) -> Iterator[Window]:
+        cursor, mixer, group_size = self._cursor, self._mixer, self._checks.group_size
+        if self._saved:
+            mixer.restore(cursor.runs)
+        while True:
+            if not self._saved:
+                self._fill()
+            lineup = Lineup(mixer, group_size)
+            if not len(lineup.notes):
+                return
+            start = self._channel.together(partial(self._plan, lineup))
+            cursor.size = len(start.epoch.job.rows.lengths)
+            window = self._deliver(lineup, start) if _has_samples(start) else None
+
+            taken = np.bincount(lineup.runs[: cursor.size], minlength=len(lineup.keys))
+            for key, samples in zip(lineup.keys, taken.tolist(), strict=True):
+                run = mixer.runs[key]
+                run.consume(samples, group_size or 1)
+                if run.ended and not len(run.notes):
+                    del mixer.runs[key]
+            cursor.window, self._saved = cursor.window + 1, None
+            if window:
+                yield window
+
+    def _load(self) -> float:
+        return sum(float(self._sizing.loads(run.notes).sum()) for run in self._mixer.runs.values())
+
+    def _fill(self) -> None:
+        """Read until the runs hold a window and its tail, judging by the latest reads."""
+        cursor, load = self._cursor, self._load()
+        while (lacking := self._sizing.to_read - load) > 0 and not cursor.account.ended:
+            draws = _GROWTH * max(cursor.recent_draws, 1)
+            if cursor.recent_load:
+                enough = (lacking + self._sizing.step) * cursor.recent_draws / cursor.recent_load
+                draws = min(draws, enough + 1)
+            self._mixer.draw(draws)
+            load, before = self._load(), load
+            cursor.recent_draws = cursor.recent_draws / 2 + draws
+            cursor.recent_load = cursor.recent_load / 2 + load - before
+
+    def _read(self, requests: Mapping[ShardId, float | Reread | None]) -> dict[ShardId, Rows]:
+        own: dict[ShardId, Rows] = {}
+
+        def read() -> dict[ShardId, Rows]:
+            hosted = (key for key in requests if self._host(key) == self._channel.rank)
+            own.update(self._workers.read({key: requests[key] for key in hosted}))
+            return {key: replace(rows, payloads=[]) for key, rows in own.items()}
+
+        told = {key: rows for some in self._channel.gather(read) for key, rows in some.items()}
+        return {key: own.get(key) or told[key] for key in requests if key in told}
+
+    def _host(self, key: ShardId) -> int:
+        """A rank that cannot reach the others reads all that they would."""
+        return self._mixer.runs[key].host % self._channel.size
+
+    def _plan(self, lineup: Lineup) -> Position:
+        cursor, settings = self._cursor, self._sizing.settings
+        number = self._mixer.epoch << 32 | cursor.window  # the planner shuffles by it
+        try:
+            if not self._saved:
+                return Position(plan_window(lineup, self._sizing, number, cursor.account.ended))
+            last = cursor.account.ended and cursor.size == len(lineup.notes)
+            job = lineup.job(cursor.size, replace(settings, drop_last=settings.drop_last and last))
+            return state.resume(job, number, self._saved[1])
+        except ValueError as error:
+            raise ValueError(lineup.rename(str(error))) from None
+
+    def _deliver(self, lineup: Lineup, start: Position) -> Window:
+        """Fetch the samples of this rank's batches from the ranks that read them."""
+        cursor, epoch, size = self._cursor, start.epoch, self._cursor.size
+        steps = range(start.step, epoch.steps)
+        batches = [batch for step in steps for batch in epoch.batches(step, self._rank)]
+        lengths = served_lengths(epoch.job)
+        usable = np.flatnonzero(lengths)
+        kinds = np.unique(lineup.notes["inputs"][usable], return_index=True)[1]
+        telling = sorted({int(lengths.argmax()), *usable[kinds].tolist()})
+        entries = itertools.chain(telling, *batches)
+        wanted = np.unique([entry.row if isinstance(entry, Piece) else entry for entry in entries])
+        if self._channel.size < epoch.job.settings.num_replicas:  # to count the others' labels
+            wanted = np.arange(size)
+
+        hosts = np.array([self._host(key) for key in lineup.keys])[lineup.runs[wanted]]
+        asked = [wanted[hosts == host] for host in range(self._channel.size)]
+        held = [self._mixer.runs[key].payloads for key in lineup.keys]
+        answers = [
+            [held[run][place] for run, place in np.c_[lineup.runs[n], lineup.places[n]].tolist()]
+            for n in self._channel.exchange(asked)
+        ]
+        payloads = itertools.chain(*self._channel.exchange(answers))
+        dataset = _Samples(dict(zip(np.concatenate(asked).tolist(), payloads, strict=True)))
+        dataset._format = self._checks.format
+
+        limit = min(epoch.job.settings.limit, epoch.job.settings.max_tokens)
+        shown = [Piece(n, 0, limit) if lineup.notes["length"][n] > limit else n for n in telling]
+        cursor.runs = {key: (run, run.to_reread()) for key, run in self._mixer.runs.items()}
+        return Window(
+            cursor.to_text(),
+            start,
+            dataset,
+            batches,
+            dataset.__getitems__(shown),
+            {about: lineup.rename(text) for about, text in epoch.plan.warnings.items()},
+            cursor.account.ended and size == len(lineup.notes),
+        )
+
+
+def _has_samples(start: Position) -> bool:
+    """A window that was saved at its end may have none."""
+    left = start.epoch.left
+    return len(left.rows.lengths) > 0 and bool(served_lengths(left).any())
+
+
+class _Samples(PackedDataset):
+    """Serves samples, by their numbers in the window, that have already been read."""
+
+    def _read(self, numbers: list[int]) -> list[Row]:
+        return [dict(self.dataset[number]) for number in numbers]

@@ -1,0 +1,328 @@
+"""Takes a Hugging Face ``IterableDataset`` apart into sources, shards and functions.
+
+Its own ``shard`` and ``state_dict`` will not do. The first changes which rows ``skip``, ``take``
+and a mixture yield, and the second loses the shuffle buffer. So this reads the tree of iterables
+behind it, which is private. Any subtree that is not known to divide exactly is one shard.
+"""
+
+import copy
+import itertools
+import math
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import datasets.iterable_dataset as hf
+import numpy as np
+import pyarrow as pa
+
+from lockstep._packing.rows import UNDERSTOOD
+from lockstep._packing.streams.shards import (
+    NO_ROW,
+    Block,
+    Functions,
+    Iterated,
+    Mark,
+    Shard,
+    Source,
+    Store,
+    Stream,
+)
+
+Node = Any
+
+_BLOCK = 1000  # at least; each costs about a millisecond to set up
+
+_LEAVES = {"ExamplesIterable", "ArrowExamplesIterable"}
+_MIXTURES = {
+    "CyclingMultiSourcesExamplesIterable",
+    "RandomlyCyclingMultiSourcesExamplesIterable",
+}
+_MAPS = {"MappedExamplesIterable", "FilteredExamplesIterable"}
+_CASTS = {"FormattedExamplesIterable", "RebatchedArrowExamplesIterable", "SelectColumnsIterable"}
+_CONCATENATION = "VerticallyConcatenatedMultiSourcesExamplesIterable"
+_SHUFFLE, _SHUFFLE_OF_SHARDS = "BufferShuffledExamplesIterable", "InterleavedShardsExamplesIterable"
+_REPEAT = "RepeatExamplesIterable"
+
+
+def take_apart(dataset: Any, ranks: int, alone: bool) -> Stream:
+    """Return the whole stream, even if ``split_dataset_by_node`` divided it among ``ranks``."""
+    if dataset._starting_state_dict:
+        raise ValueError(
+            "the stream was given a state of its own, but the loader keeps the position\n"
+            "hint: save and load the loader's state_dict in its place"
+        )
+    root, split = dataset._ex_iterable, dataset._distributed
+    above, node, repeats = _descend(root)
+    seeded = [each for each in _walk(root) if hasattr(each, "generator")]
+    by_node = any(not getattr(each, "split_when_sharding", True) for each in _walk(root))
+    if split and (split.world_size != ranks or by_node):
+        if alone:
+            raise ValueError(
+                "the stream is already divided, and the other ranks cannot be reached\n"
+                "hint: pass the whole stream, or process_group in place of num_replicas and rank"
+            )
+        store = _Subtree("the stream", root, split)
+        shard = Shard("the stream", store, _Pipeline(dataset, [], []), _BLOCK)
+        return Stream([Source([shard])], seeds=tuple(map(_seed, seeded)))
+
+    seeds = tuple(_seed(each) for each in seeded if each is not node)  # the mixer draws none
+    if _kind(node) not in _MIXTURES:
+        return Stream([_source(dataset, above, node, [], "", repeats)], seeds=seeds)
+    weights = getattr(node, "probabilities", None)
+    weights = [1] * len(node.ex_iterables) if weights is None else weights
+    sources = []
+    for number, (child, weight) in enumerate(zip(node.ex_iterables, weights, strict=True)):
+        if weight > 0:
+            below, base, laps = _descend(child)
+            source = _source(dataset, below, base, above, f" of source {number}", laps)
+            sources.append(replace(source, weight=float(weight / sum(weights))))
+    return Stream(sources, node.stopping_strategy, repeats, seeds)
+
+
+def _kind(node: Node) -> str:
+    return type(node).__name__
+
+
+def _children(node: Node) -> list[Node]:
+    return [node.ex_iterable] if hasattr(node, "ex_iterable") else getattr(node, "ex_iterables", [])
+
+
+def _walk(node: Node) -> Iterator[Node]:
+    yield node
+    for child in _children(node):
+        yield from _walk(child)
+
+
+def _seed(node: Node) -> int:
+    return int(copy.deepcopy(node.generator).integers(2**63))
+
+
+def _is_blockwise(node: Node) -> bool:
+    """Report whether a node can be given any block of rows, without regard to the others."""
+    if getattr(node, "drop_last_batch", False):
+        return False
+    if _kind(node) in _MAPS:
+        accumulates = getattr(node, "is_batch_accumulate_arrow_table_function", False)
+        takes_all = node.batched and (node.batch_size or 0) <= 0
+        return not (node.with_indices or accumulates or takes_all)
+    return _kind(node) in {*_CASTS, _SHUFFLE, _SHUFFLE_OF_SHARDS}
+
+
+def _descend(node: Node) -> tuple[list[Node], Node, int | None]:
+    """Return the blockwise nodes, innermost first, what is beneath them, and its repeats."""
+    nodes: list[Node] = []
+    repeats: int | None = 1
+    while _is_blockwise(node) or _kind(node) == _REPEAT:
+        if _kind(node) != _REPEAT:
+            nodes.insert(0, node)
+        elif repeats is not None:
+            repeats = None if node.num_times is None else repeats * max(node.num_times, 0)
+        node = node.ex_iterable
+    return nodes, node, repeats
+
+
+def _source(
+    dataset: Any, below: list[Node], base: Node, above: list[Node], of: str, repeats: int | None
+) -> Source:
+    """Return a source, given the nodes ``below`` and ``above`` the place of the mixture."""
+    stores = _stores(base)
+    shuffles = [n for n in [*below, *above, *_walk(base)] if _kind(n) == _SHUFFLE]
+    widths = [n.max_input_shards for n in below + above if _kind(n) == _SHUFFLE_OF_SHARDS]
+    width = min(max(widths, default=1), len(stores))
+
+    # The mixture's draws are counted just before the first node that can change their number.
+    same = len(list(itertools.takewhile(_keeps_count, above)))
+    shards = []
+    for number, (own, leaf, index) in enumerate(stores):
+        file = _file_name(leaf, index)
+        name = f"shard {number}{of} ({file})" if file else f"shard {number}{of}"
+        pipeline = _Pipeline(dataset, own + below + above[:same], above[same:])
+        store = _store(name, leaf, index)
+        shards.append(Shard(name, store, pipeline, pipeline.block_size(width), file))
+    return Source(shards, repeats=repeats, shuffled_shards=width if shuffles else 0)
+
+
+def _keeps_count(node: Node) -> bool:
+    return _kind(node) not in _MAPS or (
+        _kind(node) == "MappedExamplesIterable" and not node.batched
+    )
+
+
+def _stores(node: Node) -> list[tuple[list[Node], Node, int | None]]:
+    """Return each shard's own blockwise nodes, its leaf, and which of the leaf's shards it is."""
+    if _kind(node) in _LEAVES:
+        return [([], node, index) for index in range(node.num_shards)]
+    if _kind(node) == _CONCATENATION:
+        children = [_descend(child) for child in node.ex_iterables]
+        if all(repeats == 1 for _, _, repeats in children):
+            return [
+                (own + nodes, leaf, index)
+                for nodes, base, _ in children
+                for own, leaf, index in _stores(base)
+            ]
+    return [([], node, None)]
+
+
+def _file_name(leaf: Node, index: int | None) -> str:
+    lists = [] if index is None else [v for v in leaf.kwargs.values() if isinstance(v, list) and v]
+    files = [values[index or 0] for values in lists if isinstance(values[index or 0], str)]
+    return posixpath.basename(files[0])[:100] if files else ""
+
+
+def _store(name: str, leaf: Node, index: int | None) -> Store:
+    if index is None:
+        return _Subtree(name, leaf)
+    return _Tables(leaf, index) if leaf.iter_arrow else _Generated(name, leaf, index)
+
+
+@dataclass(frozen=True)
+class _Tables:
+    """A shard of Arrow tables. Seeking decodes those before the mark, but makes no rows of them."""
+
+    leaf: Node
+    index: int
+
+    def blocks(
+        self, size: int, start: Mark, epoch: int, peeking: bool = False
+    ) -> Iterator[tuple[Block, None]]:
+        skip = start.stored
+        held: list[Any] = []
+        for _, table in self.leaf.shard_data_sources(self.leaf.num_shards, self.index).iter_arrow():
+            table, skip = table[skip:], max(skip - len(table), 0)
+            while len(table):
+                room = size - sum(map(len, held))
+                held.append(table[:room])
+                table = table[room:]
+                if len(held[-1]) == room:
+                    yield pa.concat_tables(held, promote_options="permissive"), None
+                    held = []
+        if held:
+            yield pa.concat_tables(held, promote_options="permissive"), None
+
+
+class _Generated(Iterated):
+    def __init__(self, name: str, leaf: Node, index: int) -> None:
+        super().__init__(name, can_seek=False)
+        self._leaf, self._index = leaf, index
+
+    def _open(self, state: Any, epoch: int, peeking: bool) -> tuple[Any, Iterator[Any]]:
+        shard = self._leaf.shard_data_sources(self._leaf.num_shards, self._index)
+        return None, (row for _, row in shard)
+
+
+class _Subtree(Iterated):
+    """Rows whose order matters, read just as ``datasets`` would."""
+
+    def __init__(self, name: str, node: Node, split: Any = None) -> None:
+        super().__init__(name, can_seek=all(_kind(each) != _SHUFFLE for each in _walk(node)))
+        self._node, self._split = node, split
+
+    def _open(self, state: Any, epoch: int, peeking: bool) -> tuple[Any, Iterator[Any]]:
+        dataset = hf.IterableDataset(_copy_tree(self._node), distributed=self._split)
+        dataset.set_epoch(epoch)
+        if state is not None:
+            dataset.load_state_dict(state)
+        return dataset, iter(dataset)
+
+
+def _copy_tree(node: Node) -> Node:
+    """Nodes hold their position, and are shared with the user's other streams."""
+    node = copy.copy(node)
+    if hasattr(node, "ex_iterable"):
+        node.ex_iterable = _copy_tree(node.ex_iterable)
+    elif hasattr(node, "ex_iterables"):
+        node.ex_iterables = [_copy_tree(child) for child in node.ex_iterables]
+    return node
+
+
+@dataclass(frozen=True)
+class _Pipeline(Functions):
+    """Runs copies of the user's nodes on a block. What ``lower`` yields counts as draws."""
+
+    dataset: Any
+    lower: list[Node]
+    upper: list[Node]
+
+    def block_size(self, open_shards: int) -> int:
+        """Return whole batches, enough for the open shards together to fill any shuffle buffer."""
+        nodes = self.lower + self.upper
+        batch = max((n.batch_size for n in nodes if _kind(n) in _MAPS and n.batched), default=1)
+        buffers = [n.buffer_size / open_shards for n in nodes if _kind(n) == _SHUFFLE]
+        return int(math.ceil(max([_BLOCK, *buffers]) / batch) * batch)
+
+    def apply(self, block: Block, salt: Sequence[int]) -> Iterator[tuple[Any, float]]:
+        if isinstance(block, pa.Table):
+            base = hf.ArrowExamplesIterable(lambda: [(0, block)], {})
+        else:
+            base = hf.ExamplesIterable(lambda: enumerate(block), {})
+        lower = _stack(base, self.lower, salt)
+        if not self.upper:
+            yield from zip(self._finish(lower), itertools.count(1))
+            return
+
+        draws = shared = 0
+
+        def counted() -> Iterator[Any]:
+            nonlocal draws
+            for row in lower:
+                draws += 1
+                yield row
+
+        rows = self._finish(_stack(hf.ExamplesIterable(counted, {}), self.upper, salt))
+        for drawn, group in itertools.groupby(rows, lambda _: draws):
+            burst = list(group)  # whose rows share the draws that were taken for them
+            for number, row in enumerate(burst, 1):
+                yield row, shared + (drawn - shared) * number / len(burst)
+            shared = drawn
+        yield NO_ROW, draws
+
+    def _finish(self, node: Node) -> Iterator[Any]:
+        """Yield rows with the features and the format of the user's dataset."""
+        dataset: Any = object.__new__(type(self.dataset))  # the constructor maps shared memory
+        vars(dataset).update(vars(self.dataset), _ex_iterable=node, _distributed=None, _epoch=0)
+        features = dataset.features
+        if not (node.iter_arrow and features) or dataset._formatting or _needs_decoding(features):
+            return iter(dataset)
+        tables = dataset._prepare_ex_iterable_for_iteration(batch_size=_BLOCK).iter_arrow()
+        return (row for _, table in tables for row in _rows_of(table))
+
+
+def _needs_decoding(features: Any) -> bool:
+    return any(features._column_requires_decoding.values())
+
+
+def _rows_of(table: Any) -> Iterator[dict[str, Any]]:
+    """Yield rows whose tokens are arrays, since making lists of them takes most of the time."""
+    for batch in table.to_batches():
+        names = batch.schema.names
+        columns = (
+            _arrays(batch[name]) if name in UNDERSTOOD else batch[name].to_pylist()
+            for name in names
+        )
+        for values in zip(*columns, strict=True):
+            yield dict(zip(names, values, strict=True))
+
+
+def _arrays(column: Any) -> list[Any]:
+    is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    if not (is_list and pa.types.is_integer(column.type.value_type)) or column.null_count:
+        return list(column.to_pylist())
+    flat, offsets = column.flatten(), column.offsets.to_numpy()
+    if flat.null_count:
+        return list(column.to_pylist())
+    values = flat.to_numpy().astype(np.int64)
+    return [values[a:b] for a, b in itertools.pairwise((offsets - offsets[0]).tolist())]
+
+
+def _stack(base: Node, nodes: list[Node], salt: Sequence[int]) -> Node:
+    for node in nodes:
+        if _kind(node) == _SHUFFLE_OF_SHARDS:
+            continue
+        node = copy.copy(node)
+        node.ex_iterable, node._state_dict, node._owned_loops_and_tasks = base, None, []
+        if _kind(node) == _SHUFFLE:
+            node.generator = np.random.default_rng([_seed(node), *salt])
+        base = node
+    return base

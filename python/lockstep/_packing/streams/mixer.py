@@ -1,0 +1,267 @@
+"""Decides which rows are read next, and by which rank. It runs alike on all ranks."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from lockstep._packing.rows import Row
+from lockstep._packing.streams.reader import Reread, Rows, ShardId, checksum_of
+from lockstep._packing.streams.samples import NOTE, Notes
+from lockstep._packing.streams.shards import Mark, Stream
+
+Read = Callable[[Mapping[ShardId, float | Reread | None]], dict[ShardId, Rows]]
+
+
+@dataclass
+class Run:
+    """The rows that have been read from a shard, and are not in an earlier window.
+
+    Attributes:
+        draws: The shard's, so far.
+        marks: From the last one at or before the group that precedes the run.
+        behind: The notes on that group. A resumed run reads it again to check its place.
+        payloads: The samples, if this rank read them.
+    """
+
+    host: int = 0
+    start: int = 0
+    draws: float = 0
+    ended: bool = False
+    marks: list[Mark] = field(default_factory=lambda: [Mark()])
+    behind: Notes = field(default_factory=lambda: np.zeros(0, NOTE))
+    notes: Notes = field(default_factory=lambda: np.zeros(0, NOTE))
+    payloads: list[Row] = field(default_factory=list)
+
+    @property
+    def stop(self) -> int:
+        return int(self.notes["row"][-1]) + 1 if len(self.notes) else self.start
+
+    def extend(self, rows: Rows) -> None:
+        self.notes = np.concatenate([self.notes, rows.notes])
+        self.payloads += rows.payloads
+        self.marks += rows.marks
+        self.draws, self.ended = rows.draws, rows.ended
+
+    def consume(self, samples: int, group_size: int) -> None:
+        """Forget the first samples."""
+        if samples:
+            gone, self.notes = self.notes[:samples], self.notes[samples:].copy()
+            self.start = int(gone["row"][-1]) + 1
+            self.behind = gone[gone["row"] >= self.start - group_size]
+            del self.payloads[:samples]
+        earlier = sum(mark.rows <= self.start - group_size for mark in self.marks)
+        del self.marks[: max(earlier - 1, 0)]
+
+    def to_reread(self) -> Reread:
+        notes = np.concatenate([self.behind, self.notes])
+        start = int(notes["row"][0]) if len(notes) else self.start
+        return Reread(self.marks[0], start, self.stop, checksum_of(notes))
+
+
+@dataclass
+class Tally:
+    """How far a source has been read.
+
+    Attributes:
+        opened: For each part, the shards that this lap has opened.
+        laps: Those that have ended in this cycle of the mixture.
+        lead: Its draws beyond its share.
+        idle: Whether this lap has had no draw.
+        spent: Whether it gives nothing more in this cycle.
+    """
+
+    opened: list[int]
+    lap: int = 0
+    laps: int = 0
+    lead: float = 0
+    idle: bool = True
+    exhausted: bool = False
+    spent: bool = False
+
+
+@dataclass
+class Account:
+    """All that the mixer knows, apart from the runs.
+
+    Attributes:
+        counts: For each source and part, its shards. They stay for the whole epoch.
+        shuffle: The loader's argument, as it was when the epoch began.
+        cycle: How often the whole mixture has ended.
+        idle: Whether this cycle has had no draw.
+    """
+
+    counts: list[list[int]]
+    shuffle: bool
+    tallies: list[Tally]
+    cycle: int = 0
+    idle: bool = True
+    ended: bool = False
+
+    @classmethod
+    def fresh(cls, counts: list[list[int]], shuffle: bool) -> "Account":
+        return cls(counts, shuffle, [Tally([0] * len(parts)) for parts in counts])
+
+
+class Mixer:
+    """Draws from the sources in proportion, and within each evenly from the shards that are open.
+
+    Args:
+        hosts: For each part, the ranks that can read it.
+        workers: The readers on each rank.
+        read: Has the runs' hosts answer requests, and returns all their answers.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        epoch: int,
+        account: Account,
+        hosts: list[list[int]],
+        workers: int,
+        read: Read,
+    ) -> None:
+        self.stream, self.epoch, self.account = stream, epoch, account
+        self.runs: dict[ShardId, Run] = {}
+        self._hosts, self._workers, self._read = hosts, workers, read
+        account.ended |= stream.repeats == 0
+
+    def in_order(self, source: int) -> bool:
+        """Report whether a source's shards are to be read one after another."""
+        return not (self.account.shuffle or self.stream.sources[source].shuffled_shards)
+
+    def restore(self, saved: Mapping[ShardId, tuple[Run, Reread]]) -> None:
+        loads: Counter[tuple[int | None, int]] = Counter()
+        for key, (run, _) in sorted(saved.items(), key=lambda item: item[1][0].ended):
+            run.host = self._choose_host(key, loads)
+        self.runs = {key: run for key, (run, _) in saved.items()}
+        for key, rows in self._read({key: reread for key, (_, reread) in saved.items()}).items():
+            run = self.runs[key]
+            behind = int((rows.notes["row"] < run.start).sum())
+            run.behind, run.notes = rows.notes[:behind], rows.notes[behind:]
+            run.payloads, run.marks = rows.payloads[behind:], rows.marks
+        self._read({key: None for key, run in self.runs.items() if run.ended})
+
+    def draw(self, count: float) -> None:
+        """Add about so many draws to the runs, or as many as are left."""
+        sources, tallies = self.stream.sources, self.account.tallies
+        drawn: list[list[tuple[Run, int, float, float]]] = [[] for _ in sources]
+        leads = [tally.lead for tally in tallies]
+        ends: list[float] = []  # how far the mixture had come when a source was first exhausted
+        while True:
+            requests: dict[ShardId, float] = {}
+            for number, (source, tally) in enumerate(zip(sources, tallies, strict=True)):
+                was_exhausted, lacking = tally.exhausted, source.weight * count - tally.lead
+                if lacking > 0:
+                    requests |= self._share_out(number, math.ceil(lacking))
+                if tally.exhausted and not was_exhausted:
+                    ends.append(tally.lead / source.weight)
+            if not requests:
+                break
+            for key, rows in self._read(requests).items():
+                run, tally = self.runs[key], tallies[key.source]
+                drawn[key.source].append((run, len(run.notes), run.draws, rows.draws))
+                tally.lead += rows.draws - run.draws
+                if rows.draws > run.draws:
+                    tally.idle = self.account.idle = False
+                run.extend(rows)
+
+        ending = self.stream.ending
+        if (any if ending == "first_exhausted" else all)(tally.exhausted for tally in tallies):
+            if ending != "all_exhausted_without_replacement" and len(sources) > 1:
+                end = (min if ending == "first_exhausted" else max)(ends)
+                for source, lead, reads in zip(sources, leads, drawn, strict=True):
+                    _keep_draws(reads, source.weight * end - lead)
+            self._end_cycle()
+        else:
+            for source, tally in zip(sources, tallies, strict=True):
+                tally.lead -= source.weight * count
+
+    def _share_out(self, source: int, draws: int) -> dict[ShardId, float]:
+        """Return how far to read each of a source's open shards, the least read the furthest."""
+        tally, keys = self.account.tallies[source], []
+        while not (tally.spent or (keys := self._open(source))):
+            self._end_lap(source)
+        keys.sort(key=lambda key: self.runs[key].draws)
+        quotas = ((key, (draws + len(keys) - 1 - n) // len(keys)) for n, key in enumerate(keys))
+        return {key: self.runs[key].draws + quota for key, quota in quotas if quota}
+
+    def _open(self, source: int) -> list[ShardId]:
+        """Open shards until every reader has one, and return those that are open."""
+        tally = self.account.tallies[source]
+        running = {key: run.host for key, run in self.runs.items() if not run.ended}
+        loads: Counter[tuple[int | None, int]] = Counter()
+        loads.update((each, host) for key, host in running.items() for each in (key.source, None))
+        keys = [key for key in running if key.source == source]
+        widths = Counter(key.part for key in keys)
+        counts = self.account.counts[source] if self.stream.sources[source].repeats != 0 else []
+        for part, count in enumerate(counts):
+            first = tally.opened[part]
+            tally.opened[part] += max(
+                min(self._width(source, part) - widths[part], count - first), 0
+            )
+            salt = () if self.in_order(source) else (self.epoch, tally.lap)
+            for number in _order(count, salt)[first : tally.opened[part]]:
+                keys.append(key := ShardId(source, tally.lap, part, number))
+                self.runs[key] = Run(self._choose_host(key, loads))
+        return keys
+
+    def _width(self, source: int, part: int) -> int:
+        if self.stream.pytorch is not None:  # whose workers may all be endless
+            return self.account.counts[source][part]
+        if self.in_order(source):
+            return 1
+        readers = len(self._hosts[part]) * self._workers
+        return math.ceil((self.stream.sources[source].shuffled_shards or 1) / readers) * readers
+
+    def _choose_host(self, key: ShardId, loads: Counter[tuple[int | None, int]]) -> int:
+        """Return the rank with the fewest shards of this source, and then of all."""
+        host = min(self._hosts[key.part], key=lambda h: (loads[key.source, h], loads[None, h]))
+        loads.update([(key.source, host), (None, host)])
+        return host
+
+    def _end_lap(self, source: int) -> None:
+        tally, repeats = self.account.tallies[source], self.stream.sources[source].repeats
+        tally.laps += 1
+        if tally.idle or (repeats is not None and tally.laps >= repeats):
+            tally.exhausted = True
+            tally.spent = tally.idle or self.stream.ending != "all_exhausted"
+        tally.lap, tally.opened, tally.idle = tally.lap + 1, [0] * len(tally.opened), True
+
+    def _end_cycle(self) -> None:
+        account = self.account
+        running = [key for key, run in self.runs.items() if not run.ended]
+        self._read(dict.fromkeys(running))
+        for key in running:
+            self.runs[key].ended = True
+        account.cycle += 1
+        account.ended = account.idle or account.cycle == self.stream.repeats
+        account.idle = True
+        account.tallies = [Tally([0] * len(t.opened), t.lap + 1) for t in account.tallies]
+
+
+def _keep_draws(reads: list[tuple[Run, int, float, float]], count: float) -> None:
+    """Take back what some reads added after their first ``count`` draws.
+
+    Each read is a run, the samples that it had before, and its draws before and after.
+    """
+    for run, samples, before, after in reads:
+        if count < after - before - 1e-6:
+            kept = samples + int((run.notes["draws"][samples:] <= before + count + 1e-6).sum())
+            run.notes = run.notes[:kept]
+            del run.payloads[kept:]
+        count -= after - before
+
+
+@lru_cache(maxsize=64)
+def _order(count: int, salt: tuple[int, ...]) -> list[int]:
+    """Return the order of a lap's shards. The first lap of all keeps the stream's own."""
+    if not any(salt):
+        return list(range(count))
+    order: list[int] = (
+        np.random.RandomState(salt).permutation(count).tolist()
+    )  # which never changes
+    return order
