@@ -237,6 +237,23 @@ def test_an_endless_stream_is_read_little_ahead_and_no_sample_waits():
     assert not [thread for thread in threading.enumerate() if thread.name == "lockstep stream"]
 
 
+def test_rows_that_suddenly_grow_are_not_read_far_ahead(monkeypatch):
+    for module in "reader", "mixer":
+        monkeypatch.setattr(f"lockstep._packing.streams.{module}.MOST_BYTES", 50_000)
+
+    class Growing(IterableDataset):
+        def __iter__(self):
+            for self.read in itertools.count():
+                yield [1] * (2 if self.read < 3000 else 900)
+
+    loader = load(stream := Growing(), 1000)
+    next(batch for batch in loader if batch["max_length_q"] == 900)
+    assert stream.read < 3100
+    mixture = two_sources(probabilities=[0.75, 0.25], seed=0)
+    monkeypatch.setattr("lockstep._packing.streams.mixer.MOST_BYTES", 1000)
+    assert len(set(numbers_in(take(load(mixture))))) == pytest.approx(240, abs=12)
+
+
 def test_a_stream_that_gives_each_row_once_loses_none():
     class Draining(IterableDataset):
         def __init__(self):

@@ -1,7 +1,7 @@
-"""Checks the planner's arguments."""
+"""Checks the arguments of the loader and the planner."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,3 +76,26 @@ def group_numbers(groups: ArrayLike | None, group_size: int | None, rows: int) -
             "hint: correct group_size, or name each row's group with groups"
         )
     return np.arange(rows, dtype=np.int32) // int(group_size)
+
+
+def check_usage(kwargs: Mapping[str, Any]) -> None:
+    """Refuse arguments of DataLoader that would undo the plan."""
+    for name in kwargs.keys() & {"batch_size", "sampler", "batch_sampler"}:
+        raise TypeError(
+            f"PackedLoader forms its own batches, so it takes no {name}\n"
+            "hint: size them with max_tokens and max_samples"
+        )
+    if not kwargs.get("in_order", True):
+        raise ValueError("in_order=False would mix up the steps that were balanced across ranks")
+
+
+def check_kind(is_stream: bool, for_datasets: Mapping[str, Any], **for_streams: Any) -> None:
+    """Refuse arguments that are for the other kind of dataset."""
+    hints = {
+        "lengths": "leave it out; lengths are counted as rows are read",
+        "groups": "have the stream yield each group's rows together, and pass group_size",
+    }
+    for name, value in (for_datasets if is_stream else for_streams).items():
+        if value is not None:
+            kind = "a map-style dataset" if is_stream else "an IterableDataset"
+            raise ValueError(f"{name} is only for {kind}\nhint: {hints.get(name, 'leave it out')}")

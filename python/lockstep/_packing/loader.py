@@ -16,7 +16,14 @@ from lockstep import _ranks
 from lockstep._model.cost import Cost
 from lockstep._packing import meter, state
 from lockstep._packing.adapter import Adapter
-from lockstep._packing.arguments import as_cost, as_integer, as_layout, as_names
+from lockstep._packing.arguments import (
+    as_cost,
+    as_integer,
+    as_layout,
+    as_names,
+    check_kind,
+    check_usage,
+)
 from lockstep._packing.collator import PackedCollator
 from lockstep._packing.dataset import PackedDataset
 from lockstep._packing.epoch import Epoch
@@ -101,8 +108,8 @@ class PackedLoader(DataLoader[Any]):
     ) -> None:
         models = describe(model, "PackedLoader")
         is_stream = isinstance(dataset, IterableDataset)
-        _check_usage(kwargs)
-        _check_kind(
+        check_usage(kwargs)
+        check_kind(
             is_stream, {"lengths": lengths, "groups": groups}, window=window, divided=divided
         )
         if columns and collate_fn:
@@ -362,24 +369,3 @@ class PackedLoader(DataLoader[Any]):
         if type(batch) in (list, tuple):
             return type(batch)(map(self._to_device, batch))
         return batch
-
-
-def _check_usage(kwargs: Mapping[str, Any]) -> None:
-    for name in kwargs.keys() & {"batch_size", "sampler", "batch_sampler"}:
-        raise TypeError(
-            f"PackedLoader forms its own batches, so it takes no {name}\n"
-            "hint: size them with max_tokens and max_samples"
-        )
-    if not kwargs.get("in_order", True):
-        raise ValueError("in_order=False would mix up the steps that were balanced across ranks")
-
-
-def _check_kind(is_stream: bool, for_datasets: Mapping[str, Any], **for_streams: Any) -> None:
-    hints = {
-        "lengths": "leave it out; lengths are counted as rows are read",
-        "groups": "have the stream yield each group's rows together, and pass group_size",
-    }
-    for name, value in (for_datasets if is_stream else for_streams).items():
-        if value is not None:
-            kind = "a map-style dataset" if is_stream else "an IterableDataset"
-            raise ValueError(f"{name} is only for {kind}\nhint: {hints.get(name, 'leave it out')}")

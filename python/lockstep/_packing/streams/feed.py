@@ -109,7 +109,7 @@ class Feed:
             if cursor.recent_load:
                 enough = (lacking + self._sizing.step) * cursor.recent_draws / cursor.recent_load
                 draws = min(draws, enough + 1)
-            self._mixer.draw(draws)
+            draws = self._mixer.draw(draws)
             load, before = self._load(), load
             cursor.recent_draws = cursor.recent_draws / 2 + draws
             cursor.recent_load = cursor.recent_load / 2 + load - before

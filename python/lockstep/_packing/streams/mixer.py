@@ -5,15 +5,18 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from lockstep._packing.rows import Row
-from lockstep._packing.streams.reader import Reread, Rows, ShardId, checksum_of
+from lockstep._packing.streams.reader import MOST_BYTES, Reread, Rows, ShardId, checksum_of
 from lockstep._packing.streams.samples import NOTE, Notes
 from lockstep._packing.streams.shards import Mark, Stream
 
 Read = Callable[[Mapping[ShardId, float | Reread | None]], dict[ShardId, Rows]]
+
+_ROUNDING = 1e-6
 
 
 @dataclass
@@ -145,40 +148,52 @@ class Mixer:
             run.payloads, run.marks = rows.payloads[behind:], rows.marks
         self._read({key: None for key, run in self.runs.items() if run.ended})
 
-    def draw(self, count: float) -> None:
-        """Add about so many draws to the runs, or as many as are left."""
+    def draw(self, count: float) -> float:
+        """Add about so many draws to the runs. Return the count, which is less for huge rows."""
         sources, tallies = self.stream.sources, self.account.tallies
-        drawn: list[list[tuple[Run, int, float, float]]] = [[] for _ in sources]
         leads = [tally.lead for tally in tallies]
+        reads: list[_Read] = []
         ends: list[float] = []  # how far the mixture had come when a source was first exhausted
-        while True:
-            requests: dict[ShardId, float] = {}
-            for number, (source, tally) in enumerate(zip(sources, tallies, strict=True)):
-                was_exhausted, lacking = tally.exhausted, source.weight * count - tally.lead
-                if lacking > 0:
-                    requests |= self._share_out(number, math.ceil(lacking))
-                if tally.exhausted and not was_exhausted:
-                    ends.append(tally.lead / source.weight)
-            if not requests:
-                break
+        room = MOST_BYTES * sum(map(len, self._hosts))
+        while requests := self._requests(count, ends):
             for key, rows in self._read(requests).items():
-                run, tally = self.runs[key], tallies[key.source]
-                drawn[key.source].append((run, len(run.notes), run.draws, rows.draws))
-                tally.lead += rows.draws - run.draws
-                if rows.draws > run.draws:
-                    tally.idle = self.account.idle = False
-                run.extend(rows)
+                reads.append(self._add(key, rows))
+                room -= int(rows.notes["bytes"].sum())
+            if room <= 0 and not ends:
+                live = (pair for pair in zip(sources, tallies, strict=True) if not pair[1].spent)
+                count = min(count, max(min(t.lead / source.weight for source, t in live), 0))
+                break
 
         ending = self.stream.ending
-        if (any if ending == "first_exhausted" else all)(tally.exhausted for tally in tallies):
-            if ending != "all_exhausted_without_replacement" and len(sources) > 1:
-                end = (min if ending == "first_exhausted" else max)(ends)
-                for source, lead, reads in zip(sources, leads, drawn, strict=True):
-                    _keep_draws(reads, source.weight * end - lead)
-            self._end_cycle()
-        else:
+        if not (any if ending == "first_exhausted" else all)(t.exhausted for t in tallies):
             for source, tally in zip(sources, tallies, strict=True):
                 tally.lead -= source.weight * count
+            return count
+        if ending != "all_exhausted_without_replacement" and len(sources) > 1:
+            end = (min if ending == "first_exhausted" else max)(ends)
+            _keep_draws(reads, [s.weight * end - n for s, n in zip(sources, leads, strict=True)])
+        self._end_cycle()
+        return count
+
+    def _requests(self, count: float, ends: list[float]) -> dict[ShardId, float]:
+        """Ask for what each source lacks of its share. Add to ``ends`` if one is exhausted."""
+        requests: dict[ShardId, float] = {}
+        for number, tally in enumerate(self.account.tallies):
+            weight, was_exhausted = self.stream.sources[number].weight, tally.exhausted
+            if (lacking := weight * count - tally.lead) > 0:
+                requests |= self._share_out(number, math.ceil(lacking))
+            if tally.exhausted and not was_exhausted:
+                ends.append(tally.lead / weight)
+        return requests
+
+    def _add(self, key: ShardId, rows: Rows) -> "_Read":
+        run, tally = self.runs[key], self.account.tallies[key.source]
+        read = _Read(key.source, run, len(run.notes), run.draws, rows.draws - run.draws)
+        run.extend(rows)
+        tally.lead += read.draws
+        if read.draws:
+            tally.idle = self.account.idle = False
+        return read
 
     def _share_out(self, source: int, draws: int) -> dict[ShardId, float]:
         """Return how far to read each of a source's open shards, the least read the furthest."""
@@ -243,17 +258,22 @@ class Mixer:
         account.tallies = [Tally([0] * len(t.opened), t.lap + 1) for t in account.tallies]
 
 
-def _keep_draws(reads: list[tuple[Run, int, float, float]], count: float) -> None:
-    """Take back what some reads added after their first ``count`` draws.
+class _Read(NamedTuple):
+    source: int
+    run: Run
+    samples_before: int
+    draws_before: float
+    draws: float
 
-    Each read is a run, the samples that it had before, and its draws before and after.
-    """
-    for run, samples, before, after in reads:
-        if count < after - before - 1e-6:
-            kept = samples + int((run.notes["draws"][samples:] <= before + count + 1e-6).sum())
+
+def _keep_draws(reads: list[_Read], counts: list[float]) -> None:
+    """Take back what some reads added after each source's first so many draws."""
+    for source, run, samples, before, draws in reads:
+        if (count := counts[source] + _ROUNDING) < draws:
+            kept = samples + int((run.notes["draws"][samples:] <= before + count).sum())
             run.notes = run.notes[:kept]
             del run.payloads[kept:]
-        count -= after - before
+        counts[source] -= draws
 
 
 @lru_cache(maxsize=64)

@@ -18,6 +18,7 @@ T = TypeVar("T")
 Check = Callable[[Any, str], T]
 
 _PEEKED = 32  # rows of each source
+MOST_BYTES = 2**26  # from one shard in one read, in case its rows suddenly grow
 
 
 class ShardId(NamedTuple):
@@ -132,9 +133,9 @@ class Reader:
         self, cursor: _Cursor, draws: float = np.inf, rows: float = np.inf, keep: bool = True
     ) -> Rows:
         """Read whole groups, until there are so many draws or rows."""
-        size = self._checks.group_size or 1
+        size, room = self._checks.group_size or 1, MOST_BYTES if rows == np.inf else np.inf
         notes, payloads, marks, group, ended = [], [], [], [], False
-        while cursor.row < rows and (cursor.draws < draws or cursor.row % size):
+        while cursor.row < rows and ((cursor.draws < draws and room > 0) or cursor.row % size):
             if self.stopped():
                 raise Stopped
             found = next(cursor.rows, None)
@@ -149,7 +150,8 @@ class Reader:
             group += [(cursor.row, sample) for sample in samples] if keep else []
             cursor.row += 1
             if group and cursor.row % size == 0:
-                notes += self._checks.note(group, cursor.draws)
+                notes += (noted := self._checks.note(group, cursor.draws))
+                room -= sum(note.bytes for note in noted)
                 payloads += [sample for _, sample in group]
                 group = []
         if ended and cursor.row % size:

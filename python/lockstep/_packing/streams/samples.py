@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,17 +20,29 @@ from lockstep._packing.rows import UNDERSTOOD, Row, cut, has, read_row, samples_
 
 Notes = NDArray[np.void]
 
+
+class Note(NamedTuple):
+    """What all ranks learn of a sample.
+
+    Attributes:
+        row: Its number among those that the shard yields. Every row has at least one sample.
+        draws: The shard's, up to the end of the row's group.
+        inputs: Stands for the set of the model's other inputs that it has.
+        order: That of ``Prefixes`` within the group, as is ``shared``.
+    """
+
+    row: int
+    draws: float
+    length: int
+    bytes: int
+    checksum: int
+    inputs: int
+    order: int
+    shared: int
+
+
 NOTE = np.dtype(
-    [
-        ("row", np.int64),  # among those that the shard yields; every row has at least one sample
-        ("draws", np.float64),  # the shard's, up to the end of the row's group
-        ("length", np.int32),
-        ("bytes", np.int64),
-        ("checksum", np.uint32),
-        ("inputs", np.uint32),  # stands for the set of the model's other inputs that it has
-        ("order", np.int32),  # these two are those of Prefixes, within the group
-        ("shared", np.int32),
-    ]
+    {"names": Note._fields, "formats": ["i8", "f8", "i4", "i8", "u4", "u4", "i4", "i4"]}
 )
 
 
@@ -98,7 +110,7 @@ class Checks:
             )
         cut(sample, 0, limit, place, self.format)
 
-    def note(self, group: list[tuple[int, Row]], draws: float) -> list[tuple[Any, ...]]:
+    def note(self, group: list[tuple[int, Row]], draws: float) -> list[Note]:
         """Return the notes on a group's numbered samples."""
         order: Sequence[int] = range(len(group))
         shared: Sequence[int] = [0] * len(group)
@@ -112,7 +124,7 @@ class Checks:
             ids, names = sample["input_ids"], sample.keys() & (self.format.inputs or ())
             inputs = " ".join(sorted(n for n in names if has(sample, n))) if names else ""
             checksums = zlib.crc32(np.ascontiguousarray(ids).data), zlib.crc32(inputs.encode())
-            notes.append((row, draws, len(ids), _bytes_in(sample), *checksums, *prefix))
+            notes.append(Note(row, draws, len(ids), _bytes_in(sample), *checksums, *prefix))
         return notes
 
 
