@@ -38,7 +38,7 @@ test: build .venv/.dev
 
 # The tests of what depends on the release of torch, transformers or their like.
 MODEL_TESTS := $(patsubst %,python/tests/test_%.py,attention collator columns cost isolation lightning \
-	models models_on_ranks resume shared_prefixes streams too_long trainer trainer_inputs)
+	models models_on_ranks resume shared_prefixes too_long trainer trainer_inputs)
 
 # On the oldest releases that pyproject.toml admits, and then with the transformers that axolotl pins,
 # which that torch cannot compile.

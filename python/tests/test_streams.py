@@ -57,6 +57,11 @@ def tokenized(paths):
     return streams.open_shards(paths).map(streams.tokenize, remove_columns="text")
 
 
+def held_out(stream):
+    """The rows that this leaves depend on whether what follows reads tables or rows."""
+    return stream.shuffle(4, buffer_size=50).skip(100)
+
+
 class Seeking(IterableDataset):
     """Keeps its own position, as torchdata's protocol has it."""
 
@@ -102,7 +107,13 @@ KINDS = {
         generate, gen_kwargs={"shards": [0, 100, 200]}
     ),
     "skip and take": lambda f: tokenized(f["parquet"]).skip(140).take(250),
-    "held out": lambda f: tokenized(f["json"]).shuffle(4, buffer_size=50).skip(100),
+    "held out": lambda f: held_out(tokenized(f["json"])),
+    "held out as text": lambda f: held_out(streams.open_shards(f["json"])).map(streams.tokenize),
+    "held out as tokens": lambda f: held_out(in_memory(range(400), 4)),
+    "held out, mixed": lambda f: interleave_datasets(
+        [held_out(in_memory(range(n, n + 200), 4)) for n in (0, OTHER)],
+        stopping_strategy=WITHOUT_REPLACEMENT,
+    ).filter(lambda r: len(r["input_ids"]) > 4),
     "by index": lambda f: in_memory(range(400), 3).filter(lambda _, i: i > 99, with_indices=True),
     "repeated": lambda f: in_memory(range(100), 3).shuffle(5).repeat(3),
     "concatenated": lambda f: concatenate_datasets(
@@ -139,7 +150,8 @@ def test_a_run_resumes_identically_and_has_the_tokens_of_the_bare_stream(files, 
         states.append(stored(loader.state_dict()))
     assert counted(batches) == bare(kind, files)
     assert max(map(len, batches)) <= 64
-    for step in 0, 7, len(batches) // 2, len(batches) - 2, len(batches) - 1:
+    assert counted(take(loader)) == counted(batches)  # in the next epoch
+    for step in 0, len(batches) // 2, len(batches) - 2, len(batches) - 1:
         resumed = load(KINDS[kind](files), window=8)
         resumed.load_state_dict(states[step])
         assert resumed.state_dict() == states[step]

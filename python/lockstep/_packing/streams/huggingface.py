@@ -57,19 +57,22 @@ def take_apart(dataset: Any, ranks: int, alone: bool) -> Stream:
     above, node, repeats = _descend(root)
     seeded = [each for each in _walk(root) if hasattr(each, "generator")]
     by_node = any(not getattr(each, "split_when_sharding", True) for each in _walk(root))
-    if split and (split.world_size != ranks or by_node):
-        if alone:
-            raise ValueError(
-                "the stream is already divided, and the other ranks cannot be reached\n"
-                "hint: pass the whole stream, or process_group in place of num_replicas and rank"
-            )
-        store = _Subtree("the stream", root, split)
-        shard = Shard("the stream", store, _Pipeline(dataset, [], []), _BLOCK)
+    split = split if split and (split.world_size != ranks or by_node) else None
+    if split and alone:
+        raise ValueError(
+            "the stream is already divided, and the other ranks cannot be reached\n"
+            "hint: pass the whole stream, or process_group in place of num_replicas and rank"
+        )
+    if split or _depends_on_reader(root):
+        how = {"info": dataset.info, "formatting": dataset._formatting, "distributed": split}
+        store = _Subtree("the stream", root, token_per_repo_id=dataset._token_per_repo_id, **how)
+        shard = Shard("the stream", store, Functions(), _BLOCK)
         return Stream([Source([shard])], seeds=tuple(map(_seed, seeded)))
 
+    if _kind(node) not in _MIXTURES or _depends_on_reader(node):
+        source = _source(dataset, above, node, [], "", repeats)
+        return Stream([source], seeds=tuple(map(_seed, seeded)))
     seeds = tuple(_seed(each) for each in seeded if each is not node)  # the mixer draws none
-    if _kind(node) not in _MIXTURES:
-        return Stream([_source(dataset, above, node, [], "", repeats)], seeds=seeds)
     weights = getattr(node, "probabilities", None)
     weights = [1] * len(node.ex_iterables) if weights is None else weights
     sources = []
@@ -110,11 +113,25 @@ def _is_blockwise(node: Node) -> bool:
     return _kind(node) in {*_CASTS, _SHUFFLE, _SHUFFLE_OF_SHARDS}
 
 
+def _depends_on_reader(node: Node, in_order: bool = False) -> bool:
+    """Report whether a node gives other rows when it is read as tables than one by one.
+
+    A shuffle has another order each way, which matters beneath ``skip`` and its like. A map of
+    plain rows always reads one by one, so such a node must be left whole up to one of those.
+    """
+    if _kind(node) in _MAPS and not node.iter_arrow:
+        return False
+    if _kind(node) == _SHUFFLE and in_order and node.iter_arrow:
+        return True
+    divides = _is_blockwise(node) or _kind(node) in {_REPEAT, _CONCATENATION, *_MIXTURES}
+    return any(_depends_on_reader(child, in_order or not divides) for child in _children(node))
+
+
 def _descend(node: Node) -> tuple[list[Node], Node, int | None]:
     """Return the blockwise nodes, innermost first, what is beneath them, and its repeats."""
     nodes: list[Node] = []
     repeats: int | None = 1
-    while _is_blockwise(node) or _kind(node) == _REPEAT:
+    while (_is_blockwise(node) or _kind(node) == _REPEAT) and not _depends_on_reader(node):
         if _kind(node) != _REPEAT:
             nodes.insert(0, node)
         elif repeats is not None:
@@ -154,7 +171,7 @@ def _stores(node: Node) -> list[tuple[list[Node], Node, int | None]]:
     """Return each shard's own blockwise nodes, its leaf, and which of the leaf's shards it is."""
     if _kind(node) in _LEAVES:
         return [([], node, index) for index in range(node.num_shards)]
-    if _kind(node) == _CONCATENATION:
+    if _kind(node) == _CONCATENATION and not _depends_on_reader(node):
         children = [_descend(child) for child in node.ex_iterables]
         if all(repeats == 1 for _, _, repeats in children):
             return [
@@ -213,15 +230,17 @@ class _Generated(Iterated):
 
 
 class _Subtree(Iterated):
-    """Rows whose order matters, read just as ``datasets`` would."""
+    """Rows whose order matters, read just as ``datasets`` would in the first epoch.
 
-    def __init__(self, name: str, node: Node, split: Any = None) -> None:
+    Its later epochs shuffle anew beneath ``skip``, which lets held-out rows in.
+    """
+
+    def __init__(self, name: str, node: Node, **arguments: Any) -> None:
         super().__init__(name, can_seek=all(_kind(each) != _SHUFFLE for each in _walk(node)))
-        self._node, self._split = node, split
+        self._node, self._arguments = node, arguments
 
     def _open(self, state: Any, epoch: int, peeking: bool) -> tuple[Any, Iterator[Any]]:
-        dataset = hf.IterableDataset(_copy_tree(self._node), distributed=self._split)
-        dataset.set_epoch(epoch)
+        dataset = hf.IterableDataset(_copy_tree(self._node), **self._arguments)
         if state is not None:
             dataset.load_state_dict(state)
         return dataset, iter(dataset)
