@@ -1,5 +1,6 @@
 """PackedTrainer, alone and mixed into TRL's SFTTrainer, on two real ranks and resumed on one."""
 
+import multiprocessing
 import shutil
 
 import pytest
@@ -197,7 +198,9 @@ def test_a_checkpoint_in_the_middle_of_a_step_does_not_count_that_step(tmp_path)
     arguments = {"save_strategy": "no", "num_train_epochs": 1, "dataloader_num_workers": 2}
     trainer = make_trainer("trainer", tmp_path, arguments=arguments)
     trainer.add_callback(SaveBeforeTheUpdate())
+    before = set(multiprocessing.active_children())
     whole = train(trainer)
+    assert set(multiprocessing.active_children()) <= before
     resumed = make_trainer("trainer", tmp_path, arguments=arguments)
     resumed.train(resume_from_checkpoint=True)
     assert torch.equal(weights(resumed.model), whole["weights"])

@@ -38,6 +38,10 @@ class TrainerLoader(PackedLoader):
     def set_epoch(self, epoch: int) -> None:
         """Pass over Trainer's number for the epoch."""
 
+    def end_pass(self) -> None:
+        """Let the workers go. The garbage collector would wait five seconds for each."""
+        self._pass, self._taken = iter(()), None
+
     def start_at(self, epoch: int, state: Mapping[str, Any] | None) -> None:
         super().set_epoch(epoch)
         if state is not None:

@@ -214,7 +214,14 @@ class PackedTrainer(SFTSupport, Trainer):
         if checkpoint:
             self._saved = _read_checkpoint(Path(str(checkpoint)), self.args.ignore_data_skip)
         with setting(self.args, ignore_data_skip=self.args.ignore_data_skip):
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            try:
+                return super().train(resume_from_checkpoint, *args, **kwargs)
+            finally:
+                self._end_pass()
+
+    def _end_pass(self) -> None:
+        if self._run and isinstance(self._run.loader, TrainerLoader):
+            self._run.loader.end_pass()
 
     def set_initial_training_values(
         self, args: TrainingArguments, dataloader: Any, *others: Any, **named: Any
