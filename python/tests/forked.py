@@ -4,6 +4,7 @@ The ranks are forked from a server that has imported torch and transformers once
 ends the others when one dies, so a test can see what they make of it.
 """
 
+import gc
 import multiprocessing
 import os
 import time
@@ -80,6 +81,7 @@ def _outcome(pipe, deadline):
 
 
 def _rank(pipe, port, rank, ranks, function, args):
+    gc.freeze()
     torch.set_num_threads(1)
     store, timeout = dist.TCPStore("127.0.0.1", port), timedelta(seconds=120)
     try:

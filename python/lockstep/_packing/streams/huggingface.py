@@ -9,9 +9,9 @@ import copy
 import itertools
 import math
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import datasets.iterable_dataset as hf
 import numpy as np
@@ -303,7 +303,7 @@ class _Pipeline(Functions):
         vars(dataset).update(vars(self.dataset), _ex_iterable=node, _distributed=None, _epoch=0)
         features = dataset.features
         if not (node.iter_arrow and features) or dataset._formatting or _needs_decoding(features):
-            return iter(dataset)
+            return iter(cast(Iterable[Any], dataset))
         tables = dataset._prepare_ex_iterable_for_iteration(batch_size=_BLOCK).iter_arrow()
         return (row for _, table in tables for row in _rows_of(table))
 
