@@ -23,7 +23,9 @@ from torch import nn
 
 import lockstep
 from lockstep._offload import install, streamer
+from lockstep._offload.checkpoint import open_checkpoint
 from lockstep._offload.memory import GpuMemory
+from lockstep._offload.tensor import OffloadedTensor
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="maps and direct reads are for Linux")
 
@@ -162,18 +164,14 @@ def test_an_exception_costs_no_new_plan(offloaded, model):
     assert (bytes_read(offloaded, ALL), offloaded.offload_stats.plans) == (usual, 1)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_at_any_point_leaves_the_model_correct(file, model):
-    offloaded = lockstep.offload(on_meta(), file, budget=600_000)
-    order, expected = (0, 2), model((0, 2))
-    offloaded(order), offloaded(order)
+def interrupted(action, files):
+    """Yield after each try of an action, with Ctrl-C at each place where Python looks for it."""
     places = set()
 
     def interrupt(frame, event, _):
-        """Raise where Python looks for signals, at each such place in the package once."""
         place = frame.f_code, frame.f_lasti
-        ours = "_offload/" in frame.f_code.co_filename
-        if ours and event in ("call", "c_return") and place not in places:
+        watched = re.search(files, frame.f_code.co_filename)
+        if watched and event in ("call", "c_return") and place not in places:
             places.add(place)
             raise KeyboardInterrupt
 
@@ -182,13 +180,44 @@ def test_ctrl_c_at_any_point_leaves_the_model_correct(file, model):
         tried = len(places)
         try:
             sys.setprofile(interrupt)
-            offloaded(order)
+            action()
         except KeyboardInterrupt:
             pass
         finally:
             sys.setprofile(None)
+        yield
+    assert tried > 20
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_point_leaves_the_model_correct(file, model):
+    offloaded = lockstep.offload(on_meta(), file, budget=600_000)
+    order, expected = (0, 2), model((0, 2))
+    offloaded(order), offloaded(order)
+    for _ in interrupted(lambda: offloaded(order), r"_offload/|/threading\.py"):
         assert torch.equal(offloaded(order), expected)
-    assert tried > 50
+
+
+@linux
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_leaves_no_file_open(file):
+    for _ in interrupted(lambda: open_checkpoint(file), "_offload/"):
+        pass
+    gc.collect()
+    assert file not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
+
+
+def test_compiled_code_that_asks_for_a_pointer_is_refused(offloaded):
+    weight = offloaded.blocks[0][0].weight
+    for tensor in weight, weight.T[1:]:
+        with pytest.raises(RuntimeError, match=r"blocks\.0\.0\.weight is offloaded, so it has no"):
+            torch.utils.dlpack.to_dlpack(tensor.detach())
+
+
+def test_what_changes_nothing_is_allowed(offloaded, model):
+    offloaded.to("cpu:0").load_state_dict(model.state_dict())
+    assert {type(parameter) for parameter in offloaded.parameters()} == {OffloadedTensor}
+    assert torch.equal(offloaded(), model())
 
 
 def test_a_compiled_model_runs_eagerly(offloaded, model):
@@ -345,6 +374,7 @@ def test_a_table_larger_than_the_budget_is_read_by_rows(tmp_path):
             offloaded(torch.tensor([3, row]))
     with pytest.raises(ValueError, match="a budget of 1,000 bytes cannot hold weight"):
         offloaded.weight.sum()
+    assert torch.equal(offloaded.weight.clone(), in_memory(file, build).weight)
 
 
 def test_a_small_budget_is_told_the_least_that_works(file, model):

@@ -85,6 +85,16 @@ def test_bad_arguments_are_named(shards):
         offload(shards / "model.pt")
 
 
+def test_a_folder_of_diffusers_gives_its_plain_weights(tmp_path):
+    (tmp_path / "unet").mkdir()
+    save_file(TENSORS, tmp_path / "unet/diffusion_pytorch_model.safetensors")
+    zeros = {name: tensor.half() * 0 for name, tensor in TENSORS.items()}
+    save_file(zeros, tmp_path / "unet/diffusion_pytorch_model.fp16.safetensors")
+    assert offload(tmp_path / "unet")(torch.ones(4)).tolist() == [6, 23, 40]
+    with pytest.raises(FileNotFoundError, match="in subfolders: unet"):
+        offload(tmp_path)
+
+
 def test_buffers_that_the_checkpoint_lacks_are_named(shards):
     model = nn.Linear(4, 3, device="meta")
     model.register_buffer("scale", torch.ones(1, device="meta"))

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import lockstep
+from forked import fork, join_as_launched
 from support import VOCABULARY, make_model
 
 IDS = torch.randint(1, VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -230,17 +231,66 @@ def test_adapters_are_saved_and_the_model_is_not(pair, tmp_path):
     assert found.read_bytes() == expected.read_bytes()
 
 
-def test_adapters_train_under_ddp(pair):
-    model, offloaded = (with_lora(model, None) for model in pair("llama"))
-    distributed = torch.distributed
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    try:
-        with pytest.raises(ValueError, match="if this is DDP, give it init_sync=False"):
-            nn.parallel.DistributedDataParallel(offloaded)
-        wrapped = nn.parallel.DistributedDataParallel(offloaded, init_sync=False)
-        assert torch.equal(train(wrapped, "llama", 2), train(model, "llama", 2))
-    finally:
-        distributed.destroy_process_group()
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`", "ignore:Model has `tie_word")
+@pytest.mark.parametrize("tied", [False, True])
+def test_adapters_on_the_head_and_the_embedding_are_saved_and_loaded(tmp_path, tied):
+    import peft
+
+    make_model(tie_word_embeddings=tied).save_pretrained(tmp_path / "base")
+    loaders = {
+        "expected": lambda: transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base"),
+        "found": lambda: lockstep.offload_pretrained(tmp_path / "base", budget="20KB"),
+    }
+    logits = []
+    for name, load in loaders.items():
+        config = peft.LoraConfig(
+            target_modules=["lm_head", "embed_tokens"], init_lora_weights=False
+        )
+        base = load()
+        torch.manual_seed(1)
+        peft.get_peft_model(base, config).save_pretrained(tmp_path / name)
+        logits.append(peft.PeftModel.from_pretrained(load(), tmp_path / "expected")(IDS).logits)
+    saved = [(tmp_path / name / "adapter_model.safetensors").read_bytes() for name in loaders]
+    assert saved[0] == saved[1]
+    assert torch.equal(*logits)
+
+
+@pytest.mark.parametrize("folder", ["base", "adapter"])
+def test_a_saved_adapter_is_applied_as_from_pretrained_does(tmp_path, folder):
+    build("llama").save_pretrained(tmp_path / "base")
+    base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
+    plain = base(IDS).logits
+    with_lora(base, None).save_pretrained(tmp_path / folder)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder)(IDS).logits
+    assert not torch.equal(expected, plain)
+    offloaded = lockstep.offload_pretrained(tmp_path / folder, budget="40KB")
+    assert torch.equal(offloaded(IDS).logits, expected)
+
+
+def trained_in_trainer(rank, directory):
+    import peft
+
+    join_as_launched(rank, 2)
+    rows = [{"input_ids": row, "labels": row} for row in torch.cat([IDS, IDS.flip(1)] * 2)]
+    settings = {"per_device_train_batch_size": 2, "learning_rate": 0.1, "optim": "sgd"}
+    adapters = []
+    for base in (
+        transformers.LlamaForCausalLM.from_pretrained(directory / "base"),
+        lockstep.offload_pretrained(directory / "base", budget="40KB"),
+    ):
+        torch.manual_seed(rank)  # so that only DDP's broadcast makes the ranks agree
+        model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False))
+        args = transformers.TrainingArguments(directory, use_cpu=True, max_steps=2, **settings)
+        transformers.Trainer(model, args, train_dataset=rows).train()
+        adapters.append([p.tolist() for p in model.parameters() if p.requires_grad])
+    return adapters
+
+
+def test_adapters_train_in_trainer_on_two_ranks(tmp_path):
+    build("llama").save_pretrained(tmp_path / "base")
+    (expected, found), (_, other) = fork(2, trained_in_trainer, tmp_path)
+    assert expected == found == other
+    assert (tmp_path / "checkpoint-2/adapter_model.safetensors").exists()
 
 
 def test_a_base_model_takes_its_part_of_a_checkpoint(pair):
@@ -285,8 +335,9 @@ def test_what_cannot_be_built_is_named(pair, tmp_path):
         with pytest.raises(TypeError, match=f"does not take {key}\nhint: leave it out"):
             lockstep.offload_pretrained(directory, budget="1MB", **{key: value})
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(ValueError, match="holds adapters"):
+    with pytest.raises(ValueError, match="is not JSON with a base_model_name_or_path"):
         lockstep.offload_pretrained(tmp_path, budget="1MB")
+    (tmp_path / "adapter_config.json").unlink()
     with pytest.raises(FileNotFoundError, match="neither a model's name nor a directory"):
         lockstep.offload_pretrained(str(tmp_path / "typo"), budget="1MB")
     transformers.LlamaConfig().save_pretrained(tmp_path)

@@ -10,6 +10,12 @@ from safetensors import SafetensorError, safe_open
 from lockstep._offload.file import File
 from lockstep._offload.stored import Run, Stored
 
+_USUAL = (  # in the order in which transformers and diffusers look for them
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+)
 _PICKLES = (".bin", ".ckpt", ".pt", ".pth")  # as torch.save's files are named
 _DTYPES = {
     "BOOL": torch.bool,
@@ -44,16 +50,20 @@ def open_checkpoint(path: Path) -> dict[str, Stored]:
 
 
 def _choose_file(directory: Path) -> Path:
-    usual = ["model.safetensors", "model.safetensors.index.json"]  # in transformers' order
-    for pattern in [*usual, "*.safetensors.index.json", "*.safetensors"]:
+    for pattern in [*_USUAL, "*.safetensors.index.json", "*.safetensors"]:
         found = sorted(directory.glob(pattern))
         if len(found) == 1:
             return found[0]
         if found:
             raise ValueError(
-                f"{directory} has {found[0].name} and {found[1].name}, and no {usual[1]}\n"
+                f"{directory} has {found[0].name} and {found[1].name}, and no {_USUAL[1]}\n"
                 "hint: give the one file that holds the model, or the index of its shards"
             )
+    if parts := sorted({file.parent.name for file in directory.glob("*/*.safetensors")}):
+        raise FileNotFoundError(
+            f"{directory} has its safetensors files in subfolders: {', '.join(parts)}\n"
+            "hint: give the one that holds the model"
+        )
     raise FileNotFoundError(
         f"{directory} has no safetensors file\n"
         "hint: convert other formats by saving the model with save_pretrained or safetensors"

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import io
 import mmap
 import os
 import signal
@@ -49,14 +50,16 @@ class File:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._buffered = self._open(os.O_RDONLY)
+        self._buffered = self._open()
         self._stamp = self._current_stamp()
         self._direct: int | None = None
         if sys.platform == "linux":
             # Every read says how much it needs; readahead would fetch weights that are resident.
             os.posix_fadvise(self._buffered, 0, 0, os.POSIX_FADV_RANDOM)
             with suppress(OSError):
-                self._direct = self._open(os.O_RDONLY | os.O_DIRECT)
+                direct = self._open()
+                fcntl.fcntl(direct, fcntl.F_SETFL, os.O_DIRECT)
+                self._direct = direct
         with self.lease() as granted:
             self._mappable = granted
 
@@ -134,10 +137,10 @@ class File:
                 raise OSError(f"{self.path} ends early, at byte {start + done:,}")
             done += count
 
-    def _open(self, flags: int) -> int:
-        descriptor = os.open(self.path, flags)
-        weakref.finalize(self, os.close, descriptor).atexit = False
-        return descriptor
+    def _open(self) -> int:
+        file = io.FileIO(self.path)  # which, unlike os.open's number, is closed if Ctrl-C comes now
+        weakref.finalize(self, file.close).atexit = False
+        return file.fileno()
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._buffered)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from lockstep._offload import huggingface
+from lockstep._offload import frameworks, huggingface
 from lockstep._offload.checkpoint import open_checkpoint
 from lockstep._offload.match import initial_buffers, match, missing_buffers, missing_parameters
 from lockstep._offload.memory import choose_memory
@@ -83,6 +83,7 @@ def offload(
         _assign(model, name, buffer)
     model.to(device)
     streamer.calls.watch(model)
+    frameworks.accommodate(model)
     model.offload_stats = streamer.stats  # type: ignore[assignment]
     return model
 

@@ -1,5 +1,6 @@
 """Builds and offloads a transformers model from its name."""
 
+import json
 import os
 import re
 from contextlib import suppress
@@ -13,7 +14,14 @@ from lockstep._offload.install import offload
 from lockstep._offload.memory import choose_memory
 from lockstep._planner import bytes_in
 
-_FILES = ["adapter_config.json", "config.json", "generation_config.json", "model*.safetensors*"]
+_ADAPTER = "adapter_config.json"
+_FILES = [
+    _ADAPTER,
+    "adapter_model.*",
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors*",
+]
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 _BY_HAND = "build the model on the meta device and call offload"
 _INSTEAD = {  # of arguments that from_pretrained takes
@@ -62,6 +70,10 @@ def offload_pretrained(
 
     hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     directory = _find(name, subfolder, hub)
+    adapter = directory if (directory / _ADAPTER).is_file() else None
+    if adapter and not (Path(name).expanduser() / subfolder / "config.json").is_file():
+        name = _base_of(adapter)  # as from_pretrained does, unless a local base lies beside it
+        directory = _find(name, "", {key: hub[key] for key in hub if key != "revision"})
     config = _configure(directory, name, options)
     model_class = model_class or _named_class(config, directory)
     if dtype == "auto":
@@ -77,7 +89,10 @@ def offload_pretrained(
     if model.can_generate() and (directory / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(directory)
     model.name_or_path = model.config.name_or_path = os.fspath(name)  # PEFT saves it with adapters
-    return offload(model.eval(), directory, budget=size, device=device)
+    offload(model.eval(), directory, budget=size, device=device)
+    if adapter:
+        model.load_adapter(str(adapter))
+    return model
 
 
 def _find(name: str | os.PathLike[str], subfolder: str, hub: dict[str, Any]) -> Path:
@@ -90,22 +105,29 @@ def _find(name: str | os.PathLike[str], subfolder: str, hub: dict[str, Any]) -> 
         with suppress(HFValidationError):
             path = Path(snapshot_download(name, allow_patterns=files, **hub))
     directory = path / subfolder
-    if (directory / "config.json").is_file():
+    if (directory / "config.json").is_file() or (directory / _ADAPTER).is_file():
         return directory
-    if (directory / "adapter_config.json").is_file():
-        raise ValueError(
-            f"{name} holds adapters, not a whole model\n"
-            "hint: offload their base model, and give that to peft.PeftModel.from_pretrained"
-        )
     raise FileNotFoundError(
         f"{Path(name, subfolder)} is neither a model's name nor a directory with a config.json\n"
         f"hint: for a bare safetensors file, {_BY_HAND}"
     )
 
 
+def _base_of(adapter: Path) -> str:
+    with suppress(ValueError, AttributeError):
+        if base := json.loads((adapter / _ADAPTER).read_bytes()).get("base_model_name_or_path"):
+            return str(base)
+    raise ValueError(
+        f"{adapter / _ADAPTER} is not JSON with a base_model_name_or_path\n"
+        "hint: offload the base model, and give that to peft.PeftModel.from_pretrained"
+    )
+
+
 def _configure(directory: Path, name: str | os.PathLike[str], settings: dict[str, Any]) -> Any:
     import transformers
 
+    if any(directory.glob("diffusion_pytorch_model*")):
+        raise ValueError(f"{name} is a model of diffusers, not of transformers\nhint: {_BY_HAND}")
     config, unused = transformers.AutoConfig.from_pretrained(
         directory, return_unused_kwargs=True, trust_remote_code=False, **settings
     )

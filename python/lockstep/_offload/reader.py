@@ -4,6 +4,7 @@ It is built on a bare lock and a SimpleQueue. concurrent.futures takes its locks
 where Ctrl-C can leave one held for ever.
 """
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -43,6 +44,7 @@ class Reader:
             target=_serve, args=(self._queue,), name="lockstep-offload", daemon=True
         )
         self._thread.start()
+        self._process = os.getpid()  # Ctrl-C in Thread.is_alive can mark a live thread as ended
         weakref.finalize(self, _stop, self._queue, self._thread)
 
     def start(self, fetch: Fetch) -> Load:
@@ -56,7 +58,7 @@ class Reader:
 
     def wait(self, load: Load) -> Loaded | Exception:
         while load.outcome is None:
-            if not self._thread.is_alive():
+            if os.getpid() != self._process:
                 raise RuntimeError(
                     "an offloaded model cannot run in a forked process\n"
                     "hint: offload it in the process that uses it"

@@ -52,11 +52,9 @@ class Streamer:
         if needed > self._budget:
             names = " and ".join(weight.name for weight in step[:3])
             more = f" and {len(step) - 3} more" if len(step) > 3 else ""
-            # DDP's constructor reads all the weights at once, to broadcast them.
-            otherwise = ", or if this is DDP, give it init_sync=False" if more else ""
             raise ValueError(
                 f"a budget of {self._budget:,} bytes cannot hold {names}{more}\n"
-                f"hint: raise budget to at least {needed:,}{otherwise}"
+                f"hint: raise budget to at least {needed:,}"
             )
 
     def run(self, step: Step, compute: Callable[[list[torch.Tensor]], Result]) -> Result:
@@ -64,6 +62,14 @@ class Streamer:
         with self._turn(), ExitStack() as leases:
             self._place(step)
             return compute([self._arena.get(weight, leases) for weight in step])
+
+    def has_room_for(self, weight: Weight) -> bool:
+        return weight.slot_size <= self._arena.size
+
+    def read(self, weight: Weight) -> torch.Tensor:
+        """Return a weight in new memory, without loading it into the arena. This is no step."""
+        self.stats.bytes_read += weight.stored.nbytes
+        return weight.stored.read(weight.dtype).to(self.device)
 
     def reads_by_rows(self, table: Weight) -> bool:
         return not self._all_fit and table.slot_size * _LARGE_TABLE > self._arena.size

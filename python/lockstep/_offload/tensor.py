@@ -13,6 +13,7 @@ from lockstep._offload.weight import Weight
 aten = torch.ops.aten
 
 _KEYS = torch._C.DispatchKey
+_COPIES = (aten.clone.default, aten._to_copy.default)
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16)
 
 
@@ -61,6 +62,9 @@ class OffloadedTensor(torch.Tensor):
                 dtype=meta.dtype,
                 device=streamer.device,
             )
+        # Compiled code that asks for a pointer would otherwise get a null one.
+        storage = torch.Tensor.untyped_storage(tensor)
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _no_memory(weight))
         tensor._streamer, tensor._weight = streamer, weight
         tensor._meta, tensor._deferred = meta, deferred
         return tensor
@@ -87,16 +91,36 @@ class OffloadedTensor(torch.Tensor):
             tracked = _has(func, _KEYS.ADInplaceOrView)
             with torch._C._SetExcludeDispatchKeyGuard(_KEYS.ADInplaceOrView, tracked):
                 return func._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+        first = args[0] if args else None
+        if (
+            func is aten.copy_.default
+            and isinstance(first, OffloadedTensor)
+            and first._has(args[1])
+        ):
+            return first  # as when PEFT loads the head that it saved beside an adapter
         for position, name in _written_arguments(func):
             written = args[position] if position < len(args) else kwargs.get(name)
             _replace(written, OffloadedTensor._refuse_change)
-        first = args[0] if args else None
         if isinstance(first, OffloadedTensor):
+            if func is aten._to_copy.default and first._is_idle_move(kwargs):
+                return first._defer(aten.detach.default, (), {})
             if func.is_view or (func is aten._to_copy.default and first._is_autocast(kwargs)):
                 return first._defer(func, args[1:], kwargs)
+            if func in _COPIES and not first._streamer.has_room_for(first._weight):
+                return func(first._read(), *args[1:], **kwargs)
             if func is aten.embedding.default and first._is_large_table(args[1]):
                 return first._streamer.look_up(first._weight, args[1])
         return _run(func, args, kwargs)
+
+    def _has(self, values: torch.Tensor) -> bool:
+        """Whether copying ``values`` into this would change nothing."""
+        return values.shape == self.shape and torch.equal(self._read(), values.to(self))
+
+    def _is_idle_move(self, options: dict[str, Any]) -> bool:
+        """Whether a copy is to "cpu:0", which is Accelerate's name for where a weight is."""
+        device = options.get("device")
+        renames = self.is_cpu and device and device.type == "cpu" and device.index is not None
+        return bool(renames) and options.get("dtype") in (None, self.dtype)
 
     def _is_autocast(self, options: dict[str, Any]) -> bool:
         """Whether a copy is like autocast's, which would be cached and saved for each weight."""
@@ -106,7 +130,7 @@ class OffloadedTensor(torch.Tensor):
 
     def _is_large_table(self, indices: torch.Tensor) -> bool:
         return (
-            all(deferred.func is aten.detach.default for deferred in self._deferred)
+            not self._changes()
             and self.dim() == 2
             and not isinstance(indices, OffloadedTensor)
             and self._streamer.reads_by_rows(self._weight)
@@ -123,6 +147,18 @@ class OffloadedTensor(torch.Tensor):
             return derive(results, None)
         return [derive(meta, which) for which, meta in enumerate(results)]
 
+    def _finish(self, value: torch.Tensor) -> torch.Tensor:
+        """Return what this tensor stands for, given the value of its weight."""
+        for deferred in self._deferred:
+            value = deferred.apply(value)
+        return value
+
+    def _read(self) -> torch.Tensor:
+        return self._finish(self._streamer.read(self._weight))
+
+    def _changes(self) -> tuple[_Deferred, ...]:
+        return tuple(step for step in self._deferred if step.func is not aten.detach.default)
+
     # What follows bypasses the dispatcher, and would otherwise find no memory behind the tensor.
 
     @property
@@ -131,7 +167,8 @@ class OffloadedTensor(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if value is not self:
+        same = isinstance(value, OffloadedTensor) and value._weight is self._weight
+        if not same or value._changes() != self._changes():
             self._refuse_change()
 
     def tolist(self) -> Any:
@@ -175,11 +212,15 @@ class OffloadedTensor(torch.Tensor):
         )
 
     def _refuse_memory(self) -> NoReturn:
-        raise RuntimeError(
-            f"{self._weight.name} is offloaded, so it has no memory to save or to point at\n"
-            "hint: its checkpoint is unchanged, so save only what you trained; "
-            "weight.clone() gives an ordinary tensor"
-        )
+        raise RuntimeError(_no_memory(self._weight))
+
+
+def _no_memory(weight: Weight) -> str:
+    return (
+        f"{weight.name} is offloaded, so it has no memory to save or to point at\n"
+        "hint: its checkpoint is unchanged, so save only what you trained; "
+        "weight.clone() gives an ordinary tensor"
+    )
 
 
 def _run(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -198,10 +239,7 @@ def _run(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         values = dict(zip(step, weights, strict=True))
 
         def real(tensor: OffloadedTensor) -> torch.Tensor:
-            value = values[tensor._weight]
-            for deferred in tensor._deferred:
-                value = deferred.apply(value)
-            return value
+            return tensor._finish(values[tensor._weight])
 
         return _unalias(func(*_replace(args, real), **_replace(kwargs, real)), weights)
 
