@@ -50,8 +50,8 @@ def load(contender: str, directory: Path, budget: int) -> Any:
     )
 
 
-def decode(model: Any, tokens: int) -> Any:
-    return model.generate(PROMPT, min_new_tokens=tokens, max_new_tokens=tokens, pad_token_id=0)
+def decode(model: Any, tokens: int, prompt: torch.Tensor = PROMPT) -> Any:
+    return model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, pad_token_id=0)
 
 
 class Cache:
@@ -62,22 +62,29 @@ class Cache:
     """
 
     def __init__(self, model: Any, directory: Path) -> None:
-        self.file = directory / "model.safetensors"
+        self.directory = directory
         self.cold = True
+        os.sync()  # dirty pages cannot be dropped
         self.dropping = 0.0
         model.register_forward_pre_hook(lambda *_: self.drop() if self.cold else None)
 
     def drop(self) -> None:
         began = time.perf_counter()
-        with self.file.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        for path in self.files():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self.dropping += time.perf_counter() - began
 
     def warm(self) -> None:
         self.cold = False
-        with self.file.open("rb") as file:
-            while file.read(2**20):
-                pass
+        for path in self.files():
+            with path.open("rb") as file:
+                while file.read(2**20):
+                    pass
+
+    def files(self) -> list[Path]:
+        """The checkpoint, and the copies that accelerate makes of weights that it has fused."""
+        return [*self.directory.glob("*.safetensors"), *self.directory.glob("offload/*")]
 
     def clock(self) -> float:
         return time.perf_counter() - self.dropping
@@ -120,6 +127,34 @@ def speed(scratch: Path, share: int, budget: int, tokens: int, rounds: int) -> l
     return rows
 
 
+@torch.no_grad()
+def scoring(scratch: Path, share: int, budget: int, rounds: int) -> list[object]:
+    """Eight short batches, cold. Each model's cache is dropped whenever a batch starts."""
+    batches = [{"input_ids": torch.randint(8192, (1, 8)), "use_cache": False} for _ in range(8)]
+    models = {name: load(name, scratch / name, budget) for name in CONTENDERS}
+    caches = {name: Cache(models[name], scratch / name) for name in CONTENDERS}
+    stats = models["lockstep"].offload_stats
+    for _ in range(4):
+        before = stats.bytes_read
+        for model in models.values():
+            model(**batches[0])
+    one, before = stats.bytes_read - before, stats.bytes_read
+
+    times: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    for _ in range(rounds):
+        logits = []
+        for name, model in models.items():
+            began = caches[name].clock()
+            outputs = lockstep.score(model, batches)  # which runs accelerate's in turn
+            times[name].append(caches[name].clock() - began)
+            logits.append(torch.cat([output.logits for output in outputs]))
+        assert torch.equal(*logits)
+    slow, fast = (statistics.median(times[name]) for name in CONTENDERS)
+    milliseconds = [f"{seconds * 1000:.0f} ms" for seconds in (slow, fast)]
+    passes = (stats.bytes_read - before) / rounds / one
+    return [f"{share}%", *milliseconds, f"{slow / fast:.2f}", f"{passes:.2f}"]
+
+
 def status(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
@@ -146,7 +181,7 @@ def main() -> None:
     parser.add_argument("--shares", type=int, nargs="+", default=[50, 25], help="budgets, in %%")
     parser.add_argument("--tokens", type=int, default=128, help="length of the forward pass")
     parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--only", choices=["speed", "memory"])
+    parser.add_argument("--only", choices=["speed", "scoring", "memory"])
     args = parser.parse_args()
     os.environ["LOCKSTEP_BINARY"] = BINARY
     transformers.logging.disable_progress_bar()
@@ -156,18 +191,20 @@ def main() -> None:
         build(layers=1).save_pretrained(scratch / "small")
         build(layers=8).save_pretrained(scratch / "lockstep")
         shutil.copytree(scratch / "lockstep", scratch / "accelerate")  # a page cache each
-        os.sync()  # dirty pages cannot be dropped
         size = (scratch / "lockstep/model.safetensors").stat().st_size
         budgets = {share: size * share // 100 for share in args.shares}
 
-        if args.only != "memory":
+        if args.only in (None, "speed"):
             rows = (
                 row
                 for share, budget in budgets.items()
                 for row in speed(scratch, share, budget, args.tokens, args.rounds)
             )
             print_table(["Budget", "Cache", "Work", *CONTENDERS, "Times as fast"], rows)
-        if args.only != "speed":
+        if args.only in (None, "scoring"):
+            rows = (scoring(scratch, *case, args.rounds) for case in budgets.items())
+            print_table(["Budget", *CONTENDERS, "Times as fast", "Passes' bytes"], rows)
+        if args.only in (None, "memory"):
             with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
 
                 def peak(name: str, budget: int) -> str:

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from lockstep._model.targets import Targets as Targets
     from lockstep._offload import offload as offload
     from lockstep._offload import offload_pretrained as offload_pretrained
+    from lockstep._offload import save_offload_plan as save_offload_plan
+    from lockstep._offload import score as score
     from lockstep._packing.balance import balance as balance
     from lockstep._packing.collator import PackedCollator as PackedCollator
     from lockstep._packing.dataset import PackedDataset as PackedDataset
@@ -70,6 +72,8 @@ else:
         "offload_pretrained": "_offload",
         "pack_step": "_packing.step",
         "role_mesh": "_roles",
+        "save_offload_plan": "_offload",
+        "score": "_offload",
     }
     _SUBMODULES = ["collective", "layouts"]
     __all__ = sorted([*_MODULES, *_SUBMODULES])

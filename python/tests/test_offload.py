@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import json
 import os
 import re
 import signal
@@ -12,7 +13,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -22,10 +22,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import lockstep
-from lockstep._offload import install, streamer
+from lockstep._offload import streamer
 from lockstep._offload.checkpoint import open_checkpoint
-from lockstep._offload.memory import GpuMemory
 from lockstep._offload.tensor import OffloadedTensor
+from lockstep._planner import find_binary
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="maps and direct reads are for Linux")
 
@@ -468,23 +468,14 @@ def test_a_parameter_in_memory_keeps_its_value_and_trains(file):
     assert weight.grad.any()
 
 
-def test_the_gpu_code_runs_on_stand_ins_for_streams(file, model, monkeypatch):
-    """This shows that the slots are right, and nothing about CUDA."""
-    for name in ("Stream", "current_stream", "device", "stream"):
-        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
-    monkeypatch.setattr(torch.Tensor, "record_stream", mock.Mock())
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    monkeypatch.setattr(install, "choose_memory", lambda device: (GpuMemory, device))
-    offloaded = lockstep.offload(on_meta(), file, budget=BUDGET)
-    offloaded()
-    cut(file)  # which is not read again
-    for _ in range(2):
-        torch.testing.assert_close(offloaded(), model())
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu(file):
-    offloaded = lockstep.offload(on_meta(), file, budget=BUDGET, device="cuda")
-    model, x = in_memory(file).cuda(), X.cuda()
-    for order in (ALL, ALL, ALL, ALL[::-1]):
-        assert torch.equal(offloaded(order, x), model(order, x))
+def test_a_trace_and_a_report_are_saved(offloaded, file, tmp_path):
+    trace, report = tmp_path / "trace.json", tmp_path / "plan.html"
+    lockstep.save_offload_plan(offloaded, trace=trace, report=report)
+    steps = json.loads(trace.read_text())["steps"]
+    assert steps[1] == ["blocks.0.2.bias", "blocks.0.2.weight"]
+    command = [find_binary(), "offload", trace, "--budget", str(BUDGET), "--align", "64"]
+    subprocess.run([*command, "--report", tmp_path / "theirs.html"], check=True)
+    theirs = (tmp_path / "theirs.html").read_text()
+    assert report.read_text() == theirs.replace(str(trace), "Blocks").replace(trace.name, "Blocks")
+    with pytest.raises(ValueError, match="the model has no plan"):
+        lockstep.save_offload_plan(lockstep.offload(on_meta(), file, budget=BUDGET), trace=trace)

@@ -343,9 +343,6 @@ def test_what_cannot_be_built_is_named(pair, tmp_path):
     transformers.LlamaConfig().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="hint: pass model_class"):
         lockstep.offload_pretrained(tmp_path, budget="1MB")
-    transformers.LlamaConfig(quantization_config={"bits": 4}).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="is quantized"):
-        lockstep.offload_pretrained(tmp_path, budget="1MB")
 
 
 HUB_MODEL = "google-t5/t5-small"

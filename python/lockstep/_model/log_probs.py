@@ -1,6 +1,7 @@
 """The log-probability of each label of a batch, in any layout."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, overload
 
@@ -65,12 +66,14 @@ def _logits(model: nn.Module, info: ModelInfo, batch: Mapping[str, Any], kept: T
 
     ``logits_to_keep`` could only choose the same columns of every line, and not all models have it.
     """
-    width, picked = batch["input_ids"].shape[1], []
+    width, picked, caller = batch["input_ids"].shape[1], [], threading.get_ident()
 
     def pick(values: Tensor) -> Tensor:  # from the end, as prompt tuning adds tokens at the start
         return values[:, -width:].flatten(0, 1).index_select(0, kept.to(values.device))
 
     def before_head(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if threading.get_ident() != caller:  # another batch, as under lockstep.score
+            return args
         picked.append(True)
         return pick(args[0])[None], *args[1:]
 

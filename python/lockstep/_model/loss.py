@@ -6,7 +6,8 @@ batch's mean. So they are told that, and the result is weighed here.
 """
 
 import enum
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -76,6 +77,13 @@ class LossShare:
             module.register_forward_hook(hooks._after)
         found: LossShare = vars(module)["_lockstep_loss"]
         return found
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Let other calls of the model run in the middle of this one."""
+        share, self._share = self._share, None
+        yield
+        self._share = share
 
     # torch.compile traces these two, so that they cost an ordinary call no graph break. It must
     # not trace what they call: under torch 2.6 the change to the output would be lost.

@@ -4,6 +4,8 @@ A transformers model picks its attention by a name in its config, anew in each c
 the name only while a packed batch runs leaves every other call, and all that is saved, alone.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -49,6 +51,15 @@ class AttentionSwitch:
             module.register_forward_hook(switch._leave, always_call=True)
         return switch
 
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Let other calls of the model run in the middle of this one."""
+        if (owner := self._owner) is not None:
+            self._switch_back()
+        yield
+        if owner is not None:
+            self._switch_on(owner)
+
     def _enter_model(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Call:
         if _KEY not in kwargs and self._owner is not None:
             self._switch_back()  # after Ctrl-C, which runs no hooks
@@ -65,9 +76,12 @@ class AttentionSwitch:
     def _enter_layer(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Call:
         """Activation checkpointing runs a layer again when the model's call is long over."""
         if _KEY in kwargs and self._owner is None:
-            self._owner, self._own = module, self.config._attn_implementation
-            self.config._attn_implementation = PACKED.get(self._own or "eager", OTHER)
+            self._switch_on(module)
         return args, kwargs
+
+    def _switch_on(self, owner: nn.Module) -> None:
+        self._owner, self._own = owner, self.config._attn_implementation
+        self.config._attn_implementation = PACKED.get(self._own or "eager", OTHER)
 
     def _leave(self, module: nn.Module, *_: Any) -> None:
         if self._owner is module:

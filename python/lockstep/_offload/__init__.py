@@ -13,13 +13,20 @@ slot
     The stretch of the arena that one weight takes up.
 plan
     For one trace, which weight goes to which slot at which step. ``lockstep offload`` makes it.
+stack
+    A weight with a matrix for each expert of a layer. One such matrix is a part.
+visit
+    The operators that read one layer's stacks before any reads another's.
 
 An operator meets an ``OffloadedTensor``, which asks the ``Streamer`` for the step's weights. That
 asks the ``Follower`` what the plan wants where, and has the ``Arena`` load it. The arena alone
 knows what it holds, so a plan that the model has left costs time and never changes a result.
+A router's choice cannot be planned, so for a stack the ``ExpertCache`` takes the follower's place.
 """
 
 from lockstep._offload.install import offload
 from lockstep._offload.pretrained import offload_pretrained
+from lockstep._offload.report import save_offload_plan
+from lockstep._offload.score import score
 
-__all__ = ["offload", "offload_pretrained"]
+__all__ = ["offload", "offload_pretrained", "save_offload_plan", "score"]

@@ -9,7 +9,7 @@ import torch
 
 from lockstep._offload.memory import Memory
 from lockstep._offload.reader import Load, Reader
-from lockstep._offload.weight import OffloadStats, Placement, Step, Weight
+from lockstep._offload.weight import OffloadStats, Placement, Step, Weight, size_of
 
 
 class _Slot(NamedTuple):
@@ -48,17 +48,17 @@ class Arena:
         self._held[weight] = start, self._reader.start(self._memory.fetch(placement))
         self._stats.bytes_read += weight.stored.nbytes
 
-    def place_on_demand(self, step: Step) -> None:
-        """Find room for a step that no plan has placed.
+    def place_on_demand(self, step: Step, end: int) -> None:
+        """Find room below ``end``, if that is enough, for a step that no plan has placed.
 
-        Weights take free space while there is some, and then take turns at the arena's end. What
-        came first thus stays, which suits a loop far better than evicting the oldest.
+        Weights take free space while there is some, and then take turns at the end. What came
+        first thus stays, which suits a loop far better than evicting the oldest.
         """
         for weight in step:
-            if weight not in self._held and (gap := self._gap(weight.slot_size)) is not None:
+            if weight not in self._held and (gap := self._gap(weight.slot_size, end)) is not None:
                 self.place(Placement(weight, gap, transient=False))
         if not all(map(self.holds, step)):
-            start = self.size
+            start = max(end, size_of(step))
             for weight in step:
                 start -= weight.slot_size
                 self.place(Placement(weight, start, transient=True))
@@ -91,10 +91,10 @@ class Arena:
         del self._slots[low:high]
         return low
 
-    def _gap(self, size: int) -> int | None:
+    def _gap(self, size: int, end: int) -> int | None:
         start = 0
         for slot in self._slots:
             if slot.start - start >= size:
                 break
             start = slot.stop
-        return start if start + size <= self.size else None
+        return start if start + size <= end else None

@@ -19,7 +19,7 @@ class Follower:
     def __init__(self, make_plan: Callable[[Trace], Plan]) -> None:
         self._make_plan = make_plan
         self._plans: dict[Trace, Plan] = {}  # the one adopted last comes last
-        self._plan: Plan | None = None
+        self.plan: Plan | None = None
         self._position = 0  # of the step that the plan expects next
         self._previous: Trace = ()
         self._steps: list[Step] = []  # of the current trace
@@ -30,13 +30,13 @@ class Follower:
         trace, foreign = tuple(self._steps), self._foreign
         repeated = trace == self._previous
         self._previous, self._steps, self._foreign, self._position = trace, [], 0, 0
-        if not trace or (self._plan is not None and trace == self._plan.trace):
+        if not trace or (self.plan is not None and trace == self.plan.trace):
             return
         if (
-            self._plan is None
+            self.plan is None
             or repeated
             or 2 * foreign > len(trace)
-            or (len(trace) > len(self._plan.trace) and trace not in self._plans)
+            or (len(trace) > len(self.plan.trace) and trace not in self._plans)
         ):
             self._adopt(self._plans.get(trace) or self._make_plan(trace))
 
@@ -45,13 +45,13 @@ class Follower:
         if len(self._steps) >= _LONGEST_TRACE:
             self.end_trace()
         self._steps.append(step)
-        if self._plan is None:
+        if self.plan is None:
             return None
-        if step not in self._plan:
+        if step not in self.plan:
             self._foreign += 1
             if 2 * self._foreign <= len(self._steps) or not self._recognize():
                 return None
-        plan, expected = self._plan, self._position
+        plan, expected = self.plan, self._position
         position = plan.find(step, expected)
         self._position = (position + 1) % len(plan.trace)
         if position != expected:
@@ -69,6 +69,6 @@ class Follower:
 
     def _adopt(self, plan: Plan) -> None:
         self._plans.pop(plan.trace, None)
-        self._plans[plan.trace] = self._plan = plan
+        self._plans[plan.trace] = self.plan = plan
         if len(self._plans) > _KEPT_PLANS:
             del self._plans[next(iter(self._plans))]

@@ -7,13 +7,13 @@ import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from lockstep._offload.huggingface import is_transformers_model
+from lockstep._model.info import is_pretrained
 from lockstep._offload.tensor import OffloadedTensor
 
 
 def accommodate(model: Any) -> None:
     _watch_for_ddp()
-    if is_transformers_model(model):
+    if is_pretrained(model):
         for module in model.modules():
             if isinstance(module, torch.nn.Embedding) or module is model.get_output_embeddings():
                 module.register_state_dict_post_hook(_copy_for_peft)

@@ -1,18 +1,12 @@
 """What ``from_pretrained`` does to a transformers model besides copying tensors into it."""
 
 import copy
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from lockstep._offload.stored import Stored
-
-
-def is_transformers_model(model: torch.nn.Module) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
 def convert(model: Any, checkpoint: Mapping[str, Stored]) -> dict[str, Stored]:
@@ -61,7 +55,9 @@ def compute_buffers(model: Any, names: list[str]) -> dict[str, torch.Tensor]:
     tensors = [*model.parameters(), *model.buffers()]
     twins: dict[int, Any] = {id(t): torch.empty_like(t, device="meta") for t in tensors}
     for parameter in model.parameters():
-        twins[id(parameter)] = torch.nn.Parameter(twins[id(parameter)], requires_grad=False)
+        empty = twins[id(parameter)]
+        drawable = empty if empty.is_floating_point() else empty.float()  # a packed weight
+        twins[id(parameter)] = torch.nn.Parameter(drawable, requires_grad=False)
     for buffer in map(model.get_buffer, names):
         twins[id(buffer)] = torch.zeros_like(buffer, device="cpu")
     blank = {name: twins[id(model.get_buffer(name))] for name in names}

@@ -7,14 +7,15 @@ from typing import TypeVar
 
 import torch
 
-from lockstep._offload import frameworks, huggingface
-from lockstep._offload.checkpoint import open_checkpoint
-from lockstep._offload.match import initial_buffers, match, missing_buffers, missing_parameters
+from lockstep._model.info import is_pretrained
+from lockstep._offload import fourbit, frameworks, huggingface
+from lockstep._offload.catalog import Catalog
+from lockstep._offload.match import initial_buffers, match, missing_buffers
 from lockstep._offload.memory import choose_memory
 from lockstep._offload.stored import Stored
 from lockstep._offload.streamer import Streamer
 from lockstep._offload.tensor import OffloadedTensor
-from lockstep._offload.weight import Step, Weight
+from lockstep._offload.weight import Weight
 from lockstep._planner import bytes_in
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -56,29 +57,22 @@ def offload(
             "hint: build it under `with torch.device('meta'):`, or use offload_pretrained"
         )
 
-    stored = open_checkpoint(path)
-    if huggingface.is_transformers_model(model):
-        stored = huggingface.convert(model, stored)
-    sources = match(parameters, stored, path)
-    if missing := [name for name in parameters if name not in sources]:
-        raise missing_parameters(missing, [name for name in stored if name not in sources], path)
-    buffers, reserved = _load_buffers(model, stored, path)
-
-    weights: dict[Stored, Weight] = {}
-    for name, source in sources.items():
-        if source.runs and source not in weights:
-            dtype = parameters[name].dtype
-            weights[source] = Weight(name, source, dtype, memory.slot_size(source, dtype))
-    streamer = Streamer(list(weights.values()), memory, device, size, reserved)
-    if steps := _certain_steps(model, sources, weights):
-        streamer.require_room(max(steps, key=lambda step: sum(w.slot_size for w in step)))
+    catalog = Catalog(model, parameters, path, memory, device)
+    buffers, reserved = _load_buffers(model, catalog.stored, path)
+    streamer = Streamer(catalog.contents(), memory, device, size, reserved + catalog.reserved)
 
     # Nothing can be refused from here on, so an error leaves the model as it was.
-    replacements: dict[Stored, torch.nn.Parameter] = {}
-    for name, source in sources.items():
-        if source not in replacements:
-            replacements[source] = _stand_in(parameters[name], weights.get(source), streamer)
-        _assign(model, name, replacements[source])
+    stand_ins: dict[Weight, torch.nn.Parameter] = {}
+    for name, weight in catalog.weights.items():
+        if weight not in stand_ins:
+            stand_in = OffloadedTensor.for_weight(streamer, weight)
+            stand_ins[weight] = stand_in.as_parameter(parameters[name].requires_grad)
+        _assign(model, name, stand_ins[weight])
+    for name, value in catalog.resident.items():
+        _assign(model, name, torch.nn.Parameter(value, parameters[name].requires_grad))
+    for name, (state, absmax) in catalog.packed.items():
+        scales = OffloadedTensor.for_weight(streamer, absmax)
+        fourbit.complete(model.get_submodule(name), state, scales)
     for name, buffer in buffers.items():
         _assign(model, name, buffer)
     model.to(device)
@@ -105,36 +99,13 @@ def _load_buffers(
             loaded[source] = source.read(buffers[name].dtype)
         values[name] = loaded[source]
     empty = [name for name, buffer in buffers.items() if buffer.is_meta and name not in values]
-    if empty and huggingface.is_transformers_model(model):
+    if empty and is_pretrained(model):
         values |= huggingface.compute_buffers(model, empty)
     if missing := [name for name in empty if name not in values]:
         raise missing_buffers(missing, path)
     if absent := [name for name in persistent if name not in found]:
         warnings.warn(initial_buffers(absent, path), stacklevel=4)
     return values, sum(buffer.nbytes for buffer in loaded.values())
-
-
-def _certain_steps(
-    model: torch.nn.Module, sources: dict[str, Stored], weights: dict[Stored, Weight]
-) -> list[Step]:
-    """Return each weight that is more than a lookup table, as a step: the budget must hold it."""
-    return [
-        (weights[source],)
-        for name, source in sources.items()
-        if source in weights
-        and not isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.Embedding)
-    ]
-
-
-def _stand_in(
-    parameter: torch.nn.Parameter, weight: Weight | None, streamer: Streamer
-) -> torch.nn.Parameter:
-    if weight is None:  # it has no elements
-        return torch.nn.Parameter(
-            torch.empty_like(parameter, device="cpu"), parameter.requires_grad
-        )
-    meta = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-    return OffloadedTensor.of(streamer, weight, meta).as_parameter(parameter.requires_grad)
 
 
 def _assign(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:

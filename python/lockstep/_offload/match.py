@@ -64,7 +64,7 @@ def _check(name: str, tensor: torch.Tensor, stored: Stored, path: Path) -> None:
         if quantized and isinstance(tensor, torch.nn.Parameter):
             raise ValueError(
                 f"{path}: {name} is {dtype}, but the model's is {tensor.dtype}\n"
-                "hint: use a checkpoint that is not quantized"
+                "hint: for a quantized checkpoint, use offload_pretrained"
             )
 
 

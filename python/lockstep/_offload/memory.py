@@ -4,6 +4,7 @@ import mmap
 import sys
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +17,9 @@ from lockstep._offload.weight import Placement, Weight
 
 _LARGE = 2**18  # bytes from which a weight is worth reading in whole pages
 _RETRY_CACHE = 64  # loads of a weight between two attempts to have the page cache keep it
+
+_LANES = 4  # threads that fill pinned buffers, since one copies more slowly than PCIe carries
+_PIECE = 2**23  # bytes; PyTorch would round a pinned buffer up to a power of two
 
 
 class Loaded(NamedTuple):
@@ -47,7 +51,8 @@ class MainMemory:
     def slot_size(cls, stored: Stored, dtype: torch.dtype) -> int:
         run = _verbatim(stored, dtype)
         if run is None:
-            return _round_up(stored.shape.numel() * dtype.itemsize, cls.ALIGN)
+            slack = 3 * PAGE if _in_large_runs(stored, dtype) else 0  # to read whole pages
+            return _round_up(stored.shape.numel() * dtype.itemsize, cls.ALIGN) + slack
         if run.nbytes < _LARGE:
             return _round_up(run.start % cls.ALIGN + run.nbytes, cls.ALIGN)
         return _round_up(run.start % PAGE + run.nbytes, PAGE) + PAGE  # one to reach a boundary
@@ -56,7 +61,8 @@ class MainMemory:
         weight, offset, transient = placement
         run = _verbatim(weight.stored, weight.dtype)
         if run is None:
-            return partial(self._copy, weight, offset)
+            large = _in_large_runs(weight.stored, weight.dtype)
+            return partial(self._read_runs if large else self._copy, weight, offset)
         if run.nbytes < _LARGE:
             return partial(self._copy, weight, offset + run.start % self.ALIGN)
         return partial(self._read_pages, weight, run, _round_up(offset, PAGE), transient)
@@ -70,10 +76,7 @@ class MainMemory:
         """Take the quickest of three ways: map cached pages, copy them, or go past the cache."""
         lead = run.start % PAGE
         start, size = run.start - lead, _round_up(lead + run.nbytes, PAGE)
-        # Direct reads never fill the cache. So a weight that comes a second time goes through it,
-        # and from then on is found there if the machine has memory to spare.
-        self._loads[weight] += 1
-        offer = self._loads[weight] % _RETRY_CACHE == 2
+        offer = self._offers(weight)
         mapping = run.file.map(start, size)
         if offer or (mapping is not None and mapping.cached()):
             if not transient or mapping is None:
@@ -85,9 +88,37 @@ class MainMemory:
         run.file.read_direct(start, pages, lead + run.nbytes)
         return Loaded(_tensor_in(self._bytes, offset + lead, weight))
 
+    def _read_runs(self, weight: Weight, offset: int) -> Loaded:
+        """Read each run of a fused weight past the cache, and move it up to the one before."""
+        first = weight.stored.runs[0]
+        mapping = first.file.map(first.start - first.start % PAGE, first.nbytes)
+        if self._offers(weight) or (mapping is not None and mapping.cached()):
+            return self._copy(weight, offset)
+        end = offset
+        for run in weight.stored.runs:
+            lead, at = run.start % PAGE, _round_up(end, PAGE)
+            pages = memoryview(self._bytes)[at : at + _round_up(lead + run.nbytes, PAGE)]
+            run.file.read_direct(run.start - lead, pages, lead + run.nbytes)
+            self._bytes.move(end, at + lead, run.nbytes)
+            end += run.nbytes
+        return Loaded(_tensor_in(self._bytes, offset, weight))
+
+    def _offers(self, weight: Weight) -> bool:
+        """Count a load, and return whether it should go through the page cache.
+
+        Direct reads never fill the cache. So a weight that comes a second time goes through it,
+        and from then on is found there if the machine has memory to spare.
+        """
+        self._loads[weight] += 1
+        return self._loads[weight] % _RETRY_CACHE == 2
+
 
 class GpuMemory:
-    """Keeps each weight in pinned host memory from its first load, and copies on a side stream."""
+    """Copies weights on a side stream, piece by piece, through a few small pinned buffers.
+
+    The host keeps nothing else. Its page cache holds one copy of the checkpoint for all ranks, and
+    where that does not fit, the pieces come from the disk.
+    """
 
     ALIGN = 512  # as PyTorch's allocator does, since cuBLAS chooses kernels by alignment
 
@@ -96,7 +127,8 @@ class GpuMemory:
         self._stream = torch.cuda.Stream(device)
         self._bytes = torch.empty(size, dtype=torch.uint8, device=device)
         self._bytes.record_stream(self._stream)
-        self._pinned: dict[Weight, torch.Tensor] = {}
+        self._lanes = ThreadPoolExecutor(_LANES, "lockstep-offload")
+        self._buffers = [torch.empty(_PIECE, dtype=torch.uint8).pin_memory() for _ in range(_LANES)]
 
     @classmethod
     def slot_size(cls, stored: Stored, dtype: torch.dtype) -> int:
@@ -108,17 +140,27 @@ class GpuMemory:
         return partial(self._copy, placement.weight, placement.offset, vacated)
 
     def _copy(self, weight: Weight, offset: int, vacated: torch.cuda.Event) -> Loaded:
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            if weight not in self._pinned:
-                self._pinned[weight] = weight.stored.read(weight.dtype).pin_memory()
-            pinned = self._pinned[weight]
-            slot = self._bytes.untyped_storage()[offset : offset + weight.slot_size]
-            tensor = torch.empty(0, dtype=weight.dtype, device=self._device)
-            tensor.set_(slot, 0, pinned.shape, pinned.stride())
-            self._stream.wait_event(vacated)
-            tensor.copy_(pinned, non_blocking=True)
-            self._stream.synchronize()  # so a finished load is safe to read on any stream
-        return Loaded(tensor)
+        count, stride = weight.stored.shape.numel(), _PIECE // weight.dtype.itemsize
+        slot = self._bytes.untyped_storage()[offset : offset + weight.slot_size]
+        flat = torch.empty(0, dtype=weight.dtype, device=self._device).set_(slot, 0, (count,), (1,))
+        self._stream.wait_event(vacated)
+
+        def carry(lane: int) -> None:
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                for low in range(lane * stride, count, _LANES * stride):
+                    high = min(low + stride, count)
+                    piece = self._buffers[lane].view(weight.dtype)[: high - low]
+                    weight.stored.stretch(low, high).read_into(piece)
+                    flat[low:high].copy_(piece, non_blocking=True)
+                    # Then the buffer is free, and a finished load is safe to read on any stream.
+                    self._stream.record_event().synchronize()
+
+        lanes = [
+            self._lanes.submit(carry, lane) for lane in range(min(_LANES, -(-count // stride)))
+        ]
+        for lane in wait(lanes).done:  # all of them, so that none writes to the slot after an error
+            lane.result()
+        return Loaded(flat.view(weight.stored.shape))
 
 
 Memory = MainMemory | GpuMemory
@@ -144,7 +186,11 @@ def _verbatim(stored: Stored, dtype: torch.dtype) -> Run | None:
     """Return the run whose bytes can serve as they are, if there is one."""
     run = stored.runs[0]
     usable = len(stored.runs) == 1 and run.dtype == dtype and run.start % dtype.itemsize == 0
-    return run if usable else None
+    return run if usable and not (stored.fused and run.start % MainMemory.ALIGN) else None
+
+
+def _in_large_runs(stored: Stored, dtype: torch.dtype) -> bool:
+    return all(run.dtype == dtype and run.nbytes >= _LARGE for run in stored.runs)
 
 
 def _tensor_in(buffer: object, offset: int, weight: Weight) -> torch.Tensor:

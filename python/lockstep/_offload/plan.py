@@ -2,7 +2,6 @@
 
 import json
 from bisect import bisect_left
-from typing import Any
 
 from lockstep._offload.weight import Placement, Step, Trace
 from lockstep._planner import solve
@@ -18,12 +17,12 @@ class Plan:
     """
 
     def __init__(self, trace: Trace, budget: int, align: int) -> None:
-        self.trace = trace
+        self.trace, self.budget, self.align = trace, budget, align
         self.reads: list[list[Placement]] = []
         self.ahead: list[list[Placement]] = []
         self._positions: dict[Step, list[int]] = {}
 
-        plan = _solve(trace, budget, align)
+        plan = solve("offload", {"Budget": budget, "Align": align}, describe(trace))
         weights = {weight.name: weight for step in trace for weight in step}
         evicted = {name for step in plan["steps"] for name in step["evict"]}
 
@@ -52,9 +51,8 @@ class Plan:
         return positions[bisect_left(positions, start) % len(positions)]
 
 
-def _solve(trace: Trace, budget: int, align: int) -> Any:
-    problem = {
-        "tensors": {weight.name: weight.slot_size for step in trace for weight in step},
-        "steps": [[weight.name for weight in step] for step in trace],
-    }
-    return solve("offload", {"Budget": budget, "Align": align}, json.dumps(problem))
+def describe(trace: Trace) -> str:
+    """Return a trace as the planner reads it."""
+    tensors = {weight.name: weight.slot_size for step in trace for weight in step}
+    steps = [[weight.name for weight in step] for step in trace]
+    return json.dumps({"tensors": tensors, "steps": steps})

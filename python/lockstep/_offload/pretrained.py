@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lockstep._offload import fp8
 from lockstep._offload.checkpoint import open_checkpoint
 from lockstep._offload.install import offload
 from lockstep._offload.memory import choose_memory
@@ -31,7 +32,7 @@ _INSTEAD = {  # of arguments that from_pretrained takes
     "max_memory": "give budget instead",
     "offload_folder": "leave it out; weights are read from the checkpoint itself",
     "proxies": "set HTTPS_PROXY instead",
-    "quantization_config": "leave it out; offloading does not quantize",
+    "quantization_config": "quantize it once with from_pretrained, save it, and offload that",
     "trust_remote_code": f"leave it out, or for a model with its own code, {_BY_HAND}",
 }
 
@@ -75,6 +76,7 @@ def offload_pretrained(
         name = _base_of(adapter)  # as from_pretrained does, unless a local base lies beside it
         directory = _find(name, "", {key: hub[key] for key in hub if key != "revision"})
     config = _configure(directory, name, options)
+    quantizer = _quantizer(config, name)
     model_class = model_class or _named_class(config, directory)
     if dtype == "auto":
         dtype = config.dtype or _stored_dtype(directory)
@@ -82,14 +84,21 @@ def offload_pretrained(
     build = getattr(model_class, "from_config", None) or model_class._from_config
     with torch.device("meta"):
         model = build(config, dtype=dtype)
+        if quantizer:
+            quantizer.preprocess_model(model=model, dtype=model.config.dtype, device_map=None)
     for pattern, kept in model._get_dtype_plan(model.config.dtype).items():  # such as T5's wo
         for key, tensor in model.state_dict(keep_vars=True).items():
-            if re.search(pattern.replace("*", ".*"), key):
+            if re.search(pattern.replace("*", ".*"), key) and tensor.is_floating_point():
                 tensor.data = tensor.data.to(kept)
     if model.can_generate() and (directory / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(directory)
     model.name_or_path = model.config.name_or_path = os.fspath(name)  # PEFT saves it with adapters
     offload(model.eval(), directory, budget=size, device=device)
+    if quantizer:
+        model.hf_quantizer = quantizer
+        quantizer.postprocess_model(model)
+    elif hasattr(model.config, "quantization_config"):
+        del model.config.quantization_config  # to all but the arena, FP8 is dequantized
     if adapter:
         model.load_adapter(str(adapter))
     return model
@@ -136,9 +145,26 @@ def _configure(directory: Path, name: str | os.PathLike[str], settings: dict[str
             f"{unknown[0]} is neither an argument of offload_pretrained nor a setting of {name}\n"
             f"hint: for more control, {_BY_HAND}"
         )
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{name} is quantized\nhint: use a checkpoint that is not quantized")
     return config
+
+
+def _quantizer(config: Any, name: str | os.PathLike[str]) -> Any:
+    """Return what puts in the layers of a 4-bit model. FP8 needs none, and the rest is refused."""
+    from transformers.quantizers.auto import AutoHfQuantizer
+
+    scheme = getattr(config, "quantization_config", None)
+    if not scheme or fp8.block_of(config):
+        return None
+    method = scheme.get("quant_method", "bitsandbytes")
+    if method == "bitsandbytes" and scheme.get("load_in_4bit"):
+        quantizer = AutoHfQuantizer.from_config(scheme, pre_quantized=True)
+        quantizer.validate_environment()
+        return quantizer
+    method = {"bitsandbytes": "8-bit bitsandbytes", "fp8": "FP8 without blocks"}.get(method, method)
+    raise ValueError(
+        f"{name} is quantized with {method}, which cannot be offloaded\n"
+        "hint: use a checkpoint in 4-bit bitsandbytes or block FP8, or one that is not quantized"
+    )
 
 
 def _named_class(config: Any, directory: Path) -> Any:
@@ -154,4 +180,5 @@ def _named_class(config: Any, directory: Path) -> Any:
 
 def _stored_dtype(directory: Path) -> torch.dtype:
     dtypes = (run.dtype for stored in open_checkpoint(directory).values() for run in stored.runs)
-    return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.get_default_dtype())
+    wide = (dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1)
+    return next(wide, torch.get_default_dtype())

@@ -46,12 +46,18 @@ class Stored:
 
     ``torch.cat``, ``stack``, ``chunk`` and ``split`` work on it without reading anything. So
     transformers' own code can fuse and split a checkpoint's tensors into a model's weights.
+    ``fused`` is for such a weight or a part of one, which transformers would have in new memory.
     """
 
-    def __init__(self, shape: Sequence[int], runs: Sequence[Run]) -> None:
+    def __init__(self, shape: Sequence[int], runs: Sequence[Run], fused: bool = False) -> None:
         self.shape = torch.Size(shape)
         self.runs = [run for run in runs if run.length]
+        self.fused = fused or len(self.runs) > 1
         self._firsts = list(accumulate((run.length for run in self.runs), initial=0))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.runs[0].dtype
 
     @property
     def nbytes(self) -> int:
@@ -78,7 +84,11 @@ class Stored:
                 stretches.append([number, number + 1])
         width = prod(self.shape[1:])
         runs = [run for low, high in stretches for run in self._between(low * width, high * width)]
-        return Stored((len(numbers), *self.shape[1:]), runs)
+        return Stored((len(numbers), *self.shape[1:]), runs, self.fused)
+
+    def stretch(self, low: int, high: int) -> "Stored":
+        """Return the elements from ``low`` up to ``high``, flat."""
+        return Stored((high - low,), list(self._between(low, high)))
 
     def contiguous(self) -> "Stored":
         return self

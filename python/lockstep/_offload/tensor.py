@@ -1,34 +1,20 @@
 """The tensor that stands in for a weight."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch._ops import OpOverload
 
+from lockstep._offload import deferred, routing
+from lockstep._offload.schemas import KEYS, has_kernel, is_composite, written_arguments
 from lockstep._offload.streamer import Streamer
 from lockstep._offload.weight import Weight
 
 aten = torch.ops.aten
 
-_KEYS = torch._C.DispatchKey
 _COPIES = (aten.clone.default, aten._to_copy.default)
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16)
-
-
-class _Deferred(NamedTuple):
-    """An operator that is yet to be applied to a weight, and which of its results is meant."""
-
-    func: OpOverload
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    which: int | None
-
-    def apply(self, tensor: torch.Tensor) -> torch.Tensor:
-        results = self.func(tensor, *self.args, **self.kwargs)
-        result: torch.Tensor = results if self.which is None else results[self.which]
-        return result
 
 
 class OffloadedTensor(torch.Tensor):
@@ -42,16 +28,16 @@ class OffloadedTensor(torch.Tensor):
     _streamer: Streamer
     _weight: Weight
     _meta: torch.Tensor
-    _deferred: tuple[_Deferred, ...]
+    _chain: deferred.Chain
 
     # With a __torch_function__, modules would leave their fused paths and round differently.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def of(
-        streamer: Streamer, weight: Weight, meta: torch.Tensor, deferred: tuple[_Deferred, ...] = ()
+        streamer: Streamer, weight: Weight, meta: torch.Tensor, chain: deferred.Chain = ()
     ) -> "OffloadedTensor":
-        """Return the tensor, laid out like ``meta``, that ``deferred`` makes of a weight."""
+        """Return the tensor, laid out like ``meta``, that ``chain`` makes of a weight."""
         # Always a normal tensor, as a view of one must be even in inference mode.
         with torch._C._InferenceMode(False):
             tensor: OffloadedTensor = torch.Tensor._make_wrapper_subclass(
@@ -66,8 +52,14 @@ class OffloadedTensor(torch.Tensor):
         storage = torch.Tensor.untyped_storage(tensor)
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _no_memory(weight))
         tensor._streamer, tensor._weight = streamer, weight
-        tensor._meta, tensor._deferred = meta, deferred
+        tensor._meta, tensor._chain = meta, chain
         return tensor
+
+    @staticmethod
+    def for_weight(streamer: Streamer, weight: Weight) -> "OffloadedTensor":
+        dtype = weight.scales.dtype if weight.scales else weight.dtype
+        meta = torch.empty(weight.stored.shape, dtype=dtype, device="meta")
+        return OffloadedTensor.of(streamer, weight, meta)
 
     def as_parameter(self, requires_grad: bool) -> torch.nn.Parameter:
         """Return a parameter that refuses gradients.
@@ -85,20 +77,16 @@ class OffloadedTensor(torch.Tensor):
         cls, func: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if _is_composite(func):
+        if is_composite(func):
             # Only in inference mode do these arrive whole. Take them apart as PyTorch would,
             # which tracks the parts' views unless it tracks the whole.
-            tracked = _has(func, _KEYS.ADInplaceOrView)
-            with torch._C._SetExcludeDispatchKeyGuard(_KEYS.ADInplaceOrView, tracked):
-                return func._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+            tracked = has_kernel(func, KEYS.ADInplaceOrView)
+            with torch._C._SetExcludeDispatchKeyGuard(KEYS.ADInplaceOrView, tracked):
+                return func._op_dk(KEYS.CompositeImplicitAutograd, *args, **kwargs)
         first = args[0] if args else None
-        if (
-            func is aten.copy_.default
-            and isinstance(first, OffloadedTensor)
-            and first._has(args[1])
-        ):
-            return first  # as when PEFT loads the head that it saved beside an adapter
-        for position, name in _written_arguments(func):
+        if isinstance(first, OffloadedTensor) and first._is_unchanged_by(func, args[1:]):
+            return first
+        for position, name in written_arguments(func):
             written = args[position] if position < len(args) else kwargs.get(name)
             _replace(written, OffloadedTensor._refuse_change)
         if isinstance(first, OffloadedTensor):
@@ -109,12 +97,23 @@ class OffloadedTensor(torch.Tensor):
             if func in _COPIES and not first._streamer.has_room_for(first._weight):
                 return func(first._read(), *args[1:], **kwargs)
             if func is aten.embedding.default and first._is_large_table(args[1]):
-                return first._streamer.look_up(first._weight, args[1])
+                return deferred.apply(first._chain, first._streamer.look_up(first._weight, args[1]))
+        if (result := _run_by_experts(func, args, kwargs)) is not None:
+            return result
         return _run(func, args, kwargs)
 
-    def _has(self, values: torch.Tensor) -> bool:
-        """Whether copying ``values`` into this would change nothing."""
-        return values.shape == self.shape and torch.equal(self._read(), values.to(self))
+    def _is_unchanged_by(self, func: OpOverload, args: tuple[Any, ...]) -> bool:
+        """PEFT loads the head that it saved beside an adapter, and parametrizes weights."""
+        if func is aten.copy_.default:
+            return args[0].shape == self.shape and torch.equal(self._read(), args[0].to(self))
+        return func is aten.set_.source_Tensor and self._is(args[0])
+
+    def _is(self, other: torch.Tensor) -> bool:
+        return (
+            isinstance(other, OffloadedTensor)
+            and other._weight is self._weight
+            and deferred.changes(other._chain) == deferred.changes(self._chain)
+        )
 
     def _is_idle_move(self, options: dict[str, Any]) -> bool:
         """Whether a copy is to "cpu:0", which is Accelerate's name for where a weight is."""
@@ -130,7 +129,7 @@ class OffloadedTensor(torch.Tensor):
 
     def _is_large_table(self, indices: torch.Tensor) -> bool:
         return (
-            not self._changes()
+            deferred.only_converts(self._chain)
             and self.dim() == 2
             and not isinstance(indices, OffloadedTensor)
             and self._streamer.reads_by_rows(self._weight)
@@ -138,8 +137,8 @@ class OffloadedTensor(torch.Tensor):
 
     def _defer(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def derive(meta: torch.Tensor, which: int | None) -> OffloadedTensor:
-            deferred = (*self._deferred, _Deferred(func, args, kwargs, which))
-            return OffloadedTensor.of(self._streamer, self._weight, meta, deferred)
+            chain = (*self._chain, deferred.Deferred(func, args, kwargs, which))
+            return OffloadedTensor.of(self._streamer, self._weight, meta, chain)
 
         kwargs = {key: value for key, value in kwargs.items() if key != "device"}
         results = func(self._meta, *args, **kwargs)
@@ -147,17 +146,29 @@ class OffloadedTensor(torch.Tensor):
             return derive(results, None)
         return [derive(meta, which) for which, meta in enumerate(results)]
 
-    def _finish(self, value: torch.Tensor) -> torch.Tensor:
-        """Return what this tensor stands for, given the value of its weight."""
-        for deferred in self._deferred:
-            value = deferred.apply(value)
-        return value
-
     def _read(self) -> torch.Tensor:
-        return self._finish(self._streamer.read(self._weight))
+        return deferred.apply(self._chain, self._streamer.read(self._weight))
 
-    def _changes(self) -> tuple[_Deferred, ...]:
-        return tuple(step for step in self._deferred if step.func is not aten.detach.default)
+    def _is_stack(self) -> bool:
+        """Whether this is read by experts, and still has them along its first dimension."""
+        return self._streamer.reads_by_experts(self._weight) and all(
+            map(deferred.keeps_experts, self._chain)
+        )
+
+    def _for_experts(
+        self, chosen: Sequence[int], use: Callable[[int, torch.Tensor], object]
+    ) -> None:
+        self._streamer.run_experts(
+            self._weight,
+            chosen,
+            lambda expert, part: use(expert, deferred.apply(self._chain, part)[0]),
+        )
+
+    def _expert(self) -> tuple[int, deferred.Chain] | None:
+        """If this is made from one expert of a stack, return which, and how from its part."""
+        if not self._streamer.reads_by_experts(self._weight):
+            return None
+        return deferred.from_part(self._chain, self._weight.stored.shape[0])
 
     # What follows bypasses the dispatcher, and would otherwise find no memory behind the tensor.
 
@@ -167,9 +178,15 @@ class OffloadedTensor(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        same = isinstance(value, OffloadedTensor) and value._weight is self._weight
-        if not same or value._changes() != self._changes():
+        if self._is(value):
+            return
+        # As in peft.prepare_model_for_kbit_training. Nothing is lost, so it can be deferred.
+        widens = self.dtype in _AUTOCAST_DTYPES and value.dtype == torch.float32
+        if not (widens and value.device == self.device and self._read().float().equal(value)):
             self._refuse_change()
+        wide = self._defer(aten._to_copy.default, (), {"dtype": torch.float32})
+        torch.Tensor.data.__set__(self, wide)  # type: ignore[attr-defined]
+        self._meta, self._chain = wide._meta, wide._chain
 
     def tolist(self) -> Any:
         return self._copy().tolist()
@@ -223,10 +240,21 @@ def _no_memory(weight: Weight) -> str:
     )
 
 
+def _run_by_experts(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func.name() not in routing.OPERATORS:
+        return None
+    position, operator = routing.OPERATORS[func.name()]
+    stack = args[position]
+    if len(_offloaded(args, kwargs)) != 1 or not isinstance(stack, OffloadedTensor):
+        return None
+    return operator(stack._for_experts, *args, **kwargs) if stack._is_stack() else None
+
+
 def _run(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an operator on the real values of its arguments."""
-    found: list[OffloadedTensor] = []
-    _replace((args, kwargs), found.append)
+    found = _offloaded(args, kwargs)
+    if any(tensor._expert() for tensor in found):
+        return _run_on_expert(func, args, kwargs, found)
     streamer = found[0]._streamer
     step = tuple(dict.fromkeys(t._weight for t in found if t._streamer is streamer))
     if any(tensor._streamer is not streamer for tensor in found):
@@ -239,11 +267,35 @@ def _run(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         values = dict(zip(step, weights, strict=True))
 
         def real(tensor: OffloadedTensor) -> torch.Tensor:
-            return tensor._finish(values[tensor._weight])
+            return deferred.apply(tensor._chain, values[tensor._weight])
 
         return _unalias(func(*_replace(args, real), **_replace(kwargs, real)), weights)
 
     return streamer.run(step, compute)
+
+
+def _run_on_expert(
+    func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], found: list[OffloadedTensor]
+) -> Any:
+    """Run an operator on one expert's matrix. Beside other weights, that must be a copy."""
+    tensor, results = found[0], []
+    if len(found) > 1 or (choice := tensor._expert()) is None:
+        args, kwargs = _replace((args, kwargs), lambda t: t.clone() if t._expert() else t)
+        return func(*args, **kwargs)
+
+    def compute(_: int, part: torch.Tensor) -> None:
+        value = deferred.apply(choice[1], part)
+        real_args, real_kwargs = _replace((args, kwargs), lambda _: value)
+        results.append(_unalias(func(*real_args, **real_kwargs), [part]))
+
+    tensor._streamer.run_experts(tensor._weight, [choice[0]], compute)
+    return results[0]
+
+
+def _offloaded(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[OffloadedTensor]:
+    found: list[OffloadedTensor] = []
+    _replace((args, kwargs), found.append)
+    return found
 
 
 def _unalias(result: Any, weights: list[torch.Tensor]) -> Any:
@@ -266,24 +318,3 @@ def _replace(value: Any, function: Callable[[OffloadedTensor], Any]) -> Any:
     if type(value) is dict:
         return {key: _replace(item, function) for key, item in value.items()}
     return value
-
-
-@cache
-def _is_composite(func: OpOverload) -> bool:
-    """Whether PyTorch defines the operator only in terms of others."""
-    own = (_KEYS.CPU, _KEYS.CUDA, _KEYS.CompositeExplicitAutograd)
-    return _has(func, _KEYS.CompositeImplicitAutograd) and not any(_has(func, key) for key in own)
-
-
-@cache
-def _has(func: OpOverload, key: torch._C.DispatchKey) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
-
-
-@cache
-def _written_arguments(func: OpOverload) -> list[tuple[int, str]]:
-    return [
-        (position, argument.name)
-        for position, argument in enumerate(func._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]

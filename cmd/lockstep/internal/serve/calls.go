@@ -146,11 +146,17 @@ func (x *exchange) reshard() error {
 	return nil
 }
 
+// offload answers with the plan, or if Report names its subject, with a page that pictures it.
 func (x *exchange) offload() error {
-	opts := offload.Options{Prefetch: offload.AutoPrefetch}
-	if err := x.readOptions(&opts); err != nil {
+	var o struct {
+		offload.Options
+		Report string
+	}
+	o.Prefetch = offload.AutoPrefetch
+	if err := x.readOptions(&o); err != nil {
 		return err
 	}
+	opts := o.Options
 	trace, err := planfile.ReadTrace("-", x.input)
 	if err != nil {
 		return err
@@ -162,7 +168,12 @@ func (x *exchange) offload() error {
 	if err := checked(offload.Check(trace.Trace, opts, plan)); err != nil {
 		return err
 	}
-	return planfile.EncodeOffload(&x.output, plan, opts)
+	if o.Report == "" {
+		return planfile.EncodeOffload(&x.output, plan, opts)
+	}
+	p := report.OffloadPage(plan, trace.Tensors, opts)
+	p.Command, p.Subject, p.Facts = "offload", o.Report, report.Offload(plan, opts).Facts()
+	return p.Write(&x.output)
 }
 
 // size turns a text such as "2GiB" into its number of bytes.

@@ -1,0 +1,94 @@
+"""Runs a frozen model on many batches for the loads of one."""
+
+import contextvars
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep._model.info import is_pretrained
+from lockstep._offload import convoy
+
+
+def score(
+    model: nn.Module, batches: Iterable[Any], function: Callable[[Any, Any], Any] | None = None
+) -> list[Any]:
+    """Return ``[function(model, batch) for batch in batches]``, loading each weight once.
+
+    The batches go through an offloaded model side by side, without gradients, so all their
+    activations are in memory at once. Any other model runs them in turn.
+
+    Args:
+        function: Such as ``lockstep.log_probs``. By default a mapping is the model's keyword
+            arguments, and any other batch its one argument.
+    """
+    calls = [functools.partial(function or _call, model, batch) for batch in batches]
+    with torch.no_grad():
+        if len(calls) > 1 and any("offload_stats" in vars(part) for part in model.modules()):
+            return convoy.run([_with_modes(call) for call in calls], _SharedModel(model))
+        return [call() for call in calls]
+
+
+def _call(model: nn.Module, batch: Any) -> Any:
+    return model(**batch) if isinstance(batch, Mapping) else model(batch)
+
+
+class _SharedModel:
+    """Notices what a call keeps on a model: an attribute, a hook, a parametrization.
+
+    Another call would read that, so none may run until it is gone. The hooks for packed batches
+    can set their own state aside.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        values = [value for module in modules for value in vars(module).values()]
+        self._hooks = {value for value in values if hasattr(type(value), "set_aside")}
+        pretrained: list[Any] = list(filter(is_pretrained, modules))
+        heads = {module.get_output_embeddings() for module in pretrained}
+        self._places: list[dict[Any, Any]] = [vars(module.config) for module in pretrained]
+        for module in modules:
+            self._places += [vars(module), module._modules, module._buffers, module._forward_hooks]
+            if module not in heads:  # where log_probs has a hook that knows its own call
+                self._places.append(module._forward_pre_hooks)
+        self.settle()
+
+    def settle(self) -> None:
+        self._settled = self._values()
+
+    @contextmanager
+    def set_aside(self) -> Iterator[bool]:
+        with ExitStack() as stack:
+            for hook in self._hooks:
+                stack.enter_context(hook.set_aside())
+            now = self._values()
+            yield len(now) == len(self._settled) and all(map(operator.is_, now, self._settled))
+
+    def _values(self) -> list[object]:
+        return list(itertools.chain.from_iterable(map(dict.values, filter(None, self._places))))
+
+
+def _with_modes(call: Callable[[], Any]) -> Callable[[], Any]:
+    """Return a call that has, on any thread, the settings that PyTorch keeps for this one."""
+    inference, threads = torch.is_inference_mode_enabled(), torch.get_num_threads()
+    casts = {
+        d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)
+    }
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def run() -> Any:
+        torch.set_num_threads(threads)
+        if stream:
+            torch.cuda.set_stream(stream)  # and its device
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode() if inference else torch.no_grad())
+            for device, dtype in casts.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            return call()
+
+    return functools.partial(contextvars.copy_context().run, run)

@@ -1,0 +1,120 @@
+"""Quantized checkpoints, against the same checkpoints in memory."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+import lockstep
+from support import make_model
+from test_offload_models import IDS, generate, train
+
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "num_hidden_layers": 4}
+BLOCK = 32
+
+
+def in_four_bits(directory, family, dtype, **options):
+    make_model(family, vocab_size=128, **SIZES).to(dtype).save_pretrained(directory / "wide")
+    scheme = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+    model = AutoModelForCausalLM.from_pretrained(directory / "wide", quantization_config=scheme)
+    model.save_pretrained(directory)
+    return directory
+
+
+def in_fp8(directory, family, block=BLOCK, **options):
+    model = make_model(family, **SIZES | options).bfloat16()
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [block, block]}
+    model.save_pretrained(directory)
+    tensors = load_file(directory / "model.safetensors")
+    for name, weight in list(tensors.items()):
+        if ".layers." in name and weight.dim() == 2 and "gate.weight" not in name:
+            grid = [-(-side // block) for side in weight.shape]
+            tensors[name] = (weight * 1000).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = (1 + torch.rand(grid)) / 1000
+    save_file(tensors, directory / "model.safetensors", {"format": "pt"})
+    return directory
+
+
+def load_both(directory, budget):
+    return [
+        AutoModelForCausalLM.from_pretrained(directory),
+        lockstep.offload_pretrained(directory, budget=budget),
+    ]
+
+
+def gradients(model, **options):
+    torch.manual_seed(1)
+    options = {"target_modules": ["q_proj", "v_proj"], "init_lora_weights": False} | options
+    return train(peft.get_peft_model(model.train(), peft.LoraConfig(**options)), "llama", 2)
+
+
+def read_by_a_call(offloaded):
+    before = offloaded.offload_stats.bytes_read
+    offloaded(IDS)
+    return offloaded.offload_stats.bytes_read - before
+
+
+FOUR_BITS = [
+    ("llama", torch.float32, {}),
+    ("qwen2", torch.bfloat16, {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}),
+    ("qwen2", torch.float32, {"bnb_4bit_compute_dtype": "bfloat16"}),
+]
+
+
+@pytest.mark.parametrize(("family", "dtype", "options"), FOUR_BITS)
+def test_four_bits_give_equal_results_and_stay_packed(tmp_path, family, dtype, options):
+    model, offloaded = load_both(in_four_bits(tmp_path, family, dtype, **options), "80KB")
+    assert torch.equal(generate(offloaded, 3), generate(model, 3))
+    assert torch.equal(generate(copy.deepcopy(offloaded), 2), generate(model, 2))
+    assert 0 < read_by_a_call(offloaded) < (tmp_path / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize(("family", "dtype", "options"), FOUR_BITS)
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_qlora_gradients_are_equal(tmp_path, family, dtype, options, use_dora):
+    models = load_both(in_four_bits(tmp_path, family, dtype, **options), "80KB")
+    expected, found = (
+        gradients(peft.prepare_model_for_kbit_training(model), use_dora=use_dora)
+        for model in models
+    )
+    assert expected.count_nonzero() > len(expected) / 2
+    assert torch.equal(found, expected)
+    assert all(
+        p.requires_grad or type(p) is not torch.nn.Parameter or p.dim() == 1
+        for p in models[1].parameters()
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_fp8_gives_equal_results_and_stays_narrow(tmp_path, family):
+    model, offloaded = load_both(in_fp8(tmp_path, family), "60KB")
+    assert torch.equal(generate(offloaded, 3), generate(model, 3))
+    assert 0 < read_by_a_call(offloaded) < (tmp_path / "model.safetensors").stat().st_size
+    assert torch.equal(gradients(offloaded), gradients(model))
+
+
+def test_the_last_block_of_fp8_may_be_short_unless_it_is_fused(tmp_path):
+    offloaded = lockstep.offload_pretrained(in_fp8(tmp_path, "llama", 48), budget="60KB")
+    stored, name = load_file(tmp_path / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    scales = torch.kron(stored[f"{name}_scale_inv"], torch.ones(48, 48))[:128, :64]
+    assert torch.equal(offloaded.get_parameter(name), (stored[name].float() * scales).bfloat16())
+    with pytest.raises(ValueError, match=r"gate_up_proj .* not FP8 in blocks of \(48, 48\)"):
+        lockstep.offload_pretrained(in_fp8(tmp_path / "fused", "mixtral", 48), budget="60KB")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "awq"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "8-bit bitsandbytes"),
+        ({"quant_method": "fp8", "weight_block_size": None}, "FP8 without blocks"),
+    ],
+)
+def test_other_schemes_are_refused_by_name(tmp_path, scheme, name):
+    transformers.LlamaConfig(quantization_config=scheme).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"is quantized with {name}, which cannot"):
+        lockstep.offload_pretrained(tmp_path, budget="1MB")

@@ -1,0 +1,112 @@
+"""Many batches for the loads of one."""
+
+import threading
+from contextlib import nullcontext
+
+import pytest
+import torch
+import transformers
+
+import lockstep
+from support import make_model, make_rows
+from test_offload import ALL, BUDGET, Blocks, X, bytes_read, in_memory, on_meta, save
+from test_offload_models import IDS, with_lora
+
+
+@pytest.fixture
+def blocks(tmp_path):
+    file = save(tmp_path / "model.safetensors")
+    offloaded = lockstep.offload(on_meta(), file, budget=BUDGET)
+    offloaded(), offloaded()
+    return in_memory(file), offloaded
+
+
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_batches_cost_the_bytes_of_one_and_keep_the_callers_modes(blocks, mode):
+    model, offloaded = blocks
+    batches = [{"x": torch.randn(rows, X.shape[1])} for rows in range(1, 9)]
+    with mode():
+        offloaded(), offloaded(), offloaded()
+        one, before = bytes_read(offloaded, ALL), offloaded.offload_stats.bytes_read
+        found = lockstep.score(offloaded, batches)
+        assert offloaded.offload_stats.bytes_read - before == one
+        expected = [model(**batch) for batch in batches]
+    assert all(map(torch.equal, found, expected))
+    assert found[0].is_inference() == expected[0].is_inference()
+
+
+def test_batches_may_take_different_ways(blocks):
+    model, offloaded = blocks
+    orders = [ALL, (), ALL[::-1], (3, 3, 0), ALL]
+    for scored in blocks:
+        assert all(map(torch.equal, lockstep.score(scored, orders), map(model, orders)))
+    assert lockstep.score(offloaded, []) == []
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_error_in_one_batch_ends_them_all(blocks, error):
+    def fail(x):
+        raise error
+
+    model, offloaded = blocks
+    threads = set(threading.enumerate())
+    with pytest.raises(error):
+        lockstep.score(offloaded, [ALL, (0, 1, fail), ALL])
+    assert set(threading.enumerate()) <= threads
+    assert torch.equal(offloaded(), model())
+
+
+class Stashing(Blocks):
+    def forward(self, x):
+        self.skip = x
+        return super().forward(x=x) + self.skip
+
+
+def test_a_model_that_keeps_a_batch_on_itself_gets_them_in_turn(tmp_path):
+    file, batches = save(tmp_path / "model.safetensors"), [X, X + 1]
+    offloaded = lockstep.offload(on_meta(Stashing), file, budget=BUDGET)
+    for _ in range(2):
+        expected = map(in_memory(file, Stashing), batches)
+        assert all(map(torch.equal, lockstep.score(offloaded, batches), expected))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_peft_may_change_the_model_for_the_length_of_a_call(tmp_path, family):
+    """It parametrizes the experts, switches adapters off, and passes their names by hooks."""
+    make_model(family).save_pretrained(tmp_path)
+    budget = "70KB" if family == "llama" else "220KB"
+    model = with_lora(lockstep.offload_pretrained(tmp_path, budget=budget), None).eval()
+
+    def logits(model, way):
+        with model.disable_adapter() if way == "off" else nullcontext():
+            by_name = way == "named" and family == "llama"
+            return model(
+                IDS, **{"adapter_names": ["__base__", "default"]} if by_name else {}
+            ).logits
+
+    ways = ["on", "off", "on", "named", "on"]
+    with torch.no_grad():
+        expected = [logits(model, way) for way in ways]
+    assert not torch.equal(expected[0], expected[1])
+    assert all(map(torch.equal, lockstep.score(model, ways, logits), expected))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("function", [lockstep.log_probs, lambda model, batch: model(**batch).loss])
+def test_packed_and_plain_batches_get_their_own_scores(tmp_path, family, function):
+    make_model(family, num_hidden_layers=4).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    offloaded = lockstep.offload_pretrained(tmp_path, budget=size // 2)
+    loader = lockstep.PackedLoader(
+        make_rows(20), 48, model=[model, offloaded], gradient_accumulation_steps=3
+    )
+    batches = list(loader)
+    if function is not lockstep.log_probs:
+        ids = torch.arange(12).view(2, 6)
+        batches.insert(1, {"input_ids": ids, "labels": ids, "attention_mask": ids > 1})
+    for _ in range(3):
+        before = offloaded.offload_stats.bytes_read
+        found = lockstep.score(offloaded, batches, function)
+        assert all(map(torch.equal, found, lockstep.score(model, batches, function)))
+    assert offloaded.offload_stats.bytes_read - before < size
