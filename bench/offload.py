@@ -1,6 +1,7 @@
 """Times a 503 MB Llama under lockstep.offload and under accelerate's disk offload. Linux only."""
 
 import argparse
+import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -10,7 +11,7 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +51,8 @@ def load(contender: str, directory: Path, budget: int) -> Any:
     )
 
 
-def decode(model: Any, tokens: int, prompt: torch.Tensor = PROMPT) -> Any:
-    return model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, pad_token_id=0)
+def decode(model: Any, tokens: int) -> Any:
+    return model.generate(PROMPT, min_new_tokens=tokens, max_new_tokens=tokens, pad_token_id=0)
 
 
 class Cache:
@@ -90,12 +91,13 @@ class Cache:
         return time.perf_counter() - self.dropping
 
 
-def seconds_a_call(model: Any, cache: Cache, work: Callable[[Any], object]) -> list[float]:
-    """The times between the ends of calls. The first is left out: idling gave it a head start."""
+@contextlib.contextmanager
+def clocked(model: Any, cache: Cache, times: list[float]) -> Iterator[None]:
+    """Add the times between the ends of calls. The first had a head start, so is left out."""
     ends: list[float] = []
     with model.register_forward_hook(lambda *_: ends.append(cache.clock())):
-        work(model)
-    return [later - earlier for earlier, later in itertools.pairwise(ends)]
+        yield
+    times += [later - earlier for earlier, later in itertools.pairwise(ends)]
 
 
 @torch.no_grad()
@@ -119,7 +121,8 @@ def speed(scratch: Path, share: int, budget: int, tokens: int, rounds: int) -> l
         for label, work in works.items():
             times: dict[str, list[float]] = {name: [] for name in CONTENDERS}
             for _, name in itertools.product(range(rounds), CONTENDERS):
-                times[name] += seconds_a_call(models[name], caches[name], work)
+                with clocked(models[name], caches[name], times[name]):
+                    work(models[name])
                 time.sleep(0.1)  # lets a prefetch end before the other's turn
             slow, fast = (statistics.median(times[name]) for name in CONTENDERS)
             milliseconds = [f"{seconds * 1000:.0f} ms" for seconds in (slow, fast)]

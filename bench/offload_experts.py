@@ -19,7 +19,7 @@ import torch
 import transformers
 from common import BINARY, print_table
 from huggingface_hub import snapshot_download
-from offload import CONTENDERS, Cache, decode, load, peak_memory, seconds_a_call
+from offload import CONTENDERS, Cache, clocked, decode, load, peak_memory
 
 from lockstep._offload.experts import Seats
 from lockstep._offload.forecast import Forecast
@@ -43,7 +43,9 @@ def build(layers: int) -> Any:
     config = transformers.Qwen3MoeConfig.from_dict(
         {"num_experts": 64, "num_experts_per_tok": 4, **sizes, **heads}
     )
-    return transformers.Qwen3MoeForCausalLM(config)
+    model = transformers.Qwen3MoeForCausalLM(config)
+    model.model.embed_tokens.weight.data *= 100  # or all tokens would choose much the same experts
+    return model
 
 
 def prompt_for(directory: Path, text: str) -> Any:
@@ -53,6 +55,13 @@ def prompt_for(directory: Path, text: str) -> Any:
     chat = [{"role": "user", "content": text}]
     encoded: Any = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
     return torch.tensor([encoded["input_ids"]])
+
+
+def sample(model: Any, prompt: torch.Tensor, tokens: int) -> Any:
+    """Greedy decoding would have a random model repeat one token, and so its experts."""
+    torch.manual_seed(int(prompt.sum()))
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    return model.generate(prompt, do_sample=True, pad_token_id=0, **lengths)
 
 
 def expert_modules(model: Any) -> list[Any]:
@@ -79,8 +88,8 @@ def speed(scratch: Path, budget: int, tokens: int) -> Iterator[list[object]]:
             prompt, outputs = prompt_for(scratch / "lockstep", text), []
             counts.clear()
             for name, model in models.items():
-                work = lambda model: outputs.append(decode(model, tokens, prompt))  # noqa: B023, E731
-                times[name] += seconds_a_call(model, caches[name], work)
+                with clocked(model, caches[name], times[name]):
+                    outputs.append(sample(model, prompt, tokens))
             assert torch.equal(*outputs)
             read += [later - earlier for earlier, later in itertools.pairwise(counts)]
         slow, fast = (statistics.mean(times[name]) for name in CONTENDERS)
@@ -102,7 +111,7 @@ def record(directory: Path) -> Routing:
             lambda _, args, layer=layer: routing.append((layer, args[1].unique().tolist()))
         )
     for text in PROMPTS:
-        decode(model, 100, prompt_for(directory, text))
+        sample(model, prompt_for(directory, text), 100)
     return routing
 
 

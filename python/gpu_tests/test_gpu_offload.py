@@ -23,3 +23,16 @@ class Offload(unittest.TestCase):
                 tokens = torch.randint(200, (4, length), device=DEVICE)
                 assert torch.equal(offloaded(tokens).logits, model(tokens).logits)
             assert offloaded.offload_stats.bytes_read > size // 2
+
+    def test_experts_and_batches_side_by_side(self):
+        torch.manual_seed(0)
+        model = kinds.tiny("mixtral", hidden_size=256, intermediate_size=512, num_hidden_layers=4)
+        size = sum(p.nbytes for p in model.parameters())
+        batches = [torch.randint(200, (1, length), device=DEVICE) for length in (1, 9, 300)]
+        with tempfile.TemporaryDirectory() as directory, torch.no_grad():
+            model.save_pretrained(directory)
+            offloaded = lockstep.offload_pretrained(directory, budget=size // 3, device=DEVICE)
+            model.to(DEVICE).eval()
+            for _ in range(3):
+                for batch, found in zip(batches, lockstep.score(offloaded, batches), strict=True):
+                    torch.testing.assert_close(found.logits, model(batch).logits)

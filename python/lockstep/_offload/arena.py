@@ -2,11 +2,11 @@
 
 import time
 from bisect import bisect_left
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 
+from lockstep._offload.file import Leases
 from lockstep._offload.memory import Memory
 from lockstep._offload.reader import Load, Reader
 from lockstep._offload.weight import OffloadStats, Placement, Step, Weight, size_of
@@ -63,7 +63,7 @@ class Arena:
                 start -= weight.slot_size
                 self.place(Placement(weight, start, transient=True))
 
-    def get(self, weight: Weight, leases: ExitStack) -> torch.Tensor:
+    def get(self, weight: Weight, leases: Leases) -> torch.Tensor:
         """Wait for a held weight. It is valid until the next placement, or ``leases`` closes."""
         start, load = self._held[weight]
         if (loaded := load.outcome) is None:
@@ -73,7 +73,7 @@ class Arena:
         if isinstance(loaded, Exception):
             del self._held[weight]
             raise loaded
-        if loaded.mapped_from is None or leases.enter_context(loaded.mapped_from.lease()):
+        if loaded.mapped_from is None or leases.cover(loaded.mapped_from):
             return loaded.tensor
         del loaded  # the file is open for writing, so only a copy is safe
         self._vacate(start, start + weight.slot_size)

@@ -88,7 +88,7 @@ class ExpertCache:
             yield from ((expert, self._layers[layer].experts[expert][role]) for expert in some)
 
     def _look_ahead(self, layer: int) -> None:
-        busy, following = len(self.forecast.chosen), self.forecast.next_layer()
+        busy, following = int(self.forecast.chosen.sum()), self.forecast.next_layer()
         if following is not None and busy >= _NEARLY_ALL * len(self._layers[layer].experts):
             stacks, experts = self._layers[following]
             spare = max(0, self._seats.count - busy)

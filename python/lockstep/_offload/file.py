@@ -10,7 +10,7 @@ import signal
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 PAGE = mmap.PAGESIZE
@@ -145,3 +145,16 @@ class File:
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._buffered)
         return status.st_size, status.st_mtime_ns
+
+
+class Leases(ExitStack):
+    """The leases for one operator, each taken once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._granted: dict[File, bool] = {}
+
+    def cover(self, file: File) -> bool:
+        if file not in self._granted:
+            self._granted[file] = self.enter_context(file.lease())
+        return self._granted[file]

@@ -27,8 +27,8 @@ class Forecast:
         self._order: list[int] = []  # of the current call's visits
         self._on_track = True
         self._turns = np.zeros(layers)  # until each layer's next visit, in calls
-        self.chosen: set[int] = set()
-        """The experts of the current visit."""
+        self.chosen = np.zeros(experts, bool)
+        """Which experts the current visit has read."""
 
     def begin_call(self) -> None:
         self._expected = self._order or self._expected
@@ -40,9 +40,9 @@ class Forecast:
             self.begin_call()
         if self._order[-1:] != [layer]:
             self._visit(layer)
-        if fresh := [expert for expert in experts if expert not in self.chosen]:
-            self._uses[layer, fresh] += 1
-            self.chosen.update(fresh)
+        numbers = np.array(experts, np.intp)
+        self._uses[layer, numbers] += ~self.chosen[numbers]
+        self.chosen[numbers] = True
 
     def next_layer(self) -> int | None:
         """Return the layer that this call will visit next, if that is known."""
@@ -54,19 +54,20 @@ class Forecast:
         """Return the calls until each expert's next use. The current visit may not be over."""
         share = (self._uses[layers, experts] + _PRIOR) / (self._visits[layers] + _PRIOR)
         waits: NDArray[np.float64] = self._turns[layers] + 1 / share - 1
-        waits[(layers == self._order[-1]) & np.isin(experts, list(self.chosen))] = 0
+        waits[(layers == self._order[-1]) & self.chosen[experts]] = 0
         return waits
 
     def _visit(self, layer: int) -> None:
         self._on_track = self.next_layer() == layer
         self._order.append(layer)
-        self.chosen = set()
+        self.chosen[:] = False
         self._uses[layer] *= _MEMORY
         self._visits[layer] = self._visits[layer] * _MEMORY + 1
         if self._on_track:
-            upcoming = np.roll(self._expected, -len(self._order))
+            order, position = self._expected, len(self._order)
         else:
-            upcoming = np.roll(range(len(self._visits)), -layer - 1)
+            order, position = list(range(len(self._visits))), layer + 1
+        upcoming = order[position:] + order[:position]
         layers, firsts = np.unique(upcoming, return_index=True)
         self._turns[:] = 1
         self._turns[layers] = (firsts + 1) / len(upcoming)

@@ -40,8 +40,7 @@ def offload(
             that are not on the meta device keep their values and can be trained.
         checkpoint: A safetensors file, or a Hugging Face directory, which may be sharded.
         budget: Bytes, or a size such as ``"2GiB"``. Activations are not counted.
-        device: Where the model runs. For a CUDA device, the budget is of its memory, and the
-            weights wait in host memory.
+        device: Where the model runs. For a CUDA device, the budget is of its memory.
     """
     if not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(

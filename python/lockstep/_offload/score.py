@@ -2,9 +2,7 @@
 
 import contextvars
 import functools
-import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -51,26 +49,30 @@ class _SharedModel:
         self._hooks = {value for value in values if hasattr(type(value), "set_aside")}
         pretrained: list[Any] = list(filter(is_pretrained, modules))
         heads = {module.get_output_embeddings() for module in pretrained}
-        self._places: list[dict[Any, Any]] = [vars(module.config) for module in pretrained]
-        for module in modules:
-            self._places += [vars(module), module._modules, module._buffers, module._forward_hooks]
-            if module not in heads:  # where log_probs has a hook that knows its own call
-                self._places.append(module._forward_pre_hooks)
+        self._attributes = [vars(each) for each in (*modules, *(m.config for m in pretrained))]
+        self._attributes += [module._buffers for module in modules if module._buffers]
+        self._registries: list[Sized] = [module._modules for module in modules]
+        self._registries += [module._forward_hooks for module in modules]
+        # The head has a hook of log_probs, which knows its own call.
+        self._registries += [module._forward_pre_hooks for module in modules if module not in heads]
         self.settle()
 
     def settle(self) -> None:
-        self._settled = self._values()
+        self._settled = list(map(len, self._registries)), list(map(dict, self._attributes))
 
     @contextmanager
     def set_aside(self) -> Iterator[bool]:
         with ExitStack() as stack:
             for hook in self._hooks:
                 stack.enter_context(hook.set_aside())
-            now = self._values()
-            yield len(now) == len(self._settled) and all(map(operator.is_, now, self._settled))
+            yield self._is_settled()
 
-    def _values(self) -> list[object]:
-        return list(itertools.chain.from_iterable(map(dict.values, filter(None, self._places))))
+    def _is_settled(self) -> bool:
+        """This runs at every step of every call. Values that are identical are not compared."""
+        try:
+            return (list(map(len, self._registries)), self._attributes) == self._settled
+        except (RuntimeError, ValueError):  # another tensor or array has no one truth value
+            return False
 
 
 def _with_modes(call: Callable[[], Any]) -> Callable[[], Any]:

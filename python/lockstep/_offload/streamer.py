@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from lockstep._offload import convoy
 from lockstep._offload.arena import Arena
 from lockstep._offload.calls import Calls
 from lockstep._offload.experts import ExpertCache
+from lockstep._offload.file import Leases
 from lockstep._offload.follower import Follower
 from lockstep._offload.memory import Memory
 from lockstep._offload.plan import Plan
@@ -66,7 +67,7 @@ class Streamer:
     def run(self, step: Step, compute: Callable[[list[torch.Tensor]], Result]) -> Result:
         """Call ``compute`` with the step's weights, of which it must keep nothing."""
         again = convoy.wait_for_turn(step)
-        with self._turn(), ExitStack() as leases:
+        with self._turn(), Leases() as leases:
             if not again or not all(map(self._arena.holds, step)):
                 self._place(step)
             return compute([weight.decode(self._arena.get(weight, leases)) for weight in step])
@@ -79,12 +80,11 @@ class Streamer:
     ) -> None:
         """Call ``compute`` with each chosen expert and its part of a stack. This is no step."""
         assert self._experts
-        with self._turn():
+        with self._turn(), Leases() as leases:
             self._notice_call()
             self._experts.start_at(self._room())
             for expert, part in self._experts.serve(stack, chosen):
-                with ExitStack() as leases:
-                    compute(expert, part.decode(self._arena.get(part, leases)))
+                compute(expert, part.decode(self._arena.get(part, leases)))
 
     def has_room_for(self, weight: Weight) -> bool:
         return weight.slot_size <= self._arena.size and not self.reads_by_experts(weight)
@@ -100,7 +100,7 @@ class Streamer:
 
     def look_up(self, table: Weight, indices: torch.Tensor) -> torch.Tensor:
         """Return ``table[indices]`` without loading the table. This is no step."""
-        with self._turn(), ExitStack() as leases:
+        with self._turn(), Leases() as leases:
             if self._arena.holds(table):
                 return torch.embedding(self._arena.get(table, leases), indices)
             unique, inverse = torch.unique(indices, return_inverse=True)

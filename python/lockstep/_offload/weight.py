@@ -61,7 +61,7 @@ class OffloadStats:
     """What an offloaded model has done so far."""
 
     bytes_read: int = 0
-    """Bytes fetched from the checkpoint, or from host memory for a GPU."""
+    """Bytes fetched from the checkpoint."""
     seconds_stalled: float = 0.0
     """Time that the model has waited for them."""
     unplanned_steps: int = 0
