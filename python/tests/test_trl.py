@@ -138,7 +138,7 @@ CASES = {
 }
 ON_RANKS = {name: CASES[name] for name in CASES if name.endswith(("LoRA", "offloaded", "reused"))}
 ON_RANKS |= {
-    "DPO, cut": {"ours": CUT},
+    "DPO, cut": {"ours": CUT | {"ref_model": "offloaded"}},
     "GRPO, cut": {"ours": CUT | {"max_tokens": 12}, "beta": 0.1, "extend": with_sampling_masks},
 }
 
@@ -146,6 +146,27 @@ ON_RANKS |= {
 @pytest.mark.parametrize("name", CASES)
 def test_one_rank(name):
     assert_same(both(name.partition(",")[0], **CASES[name]))
+
+
+@pytest.mark.parametrize("method", ["DPO", "GRPO"])
+def test_an_offloaded_reference_is_loaded_once_for_a_steps_batches(method, tmp_path):
+    passes = []
+
+    def watching(kind):
+        class Watching(kind):
+            def _score_frozen(self, model, samples, batches):
+                before = model.offload_stats.bytes_read
+                scores = super()._score_frozen(model, samples, batches)
+                size = sum(parameter.nbytes for parameter in model.parameters())
+                passes.append((len(batches), (model.offload_stats.bytes_read - before) / size))
+                return scores
+
+        return Watching
+
+    train(method, True, str(tmp_path), extend=watching, **CASES[f"{method}, offloaded"])
+    batches, read = passes[-1]
+    assert 2 <= batches <= 8
+    assert read < 1
 
 
 def every_case(rank, method):

@@ -138,6 +138,7 @@ class Segments:
 
     Attributes:
         shares: Whether any token of the line belongs to several samples.
+        exchanges: Whether the ranks of its round send each other tokens.
     """
 
     def __init__(self, rank: int, segments: Sequence[Segment], route: Route) -> None:
@@ -149,6 +150,7 @@ class Segments:
         self._group: dist.ProcessGroup | None = None
         self.queries = Samples.of([segment.run.size for segment in self._own])
         self.shares = len(route.places) > self._tokens
+        self.exchanges = len(route.sends) > 1
 
     @property
     def places(self) -> Tensor:

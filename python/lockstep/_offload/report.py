@@ -1,6 +1,7 @@
 """Saves what the planner saw of a model, and what it made of it."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import torch
@@ -36,6 +37,15 @@ def save_offload_plan(
     if report is not None:
         options = {"Budget": plan.budget, "Align": plan.align, "Report": type(model).__name__}
         options["Bandwidth"] = _BANDWIDTH
-        Path(report).expanduser().write_bytes(ask("offload", options, [problem]).output)
+        _save(report, ask("offload", options, [problem]).output)
     if trace is not None:
-        Path(trace).expanduser().write_bytes(problem)
+        _save(trace, problem)
+
+
+def _save(name: str | os.PathLike[str], content: bytes) -> None:
+    """Write a file whole or not at all."""
+    path = Path(name).expanduser()
+    with tempfile.TemporaryDirectory(dir=path.parent) as directory:
+        draft = Path(directory, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lockstep._model.info import is_pretrained
+from lockstep._model.segments import SEGMENTS, Segments
 from lockstep._offload import convoy
 
 
@@ -25,11 +26,19 @@ def score(
         function: Such as ``lockstep.log_probs``. By default a mapping is the model's keyword
             arguments, and any other batch its one argument.
     """
+    batches = list(batches)
     calls = [functools.partial(function or _call, model, batch) for batch in batches]
     with torch.no_grad():
-        if len(calls) > 1 and any("offload_stats" in vars(part) for part in model.modules()):
+        offloaded = any("offload_stats" in vars(part) for part in model.modules())
+        if offloaded and len(calls) > 1 and not any(map(_needs_other_ranks, batches)):
             return convoy.run([_with_modes(call) for call in calls], _SharedModel(model))
         return [call() for call in calls]
+
+
+def _needs_other_ranks(batch: Any) -> bool:
+    """Side by side, ranks might reach such batches' exchanges in different orders."""
+    segments = batch.get(SEGMENTS) if isinstance(batch, Mapping) else None
+    return isinstance(segments, Segments) and segments.exchanges
 
 
 def _call(model: nn.Module, batch: Any) -> Any:
@@ -52,13 +61,18 @@ class _SharedModel:
         self._attributes = [vars(each) for each in (*modules, *(m.config for m in pretrained))]
         self._attributes += [module._buffers for module in modules if module._buffers]
         self._registries: list[Sized] = [module._modules for module in modules]
-        self._registries += [module._forward_hooks for module in modules]
-        # The head has a hook of log_probs, which knows its own call.
-        self._registries += [module._forward_pre_hooks for module in modules if module not in heads]
+        # Here Lockstep itself adds hooks for a call, which leave other threads alone.
+        self._mixed: list[Mapping[int, Any]] = []
+        for module in modules:
+            hooks = module._forward_hooks, module._forward_pre_hooks
+            if module in heads or is_pretrained(module):
+                self._mixed += hooks
+            else:
+                self._registries += hooks
         self.settle()
 
     def settle(self) -> None:
-        self._settled = list(map(len, self._registries)), list(map(dict, self._attributes))
+        self._settled = self._counts(), list(map(dict, self._attributes))
 
     @contextmanager
     def set_aside(self) -> Iterator[bool]:
@@ -67,10 +81,19 @@ class _SharedModel:
                 stack.enter_context(hook.set_aside())
             yield self._is_settled()
 
+    def _counts(self) -> list[int]:
+        homes = [
+            getattr(hook, "__module__", "") for hooks in self._mixed for hook in hooks.values()
+        ]
+        return [
+            *map(len, self._registries),
+            sum(not home.startswith("lockstep.") for home in homes),
+        ]
+
     def _is_settled(self) -> bool:
         """This runs at every step of every call. Values that are identical are not compared."""
         try:
-            return (list(map(len, self._registries)), self._attributes) == self._settled
+            return (self._counts(), self._attributes) == self._settled
         except (RuntimeError, ValueError):  # another tensor or array has no one truth value
             return False
 

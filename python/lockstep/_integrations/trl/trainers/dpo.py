@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
-import torch
 from accelerate import Accelerator
 from datasets import Dataset
 from trl.trainer import dpo_trainer
@@ -72,15 +71,14 @@ class PackedDPOTrainer(DPOTrainer, ReplayingTrainer):
     def _group(self, call: Call, number: int, line: int) -> object:
         return number, line % (len(call.input_ids) // 2)  # the chosen come first, then the rejected
 
-    @torch.no_grad()
-    def _score_reference(self, samples: Samples, batch: Mapping[str, Any]) -> Scores:
+    def _score_reference(self, samples: Samples, batches: list[dict[str, Any]]) -> list[Scores]:
         if self.precompute_ref_logps:
-            return {}
+            return super()._score_reference(samples, batches)
         if self.ref_model is not None:
-            return self._score(self.ref_model, samples, batch)[0]
+            return self._score_frozen(self.ref_model, samples, batches)
         model = self.accelerator.unwrap_model(self.model)
         with use_adapter(model, adapter_name="ref" if "ref" in model.peft_config else None):
-            return self._score(self.model, samples, batch)[0]
+            return self._score_frozen(self.model, samples, batches)
 
 
 def _longest_pairs(dataset: Any, max_length: int | None) -> list[dict[str, Any]]:

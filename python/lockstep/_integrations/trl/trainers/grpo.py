@@ -104,8 +104,8 @@ class PackedGRPOTrainer(GRPOTrainer, ReplayingTrainer):  # type: ignore[misc]
         call = Call.of(**inputs)
         samples = Samples(gather_object([call]))
         scores: Scores = {}
-        for batch in self._pack(samples):
-            scores |= on_host(self._score(model, samples, batch)[0])
+        for own in self._score_frozen(model, samples, self._pack(samples)):
+            scores |= on_host(own)
         for part in gather_object([scores]):
             scores |= part
         lines = lines_of(scores, self.accelerator.process_index)

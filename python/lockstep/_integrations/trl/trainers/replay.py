@@ -23,13 +23,15 @@ from accelerate.utils import gather_object, send_to_device
 from torch import Tensor
 from transformers import Trainer
 
-from lockstep import pack_step
+from lockstep import pack_step, score
 from lockstep._integrations.setting import setting
 from lockstep._integrations.trl.trainers.scores import Call, Samples, Scores, lines_of, on_host
 from lockstep._integrations.trl.trainers.stand_in import differentiate, record, silenced
 
 # How far two computations of one gradient may differ. They are the same float32 operations.
 _TOLERANCE = 1e-3
+
+_SIDE_BY_SIDE = 8  # batches that share an offloaded model's loads, and are in memory at once
 
 _OURS = {"rows", "max_tokens", "model", "groups", "group_size", "columns", "ignore_columns"}
 _OURS |= {"device", "process_group", "device_mesh"}
@@ -90,9 +92,9 @@ class ReplayingTrainer(Trainer):
         """Return a key that is equal for samples which are to share a batch."""
         raise NotImplementedError
 
-    def _score_reference(self, samples: Samples, batch: Mapping[str, Any]) -> Scores:
+    def _score_reference(self, samples: Samples, batches: list[dict[str, Any]]) -> list[Scores]:
         """Return the reference model's scores, if the loss itself asks for them."""
-        return {}
+        return [{} for _ in batches]
 
     def _budget(self, samples: Samples) -> int:
         return self.max_tokens
@@ -121,6 +123,19 @@ class ReplayingTrainer(Trainer):
         with self.accelerator.autocast():
             return samples.score(model, self.accelerator.unwrap_model(model), batch, **options)
 
+    def _score_frozen(
+        self, model: Any, samples: Samples, batches: list[dict[str, Any]]
+    ) -> list[Scores]:
+        """Return each batch's scores, without gradients."""
+
+        def one(model: Any, batch: dict[str, Any]) -> Scores:
+            return self._score(model, samples, batch)[0]
+
+        found: list[Scores] = []
+        for first in range(0, len(batches), _SIDE_BY_SIDE):
+            found += score(model, batches[first : first + _SIDE_BY_SIDE], one)
+        return found
+
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._waiting = []  # of a step that was stopped halfway
         return super().get_batch_samples(*args, **kwargs)
@@ -139,9 +154,11 @@ class ReplayingTrainer(Trainer):
         batches = self._pack(samples)
         # The real batches' router losses together weigh as much as the micro-batches' would.
         real = sum(gather_object([sum(not batch["is_filler"] for batch in batches)]))
-        for batch in batches:
+        for batch, reference in zip(batches, self._score_reference(samples, batches), strict=True):
             aux_weight = 0 if batch["is_filler"] else len(calls) / real
-            loss = partial(self._loss, model, batch, samples, micro_batches, aux_weight, results)
+            loss = partial(
+                self._loss, model, batch, reference, samples, micro_batches, aux_weight, results
+            )
             with self._syncing(model, batch is batches[-1]):
                 self._backward(model, loss)
         return self._replay(own, calls, _Results.of_all_ranks(results))
@@ -156,6 +173,7 @@ class ReplayingTrainer(Trainer):
         self,
         model: Any,
         batch: dict[str, Any],
+        reference: Scores,
         samples: Samples,
         micro_batches: Sequence[dict[str, Any]],
         aux_weight: float,
@@ -163,7 +181,6 @@ class ReplayingTrainer(Trainer):
         silent: Any,
     ) -> Tensor:
         """Return a number that has the gradient which TRL's loss has through a batch's samples."""
-        reference = self._score_reference(samples, batch)
         options = {"output_router_logits": True} if self.aux_loss_enabled else {}
         scores, everything, aux_loss = self._score(model, samples, batch, **options)
         gradients: Scores = {}
