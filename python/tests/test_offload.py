@@ -408,7 +408,7 @@ def test_a_small_budget_is_told_the_least_that_works(file, model):
         lambda w: torch.cat([w, w]),
         lambda w: torch.max(w, 0).values,
         lambda w: torch.tensor(w[0].tolist()),
-        lambda w: torch.from_numpy(w.numpy()),
+        lambda w: torch.tensor(w.numpy()),
     ],
 )
 def test_what_is_made_from_a_weight_outlasts_its_slot(shared_file, model, use, mode):
@@ -429,6 +429,9 @@ def test_copies_are_ordinary_tensors(offloaded, model):
     torch.save(offloaded.state_dict(), saved)
     saved.seek(0)
     torch.testing.assert_close(torch.load(saved), model.state_dict(), rtol=0, atol=0)
+
+    with pytest.raises(ValueError, match="read-only"):
+        offloaded.blocks[0][0].weight.numpy()[:] = 0
 
     block = copy.deepcopy(offloaded.blocks[1]).requires_grad_()
     block(X).sum().backward()

@@ -7,7 +7,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import lockstep
@@ -114,6 +114,22 @@ def test_a_small_budget_is_told_to_hold_one_expert(pair):
         pair("mixtral", "15KB")
     model, offloaded = pair("mixtral", "19KB")
     assert torch.equal(generate(offloaded, 3), generate(model, 3))
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        ("w1", r"lacks some \S*w1.weight, from which \S+0.mlp.experts.gate_up"),
+        ("w2", r"\(15, 32, 48"),
+    ],
+)
+def test_a_missing_expert_is_refused(pair, lost, message):
+    directory = pair("mixtral")[1].name_or_path
+    tensors = load_file(f"{directory}/model.safetensors")
+    del tensors[f"model.layers.0.block_sparse_moe.experts.3.{lost}.weight"]
+    save_file(tensors, f"{directory}/model.safetensors")
+    with pytest.raises(ValueError, match=message):
+        lockstep.offload_pretrained(directory, budget="90KB")
 
 
 def test_an_adapter_on_the_experts_reads_whole_stacks(pair):

@@ -41,6 +41,8 @@ def test_batches_may_take_different_ways(blocks):
     for scored in blocks:
         assert all(map(torch.equal, lockstep.score(scored, orders), map(model, orders)))
     assert lockstep.score(offloaded, []) == []
+    with pytest.raises(TypeError, match="batches is a single batch"):
+        lockstep.score(offloaded, {"x": X})
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

@@ -34,9 +34,16 @@ def convert(model: Any, checkpoint: Mapping[str, Stored]) -> dict[str, Stored]:
             pending[name].add_tensor(name, key, pattern, checkpoint[key])
 
     for name, converter in pending.items():
+        counts = {pattern: len(found) for pattern, found in converter.collected_tensors.items()}
         try:
             results = converter.convert(name, model=model, config=model.config)
         except (AttributeError, TypeError, RuntimeError) as error:
+            if len(set(counts.values())) > 1:
+                fewest = min(counts, key=counts.__getitem__)
+                raise ValueError(
+                    f"the checkpoint lacks some {fewest}, from which {name} is made\n"
+                    "hint: download or save it again"
+                ) from error
             operations = " and ".join(type(op).__name__ for op in converter.operations)
             raise ValueError(
                 f"transformers makes {name} with {operations}, which cannot be done from disk\n"

@@ -34,8 +34,8 @@ def missing_parameters(names: list[str], unused: list[str], path: Path) -> Value
     instead = f"; it has {similar[0]}" if similar else ""
     return ValueError(
         f"{path} lacks the parameter {_some(names)}{instead}\n"
-        "hint: build the model that the checkpoint was saved from, and add adapters or new heads "
-        "after offloading it"
+        "hint: build the model that the checkpoint was saved from, and add adapters afterwards; "
+        "for a new head, build it on the meta device, assign a real head, and call offload"
     )
 
 
@@ -64,7 +64,8 @@ def _check(name: str, tensor: torch.Tensor, stored: Stored, path: Path) -> None:
         if quantized and isinstance(tensor, torch.nn.Parameter):
             raise ValueError(
                 f"{path}: {name} is {dtype}, but the model's is {tensor.dtype}\n"
-                "hint: for a quantized checkpoint, use offload_pretrained"
+                "hint: a quantized weight needs its scales in the file, a quantization_config "
+                "in config.json, and offload_pretrained"
             )
 
 

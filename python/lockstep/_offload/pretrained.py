@@ -62,6 +62,11 @@ def offload_pretrained(
     """
     import transformers
 
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(
+            f"name must be a model's name or directory, not {type(name).__name__}\n"
+            "hint: weights are read from disk, so save a loaded model with save_pretrained"
+        )
     size = bytes_in("budget", budget)  # these before a long download
     choose_memory(device)
     for key, hint in _INSTEAD.items():

@@ -26,6 +26,8 @@ def score(
         function: Such as ``lockstep.log_probs``. By default a mapping is the model's keyword
             arguments, and any other batch its one argument.
     """
+    if isinstance(batches, Mapping | torch.Tensor):
+        raise TypeError("batches is a single batch\nhint: pass a list of them")
     batches = list(batches)
     calls = [functools.partial(function or _call, model, batch) for batch in batches]
     with torch.no_grad():

@@ -130,6 +130,8 @@ class Streamer:
         if step and needed > self._budget:
             names = " and ".join(weight.name for weight in step[:3])
             more = f" and {len(step) - 3} more" if len(step) > 3 else ""
+            if self._reserved:
+                more += f", beside {self._reserved:,} bytes of buffers and scales"
             raise ValueError(
                 f"a budget of {self._budget:,} bytes cannot hold {names}{more}\n"
                 f"hint: raise budget to at least {needed:,}"

@@ -192,7 +192,9 @@ class OffloadedTensor(torch.Tensor):
         return self._copy().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._copy().numpy(force=force)
+        array = self._copy().numpy(force=force)
+        array.flags.writeable = False  # since a change would not reach the weight
+        return array
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self._copy()
