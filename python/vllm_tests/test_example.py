@@ -7,6 +7,7 @@ import pytest
 import requests
 import trl
 from datasets import Dataset
+from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -15,8 +16,6 @@ from lockstep import PackedGRPOTrainer
 from policies import saved
 from serving import KEY, Server
 from support import ROOT
-
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -32,6 +31,7 @@ def server(tmp_path):
         yield server.wait()
 
 
+@pytest.mark.slow
 def test_the_reward_rises(server, tmp_path):
     script = [ROOT / "examples/grpo_vllm.py", tmp_path, "--lr=1e-3", "--steps=40"]
     script.append(f"--server={server.url}")
@@ -41,10 +41,10 @@ def test_the_reward_rises(server, tmp_path):
     assert min(rewards[-3:]) > 0.6, output
 
 
-def test_grpo_samples_from_the_current_weights(server, tmp_path, monkeypatch):
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_grpo_samples_from_the_current_weights(server, tmp_path, monkeypatch, caplog, lora):
     # TRL wants vLLM beside the trainer, though it only speaks HTTP to a server, and sends no key.
-    for module in "vllm_client", "vllm_generation":
-        monkeypatch.setattr(f"trl.generation.{module}.is_vllm_available", lambda *_, **__: True)
+    monkeypatch.setattr("trl.generation.vllm_client.is_vllm_available", lambda *_, **__: True)
     key = {"Authorization": f"Bearer {KEY}"}
     monkeypatch.setattr(requests.sessions, "default_headers", lambda: dict(key))
     monkeypatch.setenv("VLLM_API_KEY", KEY)
@@ -58,9 +58,11 @@ def test_grpo_samples_from_the_current_weights(server, tmp_path, monkeypatch):
         trl.GRPOConfig(tmp_path / "out", **options),
         Dataset.from_dict({"prompt": [f"w{n} w7 w9" for n in range(10, 20)]}),
         max_tokens=64,
+        peft_config=LoraConfig(target_modules="all-linear") if lora else None,
     )
     trainer.train()
     logs = trainer.state.log_history[:-1]
     assert all(log["grad_norm"] > 0 for log in logs)
     assert max(log["sampling/sampling_logp_difference/max"] for log in logs) < 1e-3
     assert server.ask("/weight_info")["weight_version"] == "4"
+    assert "--enable-lora" not in caplog.text  # advice for TRL's own sync

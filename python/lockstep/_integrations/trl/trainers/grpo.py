@@ -10,6 +10,7 @@ import torch
 from accelerate.utils import gather_object
 from torch import nn
 from trl.generation.vllm_client import VLLMClient
+from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
@@ -52,15 +53,16 @@ class PackedGRPOTrainer(GRPOTrainer, ReplayingTrainer):  # type: ignore[misc]
                 "ref_model is used only with a beta above 0, and without sync_ref_model\n"
                 "hint: set those in the GRPOConfig, or leave ref_model out"
             )
+        served = args and args.use_vllm and args.vllm_mode == "server"
         with (
-            setting(VLLMClient, init_communicator=lambda *_, **__: None),
+            setting(VLLMGeneration, _init_vllm=_connect) if served else contextlib.nullcontext(),
             setting(args, beta=0.0) if given else contextlib.nullcontext(),  # so that it loads none
         ):
             super().__init__(model, reward_funcs, args, *others, **kwargs)
         if given:
             self.beta, self.ref_model = args.beta, ref_model.eval()
             add_fused_lm_head(ref_model, self.temperature, args.cast_lm_head_to_fp32)
-        if self.use_vllm and self.vllm_mode == "server":
+        if served:
             vars(self.vllm_generation).update(sync_weights=lambda: self._weight_sync.run())
 
         defaults = {"share_prefixes": True, "divide_groups": True}
@@ -71,9 +73,7 @@ class PackedGRPOTrainer(GRPOTrainer, ReplayingTrainer):  # type: ignore[misc]
     @cached_property
     def _weight_sync(self) -> WeightSync:
         """It is made at the first sync, when the model has been sharded."""
-        args = self.args
-        url = args.vllm_server_base_url or f"http://{args.vllm_server_host}:{args.vllm_server_port}"
-        return WeightSync(send=self.model, to=url)
+        return WeightSync(send=self.model, to=_url(self.vllm_generation))
 
     def _group(self, call: Call, number: int, line: int) -> object:
         return call.prompt(line)
@@ -110,3 +110,16 @@ class PackedGRPOTrainer(GRPOTrainer, ReplayingTrainer):  # type: ignore[misc]
             scores |= part
         lines = lines_of(scores, self.accelerator.process_index)
         return call.answer(lines, torch.zeros((), device=self.args.device))
+
+
+def _connect(generation: Any) -> None:
+    """Reach the server as TRL does, without setting up or checking for TRL's own weight sync."""
+    if generation.accelerator.is_main_process:
+        generation.vllm_client = VLLMClient(
+            base_url=_url(generation), connection_timeout=generation.server_timeout
+        )
+    generation.accelerator.wait_for_everyone()
+
+
+def _url(generation: Any) -> str:
+    return generation.server_base_url or f"http://{generation.server_host}:{generation.server_port}"
