@@ -110,6 +110,13 @@ def test_a_loader_tells_why(tmp_path, cause):
     assert summary["cause"] == cause, output
 
 
+def test_a_loader_names_no_cause_for_waiting_outside_its_steps(tmp_path):
+    text = LOADER.format(loading="", training="", lengths=[10, 10, 10])
+    text += "for _ in range(30): pause(); dist.barrier()\ntime.sleep(0.5)\n"
+    output, summary = run(tmp_path, text, status=0)
+    assert (summary["slowest"], summary.get("cause")) == (1, None), output
+
+
 def test_other_programs_see_no_difference(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("mine = True")

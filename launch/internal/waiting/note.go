@@ -37,6 +37,7 @@ type call struct {
 // A Loader holds a PackedLoader's totals, without its first step.
 type Loader struct {
 	Seconds float64 // that the training loop waited for batches
+	Elapsed float64 // in its steps, with loading, training and waiting
 	// The modelled cost of this rank's batches, of the mean rank's, and of each step's costliest.
 	Own, Mean, Most float64
 }

@@ -66,7 +66,8 @@ func (l *ledger) slowest() int {
 	return best
 }
 
-// cause names what explains at least half of the waiting, or else blames the machine.
+// cause names what explains at least half of the waiting, or else blames the machine, unless
+// time outside the loader's steps could explain it: nothing is known of the work done then.
 func (w *Watch) cause(t Tally) string {
 	var loaders, waited, loading float64
 	var some *Loader
@@ -79,7 +80,8 @@ func (w *Watch) cause(t Tally) string {
 		return ""
 	}
 	waited, loading = waited/loaders, loading/loaders
-	work := t.Seconds - waited - loading // the time of a mean rank's batches
+	outside := max(t.Seconds-some.Elapsed, 0)
+	work := max(t.Seconds-outside-waited-loading, 0) // the time of a mean rank's batches
 	if t.Slowest < 0 {
 		if waited > Matters*t.Seconds && work*(some.Most/some.Mean-1) > waited/2 {
 			return "batches"
@@ -93,6 +95,8 @@ func (w *Watch) cause(t Tally) string {
 		return "loading"
 	case work*(own.Own/some.Own-1) > lead/2:
 		return "batches"
+	case outside > lead/2:
+		return ""
 	}
 	return "machine"
 }

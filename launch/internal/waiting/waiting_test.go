@@ -95,7 +95,7 @@ func TestWaitsAreAddedUp(t *testing.T) {
 // A rank's program can write anything to its pipes.
 func FuzzHear(f *testing.F) {
 	seed, _ := json.Marshal(note{
-		Groups: map[string][]int{"g": {0, 1}}, Done: map[string][][4]int64{"g": {{1, 5, 9, -1}}}, Loader: &Loader{1, 2, 3, 4},
+		Groups: map[string][]int{"g": {0, 1}}, Done: map[string][][4]int64{"g": {{1, 5, 9, -1}}}, Loader: &Loader{1, 5, 2, 3, 4},
 		Pending: []call{{Group: "g", P2P: true, Peer: 1, Seconds: 5}}, Stack: stack{{"<a>", "f", 1}}, Idle: 5,
 	})
 	f.Add(string(seed), strings.Replace(string(seed), "5,9", "9,2", 1), "Stack (most recent call first):\n  File \"a.py\", line 3 in f\n")

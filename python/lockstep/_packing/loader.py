@@ -304,12 +304,12 @@ class PackedLoader(DataLoader[Any]):
         for served, (number, after) in enumerate(steps_from(start)):
             asked = time.perf_counter()
             step = list(itertools.islice(batches, self.gradient_accumulation_steps))
-            if served:  # the first waits for the workers to start
-                meter.count_step(
-                    start.epoch, number, self._sampler.rank, time.perf_counter() - asked
-                )
+            loading = time.perf_counter() - asked
             self._weigh(step, start.epoch, number, dataset)
             yield step if self.device is None else [self._to_device(b) for b in step], after
+            if served:  # the first waits for the workers to start
+                elapsed = time.perf_counter() - asked
+                meter.count_step(start.epoch, number, self._sampler.rank, loading, elapsed)
 
     @property
     def _group(self) -> "dist.ProcessGroup | None":
