@@ -29,11 +29,27 @@ def tokenize_batch(stored):
     return {"input_ids": [row(int(text))["input_ids"] for text in stored["text"]]}
 
 
+def number_of(stored):
+    return stored["input_ids"][0] // PLACES
+
+
+def first_of_each():
+    """Return a filter that removes duplicates."""
+    seen = set()
+    return lambda stored: not (number_of(stored) in seen or seen.add(number_of(stored)))
+
+
+def first_of_each_from(start):
+    """Return a filter whose state does not change before the row with a certain number."""
+    is_new = first_of_each()
+    return lambda stored: number_of(stored) < start or is_new(stored)
+
+
 def write_shards(directory, sizes, kind="parquet", first=0):
     """Write shards whose text is each row's number, and return their paths."""
     import datasets
 
-    directory.mkdir(exist_ok=True)
+    directory.mkdir(parents=True, exist_ok=True)
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=first))
     paths = []
     for number, (start, stop) in enumerate(bounds):

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import json
 import random
 import threading
 from collections import Counter
@@ -19,7 +18,7 @@ from torch.utils.data import IterableDataset
 import lockstep
 import streams
 from streams import Counting, counted, every_token, in_memory, load, numbers_in, take
-from support import RELEASED, make_model, make_rows
+from support import make_model, make_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:in a window of .* (filler|split)")
 
@@ -179,7 +178,8 @@ def test_no_token_is_lost_or_repeated_whatever_changes(files, kind, stages):
     for stage in [*stages, {"num_replicas": 1, "max_tokens": 400, "steps": None}]:
         options = {name: value for name, value in stage.items() if name != "steps"}
         ranks = range(stage["num_replicas"])
-        loaders = [load(KINDS[kind](files), rank=r, too_long="split", **options) for r in ranks]
+        options.update(too_long="split", divided=False)
+        loaders = [load(KINDS[kind](files), rank=rank, **options) for rank in ranks]
         for loader in loaders:
             if state:
                 loader.load_state_dict(state)
@@ -329,6 +329,147 @@ def test_the_state_of_other_data_is_refused(files):
         loader.load_state_dict(listed.state_dict())
 
 
+def test_files_are_told_apart_by_directory_and_content_and_may_be_moved(tmp_path):
+    def languages(directory, order=(0, 1, 2)):
+        return tokenized([f"{tmp_path}/{directory}/lang={n}/part-0.parquet" for n in order])
+
+    for n in range(3):
+        streams.write_shards(tmp_path / "old" / f"lang={n}", [60], first=60 * n)
+    first = take(loader := load(languages("old")), 5)
+    (tmp_path / "old").rename(tmp_path / "new")
+    moved = load(languages("new"))
+    moved.load_state_dict(loader.state_dict())
+    assert counted(first, take(moved)) == every_token(Counting(180))
+
+    with pytest.raises(ValueError, match="has other shards"):
+        load(languages("new", (0, 2, 1))).load_state_dict(loader.state_dict())
+    streams.write_shards(tmp_path / "new" / "lang=2", [60], first=500)
+    with pytest.raises(ValueError, match="has other shards"):
+        load(languages("new")).load_state_dict(loader.state_dict())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda starts: datasets.IterableDataset.from_generator(
+            generate, gen_kwargs={"shards": starts}
+        ),
+        lambda starts: in_memory([n for start in starts for n in range(start, start + 90)], 3),
+        lambda starts: in_memory([n for s in starts for n in range(s, s + 90)], 3).skip(1),
+    ],
+)
+def test_shards_that_are_not_files_are_told_apart_too(make):
+    take(loader := load(make([0, 100, 200])), 2)
+    with pytest.raises(ValueError, match="has other shards"):
+        load(make([0, 200, 100])).load_state_dict(loader.state_dict())
+
+
+@settings(max_examples=12)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([(1, 0), (0, 1), (0.5, 0.5)]), st.integers(1, 6)),
+        min_size=1,
+        max_size=3,
+    )
+)
+def test_a_source_with_a_weight_of_0_waits_and_loses_nothing(stages):
+    state, runs = None, []
+    for weights, steps in [*stages, ((0.5, 0.5), None)]:
+        options = {"probabilities": weights, "seed": 0, "stopping_strategy": WITHOUT_REPLACEMENT}
+        loader = load(two_sources((200, 200), **options))
+        if state:
+            loader.load_state_dict(state)
+        runs.append(take(loader, steps))
+        state = loader.state_dict()
+    assert sorted(numbers_in(*runs)) == [*range(200), *range(OTHER, OTHER + 200)]
+
+
+@pytest.mark.parametrize("ending", ["first_exhausted", "all_exhausted", WITHOUT_REPLACEMENT])
+def test_a_mixture_ends_without_the_source_that_a_resume_gives_no_weight(ending):
+    def mixture(*weights):
+        return two_sources((100, 200), probabilities=weights, seed=0, stopping_strategy=ending)
+
+    first = take(loader := load(mixture(0.5, 0.5)), 2)
+    again = load(mixture(1, 0))
+    again.load_state_dict(loader.state_dict())
+    served = sorted(numbers_in(first, take(again)))
+    assert served == [*range(100), *range(OTHER, OTHER + len(served) - 100)]
+    assert len(served) < 130
+
+
+def test_the_work_grows_in_proportion_to_the_number_of_shards():
+    def one_row(shards):
+        yield {"input_ids": [shards[0] * 1000, 1]}
+
+    def lines_run(shards):
+        stream = datasets.IterableDataset.from_generator(
+            one_row, gen_kwargs={"shards": list(range(shards))}
+        )
+        lines = itertools.count()
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        threading.settrace(trace)
+        try:
+            assert len(numbers_in(take(load(stream, 4096)))) == shards
+        finally:
+            threading.settrace(None)
+        return next(lines)
+
+    assert lines_run(400) < 4.4 * lines_run(100)
+
+
+@pytest.mark.filterwarnings("ignore:in a window of")
+@settings(max_examples=20)
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 99]), st.integers(0, 700)), min_size=2, max_size=2),
+    st.integers(1, 30),
+    st.integers(1, 3),
+)
+def test_any_run_of_empty_or_dropped_rows_is_passed_over(gaps, count, steps):
+    class Gapped(IterableDataset):
+        def __iter__(self):
+            for number, (length, rows) in enumerate(gaps):
+                yield from [{"input_ids": [1] * length}] * rows
+                yield from streams.rows(range(number * count, (number + 1) * count))
+            yield from [{"input_ids": []}] * gaps[0][1]
+
+    first = take(loader := load(Gapped(), too_long="drop"), steps)
+    again = load(Gapped(), too_long="drop")
+    again.load_state_dict(loader.state_dict())
+    assert counted(first, take(again)) == every_token(Counting(2 * count))
+
+
+def test_whole_windows_that_are_dropped_are_reported():
+    long = [{"input_ids": [1] * 99}] * 600
+    stream = datasets.Dataset.from_list([*long, *streams.rows(range(3))]).to_iterable_dataset()
+    options = {"too_long": "drop", "drop_last": True, "gradient_accumulation_steps": 2}
+    with pytest.warns(UserWarning, match=r"dropped \d+ samples as too long"):
+        assert counted(take(load(stream, **options))) == every_token(Counting(3))
+    with (
+        pytest.warns(UserWarning, match="dropped"),
+        pytest.raises(ValueError, match="all 600 rows"),
+    ):
+        take(load(stream.take(600), too_long="drop"))
+
+
+def test_the_steps_of_a_stream_are_estimated_from_its_length():
+    class Sized(Counting):
+        def __len__(self):
+            return self.count
+
+    loader = load(Sized(300), window=8)
+    estimates = [loader.estimate_steps() for _ in loader]
+    total = len(estimates)
+    assert [taken for taken, _ in estimates] == list(range(1, total + 1))
+    assert all(taken < steps < 1.3 * total for taken, steps in estimates[:-1])
+    assert estimates[-1] == (total, total)
+    take(unsized := load(Counting(300)), 2)
+    assert unsized.estimate_steps() == (2, None)
+
+
 @pytest.fixture(scope="module")
 def loaded():
     loader = resumed(lambda: Counting(100), 2)
@@ -345,14 +486,6 @@ def test_a_damaged_state_is_refused(loaded, data):
         if damaged != state:
             with pytest.raises(ValueError, match="state"):
                 loader.load_state_dict(damaged)
-
-
-def test_a_stored_state_of_the_first_version_resumes():
-    saved = json.loads((RELEASED.parent / "stream_state_1.json").read_text())
-    loader = load(two_sources(stopping_strategy=WITHOUT_REPLACEMENT))
-    loader.load_state_dict(saved["state"] | {"consumed": [bytes(saved["state"]["consumed"][0])]})
-    numbers = sorted(saved["served"] + numbers_in(take(loader)))
-    assert numbers == [*range(300), *range(OTHER, OTHER + 60)]
 
 
 def spoil(make):
@@ -402,6 +535,8 @@ def test_a_read_error_names_the_shard_and_the_row(tmp_path):
         (lambda: Counting(99), {"group_size": 2}, "99 rows, which do not divide into groups of 2"),
         (lambda: Counting(99), {"group_size": 3, "max_tokens": 30}, r"sample \d+ of Counting"),
         (lambda: Counting(9), {"num_replicas": 2, "rank": 0, "divided": True}, "needs to reach"),
+        (lambda: Counting(9), {"num_replicas": 2, "rank": 0}, "pass divided=False if every"),
+        (lambda: Counting(9), {"divided": "nodes"}, "divided is 'nodes'"),
         (lambda: streams.rows(range(9)), {}, "window is only for an IterableDataset"),
     ],
 )
@@ -455,7 +590,8 @@ def test_workers_lose_nothing_and_may_change_in_number(files, kind, workers):
     make = KINDS.get(kind, lambda _: Counting(400, by_worker=True))
     state, runs = None, []
     for count, steps in (workers, 9), (0, 9), (2, None):
-        loader = load(make(files), num_workers=count)
+        divided = "workers" if kind == "by worker" else None
+        loader = load(make(files), num_workers=count, divided=divided)
         if state:
             loader.load_state_dict(state)
         runs.append(take(loader, steps))

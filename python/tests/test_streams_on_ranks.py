@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 import time
+import warnings
 from collections import Counter
 
 import datasets
@@ -18,7 +19,17 @@ from torch.utils.data import IterableDataset
 
 import streams
 from forked import DIED, error_of, fork
-from streams import Counting, counted, every_token, in_memory, load, take
+from streams import (
+    Counting,
+    counted,
+    every_token,
+    first_of_each,
+    first_of_each_from,
+    in_memory,
+    load,
+    number_of,
+    take,
+)
 from support import backward_unpacked, gradients, make_model, make_rows
 
 ALL = every_token(Counting(300))
@@ -35,26 +46,42 @@ class Reshuffling(IterableDataset):
         return iter(streams.rows(random.sample(range(300), 300)))
 
 
-def served_whole(rank):
+def by_environment(stored):
+    return number_of(stored) % 3 == int(os.environ["RANK"])
+
+
+def drained(rows):
+    return datasets.IterableDataset.from_generator(lambda: (yield from rows))
+
+
+def served_whole(rank, paths):
     """Return streams that together hold rows 0 to 299, and the loader's arguments for each."""
-    whole = in_memory(range(300), 6)
+    whole, twice = in_memory(range(300), 6), in_memory([*range(300), *range(100, 300)], 5)
+    files = streams.open_shards(paths).map(streams.tokenize)
+    same, own = {"divided": False}, {"divided": True}
     return {
         "shards": (whole.shuffle(0, buffer_size=30), {}),
         "shards, workers": (whole, FORKED),
         "fewer shards than ranks": (in_memory(range(300), 2), {}),
         "split by node": (split_dataset_by_node(whole, rank, 3), {}),
         "split, then taken": (split_dataset_by_node(whole, rank, 3).take(100), {}),
-        "sharded by hand": (whole.shard(3, rank), {}),
-        "sharded, one empty": (in_memory(range(300), 2).filter(lambda _: rank == 1), {}),
-        "filtered by rank": (whole.filter(lambda r: r["input_ids"][0] // 1000 % 3 == rank), {}),
-        "pytorch": (Counting(300), {}),
-        "pytorch, workers": (Counting(300), FORKED),
-        "by rank": (Counting(300, by_rank=True), {}),
-        "by worker": (Counting(300, by_worker=True), FORKED),
-        "by both": (Counting(300, by_rank=True, by_worker=True), FORKED),
-        "said to be divided": (Counting(300, True, True), {"divided": True, **FORKED}),
-        "said to be whole": (Unseeded(), {"divided": False}),
-        "random on each rank": (Reshuffling(), {}),
+        "split in two": (split_dataset_by_node(whole, rank % 2, 2), {}),
+        "files sharded by hand": (files.shard(3, rank), {}),
+        "sharded by hand": (whole.shard(3, rank), own),
+        "sharded, one empty": (in_memory(range(300), 2).filter(lambda _: rank == 1), own),
+        "filtered by rank": (whole.filter(lambda r: number_of(r) % 3 == rank), own),
+        "without duplicates": (twice.filter(first_of_each()), {}),
+        "without duplicates, workers": (twice.shuffle(0).filter(first_of_each()), FORKED),
+        "said to have state": (twice.filter(first_of_each_from(100)), {"stateful": True}),
+        "cursor": (drained(iter(streams.rows(range(300)))), same),
+        "pytorch": (Counting(300), same),
+        "pytorch, workers": (Counting(300), same | FORKED),
+        "by rank": (Counting(300, by_rank=True), {"divided": "ranks"}),
+        "by rank, workers": (Counting(300, by_rank=True), {"divided": "ranks", **FORKED}),
+        "by worker": (Counting(300, by_worker=True), {"divided": "workers", **FORKED}),
+        "by both": (Counting(300, by_rank=True, by_worker=True), own | FORKED),
+        "unseeded": (Unseeded(), same),
+        "random on each rank": (Reshuffling(), same),
     }
 
 
@@ -64,36 +91,61 @@ def bad(stored):
 
 def three_ranks(rank, paths):
     random.seed(rank)
-    served = {name: take(load(s, **options)) for name, (s, options) in served_whole(rank).items()}
+    os.environ["RANK"] = str(rank)
+    warnings.simplefilter("ignore")
+    wholes = served_whole(rank, paths)
+    served = {name: take(load(stream, **options)) for name, (stream, options) in wholes.items()}
 
     read = []
     stream = streams.open_shards(paths).map(lambda r: read.append(r) or streams.tokenize(r))
     served["uneven shards"] = take(load(stream))
 
-    by_rank = load(Counting(300, by_rank=True))
+    by_rank = load(Counting(300, by_rank=True), divided=True)
     first = take(by_rank, 5)
-    again = load(Counting(300, by_rank=True), 100)
+    again = load(Counting(300, by_rank=True), 100, divided=True)
     again.load_state_dict(by_rank.state_dict())
     served["by rank, resumed"] = first + take(again)
 
+    twice = in_memory([*range(300), *range(100, 300)], 5)
+    deduplicating = load(twice.filter(first_of_each()))
+    first = take(deduplicating, 12)
+    again = load(twice.filter(first_of_each()), 100)
+    again.load_state_dict(deduplicating.state_dict())
+    served["without duplicates, resumed"] = first + take(again)
+
+    languages = [path for path in paths if path.endswith("part-0.json")]
+    shuffled = datasets.Dataset.from_list(streams.rows(range(300))).shuffle(rank)
     failing = streams.open_shards(paths).map(bad)
     errors = {
         "bad row": lambda: take(load(failing)),
         "bad row in a worker": lambda: take(load(failing, **FORKED)),
-        "unseeded": lambda: load(Unseeded()),
+        "pytorch": lambda: load(Counting(300)),
+        "filtered by rank": lambda: load(twice.filter(lambda r: number_of(r) % 3 == rank)),
+        "filtered by environment": lambda: load(twice.filter(by_environment)),
+        "generated by rank": lambda: load(drained(streams.rows(range(rank, 3000, 3)))),
+        "shuffled by rank": lambda: load(shuffled.to_iterable_dataset(2)),
+        "late state": lambda: take(load(twice.filter(first_of_each_from(100)))),
+        "order of same names": lambda: load(
+            streams.open_shards(languages[rank:] + languages[:rank]).map(streams.tokenize)
+        ),
         "seeds": lambda: load(in_memory(range(300), 6).shuffle(rank)),
         "order of files": lambda: load(
             streams.open_shards(paths[rank:] + paths[:rank]).map(streams.tokenize)
         ),
         "window": lambda: load(Counting(300), window=rank + 1),
-        "fewer parts": lambda: load(Counting(300)).load_state_dict(by_rank.state_dict()),
+        "fewer parts": lambda: load(Counting(300), divided=False).load_state_dict(
+            by_rank.state_dict()
+        ),
     }
     return served, len(read), {name: error_of(action) for name, action in errors.items()}
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    paths = streams.write_shards(tmp_path_factory.mktemp("shards"), [40, 70, 5, 45, 60, 80], "json")
+    directory = tmp_path_factory.mktemp("shards")
+    paths = streams.write_shards(directory / "a", [40, 70, 5, 45], "json")
+    paths += streams.write_shards(directory / "b", [60], "json", first=160)
+    paths += streams.write_shards(directory / "c", [80], "json", first=220)
     return list(zip(*fork(3, three_ranks, paths), strict=True))
 
 
@@ -104,18 +156,23 @@ def test_every_token_is_served_once_and_ranks_end_together(results):
         assert len(set(map(len, runs))) == 1, name
 
 
-def test_each_rank_tokenizes_about_its_share(results):
-    looked_at = 32  # by every rank, at the start
-    assert sum(results[1]) == 300 + 3 * looked_at
-    assert max(results[1]) - looked_at <= 150
+def test_each_row_is_tokenized_once_and_each_rank_does_about_its_share(results):
+    assert sum(results[1]) == 300
+    assert max(results[1]) <= 150
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("bad row", "row 30 of shard 5 (part-5.json): input_ids is [0.5]"),
-        ("bad row in a worker", "row 30 of shard 5 (part-5.json): input_ids is [0.5]"),
-        ("unseeded", "pass divided=False"),
+        ("bad row", "row 30 of shard 5 (c/part-0.json): input_ids is [0.5]"),
+        ("bad row in a worker", "row 30 of shard 5 (c/part-0.json): input_ids is [0.5]"),
+        ("pytorch", "cannot be known whether it divides itself"),
+        ("filtered by rank", "depends on rank,"),
+        ("filtered by environment", "depends on RANK,"),
+        ("generated by rank", "depends on rows,"),
+        ("shuffled by rank", "disagree on the stream's shards"),
+        ("late state", "reads seen, which has changed"),
+        ("order of same names", "disagree on the stream's shards"),
         ("seeds", "the same seed on all ranks"),
         ("order of files", "disagree on the stream's shards"),
         ("window", "ranks disagree on window"),

@@ -35,7 +35,8 @@ from lockstep._packing.sampler import LoaderSampler, PackedSampler
 from lockstep._packing.segmenting import Segmenting
 from lockstep._packing.sharing import Sharing, connect, exchange_group
 from lockstep._packing.source import Source
-from lockstep._packing.streams.progress import StreamProgress, Wishes
+from lockstep._packing.streams.division import Divided
+from lockstep._packing.streams.progress import StreamOptions, StreamProgress
 from lockstep._packing.streams.workers import Options
 from lockstep._packing.too_long import default_max_length, lost_labels
 
@@ -72,8 +73,10 @@ class PackedLoader(DataLoader[Any]):
         collate_fn: Replaces ``PackedCollator``.
         device: Where to move each batch's tensors.
         window: About how many steps of a stream are read and planned together.
-        divided: Whether each rank and worker gets rows of its own from a stream. By default
-            their first rows tell.
+        divided: How a stream divides itself: False for not at all, "ranks", "workers", or True
+            for both. A PyTorch stream on several ranks needs it.
+        stateful: Whether the functions of a Hugging Face stream have state, so that one process
+            must run them on all rows. By default the loader watches the variables that they read.
         **kwargs: Any other argument of ``PackedSampler`` or ``DataLoader``.
     """
 
@@ -103,15 +106,15 @@ class PackedLoader(DataLoader[Any]):
         collate_fn: Callable[[list[dict[str, Any]]], Any] | None = None,
         device: torch.device | str | int | None = None,
         window: int | None = None,
-        divided: bool | None = None,
+        divided: Divided = None,
+        stateful: bool | None = None,
         **kwargs: Any,
     ) -> None:
         models = describe(model, "PackedLoader")
         is_stream = isinstance(dataset, IterableDataset)
         check_usage(kwargs)
-        check_kind(
-            is_stream, {"lengths": lengths, "groups": groups}, window=window, divided=divided
-        )
+        for_streams = {"window": window, "divided": divided, "stateful": stateful}
+        check_kind(is_stream, {"lengths": lengths, "groups": groups}, **for_streams)
         if columns and collate_fn:
             raise ValueError("columns is for the default collator\nhint: pass it to PackedCollator")
         collate_fn = collate_fn or PackedCollator(columns=columns)
@@ -130,8 +133,9 @@ class PackedLoader(DataLoader[Any]):
 
         self._stream, rows = None, dataset
         if is_stream:
-            wishes = Wishes(window, divided, size, check_isolation, Options.of(kwargs))
-            self._stream = StreamProgress(dataset, models, ignored, planning, wishes)
+            workers = Options.of(kwargs)
+            options = StreamOptions(window, divided, stateful, size, check_isolation, workers)
+            self._stream = StreamProgress(dataset, models, ignored, planning, options)
             planning |= self._stream.for_first_rows(max_tokens, planning["max_length"])
             rows, size = self._stream.first_rows, size and 1
         self._source = source = Source(rows, models, lengths, groups, size, ignored)
@@ -204,6 +208,16 @@ class PackedLoader(DataLoader[Any]):
     def steps_left(self) -> int | None:
         """The steps of this epoch that have not been yielded, or None for a stream."""
         return self._progress.steps_left
+
+    def estimate_steps(self) -> tuple[int, int | None]:
+        """Return the steps that a stream's epoch has yielded, and about how many it has in all.
+
+        The total is exact in the last window. Before that it is None, unless the stream has a
+        length. All ranks must make their first call together.
+        """
+        if not self._stream:
+            raise TypeError("only a stream's steps are estimated\nhint: use steps_left")
+        return self._stream.estimate_steps(self._settings)
 
     def __len__(self) -> int:
         if self._stream:

@@ -11,6 +11,10 @@ draw
     One row that a mixture takes from a source. Later functions may turn it into none or several.
 part
     What some ranks see of a stream that was divided before it came here. Otherwise there is one.
+peek
+    The first rows of each source, which are read for the loader's checks and kept for the pass.
+reader
+    A process that reads shards: a worker, or a rank that has no workers.
 run
     The rows that have been read from a shard, and are not in an earlier window.
 window

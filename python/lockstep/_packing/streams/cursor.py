@@ -19,6 +19,8 @@ class Cursor:
         size: Its samples.
         recent_draws: Those of the latest reads, the older ones counting less.
         recent_load: What those reads gave.
+        rows_before: The rows of the epoch's earlier windows.
+        steps_before: The steps that were taken before the window's latest plan.
     """
 
     identity: str
@@ -28,6 +30,8 @@ class Cursor:
     size: int = 0
     recent_draws: float = 0
     recent_load: float = 0
+    rows_before: int = 0
+    steps_before: int = 0
     runs: dict[ShardId, tuple[Run, Reread]] = field(default_factory=dict)
 
     def to_text(self) -> str:

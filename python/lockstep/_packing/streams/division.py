@@ -1,18 +1,24 @@
-"""Finds out whether a stream comes whole, or divides itself among ranks or workers."""
+"""Settles whether a stream comes whole, or divides itself among ranks or workers.
 
-import hashlib
+No number of rows can show that, so rows are not looked at. Either the way in which the stream was
+built shows it, or the user must say.
+"""
+
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from lockstep._packing.arrays import checksum, to_numpy
 from lockstep._packing.streams.channel import Channel
-from lockstep._packing.streams.reader import Check
+from lockstep._packing.streams.identity import Identity, short_hash
 from lockstep._packing.streams.shards import Stream
-from lockstep._packing.streams.workers import Workers
+from lockstep._packing.streams.usercode import Snapshot
+
+Divided = bool | Literal["ranks", "workers"] | None
+
+_WHOLE_OR_OWN = (
+    "hint: pass divided=False if every rank would get all rows, or divided=True if each rank gets "
+    "rows of its own"
+)
 
 
 @dataclass(frozen=True)
@@ -22,14 +28,14 @@ class Division:
     Attributes:
         hosts: For each part, the ranks that see it.
         counts: For each source and part, its shards.
-        identity: Stands for the names of all shards.
-        first_rows: A few of the stream's, the same on all ranks.
+        identity: Stands for the contents of all shards, in order.
+        base_names: For each part and source, its shards' names without their directories.
     """
 
     hosts: list[list[int]]
     counts: list[list[int]]
     identity: str
-    first_rows: list[Any]
+    base_names: list[list[list[str]]]
 
 
 def open_stream(dataset: Any, ranks: int, alone: bool) -> Stream:
@@ -42,80 +48,81 @@ def open_stream(dataset: Any, ranks: int, alone: bool) -> Stream:
     return take_apart(dataset, ranks, alone)
 
 
+def by_rank(divided: Divided) -> bool:
+    """Report whether the user says that each rank gets rows of its own."""
+    if not (divided is None or isinstance(divided, bool) or divided in ("ranks", "workers")):
+        raise ValueError(f"divided is {divided!r}\nhint: pass False, 'ranks', 'workers' or True")
+    return divided in (True, "ranks")
+
+
 def divide(
-    workers: Workers, channel: Channel, ranks: int, divided: bool | None, check: Check[Any]
+    stream: Stream, channel: Channel, ranks: int, workers: int, divided: Divided
 ) -> Division:
-    """Compare the first rows that ranks and workers get, unless the user says how it is."""
-    stream, each = workers.stream, workers.options.num_workers
-    if divided and channel.size != ranks:
+    """Return the division among so many ranks, which have so many workers each."""
+    if by_rank(divided) and channel.size != ranks:
         raise ValueError(
-            "divided=True needs to reach the other ranks\n"
+            f"divided={divided!r} needs to reach the other ranks\n"
             "hint: pass process_group or device_mesh in place of num_replicas and rank"
         )
-    may_split = stream.pytorch is not None and each > 0 and divided is not False
-    compares = divided is None and (channel.size > 1 or (may_split and each * ranks > 1))
-    seats = [(0, 2), (1, 2)] if may_split and compares else [(0, each if may_split else 1)]
-    rows: list[Any] = []
-
-    def look() -> _View:
-        seen = [workers.peek(check, *seat, alike=compares) for seat in seats]
-        rows[:] = [row for some in seen for row in some]
-        return _View.of(stream, seen)
-
-    views = channel.gather(look)
-    by_rank = divided or (compares and len({view.rows for view in views}) > 1)
-    by_worker = may_split and (divided or any(len(set(view.rows)) > 1 for view in views))
-    hosts = [[rank] for rank in range(ranks)] if divided else _parts(views, bool(by_rank))
-    if compares and (by_rank or by_worker) and channel.gather(look) != views:
+    if stream.pytorch is not None and divided is None and ranks > 1:
         raise ValueError(
-            "the stream begins with other rows each time, so it cannot be told whether it is "
-            "already divided\nhint: pass divided=False if each rank and worker would get all of "
-            "it, and divided=True if each gets rows of its own"
+            f"{type(stream.pytorch).__name__} is a PyTorch stream, so it cannot be known whether "
+            "it divides itself\nhint: pass divided=False if every rank and worker would get all "
+            "rows, divided='ranks' if each rank gets rows of its own, divided='workers' if it "
+            "divides itself by get_worker_info(), or divided=True if it does both"
         )
-    if len({len(view.counts) for view in views}) > 1:
+    views = channel.gather(lambda: _View.of(stream, inspects=divided is None and ranks > 1))
+    if len({len(view.shards) for view in views}) > 1:
         raise ValueError("ranks mix different numbers of sources\nhint: give all the same mixture")
+    hosts = [[rank] for rank in range(ranks)] if by_rank(divided) else _parts(views, divided)
 
     parts = [views[part[0]] for part in hosts]
-    counts = [list(own) for own in zip(*(view.counts for view in parts), strict=True)]
-    if by_worker:
-        counts = [[each if by_rank else each * ranks] * len(parts)]
-    first = next((rank for rank, view in enumerate(views) if any(view.rows)), None)
-    if first is None:
-        raise ValueError("the stream is empty")
+    sources = zip(*(view.shards for view in parts), strict=True)
+    counts = [[len(shards) for shards in source] for source in sources]
+    if stream.pytorch is not None and workers and divided in (True, "workers"):
+        counts = [[workers if divided is True else workers * ranks] * len(parts)]
     return Division(
         hosts if channel.size == ranks else [list(range(ranks))],
         counts,
-        _short([view.names for view in parts]),
-        channel.gather(lambda: rows if channel.rank == first else [])[first],
+        short_hash([(view.contents, view.share) for view in parts]),
+        [view.base_names for view in parts],
     )
 
 
 class _View(NamedTuple):
-    """What a rank sees of the stream, mostly as hashes.
+    """What a rank sees of the stream.
 
     Attributes:
-        rows: The first ones of each worker that looked, or None if it got none.
-        files: The shards' in any order, or None if they have none.
-        counts: The shards of each source.
+        shards: Those of each source.
+        selectors: What the functions that could divide the stream can reach, if that matters.
     """
 
-    rows: tuple[str | None, ...]
-    names: str
-    files: str | None
+    shards: list[list[Identity]]
+    base_names: list[list[str]]
     seeds: tuple[int, ...]
-    counts: tuple[int, ...]
+    share: tuple[int, int] | None
+    selectors: Snapshot | None
 
     @classmethod
-    def of(cls, stream: Stream, seen: list[list[Any]]) -> "_View":
-        shards = [source.shards for source in stream.sources]
-        names = [[shard.name for shard in own] for own in shards]
-        files = sorted(shard.file for own in shards for shard in own)
-        unordered = _short(files) if any(files) else None
-        rows = tuple(map(_digest, seen))
-        return cls(rows, _short(names), unordered, stream.seeds, tuple(map(len, shards)))
+    def of(cls, stream: Stream, inspects: bool) -> "_View":
+        return cls(
+            [[shard.identity for shard in source.shards] for source in stream.sources],
+            [[shard.base_name for shard in source.shards] for source in stream.sources],
+            stream.seeds,
+            stream.share,
+            stream.selectors.snapshot() if inspects else None,
+        )
+
+    @property
+    def contents(self) -> str:
+        return short_hash([[shard.content for shard in own] for own in self.shards])
+
+    @property
+    def origins(self) -> list[str]:
+        return [shard.origin for own in self.shards for shard in own]
 
 
-def _parts(views: list[_View], by_rank: bool) -> list[list[int]]:
+def _parts(views: list[_View], divided: Divided) -> list[list[int]]:
     """Group the ranks that see the same rows, refusing any that see them in different ways."""
     unless = "; if each rank has data of its own, pass divided=True"
     if len({view.seeds for view in views}) > 1:
@@ -123,24 +130,55 @@ def _parts(views: list[_View], by_rank: bool) -> list[list[int]]:
             "ranks shuffle or mix the stream with different seeds, so they cannot agree on it\n"
             f"hint: give shuffle and interleave_datasets the same seed on all ranks{unless}"
         )
-    parts: dict[Any, list[int]] = {}
-    firsts: dict[Any, int] = {}
+    groups: dict[Any, list[int]] = {}
     for rank, view in enumerate(views):
-        part = by_rank and (view.rows if any(view.rows) else rank)
-        parts.setdefault(part, []).append(rank)
-        for other in parts[part][0], firsts.setdefault(view.files or rank, rank):
-            if views[other].names != view.names:
-                raise ValueError(
-                    f"ranks {other} and {rank} disagree on the stream's shards\n"
-                    f"hint: give every rank the same files, in the same order{unless}"
-                )
-    return list(parts.values())
+        origins = short_hash(view.origins) if divided is None else None
+        groups.setdefault((view.contents, origins, view.share), []).append(rank)
+    parts = list(groups.values())
+
+    distinct = [views[part[0]] for part in parts]
+    if len(parts) > 1 and not (_are_shares(distinct) or (divided is None and _are_files(distinct))):
+        first, other = parts[0][0], parts[1][0]
+        if views[first].contents == views[other].contents:
+            raise ValueError(
+                f"ranks {first} and {other} have similar shards from different places, so it "
+                f"cannot be known whether they have the same rows\n{_WHOLE_OR_OWN}"
+            )
+        raise ValueError(
+            f"ranks {first} and {other} disagree on the stream's shards\n"
+            f"hint: give every rank the same files, in the same order{unless}"
+        )
+    for part in parts:
+        _refuse_selecting_by_rank([views[rank].selectors for rank in part], len(parts) == 1)
+    return parts
 
 
-def _short(value: Any) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+def _are_shares(views: list[_View]) -> bool:
+    """Report whether the views are different results of one ``split_dataset_by_node``."""
+    shares = {view.share for view in views if view.share}
+    sizes, contents = {size for _, size in shares}, {view.contents for view in views}
+    return len(shares) == len(views) and len(sizes) == len(contents) == 1
 
 
-def _digest(rows: list[Any]) -> str | None:
-    tokens = (row["input_ids"] if isinstance(row, Mapping) else row for row in rows)
-    return checksum(*(np.array(to_numpy(ids), np.int64) for ids in tokens)) if rows else None
+def _are_files(views: list[_View]) -> bool:
+    """Report whether all shards are files, none of which is in more than one view."""
+    shards = [[shard for own in view.shards for shard in own] for view in views]
+    if not all(shard.file for own in shards for shard in own):
+        return False
+    origins = [origin for view in views for origin in set(view.origins)]
+    remote_copies = len({view.contents for view in views}) < len(views)
+    return len(set(origins)) == len(origins) and not remote_copies
+
+
+def _refuse_selecting_by_rank(snapshots: list[Snapshot | None], only_part: bool) -> None:
+    """Refuse functions that may give the ranks of one part different rows of the same shard."""
+    first, *others = snapshots
+    if first is None or not (others or only_part):
+        return
+    differences = (first.differences(other) for other in others if other)
+    names = first.rank_lookups.union(first.iterators, *differences)
+    if names:
+        raise ValueError(
+            f"a filter, batched map or generator of the stream depends on {min(names)}, which "
+            f"may differ between ranks, so it may already divide the stream\n{_WHOLE_OR_OWN}"
+        )

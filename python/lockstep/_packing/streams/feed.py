@@ -1,7 +1,7 @@
 """Makes the windows of one pass over a stream. All ranks do so together, in the background."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from lockstep._packing import state
+from lockstep._packing.arrays import Ints
 from lockstep._packing.dataset import PackedDataset
-from lockstep._packing.epoch import PackedBatch, Piece
+from lockstep._packing.epoch import Epoch, PackedBatch, Piece
 from lockstep._packing.rows import Row
 from lockstep._packing.state import Position
 from lockstep._packing.streams.channel import Channel
 from lockstep._packing.streams.cursor import Cursor
-from lockstep._packing.streams.division import Division
-from lockstep._packing.streams.mixer import Account, Mixer
-from lockstep._packing.streams.reader import Reread, Rows, ShardId
+from lockstep._packing.streams.mixer import Mixer
+from lockstep._packing.streams.pins import Pins
+from lockstep._packing.streams.reader import Request, Rows, ShardId
 from lockstep._packing.streams.samples import Checks
-from lockstep._packing.streams.window import Lineup, Sizing, plan_window
+from lockstep._packing.streams.window import Lineup, Sizing, plan_window, window_job
 from lockstep._packing.streams.workers import Workers
 from lockstep._packing.too_long import served_lengths
 
@@ -35,6 +36,8 @@ class Window:
         batches: This rank's, from ``start`` on.
         telling: The longest sample, and one with each set of inputs. All ranks have them.
         last: Whether the epoch is known to end with it.
+        steps_before: Those that the epoch had before the plan of ``start``.
+        rows_read: The rows of the epoch, up to the end of the window.
     """
 
     cursor: str
@@ -44,50 +47,63 @@ class Window:
     telling: list[Row]
     warnings: dict[str, str]
     last: bool
+    steps_before: int
+    rows_read: int
 
 
 class Feed:
     """Reads, plans and delivers a window at a time.
 
     Args:
-        saved: The cursor and the state of the window to go on in, if any.
+        cursor: Where to start. It is changed as the windows go by.
+        saved: The state of the cursor's window, if that has been begun.
+        warn: Reports that a whole window was left out, given its samples and what to say.
     """
 
     def __init__(
         self,
         workers: Workers,
         channel: Channel,
-        division: Division,
+        pins: Pins,
         checks: Checks,
         sizing: Sizing,
         rank: int,
         epoch: int,
-        saved: tuple[Cursor, Mapping[str, Any]] | None,
+        cursor: Cursor,
+        saved: Mapping[str, Any] | None,
+        warn: Callable[[int, dict[str, str]], None],
     ) -> None:
         self._workers, self._channel, self._checks = workers, channel, checks
-        self._sizing, self._rank, self._saved = sizing, rank, saved
-        account = Account.fresh(division.counts, sizing.settings.shuffle)
-        self._cursor = saved[0] if saved else Cursor(division.identity, checks.group_size, account)
+        self._sizing, self._rank, self._cursor, self._saved = sizing, rank, cursor, saved
+        self._warn = warn
         readers = max(workers.options.num_workers, 1)
-        self._mixer = Mixer(
-            workers.stream, epoch, self._cursor.account, division.hosts, readers, self._read
-        )
-        channel.together(partial(workers.begin, checks, epoch, self._cursor.account.counts[0]))
+        self._mixer = Mixer(workers.stream, epoch, cursor.account, pins, readers, self._read)
+        shards = max(map(sum, zip(*cursor.account.counts, strict=True)))
+        ranks = min(max(map(len, pins.hosts)), channel.size)
+        self._shares_work = shards > 1 and ranks * readers > 1
+        channel.together(partial(workers.begin, checks, epoch, cursor.account.counts[0], pins))
 
     def __iter__(self) -> Iterator[Window]:
         cursor, mixer, group_size = self._cursor, self._mixer, self._checks.group_size
+        served = self._saved is not None
         if self._saved:
             mixer.restore(cursor.runs)
         while True:
             if not self._saved:
                 self._fill()
+            self._watch_for_state()
             lineup = Lineup(mixer, group_size)
             if not len(lineup.notes):
-                return
+                break
             start = self._channel.together(partial(self._plan, lineup))
             cursor.size = len(start.epoch.job.rows.lengths)
+            if self._saved and not start.step:  # what is left of the window has a new plan
+                cursor.steps_before += self._saved["step"]
             window = self._deliver(lineup, start) if _has_samples(start) else None
+            if not (window or self._saved):
+                self._warn_of_skipping(lineup.notes["length"][: cursor.size])
 
+            cursor.rows_before += lineup.rows(cursor.size)
             taken = np.bincount(lineup.runs[: cursor.size], minlength=len(lineup.keys))
             for key, samples in zip(lineup.keys, taken.tolist(), strict=True):
                 run = mixer.runs[key]
@@ -96,7 +112,36 @@ class Feed:
                     del mixer.runs[key]
             cursor.window, self._saved = cursor.window + 1, None
             if window:
+                cursor.steps_before += start.epoch.steps
+                served = True
                 yield window
+        if cursor.rows_before and not served:
+            raise ValueError(
+                f"all {cursor.rows_before:,} rows of the stream are empty or too long, so none "
+                "would be left\nhint: raise max_tokens or max_length, or choose another too_long"
+            )
+
+    def _watch_for_state(self) -> None:
+        """Catch functions whose state did not show in the first rows, before any is trained on."""
+        account = self._cursor.account
+        if account.stateful or not self._workers.stream.code.functions:
+            return
+        if names := set().union(*self._channel.gather(self._workers.changed)):
+            if self._shares_work:
+                raise ValueError(
+                    f"a function of the stream reads {min(names)}, which has changed, but each "
+                    "rank and worker has a copy of its own\nhint: pass stateful=True to have one "
+                    "process read all rows, or stateful=False if the change cannot affect them"
+                )
+            account.stateful = True
+
+    def _warn_of_skipping(self, lengths: Ints) -> None:
+        empty = int((lengths == 0).sum())
+        texts = {"empty": f"left out {empty:,} samples with no tokens"} if empty else {}
+        if dropped := len(lengths) - empty:
+            tokens = int(lengths.sum(dtype=np.int64))
+            texts["too long"] = f"dropped {dropped:,} samples as too long, losing {tokens:,} tokens"
+        self._warn(len(lengths), texts)
 
     def _load(self) -> float:
         return sum(float(self._sizing.loads(run.notes).sum()) for run in self._mixer.runs.values())
@@ -114,7 +159,7 @@ class Feed:
             cursor.recent_draws = cursor.recent_draws / 2 + draws
             cursor.recent_load = cursor.recent_load / 2 + load - before
 
-    def _read(self, requests: Mapping[ShardId, float | Reread | None]) -> dict[ShardId, Rows]:
+    def _read(self, requests: Mapping[ShardId, Request]) -> dict[ShardId, Rows]:
         own: dict[ShardId, Rows] = {}
 
         def read() -> dict[ShardId, Rows]:
@@ -127,17 +172,19 @@ class Feed:
 
     def _host(self, key: ShardId) -> int:
         """A rank that cannot reach the others reads all that they would."""
-        return self._mixer.runs[key].host % self._channel.size
+        return self._mixer.host(key) % self._channel.size
 
     def _plan(self, lineup: Lineup) -> Position:
-        cursor, settings = self._cursor, self._sizing.settings
+        cursor = self._cursor
         number = self._mixer.epoch << 32 | cursor.window  # the planner shuffles by it
         try:
             if not self._saved:
                 return Position(plan_window(lineup, self._sizing, number, cursor.account.ended))
             last = cursor.account.ended and cursor.size == len(lineup.notes)
-            job = lineup.job(cursor.size, replace(settings, drop_last=settings.drop_last and last))
-            return state.resume(job, number, self._saved[1])
+            job = window_job(lineup, self._sizing, cursor.size, last)
+            if not served_lengths(job).any():  # under a smaller budget than it was saved with
+                return Position(Epoch(job, number))
+            return state.resume(job, number, self._saved)
         except ValueError as error:
             raise ValueError(lineup.rename(str(error))) from None
 
@@ -177,6 +224,8 @@ class Feed:
             dataset.__getitems__(shown),
             {about: lineup.rename(text) for about, text in epoch.plan.warnings.items()},
             cursor.account.ended and size == len(lineup.notes),
+            cursor.steps_before,
+            cursor.rows_before + lineup.rows(size),
         )
 
 

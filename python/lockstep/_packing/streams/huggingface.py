@@ -11,13 +11,17 @@ import math
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
+import datasets
 import datasets.iterable_dataset as hf
 import numpy as np
+import pandas as pd  # type: ignore[import-untyped]
 import pyarrow as pa
+from datasets.packaged_modules.generator.generator import Generator
 
 from lockstep._packing.rows import UNDERSTOOD
+from lockstep._packing.streams.identity import Identity, identify
 from lockstep._packing.streams.shards import (
     NO_ROW,
     Block,
@@ -28,7 +32,9 @@ from lockstep._packing.streams.shards import (
     Source,
     Store,
     Stream,
+    copy_row,
 )
+from lockstep._packing.streams.usercode import UserCode
 
 Node = Any
 
@@ -53,6 +59,14 @@ def take_apart(dataset: Any, ranks: int, alone: bool) -> Stream:
             "the stream was given a state of its own, but the loader keeps the position\n"
             "hint: save and load the loader's state_dict in its place"
         )
+    root = dataset._ex_iterable
+    nodes = list(_walk(root))
+    selectors = [node for node in nodes if _kind(node) in _LEAVES or not _keeps_count(node)]
+    stream = _divide(dataset, ranks, alone)
+    return replace(stream, code=_code_of(nodes), selectors=_code_of(selectors))
+
+
+def _divide(dataset: Any, ranks: int, alone: bool) -> Stream:
     root, split = dataset._ex_iterable, dataset._distributed
     above, node, repeats = _descend(root)
     seeded = [each for each in _walk(root) if hasattr(each, "generator")]
@@ -66,8 +80,10 @@ def take_apart(dataset: Any, ranks: int, alone: bool) -> Stream:
     if split or _depends_on_reader(root):
         how = {"info": dataset.info, "formatting": dataset._formatting, "distributed": split}
         store = _Subtree("the stream", root, token_per_repo_id=dataset._token_per_repo_id, **how)
-        shard = Shard("the stream", store, Functions(), _BLOCK)
-        return Stream([Source([shard])], seeds=tuple(map(_seed, seeded)))
+        shard = Shard("the stream", store, Functions(), _BLOCK, _identity_of_all(root))
+        source = Source([shard], code=_code_of(_walk(root)))
+        share = (split.rank, split.world_size) if split else None
+        return Stream([source], seeds=tuple(map(_seed, seeded)), share=share)
 
     if _kind(node) not in _MIXTURES or _depends_on_reader(node):
         source = _source(dataset, above, node, [], "", repeats)
@@ -75,12 +91,11 @@ def take_apart(dataset: Any, ranks: int, alone: bool) -> Stream:
     seeds = tuple(_seed(each) for each in seeded if each is not node)  # the mixer draws none
     weights = getattr(node, "probabilities", None)
     weights = [1] * len(node.ex_iterables) if weights is None else weights
-    sources = []
+    sources, total = [], sum(weights)
     for number, (child, weight) in enumerate(zip(node.ex_iterables, weights, strict=True)):
-        if weight > 0:
-            below, base, laps = _descend(child)
-            source = _source(dataset, below, base, above, f" of source {number}", laps)
-            sources.append(replace(source, weight=float(weight / sum(weights))))
+        below, base, laps = _descend(child)
+        source = _source(dataset, below, base, above, f" of source {number}", laps)
+        sources.append(replace(source, weight=float(weight / total)))
     return Stream(sources, node.stopping_strategy, repeats, seeds)
 
 
@@ -151,14 +166,15 @@ def _source(
 
     # The mixture's draws are counted just before the first node that can change their number.
     same = len(list(itertools.takewhile(_keeps_count, above)))
-    shards = []
-    for number, (own, leaf, index) in enumerate(stores):
-        file = _file_name(leaf, index)
-        name = f"shard {number}{of} ({file})" if file else f"shard {number}{of}"
+    shards: list[Shard] = []
+    for own, leaf, index, identity in stores:
+        file = _file_name(leaf, index, identity)
+        name = f"shard {len(shards)}{of} ({file})" if file else f"shard {len(shards)}{of}"
         pipeline = _Pipeline(dataset, own + below + above[:same], above[same:])
         store = _store(name, leaf, index)
-        shards.append(Shard(name, store, pipeline, pipeline.block_size(width), file))
-    return Source(shards, repeats=repeats, shuffled_shards=width if shuffles else 0)
+        shards.append(Shard(name, store, pipeline, pipeline.block_size(width), identity))
+    code = _code_of([*_walk(base), *below, *above])
+    return Source(shards, repeats=repeats, shuffled_shards=width if shuffles else 0, code=code)
 
 
 def _keeps_count(node: Node) -> bool:
@@ -167,25 +183,88 @@ def _keeps_count(node: Node) -> bool:
     )
 
 
-def _stores(node: Node) -> list[tuple[list[Node], Node, int | None]]:
-    """Return each shard's own blockwise nodes, its leaf, and which of the leaf's shards it is."""
+def _stores(node: Node) -> list[tuple[list[Node], Node, int | None, Identity]]:
+    """Return each shard's own blockwise nodes, its leaf, its number in that, and its identity."""
     if _kind(node) in _LEAVES:
-        return [([], node, index) for index in range(node.num_shards)]
+        return [([], node, *numbered) for numbered in enumerate(_identities(node))]
     if _kind(node) == _CONCATENATION and not _depends_on_reader(node):
         children = [_descend(child) for child in node.ex_iterables]
         if all(repeats == 1 for _, _, repeats in children):
             return [
-                (own + nodes, leaf, index)
+                (own + nodes, leaf, index, identity)
                 for nodes, base, _ in children
-                for own, leaf, index in _stores(base)
+                for own, leaf, index, identity in _stores(base)
             ]
-    return [([], node, None)]
+    return [([], node, None, _identity_of_all(node))]
 
 
-def _file_name(leaf: Node, index: int | None) -> str:
-    lists = [] if index is None else [v for v in leaf.kwargs.values() if isinstance(v, list) and v]
-    files = [values[index or 0] for values in lists if isinstance(values[index or 0], str)]
-    return posixpath.basename(files[0])[:100] if files else ""
+def _lists(leaf: Node) -> dict[str, list[Any]]:
+    """Return the arguments of a leaf's generator that have an entry for each shard."""
+    return {name: v for name, v in leaf.kwargs.items() if isinstance(v, list) and v}
+
+
+def _one_shard(leaf: Node, index: int) -> Node:
+    """Do as ``shard_data_sources``, which takes time in proportion to the number of shards."""
+    shard = copy.copy(leaf)
+    shard.kwargs = leaf.kwargs | {name: [v[index]] for name, v in _lists(leaf).items()}
+    shard._state_dict = None
+    return shard
+
+
+def _identities(leaf: Node) -> list[Identity]:
+    lists = _lists(leaf).values()
+    return identify([[v[index] for v in lists] for index in range(leaf.num_shards)], _describe)
+
+
+def _identity_of_all(node: Node) -> Identity:
+    leaves = (each for each in _walk(node) if _kind(each) in _LEAVES)
+    return Identity.of_all([identity for leaf in leaves for identity in _identities(leaf)])
+
+
+def _describe(shard: Any) -> tuple[Any, Any] | None:
+    """Return the content and the origin of a shard that ``to_iterable_dataset`` made."""
+    if not isinstance(shard, datasets.Dataset):
+        return None
+    rows = datasets.formatting.query_table(shard._data, _three_rows(len(shard)), shard._indices)
+    return (len(shard), rows.to_pydict()), shard._fingerprint
+
+
+def _three_rows(count: int) -> list[int]:
+    return [0, count // 2, count - 1] if count else []
+
+
+def _file_name(leaf: Node, index: int | None, identity: Identity) -> str:
+    entries = [] if index is None else [values[index] for values in _lists(leaf).values()]
+    name = posixpath.basename(next((entry for entry in entries if isinstance(entry, str)), ""))
+    return name and posixpath.join(posixpath.dirname(identity.file), name[:100])
+
+
+def _code_of(nodes: Iterable[Node]) -> UserCode:
+    functions: dict[int, tuple[Any, dict[str, Any]]] = {}
+    for node in nodes:
+        if _kind(node) in _MAPS:
+            functions[id(node)] = getattr(node, "mask_function", node.function), node.fn_kwargs
+        elif _kind(node) == "ExamplesIterable":
+            builder = getattr(node.generate_examples_fn, "__self__", None)
+            if builder is None or isinstance(builder, Generator):
+                function = builder.config.generator if builder else node.generate_examples_fn
+                lists = _lists(node)
+                shared = {name: v for name, v in node.kwargs.items() if name not in lists}
+                functions[id(node)] = function, shared
+    return UserCode(list(functions.values()), _contents)
+
+
+def _contents(value: Any) -> Any:
+    """Return what decides the rows of a dataset that one of the user's functions refers to."""
+    if isinstance(value, datasets.Dataset):
+        return value._fingerprint
+    if isinstance(value, pa.Table | pd.DataFrame):
+        return len(value), str(value.take(_three_rows(len(value))) if len(value) else "")
+    if not isinstance(value, hf.IterableDataset):
+        return None
+    nodes = list(_walk(value._ex_iterable))
+    lists = [_lists(node) for node in nodes if _kind(node) in _LEAVES]
+    return repr(value._distributed), lists, _code_of(nodes).functions
 
 
 def _store(name: str, leaf: Node, index: int | None) -> Store:
@@ -201,12 +280,10 @@ class _Tables:
     leaf: Node
     index: int
 
-    def blocks(
-        self, size: int, start: Mark, epoch: int, peeking: bool = False
-    ) -> Iterator[tuple[Block, None]]:
+    def blocks(self, size: int, start: Mark, epoch: int) -> Iterator[tuple[Block, None]]:
         skip = start.stored
         held: list[Any] = []
-        for _, table in self.leaf.shard_data_sources(self.leaf.num_shards, self.index).iter_arrow():
+        for _, table in _one_shard(self.leaf, self.index).iter_arrow():
             table, skip = table[skip:], max(skip - len(table), 0)
             while len(table):
                 room = size - sum(map(len, held))
@@ -224,9 +301,8 @@ class _Generated(Iterated):
         super().__init__(name, can_seek=False)
         self._leaf, self._index = leaf, index
 
-    def _open(self, state: Any, epoch: int, peeking: bool) -> tuple[Any, Iterator[Any]]:
-        shard = self._leaf.shard_data_sources(self._leaf.num_shards, self._index)
-        return None, (row for _, row in shard)
+    def _open(self, state: Any, epoch: int) -> tuple[Any, Iterator[Any]]:
+        return None, (row for _, row in _one_shard(self._leaf, self._index))
 
 
 class _Subtree(Iterated):
@@ -239,7 +315,7 @@ class _Subtree(Iterated):
         super().__init__(name, can_seek=all(_kind(each) != _SHUFFLE for each in _walk(node)))
         self._node, self._arguments = node, arguments
 
-    def _open(self, state: Any, epoch: int, peeking: bool) -> tuple[Any, Iterator[Any]]:
+    def _open(self, state: Any, epoch: int) -> tuple[Any, Iterator[Any]]:
         dataset = hf.IterableDataset(_copy_tree(self._node), **self._arguments)
         if state is not None:
             dataset.load_state_dict(state)
@@ -263,6 +339,10 @@ class _Pipeline(Functions):
     dataset: Any
     lower: list[Node]
     upper: list[Node]
+
+    @property
+    def shuffles(self) -> bool:
+        return any(_kind(node) == _SHUFFLE for node in self.lower + self.upper)
 
     def block_size(self, open_shards: int) -> int:
         """Return whole batches, enough for the open shards together to fill any shuffle buffer."""
@@ -303,7 +383,7 @@ class _Pipeline(Functions):
         vars(dataset).update(vars(self.dataset), _ex_iterable=node, _distributed=None, _epoch=0)
         features = dataset.features
         if not (node.iter_arrow and features) or dataset._formatting or _needs_decoding(features):
-            return iter(cast(Iterable[Any], dataset))
+            return map(copy_row, dataset)
         tables = dataset._prepare_ex_iterable_for_iteration(batch_size=_BLOCK).iter_arrow()
         return (row for _, table in tables for row in _rows_of(table))
 

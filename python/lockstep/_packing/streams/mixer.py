@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lockstep._packing.rows import Row
-from lockstep._packing.streams.reader import MOST_BYTES, Reread, Rows, ShardId, checksum_of
+from lockstep._packing.streams.pins import Pins
+from lockstep._packing.streams.reader import MOST_BYTES, Request, Reread, Rows, ShardId, checksum_of
 from lockstep._packing.streams.samples import NOTE, Notes
 from lockstep._packing.streams.shards import Mark, Stream
 
-Read = Callable[[Mapping[ShardId, float | Reread | None]], dict[ShardId, Rows]]
+Read = Callable[[Mapping[ShardId, Request]], dict[ShardId, Rows]]
 
 _ROUNDING = 1e-6
 
@@ -95,6 +96,7 @@ class Account:
         shuffle: The loader's argument, as it was when the epoch began.
         cycle: How often the whole mixture has ended.
         idle: Whether this cycle has had no draw.
+        stateful: Whether the user's functions are known to have state.
     """
 
     counts: list[list[int]]
@@ -103,6 +105,7 @@ class Account:
     cycle: int = 0
     idle: bool = True
     ended: bool = False
+    stateful: bool = False
 
     @classmethod
     def fresh(cls, counts: list[list[int]], shuffle: bool) -> "Account":
@@ -113,7 +116,7 @@ class Mixer:
     """Draws from the sources in proportion, and within each evenly from the shards that are open.
 
     Args:
-        hosts: For each part, the ranks that can read it.
+        pins: The ranks that can read each part, and the shards that a certain one must read.
         workers: The readers on each rank.
         read: Has the runs' hosts answer requests, and returns all their answers.
     """
@@ -123,13 +126,16 @@ class Mixer:
         stream: Stream,
         epoch: int,
         account: Account,
-        hosts: list[list[int]],
+        pins: Pins,
         workers: int,
         read: Read,
     ) -> None:
         self.stream, self.epoch, self.account = stream, epoch, account
         self.runs: dict[ShardId, Run] = {}
-        self._hosts, self._workers, self._read = hosts, workers, read
+        self._pins, self._hosts, self._workers, self._read = pins, pins.hosts, workers, read
+        # The runs that have not ended, and how many of them each rank has by source and in all.
+        self._running: list[dict[ShardId, Run]] = [{} for _ in stream.sources]
+        self._loads: Counter[tuple[int | None, int]] = Counter()
         account.ended |= stream.repeats == 0
 
     def in_order(self, source: int) -> bool:
@@ -137,20 +143,62 @@ class Mixer:
         return not (self.account.shuffle or self.stream.sources[source].shuffled_shards)
 
     def restore(self, saved: Mapping[ShardId, tuple[Run, Reread]]) -> None:
-        loads: Counter[tuple[int | None, int]] = Counter()
-        for key, (run, _) in sorted(saved.items(), key=lambda item: item[1][0].ended):
-            run.host = self._choose_host(key, loads)
+        """Read the runs of a saved window again."""
         self.runs = {key: run for key, (run, _) in saved.items()}
-        for key, rows in self._read({key: reread for key, (_, reread) in saved.items()}).items():
+        self._start([key for key, run in self.runs.items() if not run.ended])
+        self._start(ended := [key for key, run in self.runs.items() if run.ended])
+        requests = {key: reread for key, (_, reread) in saved.items()}
+        found = self._replay(requests) if self.account.stateful else self._read(requests)
+        for key, rows in found.items():
             run = self.runs[key]
             behind = int((rows.notes["row"] < run.start).sum())
             run.behind, run.notes = rows.notes[:behind], rows.notes[behind:]
             run.payloads, run.marks = rows.payloads[behind:], rows.marks
-        self._read({key: None for key, run in self.runs.items() if run.ended})
+        self._read(dict.fromkeys(ended))
+        for key in ended:
+            self._stop(key)
+
+    def host(self, key: ShardId) -> int:
+        return (
+            self._pins.rank(key.source, key.part) if key not in self.runs else self.runs[key].host
+        )
+
+    def _replay(self, saved: Mapping[ShardId, Reread]) -> dict[ShardId, Rows]:
+        """Rebuild the functions' state by giving them the epoch's rows again, in the same order."""
+        account = self.account
+        if account.cycle > account.ended:
+            raise ValueError(
+                "the stream's functions have state, which cannot be rebuilt once a mixture has "
+                "been repeated\nhint: if their state is only a cache, pass stateful=False; "
+                "otherwise start without the loader's state"
+            )
+        found: dict[ShardId, Rows] = {}
+        for source, counts in enumerate(account.counts):
+            for part in range(len(counts)):
+                keys = list(self._opened(source, part))
+                while account.ended and keys and keys[-1] not in saved:
+                    keys.pop()
+                for key in keys:
+                    if key in saved:
+                        found |= self._read({key: saved[key]._replace(mark=Mark())})
+                    is_open = key in saved and not self.runs[key].ended
+                    # The end of a mixture may have cut its last shards short.
+                    if not (is_open or (account.ended and key == keys[-1])):
+                        self._read({key: "replay"})
+        return found
+
+    def _opened(self, source: int, part: int) -> Iterator[ShardId]:
+        """Yield the shards that this epoch has opened, in order."""
+        tally, count = self.account.tallies[source], self.account.counts[source][part]
+        for lap in range(tally.lap + 1):
+            numbers = self._order(source, lap, count)
+            for number in numbers if lap < tally.lap else numbers[: tally.opened[part]]:
+                yield ShardId(source, lap, part, number)
 
     def draw(self, count: float) -> float:
         """Add about so many draws to the runs. Return the count, which is less for huge rows."""
         sources, tallies = self.stream.sources, self.account.tallies
+        drawn = [(s.weight, tally) for s, tally in zip(sources, tallies, strict=True) if s.weight]
         leads = [tally.lead for tally in tallies]
         reads: list[_Read] = []
         ends: list[float] = []  # how far the mixture had come when a source was first exhausted
@@ -160,17 +208,17 @@ class Mixer:
                 reads.append(self._add(key, rows))
                 room -= int(rows.notes["bytes"].sum())
             if room <= 0 and not ends:
-                live = (pair for pair in zip(sources, tallies, strict=True) if not pair[1].spent)
-                count = min(count, max(min(t.lead / source.weight for source, t in live), 0))
+                reached = min(tally.lead / weight for weight, tally in drawn if not tally.spent)
+                count = min(count, max(reached, 0))
                 break
 
         ending = self.stream.ending
-        if not (any if ending == "first_exhausted" else all)(t.exhausted for t in tallies):
+        if not (any if ending == "first_exhausted" else all)(t.exhausted for _, t in drawn):
             for source, tally in zip(sources, tallies, strict=True):
                 tally.lead -= source.weight * count
             return count
         if ending != "all_exhausted_without_replacement" and len(sources) > 1:
-            end = (min if ending == "first_exhausted" else max)(ends)
+            end = (min if ending == "first_exhausted" else max)(ends, default=0)
             _keep_draws(reads, [s.weight * end - n for s, n in zip(sources, leads, strict=True)])
         self._end_cycle()
         return count
@@ -180,7 +228,7 @@ class Mixer:
         requests: dict[ShardId, float] = {}
         for number, tally in enumerate(self.account.tallies):
             weight, was_exhausted = self.stream.sources[number].weight, tally.exhausted
-            if (lacking := weight * count - tally.lead) > 0:
+            if weight and (lacking := weight * count - tally.lead) > 0:
                 requests |= self._share_out(number, math.ceil(lacking))
             if tally.exhausted and not was_exhausted:
                 ends.append(tally.lead / weight)
@@ -190,6 +238,8 @@ class Mixer:
         run, tally = self.runs[key], self.account.tallies[key.source]
         read = _Read(key.source, run, len(run.notes), run.draws, rows.draws - run.draws)
         run.extend(rows)
+        if run.ended:
+            self._stop(key)
         tally.lead += read.draws
         if read.draws:
             tally.idle = self.account.idle = False
@@ -206,37 +256,51 @@ class Mixer:
 
     def _open(self, source: int) -> list[ShardId]:
         """Open shards until every reader has one, and return those that are open."""
-        tally = self.account.tallies[source]
-        running = {key: run.host for key, run in self.runs.items() if not run.ended}
-        loads: Counter[tuple[int | None, int]] = Counter()
-        loads.update((each, host) for key, host in running.items() for each in (key.source, None))
-        keys = [key for key in running if key.source == source]
-        widths = Counter(key.part for key in keys)
+        tally, keys = self.account.tallies[source], []
+        widths = Counter(key.part for key in self._running[source])
         counts = self.account.counts[source] if self.stream.sources[source].repeats != 0 else []
         for part, count in enumerate(counts):
             first = tally.opened[part]
             tally.opened[part] += max(
                 min(self._width(source, part) - widths[part], count - first), 0
             )
-            salt = () if self.in_order(source) else (self.epoch, tally.lap)
-            for number in _order(count, salt)[first : tally.opened[part]]:
+            for number in self._order(source, tally.lap, count)[first : tally.opened[part]]:
                 keys.append(key := ShardId(source, tally.lap, part, number))
-                self.runs[key] = Run(self._choose_host(key, loads))
-        return keys
+                self.runs[key] = Run()
+        self._start(keys)
+        return list(self._running[source])
+
+    def _order(self, source: int, lap: int, count: int) -> Sequence[int]:
+        """Return the order of a lap's shards. The first lap of all keeps the stream's own."""
+        if self.in_order(source) or not (self.epoch or lap):
+            return range(count)
+        return _permutation(count, (self.epoch, lap))
 
     def _width(self, source: int, part: int) -> int:
         if self.stream.pytorch is not None:  # whose workers may all be endless
             return self.account.counts[source][part]
-        if self.in_order(source):
+        if self.in_order(source) or self.account.stateful:
             return 1
         readers = len(self._hosts[part]) * self._workers
         return math.ceil((self.stream.sources[source].shuffled_shards or 1) / readers) * readers
 
-    def _choose_host(self, key: ShardId, loads: Counter[tuple[int | None, int]]) -> int:
-        """Return the rank with the fewest shards of this source, and then of all."""
-        host = min(self._hosts[key.part], key=lambda h: (loads[key.source, h], loads[None, h]))
-        loads.update([(key.source, host), (None, host)])
-        return host
+    def _start(self, keys: list[ShardId]) -> None:
+        """Give each run to the rank that has the fewest of its source, and then of all sources."""
+        loads = self._loads
+        for key in sorted(keys, key=self._pins.holds, reverse=True):
+            pinned = [self._pins.rank(key.source, key.part)] if self._pins.holds(key) else []
+            hosts = pinned or self._hosts[key.part]
+            host = self.runs[key].host = min(
+                hosts, key=lambda host: (loads[key.source, host], loads[None, host])
+            )
+            loads.update([(key.source, host), (None, host)])
+        for key in keys:
+            self._running[key.source][key] = self.runs[key]
+
+    def _stop(self, key: ShardId) -> None:
+        run = self._running[key.source].pop(key)
+        run.ended = True
+        self._loads.subtract([(key.source, run.host), (None, run.host)])
 
     def _end_lap(self, source: int) -> None:
         tally, repeats = self.account.tallies[source], self.stream.sources[source].repeats
@@ -248,10 +312,10 @@ class Mixer:
 
     def _end_cycle(self) -> None:
         account = self.account
-        running = [key for key, run in self.runs.items() if not run.ended]
+        running = [key for keys in self._running for key in keys]
         self._read(dict.fromkeys(running))
         for key in running:
-            self.runs[key].ended = True
+            self._stop(key)
         account.cycle += 1
         account.ended = account.idle or account.cycle == self.stream.repeats
         account.idle = True
@@ -277,11 +341,7 @@ def _keep_draws(reads: list[_Read], counts: list[float]) -> None:
 
 
 @lru_cache(maxsize=64)
-def _order(count: int, salt: tuple[int, ...]) -> list[int]:
-    """Return the order of a lap's shards. The first lap of all keeps the stream's own."""
-    if not any(salt):
-        return list(range(count))
-    order: list[int] = (
-        np.random.RandomState(salt).permutation(count).tolist()
-    )  # which never changes
+def _permutation(count: int, salt: tuple[int, ...]) -> list[int]:
+    generator = np.random.RandomState(salt)  # whose numbers no release of NumPy changes
+    order: list[int] = generator.permutation(count).tolist()
     return order

@@ -1,9 +1,11 @@
 """The one owner of the position in a stream."""
 
+import math
+import statistics
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from lockstep import _ranks
@@ -18,14 +20,18 @@ from lockstep._packing.state import Position
 from lockstep._packing.streams.ahead import Ahead
 from lockstep._packing.streams.channel import Channel
 from lockstep._packing.streams.cursor import Cursor
-from lockstep._packing.streams.division import divide, open_stream
+from lockstep._packing.streams.division import Divided, by_rank, divide, open_stream
 from lockstep._packing.streams.feed import Feed, Window
-from lockstep._packing.streams.samples import Checks, glance
+from lockstep._packing.streams.migration import migrate
+from lockstep._packing.streams.mixer import Account
+from lockstep._packing.streams.peek import peek
+from lockstep._packing.streams.pins import Pins
+from lockstep._packing.streams.samples import Checks, check_alone
 from lockstep._packing.streams.window import Sizing
-from lockstep._packing.streams.workers import Options, Workers
+from lockstep._packing.streams.workers import Doubts, Options, Workers
 from lockstep._packing.stretches import WHOLE
 
-FORMAT, VERSION = "lockstep.stream", 1
+FORMAT, VERSION = "lockstep.stream", 2
 
 _RANKS = "num_replicas", "rank", "process_group", "device_mesh"
 _FIELDS = {"epoch": int, "finished": bool, "cursor": str}
@@ -47,14 +53,15 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class StreamOptions:
     """The loader's arguments that say how to read a stream."""
 
     window: int | None
-    divided: bool | None
+    divided: Divided
+    stateful: bool | None
     group_size: int | None
     check_isolation: bool
-    options: Options
+    workers: Options
 
 
 class StreamProgress:
@@ -75,11 +82,11 @@ class StreamProgress:
         models: list[ModelInfo],
         ignored: frozenset[str],
         planning: Mapping[str, Any],
-        wishes: Wishes,
+        arguments: StreamOptions,
     ) -> None:
-        window, divided, group_size, checks, options = vars(wishes).values()
+        window, divided, stateful, group_size, checks, options = vars(arguments).values()
         ranks, self._rank, group = _ranks.find_ranks(*map(planning.get, _RANKS))
-        group = _ranks.reachable(group, ranks)
+        group = self._group = _ranks.reachable(group, ranks)
         self._vocabulary = Vocabulary.of(models) if checks else None
         self._format = format_for(models, [], ignored)
         self._own = {
@@ -89,17 +96,34 @@ class StreamProgress:
         with _ranks.agreement(group) as facts:
             self._window = as_limit("window", window)
             self._group_size = as_limit("group_size", group_size)
-            stream = open_stream(dataset, 0 if divided else ranks, alone=ranks > 1 and not group)
+            alone = ranks > 1 and not group
+            stream = open_stream(dataset, 0 if by_rank(divided) else ranks, alone)
             facts.update(self._own, window=window, group_size=group_size, divided=divided)
-            facts.update(num_workers=options.num_workers)
+            facts.update(num_workers=options.num_workers, stateful=stateful)
         self._channel = Channel(group)
-        self._workers = Workers(stream, options, planning.get("seed", 0), self._rank)
-        check = partial(glance, self._format, self._vocabulary)
-        self._division = divide(self._workers, self._channel, ranks, divided, check)
-        self.first_rows = self._division.first_rows
+        self._division = divide(stream, self._channel, ranks, options.num_workers, divided)
+        doubts = Doubts(division=divided is None, state=stateful is None)
+        self._workers = Workers(stream, options, planning.get("seed", 0), self._rank, doubts)
+        check = partial(check_alone, self._format, self._vocabulary)
+        self._peek = peek(self._workers, self._channel, self._division, check, stateful)
+        self.first_rows = self._peek.rows
+        self._dataset, self._stateful = dataset, stateful
+        self._warn_of_state(ranks * max(options.num_workers, 1))
         self._ahead: Ahead[Window] | None = None
         self._window_served: Window | None = None
         self._start_at(Place(0))
+
+    def _warn_of_state(self, readers: int) -> None:
+        sources = self._workers.stream.sources
+        shards = sum(len(source.shards) for source in sources)
+        opens_several = readers > 1 or any(source.shuffled_shards > 1 for source in sources)
+        if self._peek.state and self._rank == 0 and shards > 1 and opens_several:
+            warnings.warn(
+                f"a function of the stream keeps state in {min(self._peek.state)}, so one process "
+                "reads the shards one after another; if that state is only a cache, pass "
+                "stateful=False",
+                stacklevel=4,
+            )
 
     def for_first_rows(self, max_tokens: int, max_length: int | None) -> dict[str, Any]:
         """Return arguments under which they can be planned. Reading will name any too long."""
@@ -113,6 +137,7 @@ class StreamProgress:
     def _start_at(self, place: Place) -> None:
         self.start = self.reached = place
         self._finished, self._window_served = False, None
+        self._steps_taken = 0
 
     @property
     def epoch(self) -> int:
@@ -146,16 +171,17 @@ class StreamProgress:
         if start.finished:
             return
         checks = Checks(format, self._vocabulary, settings, columns, self._group_size)
-        saved = (Cursor.from_text(start.cursor), self.save(start)) if start.cursor else None
+        cursor = self._cursor_at(start, settings.shuffle)
+        saved = self.save(start) if start.cursor else None
+        warn = partial(_warn, set(), self._rank)
+        parties = self._workers, self._channel, self._pins_for(cursor.account)
         sizing = Sizing(settings, self._window)
-        parties = self._workers, self._channel, self._division
-        feed = Feed(*parties, checks, sizing, self._rank, start.epoch, saved)
+        feed = Feed(*parties, checks, sizing, self._rank, start.epoch, cursor, saved, warn)
         ahead = self._ahead = Ahead(iter(feed), self._workers.stopping.set)
-        warned: set[str] = set()
         try:
             while window := ahead.take():
                 self._window_served = window
-                self._warn(window, warned)
+                warn(len(window.start.epoch.job.rows.lengths), window.warnings, window.last)
                 yield window
             if self.start is start:
                 self.reached, self._finished = Place(start.epoch, finished=True), True
@@ -163,18 +189,55 @@ class StreamProgress:
             if ahead.close() and ahead is self._ahead:
                 self._workers.close()
 
-    def _warn(self, window: Window, warned: set[str]) -> None:
-        samples = len(window.start.epoch.job.rows.lengths)
-        for about in sorted(window.warnings.keys() - warned) if self._rank == 0 else ():
-            later = "" if window.last else "; later windows are not reported"
-            text = f"in a window of {samples:,} samples: {window.warnings[about]}{later}"
-            warnings.warn(text, stacklevel=5)
-            warned.add(about)
+    def _cursor_at(self, place: Place, shuffle: bool) -> Cursor:
+        if place.cursor:
+            cursor = Cursor.from_text(place.cursor)
+        else:
+            account = Account.fresh(self._division.counts, shuffle)
+            cursor = Cursor(self._division.identity, self._group_size, account)
+        found = cursor.account.stateful or bool(self._peek.state)
+        cursor.account.stateful = found if self._stateful is None else self._stateful
+        return cursor
+
+    def _pins_for(self, account: Account) -> Pins:
+        """Return the shards that must be read where the peek or the functions' state is."""
+        pins = self._peek.pins
+        self._peek = replace(self._peek, pins=replace(pins, shards=[]))  # for the later passes
+        if not account.stateful:
+            return pins
+        readers = pins.readers if self._peek.state else [0] * len(pins.readers)
+        return Pins(pins.hosts, readers, None)
+
+    @cached_property
+    def _length(self) -> int | None:
+        """The rows of all parts together, if the stream has a length."""
+        try:
+            own = len(self._dataset)
+        except (TypeError, NotImplementedError):
+            own = None
+        lengths = _ranks.gather(own, self._group) if self._group else [own]
+        parts = [lengths[hosts[0]] for hosts in self._division.hosts]
+        return None if None in parts else sum(filter(None, parts))
+
+    def estimate_steps(self, settings: Settings) -> tuple[int, int | None]:
+        """Return the steps that this epoch has had, and about how many it will have in all."""
+        rows, taken, window = self._length, self._steps_taken, self._window_served
+        steps = window.steps_before + window.start.epoch.steps if window else 0
+        if self._finished or (window and window.last):
+            return taken, max(steps, taken)
+        if rows is None:
+            return taken, None
+        if window:
+            return taken, max(math.ceil(steps * rows / window.rows_read), steps + 1)
+        first = (read_row(row, "", self._format.for_rows([row])) for row in self.first_rows)
+        tokens = rows * statistics.fmean(len(row["input_ids"]) for row in first)
+        return taken, math.ceil(tokens / Sizing(settings, None).step)
 
     def reach(self, position: Position) -> None:
         """Record that all steps before a position in the latest window have been handed out."""
         window = self._window_served
         if window and position.epoch is window.start.epoch:
+            self._steps_taken = window.steps_before + position.step
             self._finished = window.last and not position.steps_left
             place = Place(self.epoch, window.cursor, position)
             self.reached = Place(self.epoch, finished=True) if self._finished else place
@@ -186,11 +249,17 @@ class StreamProgress:
         return {"format": FORMAT, "version": VERSION, **own, **{k: within[k] for k in _UNTOUCHED}}
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        state.check_form(saved, FORMAT, VERSION, _FIELDS)
-        if saved["cursor"]:
-            self._check_same(Cursor.from_text(saved["cursor"]))
+        is_first = isinstance(saved, Mapping) and saved.get("version") == 1
+        state.check_form(saved, FORMAT, 1 if is_first else VERSION, _FIELDS)
+        if text := saved["cursor"]:
+            cursor = Cursor.from_text(text)
+            if is_first:
+                weights = [source.weight for source in self._workers.stream.sources]
+                cursor = migrate(cursor, self._division, weights)
+                text = cursor.to_text()
+            self._check_same(cursor)
         within = {name: saved[name] for name in _UNTOUCHED}
-        place = Place(saved["epoch"], saved["cursor"], within, saved["finished"])
+        place = Place(saved["epoch"], text, within, saved["finished"])
         # The end of one epoch and the start of the next are the same place.
         self._start_at(
             Place(self.epoch) if place.finished and self.epoch == place.epoch + 1 else place
@@ -210,3 +279,13 @@ class StreamProgress:
             )
         if cursor.group_size != self._group_size:
             raise state.another_data_set(f"its group_size was {cursor.group_size}")
+
+
+def _warn(
+    warned: set[str], rank: int, samples: int, texts: dict[str, str], last: bool = False
+) -> None:
+    """Report what a window of so many samples leaves out, unless an earlier one has done so."""
+    for about in sorted(texts.keys() - warned) if rank == 0 else ():
+        warned.add(about)
+        later = "" if last else "; later windows are not reported"
+        warnings.warn(f"in a window of {samples:,} samples: {texts[about]}{later}", stacklevel=5)

@@ -3,16 +3,27 @@
 import contextlib
 import itertools
 import zlib
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from lockstep._model.sandbox import same_draws
 from lockstep._packing.rows import Row
 from lockstep._packing.streams.samples import NOTE, Checks, Notes
-from lockstep._packing.streams.shards import NO_ROW, Block, Mark, ReadError, Shard, Stream
+from lockstep._packing.streams.shards import (
+    NO_ROW,
+    Block,
+    Iterated,
+    Mark,
+    ReadError,
+    Shard,
+    Stream,
+    copy_row,
+    replay,
+)
+from lockstep._packing.streams.usercode import UserCode
 
 T = TypeVar("T")
 Check = Callable[[Any, str], T]
@@ -37,6 +48,25 @@ class Reread(NamedTuple):
     start: int
     stop: int
     checksum: int
+
+
+# A number of draws to read up to, rows to read again, "replay" to run the user's functions on the
+# rest of the shard for the sake of their state, or None to close the shard.
+Request = float | Reread | Literal["replay"] | None
+
+
+class Peeked(NamedTuple):
+    """The start of a source.
+
+    Attributes:
+        rows: The first ones that have tokens.
+        shards: How many were opened to find them.
+        state: The variables in which the user's functions kept state meanwhile.
+    """
+
+    rows: list[Any]
+    shards: int
+    state: set[str]
 
 
 @dataclass
@@ -72,45 +102,119 @@ class _Cursor:
     draws: float
 
 
+class _Block(NamedTuple):
+    """A block of a shard.
+
+    Attributes:
+        stored: The number of its first stored row.
+        output: What the user's functions make of it, if a peek has already started them.
+    """
+
+    rows: Block
+    state: str | None
+    stored: int
+    output: Iterator[tuple[Any, float]] | None = None
+
+
 class Reader:
-    def __init__(self, stream: Stream) -> None:
+    """Reads shards, going on from where it has peeked.
+
+    Args:
+        watches: Whether to look for state in the user's functions.
+    """
+
+    def __init__(self, stream: Stream, watches: bool) -> None:
         self.stream = stream
         self.stopped: Callable[[], bool] = bool
         self._cursors: dict[ShardId, _Cursor] = {}
+        self._peeked: dict[int, Iterator[_Block]] = {}  # by the id of the shard
+        self._watches = watches
+        self._code = stream.code if watches else UserCode()
 
-    def peek(self, check: Check[Any], alike: bool) -> list[Any]:
-        """Return the first few rows of every source, with fixed random numbers if ``alike``."""
-        with same_draws() if alike else contextlib.nullcontext():
-            firsts = (
-                (row for shard in source.shards for row in _peek(shard, check))
-                for source in self.stream.sources
-            )
-            return [row for rows in firsts for row in itertools.islice(rows, _PEEKED)]
+    def peek(self, check: Check[Any], source: int) -> Peeked:
+        """Return a source's first rows, and keep them for the next pass.
 
-    def begin(self, checks: Checks, epoch: int) -> None:
-        self._checks, self._epoch = checks, epoch
+        Args:
+            check: Returns a row as it is, or None if it has no tokens.
+        """
+        code = self.stream.sources[source].code if self._watches else UserCode()
+        before = code.snapshot()
+        rows: list[Any] = []
+        opened = 0
+        for shard in self.stream.sources[source].shards:
+            rows += self._peek_at(shard, opened, check, _PEEKED - len(rows))
+            opened += 1
+            if len(rows) == _PEEKED:
+                break
+        return Peeked(rows, opened, before.iterators | before.differences(code.snapshot()))
+
+    def _peek_at(self, shard: Shard, number: int, check: Check[Any], count: int) -> list[Any]:
+        rows: list[Any] = []
+        kept, blocks = [], _blocks(shard, Mark(), 0)
+        for block in blocks:
+            salt = [0, 0, number, block.stored]
+            # The functions may change the stored rows, which a later epoch may shuffle anew.
+            given = copy_row(block.rows) if shard.functions.shuffles else block.rows
+            seen, output = itertools.tee(shard.functions.apply(given, salt))
+            checked = _checked(shard, block._replace(output=seen), check, salt)
+            usable = (row for row, _ in checked if row is not NO_ROW and row is not None)
+            rows += (found := list(itertools.islice(usable, count - len(rows))))
+            # A filter may drop any number of whole blocks, which must not fill the memory.
+            kept.append(block._replace(rows=block.rows if found else [], output=output))
+            if len(rows) == count:
+                break
+        self._peeked[id(shard)] = itertools.chain(_drain(kept), blocks)
+        return rows
+
+    def begin(self, checks: Checks, epoch: int, stateful: bool) -> None:
+        self._checks, self._epoch, self._stateful = checks, epoch, stateful
+        self._at_start = None if stateful else self._code.snapshot()
+
+    def changed(self) -> set[str]:
+        """Return the variables that the user's functions were not expected to change, but have."""
+        return self._at_start.differences(self._code.snapshot()) if self._at_start else set()
 
     def close(self) -> None:
         self._cursors.clear()
+        self._peeked.clear()
 
-    def read(self, requests: Mapping[ShardId, float | Reread | None]) -> dict[ShardId, Rows]:
-        """Read each shard up to so many draws, or read it again, or with None close it."""
+    def read(self, requests: Mapping[ShardId, Request]) -> dict[ShardId, Rows]:
         replies = {}
         for key, request in requests.items():
             if isinstance(request, Reread):
                 replies[key] = self._reread(key, request)
             elif request is not None:
                 cursor = self._cursors.get(key) or self._open(key, Mark())
-                replies[key] = self._collect(cursor, draws=request)
+                if isinstance(request, str):
+                    replies[key] = self._collect(cursor, keep=False)
+                else:
+                    replies[key] = self._collect(cursor, draws=request)
             if request is None or replies[key].ended:
                 self._cursors.pop(key, None)
         return replies
 
     def _open(self, key: ShardId, mark: Mark) -> _Cursor:
-        shard = shard_of(self.stream, key)
-        rows = _rows(shard, mark, self._checks.samples, [self._epoch, key.lap, key.number])
+        shard, salt = shard_of(self.stream, key), [self._epoch, key.lap, key.number]
+        blocks = self._after_peek(shard, key, mark) or _blocks(shard, mark, self._epoch)
+        rows = _rows(shard, blocks, mark, self._checks.samples, salt)
         self._cursors[key] = _Cursor(shard, rows, mark.rows, mark.draws)
         return self._cursors[key]
+
+    def _after_peek(self, shard: Shard, key: ShardId, mark: Mark) -> Iterator[_Block] | None:
+        """Return the blocks from a mark on, if the peek has opened the shard and can reach it."""
+        blocks = self._peeked.pop(id(shard), None)
+        other_rows = self._epoch and hasattr(self.stream.pytorch, "set_epoch")
+        if blocks is None or other_rows or mark.state or mark.stored % shard.block_size:
+            return None
+        if count := mark.stored // shard.block_size:
+            skipped = itertools.islice(blocks, count)
+            if isinstance(shard.store, Iterated):
+                replay(skipped, shard.name, count, "block")
+            else:
+                deque(skipped, maxlen=0)
+        if shard.functions.shuffles and (self._epoch or key.lap) and not self._stateful:
+            return (block._replace(output=None) if len(block.rows) else block for block in blocks)
+        return blocks
 
     def _reread(self, key: ShardId, saved: Reread) -> Rows:
         """Seek, and if that gives other rows than before, try a replay."""
@@ -122,11 +226,15 @@ class Reader:
                 if cursor.row == saved.stop and checksum_of(rows.notes) == saved.checksum:
                     rows.marks[:0] = [mark, *marks[1:]]
                     return rows
+        of_state = (
+            "\nhint: the stream's functions have state, which was rebuilt from the start of the "
+            "epoch; if their state is only a cache, pass stateful=False"
+        )
         raise ValueError(
             f"{shard_of(self.stream, key).name} does not repeat the rows that it gave before the "
             "state was saved, so what is left of it is unknown\n"
             "hint: read and tokenize as the saved run did, with a seed for whatever is random, "
-            "or start without its state"
+            f"or start without its state{of_state if self._stateful else ''}"
         )
 
     def _collect(
@@ -167,37 +275,33 @@ def shard_of(stream: Stream, key: ShardId) -> Shard:
     return stream.sources[key.source].shards[key.number if stream.pytorch is None else 0]
 
 
-def _peek(shard: Shard, check: Check[Any]) -> Iterator[Any]:
-    for block, _, stored in _blocks(shard, Mark(), 0, peeking=True):
-        few = list(_checked(shard, block[:_PEEKED], stored, check, []))
-        some = any(row is not NO_ROW for row, _ in few)
-        rows = few if some else _checked(shard, block, stored, check, [])
-        yield from (row for row, _ in rows if row is not NO_ROW)
+def _drain(blocks: list[_Block]) -> Iterator[_Block]:
+    """Yield the blocks of a list, and let go of each."""
+    blocks.reverse()
+    while blocks:
+        yield blocks.pop()
 
 
 def _rows(
-    shard: Shard, mark: Mark, check: Check[Any], salt: list[int]
+    shard: Shard, blocks: Iterator[_Block], mark: Mark, check: Check[Any], salt: list[int]
 ) -> Generator[tuple[Any, float] | Mark, None, None]:
     """Yield each block's mark, and then its rows, each with the shard's draws up to it."""
     rows, before = mark.rows, mark.draws
-    for block, state, stored in _blocks(shard, mark, salt[0]):
-        yield Mark(stored, rows, before, state)
+    for block in blocks:
+        yield Mark(block.stored, rows, before, block.state)
         draws = 0.0
-        for row, draws in _checked(shard, block, stored, check, [*salt, stored]):
+        for row, draws in _checked(shard, block, check, [*salt, block.stored]):
             rows += row is not NO_ROW
             yield row, before + draws
         before += round(draws)
 
 
-def _blocks(
-    shard: Shard, mark: Mark, epoch: int, peeking: bool = False
-) -> Iterator[tuple[Block, str | None, int]]:
-    """Yield each block, its state, and the number of its first stored row."""
+def _blocks(shard: Shard, mark: Mark, epoch: int) -> Iterator[_Block]:
     stored = mark.stored
     try:
-        for block, state in shard.store.blocks(shard.block_size, mark, epoch, peeking):
-            yield block, state, stored
-            stored += len(block)
+        for rows, state in shard.store.blocks(shard.block_size, mark, epoch):
+            yield _Block(rows, state, stored)
+            stored += len(rows)
     except ReadError as error:
         raise _failure(f"row {stored + error.rows} of {shard.name}", error.__cause__) from error
     except Exception as error:
@@ -205,15 +309,19 @@ def _blocks(
 
 
 def _checked(
-    shard: Shard, block: Block, stored: int, check: Check[T], salt: list[int]
+    shard: Shard, block: _Block, check: Check[T], salt: list[int]
 ) -> Iterator[tuple[T, float]]:
     """Yield a block's checked rows. If that fails, find the stored row at fault by bisection."""
 
-    def attempt(start: int, stop: int) -> Iterator[tuple[T, float]]:
-        place = f"row {stored + start} of {shard.name}"
+    def attempt(
+        start: int, stop: int, rows: Iterator[tuple[Any, float]] | None = None
+    ) -> Iterator[tuple[T, float]]:
+        place = f"row {block.stored + start} of {shard.name}"
         if stop - start > 1:
-            place = f"one of rows {stored + start} to {stored + stop - 1} of {shard.name}"
-        rows = shard.functions.apply(block[start:stop], salt)
+            place = (
+                f"one of rows {block.stored + start} to {block.stored + stop - 1} of {shard.name}"
+            )
+        rows = rows or shard.functions.apply(block.rows[start:stop], salt)
         while True:
             try:
                 row, draws = next(rows)
@@ -233,9 +341,9 @@ def _checked(
                 raise
 
     try:
-        yield from attempt(0, len(block))
+        yield from attempt(0, len(block.rows), block.output)
     except Exception:
-        narrow(0, len(block))
+        narrow(0, len(block.rows))
         raise
 
 

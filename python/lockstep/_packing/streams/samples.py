@@ -46,13 +46,13 @@ NOTE = np.dtype(
 )
 
 
-def glance(format: Format, vocabulary: Vocabulary | None, stored: Any, place: str) -> Any:
-    """Return a row as it is, if it passes the checks that need no other rows."""
+def check_alone(format: Format, vocabulary: Vocabulary | None, stored: Any, place: str) -> Any:
+    """Make the checks that need no other rows. Return the row, or None if it has no tokens."""
     row = read_row(stored, place, format.for_rows([stored]))
     samples_of(row, place, format.for_rows([stored]))
     if vocabulary:
         vocabulary.check(row, place)
-    return stored
+    return stored if len(row["input_ids"]) else None
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,22 @@
 """What a stream consists of, whichever library made it."""
 
+import array
 import contextlib
 import itertools
 import json
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from copy import deepcopy
-from dataclasses import dataclass
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy, deepcopy
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
+from torch import Tensor
 from tqdm.auto import tqdm
+
+from lockstep._packing.streams.identity import Identity
+from lockstep._packing.streams.usercode import UserCode
 
 NO_ROW: Any = object()  # stands for draws that gave none
 
@@ -37,14 +44,17 @@ class Mark(NamedTuple):
 
 
 class Store(Protocol):
-    def blocks(
-        self, size: int, start: Mark, epoch: int, peeking: bool = False
-    ) -> Iterator[tuple[Block, str | None]]:
+    def blocks(self, size: int, start: Mark, epoch: int) -> Iterator[tuple[Block, str | None]]:
         """Yield each block from ``start`` on, with the state before it."""
 
 
 class Functions:
     """What the user does to stored rows. By default, nothing."""
+
+    @property
+    def shuffles(self) -> bool:
+        """Whether ``salt`` makes a difference."""
+        return False
 
     def apply(self, block: Block, salt: Sequence[int]) -> Iterator[tuple[Any, float]]:
         """Yield each row with the block's draws up to it. ``salt`` varies any shuffling."""
@@ -57,7 +67,12 @@ class Shard:
     store: Store
     functions: Functions
     block_size: int
-    file: str = ""
+    identity: Identity
+
+    @property
+    def base_name(self) -> str:
+        """The name without the file's directory, which is all that version 1 of the state knew."""
+        return re.sub(r"\(.*/", "(", self.name)
 
 
 @dataclass(frozen=True)
@@ -65,14 +80,17 @@ class Source:
     """Some shards that a mixture draws from.
 
     Attributes:
+        weight: Its share of the draws. With 0 it is not read, but keeps its place in the state.
         repeats: How often they are read, or None for no end.
         shuffled_shards: How many of them the user's shuffle takes from at once, if there is one.
+        code: The user's functions that its rows go through.
     """
 
     shards: list[Shard]
     weight: float = 1
     repeats: int | None = 1
     shuffled_shards: int = 0
+    code: UserCode = field(default_factory=UserCode)
 
 
 @dataclass(frozen=True)
@@ -82,6 +100,9 @@ class Stream:
     Attributes:
         seeds: Those of the user's shuffles and mixtures, on which the rows of a shard depend.
         pytorch: The dataset, if it is opaque. It may then divide itself among workers.
+        share: The rank and the world size of a ``split_dataset_by_node`` that was not undone.
+        code: All of the user's functions.
+        selectors: Those of them that choose which rows there are.
     """
 
     sources: list[Source]
@@ -89,10 +110,14 @@ class Stream:
     repeats: int | None = 1
     seeds: tuple[int, ...] = ()
     pytorch: Any = None
+    share: tuple[int, int] | None = None
+    code: UserCode = field(default_factory=UserCode)
+    selectors: UserCode = field(default_factory=UserCode)
 
     @classmethod
     def of_pytorch(cls, dataset: Any) -> "Stream":
-        shard = Shard(type(dataset).__name__, _PyTorch(dataset), Functions(), _PYTORCH_BLOCK)
+        name = type(dataset).__name__
+        shard = Shard(name, _PyTorch(dataset), Functions(), _PYTORCH_BLOCK, Identity(name, name))
         return cls([Source([shard])], pytorch=dataset)
 
 
@@ -109,19 +134,15 @@ class Iterated:
     def __init__(self, name: str, can_seek: bool) -> None:
         self._name, self._can_seek = name, can_seek
 
-    def _open(self, state: Any, epoch: int, peeking: bool) -> tuple[Any, Iterator[Any]]:
+    def _open(self, state: Any, epoch: int) -> tuple[Any, Iterator[Any]]:
         """Return what has the state, and its rows from ``state`` on, or from the start."""
         raise NotImplementedError
 
-    def blocks(
-        self, size: int, start: Mark, epoch: int, peeking: bool = False
-    ) -> Iterator[tuple[Block, str | None]]:
+    def blocks(self, size: int, start: Mark, epoch: int) -> Iterator[tuple[Block, str | None]]:
         state = start.state if self._can_seek else None
-        dataset, rows = self._open(state and json.loads(state), epoch, peeking)
+        dataset, rows = self._open(state and json.loads(state), epoch)
         if state is None and start.stored:
-            replayed = itertools.islice(rows, start.stored)
-            for _ in tqdm(replayed, f"lockstep: replaying {self._name}", start.stored, unit="row"):
-                pass
+            replay(itertools.islice(rows, start.stored), self._name, start.stored, "row")
         while block := _take(rows, size):
             yield block, state
             state = _as_position(dataset.state_dict()) if self._can_seek else None
@@ -133,31 +154,41 @@ class _PyTorch(Iterated):
         super().__init__(type(dataset).__name__, can_seek)
         self._dataset = dataset
         self._first_state = deepcopy(dataset.state_dict()) if can_seek else None
-        self._peeked: dict[int, Iterator[Any]] = {}  # by process, since workers see other rows
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_peeked": {}}
-
-    def _open(self, state: Any, epoch: int, peeking: bool) -> tuple[Any, Iterator[Any]]:
+    def _open(self, state: Any, epoch: int) -> tuple[Any, Iterator[Any]]:
         dataset, has_epochs = self._dataset, hasattr(self._dataset, "set_epoch")
-        rows = self._peeked.pop(os.getpid(), None)
-        if rows is None or peeking or (epoch and has_epochs):
-            if has_epochs:
+        if has_epochs:
+            dataset.set_epoch(epoch)
+        if self._can_seek:
+            dataset.load_state_dict(deepcopy(self._first_state) if state is None else state)
+            if has_epochs and state is None:  # the first state may hold another
                 dataset.set_epoch(epoch)
-            if self._can_seek:
-                dataset.load_state_dict(deepcopy(self._first_state) if state is None else state)
-                if has_epochs and state is None:  # the first state may hold another
-                    dataset.set_epoch(epoch)
-            rows = iter(dataset)
-        if peeking and not self._can_seek:  # it may give each row only once, as a queue does
-            rows, self._peeked[os.getpid()] = itertools.tee(rows)
-        return dataset, rows
+        return dataset, iter(dataset)
+
+
+def replay(items: Iterable[Any], name: str, total: int | None, unit: str) -> None:
+    """Read past some items, with a progress bar."""
+    deque(tqdm(items, f"lockstep: replaying {name}", total, unit=unit), maxlen=0)
+
+
+def copy_row(value: Any) -> Any:
+    """Copy a row's containers, since a stream may refill the same ones for its next row."""
+    if type(value) in (list, tuple):
+        is_flat = not value or isinstance(value[0], int | float | str | np.generic)
+        return value[:] if is_flat else type(value)(map(copy_row, value))
+    if isinstance(value, Mapping):
+        return {name: copy_row(column) for name, column in value.items()}
+    if isinstance(value, np.ndarray):
+        return np.array(value)
+    if isinstance(value, Tensor):
+        return value.clone()
+    return copy(value) if isinstance(value, list | deque | bytearray | array.array) else value
 
 
 def _take(rows: Iterable[Any], count: int) -> list[Any]:
     taken: list[Any] = []
     try:
-        taken.extend(itertools.islice(rows, count))
+        taken.extend(map(copy_row, itertools.islice(rows, count)))
     except Exception as error:
         raise ReadError(len(taken)) from error
     return taken

@@ -16,6 +16,7 @@ from lockstep._packing.streams.mixer import Mixer
 from lockstep._packing.streams.reader import shard_of
 from lockstep._packing.streams.samples import NOTE, Notes
 from lockstep._packing.stretches import Stretches
+from lockstep._packing.too_long import served_lengths
 
 _BATCHES, _STEPS = 128, 4  # a rank's in a window by default, at least
 _BYTES = 2**29  # of a rank's samples in a window
@@ -103,6 +104,10 @@ class Lineup:
             prefixes = Prefixes(order.astype(np.int32), notes["shared"].copy())
         return Job(Stretches(notes["length"].copy()), groups, settings, prefixes)
 
+    def rows(self, size: int) -> int:
+        """Count the rows that the first samples came from."""
+        return len(np.unique(self.runs[:size] << 40 | self.notes["row"][:size]))
+
     def rename(self, message: str) -> str:
         """Have a message of the planner's name samples by their shards."""
 
@@ -113,30 +118,46 @@ class Lineup:
         return re.sub(r"\brow (\d+)", name, message)
 
 
+def window_job(lineup: Lineup, sizing: Sizing, size: int, last: bool) -> Job:
+    """Return the job of the first samples, which are the epoch's ``last`` or not."""
+    job = lineup.job(size, replace(sizing.settings, drop_last=False))
+    if not (last and sizing.settings.drop_last):
+        return job
+    # After a long run of dropped samples, the last window may have less than a step.
+    served = served_lengths(job) > 0
+    if served.all() or sizing.loads(lineup.notes[:size])[served].sum() >= sizing.step:
+        return replace(job, settings=sizing.settings)
+    return job
+
+
 def plan_window(lineup: Lineup, sizing: Sizing, number: int, ended: bool) -> Epoch:
-    """Plan all that is left of a stream that has ended, or else as much as fills whole steps."""
+    """Plan all that is left of a stream that has ended, or else as much as fills whole steps.
+
+    A window whose samples are all empty or dropped gets no plan.
+    """
     loads = np.cumsum(sizing.loads(lineup.notes))[lineup.bounds[1:] - 1]
-
     last = ended and bool(loads[-1] < sizing.to_read)
-    settings = replace(sizing.settings, drop_last=sizing.settings.drop_last and last)
 
-    def plan(load: float) -> Epoch:
+    def plan(load: float) -> tuple[Epoch, int]:
         groups = max(int(np.searchsorted(loads, load, side="right")), 1)
-        epoch = Epoch(job := lineup.job(int(lineup.bounds[groups]), settings), number)
-        epoch.plan = Plan.of(job.ask("pack", {**settings.options(), "Epoch": number}, kept=True))
-        return epoch
+        job = window_job(lineup, sizing, int(lineup.bounds[groups]), last)
+        epoch = Epoch(job, number)
+        if not served_lengths(job).any():
+            return epoch, 0
+        options = {**job.settings.options(), "Epoch": number}
+        epoch.plan = Plan.of(job.ask("pack", options, kept=True))
+        return epoch, epoch.steps
 
     if last:
-        return plan(np.inf)
+        return plan(np.inf)[0]
     high = sizing.full * (1 - _SLACK / 2)
-    best = plan(high)
-    steps = best.steps
-    if steps == 1 or steps * sizing.step == sizing.full:
+    best, steps = plan(high)
+    if steps <= 1 or steps * sizing.step == sizing.full:
         return best
 
     # The last step is part empty. Bisect for the most samples that do without it.
     low, fewer = high * (steps - 1) / steps, None
     while high - low > _SLACK * high:
-        trial = plan(middle := (low + high) / 2)
-        low, high, fewer = (middle, high, trial) if trial.steps < steps else (low, middle, fewer)
+        trial, count = plan(middle := (low + high) / 2)
+        low, high, fewer = (middle, high, trial) if count < steps else (low, middle, fewer)
     return fewer or best

@@ -13,16 +13,27 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, fields
 from multiprocessing.util import Finalize
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from lockstep._packing.streams.reader import Check, Reader, Reread, Rows, ShardId, Stopped
+from lockstep._packing.streams.ahead import ReaderThread
+from lockstep._packing.streams.pins import Pins
+from lockstep._packing.streams.reader import (
+    Check,
+    Peeked,
+    Reader,
+    Request,
+    Reread,
+    Rows,
+    ShardId,
+    Stopped,
+)
 from lockstep._packing.streams.samples import Checks
 from lockstep._packing.streams.shards import Stream
+from lockstep._packing.streams.worker_info import WorkerInfo
 
 _POLL = 0.1  # seconds
 
@@ -42,96 +53,147 @@ class Options:
         return cls(**{field.name: getattr(checked, field.name) for field in fields(cls)})
 
 
+class Doubts(NamedTuple):
+    """What the user has not said, and must be watched for.
+
+    Attributes:
+        division: Whether a PyTorch dataset divides itself among workers.
+        state: Whether the user's functions have state.
+    """
+
+    division: bool
+    state: bool
+
+
 class Workers:
     """A PyTorch dataset divides itself by ``get_worker_info``, so each of its shards gets a process
     that is told which worker of how many it is. Other shards share ``num_workers`` processes."""
 
-    def __init__(self, stream: Stream, options: Options, seed: int, rank: int) -> None:
+    def __init__(
+        self, stream: Stream, options: Options, seed: int, rank: int, doubts: Doubts
+    ) -> None:
         self.stream, self.options, self._seed, self._rank = stream, options, seed, rank
         self.stopping = threading.Event()
-        self._reader = Reader(stream)
+        self._doubts = doubts
+        self._reader = Reader(stream, doubts.state)
         self._reader.stopped = self.stopping.is_set
+        self._thread = ReaderThread()
+        Finalize(self, self._reader.close, exitpriority=0)  # or Arrow's threads may abort the exit
         self._processes: dict[Hashable, _Process] = {}
-        self._peeked: dict[Hashable, _Process] = {}
+        self._peeked: dict[tuple[int, int], _Process] = {}  # by which worker of how many
         self._homes: dict[ShardId, Hashable] = {}
+        self._loads: Counter[tuple[Hashable, int | None]] = Counter()  # by source, and in all
+        self._begun: tuple[Checks, int, bool] | None = None
 
-    def peek(self, check: Check[Any], worker: int, workers: int, alike: bool) -> list[Any]:
-        """Return the first rows that a worker would read.
+    def peek(self, check: Check[Any], source: int, shards: int, worker: int) -> Peeked:
+        """Return the first rows of a source that has so many shards, as one worker reads them."""
+        if not (workers := self.options.num_workers):
+            return self._thread.call(self._reader.peek, check, source)
+        if self.stream.pytorch is None:
+            if (seat := (worker % workers, workers)) not in self._peeked:
+                self._peeked[seat] = self._start(*seat, 0, self._rank, seat[0])
+            peeked: Peeked = self._call(self._peeked[seat], "peek", check, source)
+            return peeked
+        for shard in range(shards):
+            self._peeked[shard, shards] = self._start(shard, shards, self._rank)
+            peeked = self._call(self._peeked[shard, shards], "peek", check, source)
+            if peeked.rows:
+                break
+        return peeked._replace(shards=shard + 1)
 
-        Unless all are to draw random numbers ``alike``, training goes on from there.
-        """
-        if not self.options.num_workers or self.stream.pytorch is None:
-            return self._reader.peek(check, alike)
-        process = self._start(worker, workers, 0 if alike else self._rank)
-        try:
-            process.send("peek", check, alike)
-            rows: list[Any] = self._receive(process)
-            return rows
-        finally:
-            if alike:
-                process.close()
-            else:
-                self._peeked[worker, workers] = process
-
-    def begin(self, checks: Checks, epoch: int, counts: list[int]) -> None:
+    def begin(self, checks: Checks, epoch: int, counts: list[int], pins: Pins) -> None:
         """Start a pass, in which a PyTorch dataset's parts have so many shards each."""
-        self.close()
+        if self._begun:
+            self.close()
         self.stopping.clear()
-        self._begun, self._counts = (checks, epoch), counts
-        self._reader.begin(checks, epoch)
-        salt = epoch, self._rank
-        for worker in range(self.options.num_workers if self.stream.pytorch is None else 0):
-            self._processes[worker] = self._start(worker, self.options.num_workers, *salt, worker)
-            self._processes[worker].send("begin", *self._begun)
-            self._receive(self._processes[worker])
+        self._begun, self._counts, self._pins = (checks, epoch, pins.shards is None), counts, pins
+        self._thread.call(self._reader.begin, *self._begun)
+        workers = self.options.num_workers if self.stream.pytorch is None else 0
+        for worker in range(workers):
+            salt = epoch, self._rank, worker
+            process = self._peeked.pop((worker, workers), None)
+            if process and epoch:
+                self._call(process, "seed", self._seed_for(*salt))
+            self._processes[worker] = process or self._start(worker, workers, *salt)
+            self._call(self._processes[worker], "begin", *self._begun)
 
-    def read(self, requests: Mapping[ShardId, float | Reread | None]) -> dict[ShardId, Rows]:
-        shares: dict[Hashable, dict[ShardId, float | Reread | None]] = {}
+    def read(self, requests: Mapping[ShardId, Request]) -> dict[ShardId, Rows]:
         requests = {
             k: asked for k, asked in requests.items() if asked is not None or k in self._homes
         }
-        for key, request in requests.items():
+        restarts = self._peeked and any(isinstance(each, Reread) for each in requests.values())
+        try:
+            return self._read(requests)
+        except ValueError:
+            if not restarts or self.stream.pytorch is None:
+                raise
+        # A worker that has peeked has another seed than those which are started for a pass, and
+        # the saved run may have had either kind.
+        self.close()
+        return self._read(requests)
+
+    def _read(self, requests: Mapping[ShardId, Request]) -> dict[ShardId, Rows]:
+        for key in sorted(requests, key=self._pins.holds, reverse=True):
             if key not in self._homes:
-                self._homes[key] = self._home(key)
+                home = self._homes[key] = self._home(key)
+                self._loads.update([(home, key.source), (home, None)])
+        shares: dict[Hashable, dict[ShardId, Request]] = {}
+        for key, request in requests.items():
             shares.setdefault(self._homes[key], {})[key] = request
         own = shares.pop(None, {})
         for home, share in shares.items():
             self._processes[home].send("read", share)
-        replies = self._reader.read(own)
+        replies = self._thread.call(self._reader.read, own) if own else {}
         for home in shares:
             replies.update(self._receive(self._processes[home]))
         for key in requests:
             if key not in replies or replies[key].ended:
-                del self._homes[key]
+                home = self._homes.pop(key)
+                self._loads.subtract([(home, key.source), (home, None)])
         return replies
 
+    def changed(self) -> set[str]:
+        """Return the variables that the user's functions were not expected to change, but have."""
+        if not self._processes:
+            return self._thread.call(self._reader.changed)
+        return set().union(*(self._call(each, "changed") for each in self._processes.values()))
+
     def close(self) -> None:
-        while self._processes:
-            self._processes.popitem()[1].close()
-        self._reader.close()
-        self._homes = {}
+        for process in *self._processes.values(), *self._peeked.values():
+            process.close()
+        self._processes, self._peeked, self._homes, self._loads = {}, {}, {}, Counter()
+        if not sys.is_finalizing():  # when no other thread runs any more
+            self._thread.call(self._reader.close)
 
     def _home(self, key: ShardId) -> Hashable:
         """Choose the process for a shard. None is this one."""
+        assert self._begun
         if self.stream.pytorch is None:
-            loads = Counter((home, other.source) for other, home in self._homes.items())
-            totals = Counter(self._homes.values())
+            if self._processes and self._pins.holds(key):
+                return self._pins.worker(key.source, key.part) % len(self._processes)
+            loads = self._loads
             return min(
-                self._processes, key=lambda w: (loads[w, key.source], totals[w]), default=None
+                self._processes, key=lambda w: (loads[w, key.source], loads[w, None]), default=None
             )
         count = self._counts[key.part]
         if count == 1 and not self.options.num_workers:
             return None
         process = self._peeked.pop((key.number, count), None)
         self._processes[key] = process or self._start(key.number, count, self._begun[1], 1, *key)
-        self._processes[key].send("begin", *self._begun)
-        self._receive(self._processes[key])
+        self._call(self._processes[key], "begin", *self._begun)
         return key
 
+    def _seed_for(self, *salt: int) -> int:
+        return int(np.random.SeedSequence([self._seed, *salt]).generate_state(1)[0])
+
     def _start(self, worker: int, workers: int, *salt: int) -> "_Process":
-        seed = int(np.random.SeedSequence([self._seed, *salt]).generate_state(1)[0])
-        info = SimpleNamespace(id=worker, num_workers=workers, seed=seed, dataset=None)
-        return _Process(self.stream, info, self.options)
+        unsure = self._doubts.division and workers < self.options.num_workers
+        info = WorkerInfo(worker, workers, self._seed_for(*salt), unsure)
+        return _Process(self.stream, info, self.options, self._doubts.state)
+
+    def _call(self, process: "_Process", method: str, *arguments: Any) -> Any:
+        process.send(method, *arguments)
+        return self._receive(process)
 
     def _receive(self, process: "_Process") -> Any:
         deadline = time.monotonic() + (self.options.timeout or math.inf)
@@ -144,10 +206,10 @@ class Workers:
 
 
 class _Process:
-    def __init__(self, stream: Stream, info: SimpleNamespace, options: Options) -> None:
+    def __init__(self, stream: Stream, info: WorkerInfo, options: Options, watches: bool) -> None:
         context = options.multiprocessing_context or multiprocessing
         self.pipe, theirs = context.Pipe()
-        arguments = theirs, self.pipe, stream, info, options.worker_init_fn
+        arguments = theirs, self.pipe, stream, info, options.worker_init_fn, watches
         self.process = context.Process(target=_serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
@@ -178,33 +240,39 @@ def _end(process: Any, pipe: Any) -> None:
     pipe.close()
 
 
+def _seed(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
 def _serve(
     pipe: Any,
     parents_end: Any,
     stream: Stream,
-    info: SimpleNamespace,
+    info: WorkerInfo,
     initialize: Callable[[int], None] | None,
+    watches: bool,
 ) -> None:
     """Answer calls of a reader's methods, until the rank is gone."""
     gc.freeze()  # the rank's garbage may hold its files and threads
     parents_end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the rank's to handle
     torch.set_num_threads(1)
-    torch.manual_seed(info.seed)
-    random.seed(info.seed)
-    np.random.seed(info.seed)
+    _seed(info.seed)
     if stream.pytorch is not None:
-        info.dataset = stream.pytorch
-        vars(sys.modules["torch.utils.data._utils.worker"])["_worker_info"] = info
-    reader = Reader(stream)
+        info.install(stream.pytorch)
+    reader = Reader(stream, watches)
     try:
         while True:
             method, arguments = pipe.recv()
             try:
                 if initialize:
-                    initialize(info.id)
+                    initialize(info.worker)
                     initialize = None
-                pipe.send((getattr(reader, method)(*arguments), None, None))
+                answer = (_seed if method == "seed" else getattr(reader, method))(*arguments)
+                info.check_use()
+                pipe.send((answer, None, None))
             except Exception as error:
                 kind = ValueError if isinstance(error, ValueError) else RuntimeError
                 pipe.send((None, kind(str(error)), traceback.format_exc()))

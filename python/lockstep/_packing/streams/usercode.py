@@ -1,0 +1,366 @@
+"""Inspects the values that the user's functions can reach, without calling the functions.
+
+Two facts decide who may read a stream. A function that changes a value which it also reads has
+state, so one process must give it all rows. A function that reaches different values on different
+ranks may be dividing the stream itself.
+"""
+
+import argparse
+import array
+import dis
+import functools
+import inspect
+import io
+import itertools
+import os
+import random
+import re
+import sys
+import sysconfig
+import types
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+_MOST_VALUES = 20_000  # visited in one inspection, the nearest first
+_MOST_ITEMS = 500  # visited in one container; a larger one is sampled and summed
+_LONGEST_CALL = 64  # in instructions
+
+_SCALARS = (bool, int, float, complex, str, bytes, range, slice, os.PathLike, np.generic)
+_COLLECTIONS = (list, tuple, deque, set, frozenset, dict)
+# The model draws from these too, so a change in them says nothing about the stream.
+_GLOBAL_GENERATORS = {id(vars(random)["_inst"]), id(vars(np.random.mtrand)["_rand"])}
+
+# Objects from these modules change as they are used, but what they return does not.
+_CACHING = re.compile(
+    r"(tokenizers|tiktoken|sentencepiece|mistral_common|jinja2|logging|tqdm|threading|datasets"
+    r"|torch\.nn|transformers\.(models|tokenization|processing|image|feature|pipelines))"
+)
+# Objects from these modules hold many settings, of which only those that are read matter.
+_SETTINGS = re.compile(r"(transformers|accelerate|trl|lightning|pytorch_lightning)\b")
+
+_RANK_NAMES = {"get_rank", "get_node_local_rank", "process_index", "global_rank", "is_main_process"}
+_RANK_VARIABLE = re.compile(r"(\w+_)?RANK|SLURM_(PROC|LOCAL|NODE)ID")
+_RECORDING_METHODS = {"append", "extend", "write", "flush", "put"}
+_ADDING_METHODS = {"add", "update"}  # a Bloom filter's add tells whether it had the item
+_SPECIAL_METHODS = {"__call__", "__contains__", "__getitem__", "__iter__", "__next__", "__len__"}
+
+
+class Snapshot(NamedTuple):
+    """What some functions can reach at one moment. Equal values give equal hashes in any process.
+
+    Attributes:
+        hashes: For each variable or attribute that the functions read, a hash of its value.
+        iterators: The variables that hold an iterator, such as a database cursor.
+        rank_lookups: The names by which the functions ask for their rank.
+    """
+
+    hashes: dict[str, int]
+    iterators: set[str]
+    rank_lookups: set[str]
+
+    def differences(self, other: "Snapshot") -> set[str]:
+        return {name for name, _ in self.hashes.items() ^ other.hashes.items()}
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """Some of the user's functions, with the arguments that the stream gives them.
+
+    Attributes:
+        contents: Returns what to inspect in place of a dataset that a function refers to, and
+            None for any other object.
+    """
+
+    functions: Sequence[tuple[Any, dict[str, Any]]] = ()
+    contents: Callable[[Any], Any] | None = None
+
+    def snapshot(self) -> Snapshot:
+        return _Inspection(self).run()
+
+
+class _Inspection:
+    """A breadth-first search that follows only the variables and attributes that code reads."""
+
+    def __init__(self, code: UserCode) -> None:
+        self._contents = code.contents
+        self._queue: list[tuple[str, Any]] = []
+        for function, arguments in code.functions:
+            self._queue.extend([("the function", function), *arguments.items()])
+        self._packages = {_package_of(function) for function, _ in code.functions} - {"datasets"}
+        self._visited: dict[int, Any] = {}
+        self._names = set(_SPECIAL_METHODS)
+        self._owners: list[tuple[Any, set[str]]] = []  # each with the attributes already followed
+        self._hashes: dict[str, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
+        self._iterators: set[str] = set()
+        self._rank_lookups: set[str] = set()
+
+    def run(self) -> Snapshot:
+        room = _MOST_VALUES
+        while self._queue and room > 0:
+            level, self._queue = self._queue[:room], []
+            room -= len(level)
+            for name, value in level:
+                self._visit(name, value)
+            items, self._queue = self._queue, []
+            self._follow_attributes()
+            self._queue += items
+        hashes = {name: hashed.intdigest() for name, hashed in self._hashes.items()}
+        return Snapshot(hashes, self._iterators, self._rank_lookups)
+
+    def _record(self, name: str, value: Any) -> None:
+        self._hashes[name].update(ascii(value).encode())
+
+    def _visit(self, name: str, value: Any) -> None:
+        # None leaves no trace, so that loading a tokenizer on first use is not taken for state.
+        if value is None or id(value) in _GLOBAL_GENERATORS:
+            return
+        if isinstance(value, _SCALARS):
+            self._record(name, hex(value) if isinstance(value, int) else value)
+        elif id(value) not in self._visited:
+            self._visited[id(value)] = value
+            self._queue.extend((name, part) for part in self._parts(name, value))
+
+    def _parts(self, name: str, value: Any) -> Sequence[Any]:
+        """Record what can be said of an object itself, and return the values that it holds."""
+        if self._contents and (contents := self._contents(value)) is not None:
+            return [contents]
+        if _CACHING.match(_module_of(type(value))) and not self._is_users(type(value)):
+            return []
+        match value:
+            case types.FunctionType():
+                self._read_function(value)
+            case types.MethodType():
+                return [value.__self__, value.__func__]
+            case types.BuiltinMethodType() | types.MethodWrapperType():
+                return [value.__self__]
+            case functools.partial():
+                self._queue.extend(value.keywords.items())
+                return [value.func, *value.args]
+            case random.SystemRandom():
+                pass
+            case random.Random():
+                self._record(name, value.getstate())
+            case np.random.Generator():
+                return [value.bit_generator.state]
+            case np.random.RandomState():
+                return [value.get_state()]
+            case torch.Generator():
+                return [value.get_state()]
+            case torch.Tensor():
+                plain = (
+                    type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+                )
+                return (
+                    [value.detach().contiguous().flatten().view(torch.uint8).numpy()]
+                    if plain
+                    else []
+                )
+            case np.memmap():
+                self._record(name, value.shape)
+            case np.ndarray() if value.dtype.hasobject:
+                return [value.tolist()]
+            case np.ndarray() | bytearray() | array.array():
+                self._hashes[name].update(
+                    np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+                )
+            case _ if isinstance(value, _COLLECTIONS):
+                return self._items(name, value)
+            case _:
+                return self._attributes(name, value)
+        return []
+
+    def _items(self, name: str, collection: Any) -> Sequence[Any]:
+        # Copying is atomic, whereas iterating would fail if another thread added an item.
+        items: list[Any] = list(
+            dict.items(collection) if isinstance(collection, dict) else collection
+        )
+        self._record(name, len(items))
+        if len(items) > _MOST_ITEMS:
+            values = [value for _, value in items] if isinstance(collection, dict) else items
+            self._record(name, hex(sum(value for value in values if isinstance(value, int))))
+            self._record(name, min((v for v in values if isinstance(v, str)), default=""))
+            items = (
+                items[:: -(-len(items) // _MOST_ITEMS)] if isinstance(collection, Sequence) else []
+            )
+        elif isinstance(collection, dict):
+            items = list(itertools.chain(*sorted(items, key=lambda pair: ascii(pair[0]))))
+        elif not isinstance(collection, Sequence):
+            items.sort(key=ascii)
+        if set(map(type, items)) <= {int, float, str}:
+            self._record(name, items)
+            return []
+        return items
+
+    def _attributes(self, name: str, value: Any) -> Sequence[Any]:
+        if isinstance(value, io.IOBase):
+            if not value.closed and value.readable() and not value.writable():
+                self._iterators.add(name)
+            return []
+        if isinstance(value, Iterator):
+            self._iterators.add(name)
+        is_namespace = isinstance(value, type | types.ModuleType)
+        if (
+            self._is_users(value if is_namespace else type(value))
+            or isinstance(value, types.SimpleNamespace | argparse.Namespace)
+            or _SETTINGS.match(_module_of(type(value)))
+        ):
+            self._owners.append((value, set()))
+            return []
+        # A library's methods are not read, so any attribute may matter.
+        return [] if is_namespace else [getattr(value, "__dict__", None) or None]
+
+    def _read_function(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        names, rank_lookups = _names_read(code)
+        self._names |= names
+        self._rank_lookups |= rank_lookups
+        positional = reversed(code.co_varnames[: code.co_argcount])
+        variables = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
+        variables |= function.__kwdefaults__ or {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if cell != types.CellType():  # which is a variable that has no value yet
+                variables[name] = cell.cell_contents
+        if self._is_users(function):
+            scope = function.__globals__
+            variables = {
+                name: scope[name] for name in _globals_of(code) if name in scope
+            } | variables
+        self._queue.extend((name, variables[name]) for name in sorted(names & variables.keys()))
+        if vars(function):  # which can hold state, as in ``function.seen``
+            self._owners.append((function, set()))
+
+    def _follow_attributes(self) -> None:
+        for owner, followed in self._owners:
+            for name in sorted(self._names - followed):
+                followed.add(name)
+                value = inspect.getattr_static(owner, name, None)
+                if isinstance(getattr(type(owner), name, None), functools.cached_property):
+                    continue
+                if isinstance(value, types.MemberDescriptorType):
+                    value = getattr(owner, name, None)
+                elif isinstance(value, property):
+                    value = value.fget
+                elif isinstance(value, staticmethod | classmethod):
+                    value = value.__func__
+                if (
+                    not inspect.isroutine(value)
+                    or self._is_users(value)
+                    or inspect.isbuiltin(value)
+                ):
+                    self._queue.append((name, value))
+
+    def _is_users(self, definition: Any) -> bool:
+        """Report whether a function, class or module is the user's, rather than a library's."""
+        module = _module_of(definition)
+        if _CACHING.match(module) and _is_installed(module):
+            return False
+        return module.partition(".")[0] in self._packages or not _is_installed(module)
+
+
+def _module_of(definition: Any) -> str:
+    if isinstance(definition, types.ModuleType):
+        return definition.__name__
+    return str(getattr(definition, "__module__", None) or type(definition).__module__)
+
+
+def _package_of(function: Any) -> str:
+    """Return the package of a stream's function, which is the user's even if it is installed."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    package = _module_of(function).partition(".")[0]
+    return "" if package in sys.stdlib_module_names else package
+
+
+@functools.cache
+def _is_installed(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package == "__main__":
+        return False
+    file = str(getattr(sys.modules.get(package), "__file__", ""))
+    libraries = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
+    return package in sys.stdlib_module_names or file.startswith(libraries) or "-packages" in file
+
+
+def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_nested(constant)
+
+
+def _globals_of(code: types.CodeType) -> set[str]:
+    steps = (step for each in _with_nested(code) for step in _instructions(each))
+    return {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+
+
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_read(code: types.CodeType) -> tuple[set[str], set[str]]:
+    """Return the names whose values the code uses, and those of them that ask for the rank.
+
+    Statistics cannot change any row, so ``log.append(x)``, ``count += 1`` and
+    ``counts[key] += 1`` do not count as uses. Any pattern that is not recognized does.
+    """
+    uses: Counter[str] = Counter()
+    rank_lookups = set()
+    for each in _with_nested(code):
+        steps = _instructions(each)
+        for index, step in enumerate(steps):
+            if step.opname == "LOAD_CONST":
+                if isinstance(step.argval, str) and _RANK_VARIABLE.fullmatch(step.argval):
+                    rank_lookups.add(step.argval)
+                elif isinstance(step.argval, str) and step.argval.isidentifier():
+                    uses[step.argval] += 1  # as in ``getattr(self, "seen")``
+            elif step.opname.startswith("STORE_") and _ends_update(
+                steps[max(index - 2, 0) : index]
+            ):
+                uses[step.argval] -= 1
+            elif "LOAD_" in step.opname and step.opname != "LOAD_CLOSURE":
+                *earlier, last = step.argval if isinstance(step.argval, tuple) else [step.argval]
+                uses.update(
+                    earlier
+                    if _only_records(steps[index + 1 : index + _LONGEST_CALL])
+                    else [*earlier, last]
+                )
+    names = {name for name, count in uses.items() if count > 0 and isinstance(name, str)}
+    return names, rank_lookups | (names & _RANK_NAMES)
+
+
+def _ends_update(before: list[dis.Instruction]) -> bool:
+    """Report whether the instructions before a store are the end of ``+=`` or its like."""
+    steps = [step for step in before if step.opname not in ("SWAP", "ROT_TWO")]
+    return any(
+        step.opname.startswith("INPLACE_") or (step.opname == "BINARY_OP" and "=" in step.argrepr)
+        for step in steps[-1:]
+    )
+
+
+def _only_records(after: list[dis.Instruction]) -> bool:
+    """Report whether the instructions after a load only add to the value that was loaded."""
+    names = [step.opname for step in after[:3]]
+    if names[:1] in (["LOAD_METHOD"], ["LOAD_ATTR"]):
+        method = after[0].argval
+        return method in _RECORDING_METHODS or (method in _ADDING_METHODS and _is_statement(after))
+    # An update of an item loads the key, and then duplicates both the container and the key.
+    duplicates = names[1:] == ["COPY", "COPY"] or names[1:2] == ["DUP_TOP_TWO"]
+    return duplicates and names[0].startswith("LOAD_")
+
+
+def _is_statement(call: list[dis.Instruction]) -> bool:
+    """Report whether the result of the method call that the instructions begin with is unused."""
+    depth = 0
+    for step, following in itertools.pairwise(call):
+        depth += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if step.opname.startswith("CALL") and depth <= 0:
+            return following.opname == "POP_TOP"
+    return False

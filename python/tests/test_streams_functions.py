@@ -1,0 +1,334 @@
+"""The user's functions see each row once, and their state is respected."""
+
+import array
+import functools
+import itertools
+import os
+import random
+import re
+import sqlite3
+from collections import Counter
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
+from torch.utils.data import IterableDataset, get_worker_info
+from transformers import PreTrainedTokenizerFast
+
+from lockstep._packing.streams.usercode import UserCode
+from streams import (
+    PLACES,
+    Counting,
+    counted,
+    every_token,
+    first_of_each,
+    first_of_each_from,
+    in_memory,
+    load,
+    number_of,
+    numbers_in,
+    row,
+    rows,
+    take,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:in a window of", "ignore:.* keeps state in")
+
+TWICE = [*range(200), *range(50, 250)]
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr("lockstep._packing.streams.huggingface._BLOCK", 20)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("epoch", [0, 2])
+@pytest.mark.parametrize("kind", ["map", "batched", "generator", "mixture", "skip", "pytorch"])
+def test_each_row_passes_through_user_code_once_and_in_order(tmp_path, kind, epoch, workers):
+    log = tmp_path / "log"
+
+    def note(stored):
+        with log.open("a") as file:
+            file.write(f"{number_of(stored)}\n")
+        return stored
+
+    def note_batch(batch):
+        return {"input_ids": [note({"input_ids": ids})["input_ids"] for ids in batch["input_ids"]]}
+
+    def generate(starts):
+        for start in starts:
+            yield from map(note, rows(range(start, start + 50)))
+
+    class Noting(IterableDataset):
+        def __iter__(self):
+            return generate([0, 50, 100, 150])
+
+    halves = [in_memory(range(first, first + 100), 2) for first in (0, 100)]
+    stream = {
+        "map": lambda: in_memory(range(200), 4).map(note),
+        "batched": lambda: in_memory(range(200), 4).map(note_batch, batched=True, batch_size=16),
+        "generator": lambda: datasets.IterableDataset.from_generator(
+            generate, gen_kwargs={"starts": [0, 50, 100, 150]}
+        ),
+        "mixture": lambda: datasets.interleave_datasets(halves).map(note),
+        "skip": lambda: in_memory(range(200), 4).map(note).skip(0),
+        "pytorch": Noting,
+    }[kind]()
+    loader = load(stream, 512, num_workers=workers)
+    loader.set_epoch(epoch)
+    assert sorted(numbers_in(take(loader))) == list(range(200))
+    calls = list(map(int, log.read_text().split()))
+    assert sorted(calls, key=lambda number: number // 50) == list(range(200))
+
+
+def test_a_generator_over_a_database_cursor_loses_no_row():
+    def query():
+        database = sqlite3.connect(":memory:")
+        database.execute("create table rows (number)")
+        database.executemany("insert into rows values (?)", [(n,) for n in range(300)])
+        for (number,) in database.execute("select number from rows"):
+            yield row(number)
+
+    cursor = iter(rows(range(300)))
+    for generate in query, lambda: (yield from cursor):
+        stream = datasets.IterableDataset.from_generator(generate)
+        assert counted(take(load(stream))) == every_token(Counting(300))
+
+
+def carrying():
+    """Return a batched map that holds a row back for its next call, and never gives the last."""
+    held = []
+
+    def shift(batch):
+        joined = held + batch["input_ids"]
+        held[:] = joined[-1:]
+        return {"input_ids": joined[:-1]}
+
+    return shift
+
+
+def sampled():
+    generator = random.Random(0)
+    return lambda _: generator.random() < 0.6
+
+
+def deduplicated_sources():
+    sources = [in_memory([n + first for n in TWICE], 4) for first in (0, 1000)]
+    features = sources[0].features
+    sources = [source.filter(first_of_each()).cast(features) for source in sources]
+    return datasets.interleave_datasets(
+        sources, [0.7, 0.3], seed=0, stopping_strategy="all_exhausted_without_replacement"
+    )
+
+
+STATEFUL = {
+    "duplicates": lambda: in_memory(TWICE, 5).filter(first_of_each()),
+    "shuffled": lambda: in_memory(TWICE, 5).shuffle(0, buffer_size=30).filter(first_of_each()),
+    "taken": lambda: in_memory(TWICE, 5).filter(first_of_each()).take(220),
+    "carried": lambda: in_memory(range(200), 4).map(carrying(), batched=True, batch_size=10),
+    "sampled": lambda: in_memory(range(300), 4).filter(sampled()).repeat(2),
+    "mixed": deduplicated_sources,
+}
+STAGES = st.tuples(st.integers(0, 2), st.integers(30, 120), st.integers(0, 25))
+
+
+@pytest.mark.parametrize("kind", STATEFUL)
+@settings(max_examples=4)
+@given(st.lists(STAGES, min_size=1, max_size=2))
+def test_functions_with_state_give_the_rows_of_the_bare_stream_across_resumes(kind, stages):
+    state, runs = None, []
+    for workers, max_tokens, steps in [*stages, (0, 400, None)]:
+        loader = load(STATEFUL[kind](), max_tokens, num_workers=workers, shuffle=kind != "sampled")
+        if state:
+            loader.load_state_dict(state)
+        runs.append(take(loader, steps))
+        state = loader.state_dict()
+    assert counted(*runs) == every_token(STATEFUL[kind]())
+
+
+def test_state_that_shows_late_is_rebuilt_by_one_reader_and_refused_by_several():
+    def stream():
+        return in_memory(TWICE, 5).filter(first_of_each_from(50))
+
+    first = take(loader := load(stream()), 45)
+    again = load(stream(), num_workers=2)
+    again.load_state_dict(loader.state_dict())
+    assert counted(first, take(again)) == every_token(Counting(250))
+    with pytest.raises(ValueError, match=r"reads seen, which has changed(.|\n)*stateful=True"):
+        take(load(stream(), num_workers=2))
+    assert counted(take(load(stream(), num_workers=2, stateful=True))) == every_token(Counting(250))
+
+
+def test_reading_in_one_process_is_reported_and_can_be_declined(tmp_path):
+    def stream():
+        cache = {}
+        return in_memory(range(200), 4).map(
+            lambda stored: cache.setdefault(number_of(stored), {"weight": os.getpid()})
+        )
+
+    def readers(**options):
+        batches = load(stream(), 512, num_workers=2, columns=["weight"], **options)
+        return {int(process) for batch in batches for process in batch["weight"].flatten()}
+
+    with pytest.warns(UserWarning, match="keeps state in cache"):
+        assert len(readers()) == 1
+    assert len(readers(stateful=False)) == 2
+
+
+def test_state_cannot_be_rebuilt_in_a_repeated_mixture():
+    def stream():
+        sources = [in_memory(range(first, first + 20), 2) for first in (0, 100)]
+        return datasets.interleave_datasets(sources).filter(sampled()).repeat(None)
+
+    take(loader := load(stream()), 20)
+    again = load(stream())
+    again.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="cannot be rebuilt"):
+        take(again, 1)
+
+
+SEEN = set()
+
+
+def remember(number):
+    return number in SEEN or SEEN.add(number)
+
+
+class Bloom:
+    __slots__ = ["bits"]
+
+    def __init__(self):
+        self.bits = np.zeros(10_000, bool)
+
+    def add(self, number):
+        known, self.bits[number] = self.bits[number], True
+        return known
+
+
+class Quota:
+    def __init__(self):
+        self.counts = Counter()
+
+    def __call__(self, number):
+        self.counts[number % 3] += 1
+        return self.counts[number % 3] < 5
+
+
+class Statistics:
+    def __init__(self):
+        self.calls, self.tokenizer = 0, None
+        self.lengths, self.kinds, self.odd = [], Counter(), set()
+
+    def __call__(self, number):
+        self.calls += 1
+        self.kinds["all"] += number
+        self.lengths.append(number)
+        self.odd.add(number % 2)
+        if self.tokenizer is None:
+            words = Tokenizer(models.WordLevel({"a": 0}, unk_token="a"))
+            self.tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
+        return self.tokenizer(re.sub(f"{number}", "", "a"), truncation=True, max_length=number)
+
+
+def counting(returned):
+    count = 0
+
+    def every_other(_):
+        nonlocal count
+        count += 1
+        return count % 2
+
+    def tally(number):
+        nonlocal count
+        count += number
+
+    return every_other if returned else tally
+
+
+def using(value, use):
+    return lambda number: use(value, number)
+
+
+@pytest.mark.parametrize(
+    ("make", "has_state"),
+    [
+        (lambda: lambda number: remember(number), True),
+        (lambda: lambda number, seen={}: seen.setdefault(number, 1), True),
+        (lambda: functools.partial(lambda seen, number: seen.add(number), set()), True),
+        (lambda: using(Bloom(), lambda bloom, number: bloom.add(number)), True),
+        (lambda: using([False] * 9999, lambda flags, n: flags.__setitem__(n, True)), True),
+        (lambda: using(torch.zeros(9), lambda flags, n: flags[n].add_(1)), True),
+        (lambda: using(np.random.default_rng(0), lambda generator, _: generator.random()), True),
+        (lambda: using(itertools.count(), lambda counter, _: next(counter)), True),
+        (lambda: Quota().__call__, True),
+        (Quota, True),
+        (lambda: counting(returned=True), True),
+        (lambda: counting(returned=False), False),
+        (Statistics, False),
+        (lambda: using(functools.cache(str), lambda cached, number: cached(number)), False),
+        (lambda: using(random.random, lambda draw, _: draw()), False),
+        (lambda: using(set(range(9999)), lambda banned, number: number in banned), False),
+    ],
+)
+def test_only_a_value_that_is_both_changed_and_read_is_state(make, has_state):
+    code = UserCode([(function := make(), {})])
+    before = code.snapshot()
+    function(7)
+    assert bool(before.iterators | before.differences(code.snapshot())) == has_state
+
+
+BUFFERS = {
+    "list": list,
+    "array": lambda ids: array.array("q", ids),
+    "numpy": np.array,
+    "torch": torch.tensor,
+}
+
+
+@pytest.mark.parametrize("buffer", BUFFERS)
+@pytest.mark.parametrize("kind", ["pytorch", "generator", "map"])
+def test_a_stream_may_refill_one_object(kind, buffer):
+    same = {"input_ids": BUFFERS[buffer]([0, 0, 0])}
+
+    def refill(number):
+        for place in range(3):
+            same["input_ids"][place] = number * PLACES + place
+        return same
+
+    def generate():
+        yield from map(refill, range(100))
+
+    class Refilling(IterableDataset):
+        def __iter__(self):
+            return generate()
+
+    stream = {
+        "pytorch": Refilling,
+        "generator": lambda: datasets.IterableDataset.from_generator(generate),
+        "map": lambda: in_memory(range(100), 2).map(lambda stored: refill(number_of(stored))),
+    }[kind]()
+    assert sorted(numbers_in(take(load(stream)))) == list(range(100))
+
+
+def test_without_being_told_workers_never_lose_or_repeat_rows():
+    class ByWorker(IterableDataset):
+        def __init__(self, choose):
+            self.choose = choose
+
+        def __iter__(self):
+            return iter(rows(self.choose([1] * 70 + [*range(100)], get_worker_info())))
+
+    strided = ByWorker(lambda numbers, info: numbers[info.id :: info.num_workers])
+    for divided in None, "workers":
+        assert len(numbers_in(take(load(strided, num_workers=2, divided=divided)))) == 170
+    halved = ByWorker(lambda numbers, info: numbers[info.id :: 2])
+    shuffled = ByWorker(lambda numbers, info: random.Random(info.id).sample(numbers, 170))
+    for stream, divided in (halved, "workers"), (shuffled, False):
+        with pytest.raises(ValueError, match="depends on which worker reads it"):
+            load(stream, num_workers=2)
+        assert len(numbers_in(take(load(stream, num_workers=2, divided=divided)))) == 170
