@@ -28,7 +28,7 @@ def delta_of(old, new, encoder=None):
 def test_a_delta_gives_the_new_bytes_in_four_for_each_change(seed, pairs, share):
     old, new = versions(seed, pairs, share)
     changes, delta = (old.view(np.uint16) != new.view(np.uint16)).sum(), delta_of(old, new)
-    assert len(delta) <= 4 * changes + 20
+    assert len(delta) <= 4 * changes + 32
     assert patch(old, delta)
     assert np.array_equal(old, new)
 
@@ -47,6 +47,27 @@ def test_weights_that_were_repacked_are_noticed(repack):
     old, new = versions(0, 256 * 256, 0)
     repacked = repack(old.view(np.uint16).reshape(256, 256)).flatten().view(np.uint8)
     assert not patch(repacked, delta_of(old, new))
+
+
+def swap_rows(words):
+    words[[0, 5]] = words[[5, 0]]
+
+
+def move_a_unit(words):
+    words[0, 0] += np.uint64(1)
+    words[1, 0] -= np.uint64(1)
+
+
+def flip_two_signs(words):
+    words[:2, 0] ^= np.uint64(1 << 63)
+
+
+@pytest.mark.parametrize("change", [swap_rows, move_a_unit, flip_two_signs])
+@pytest.mark.parametrize("row_words", [1, 1021, 1024])
+def test_changes_that_cancel_in_a_sum_are_noticed(change, row_words):
+    old, new = versions(0, 4 * row_words * 64, 0)
+    change(old.view(np.uint64).reshape(-1, row_words))
+    assert not patch(old, delta_of(new.copy(), new))
 
 
 @given(st.binary(max_size=40), st.integers(0, 40))

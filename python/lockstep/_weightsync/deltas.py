@@ -1,12 +1,11 @@
 """Sends only the bytes of a message that differ from what was sent last.
 
-Bytes are compared in pairs, whatever the dtype. A delta holds a fingerprint of the new message, the
-number of changes in each block of 65,536 pairs, each change's place in its block, and its new
-value: four bytes for a change. No version is trusted. A receiver patches whatever it has, and the
-fingerprint tells it if that was not what the sender sent last.
+Bytes are compared in pairs, whatever the dtype. A delta holds a hash of the new message, the number
+of changes in each block of 65,536 pairs, each change's place in its block, and its new value: four
+bytes for a change. No version number is trusted. A receiver patches whatever it has, and the hash
+of the result shows whether the receiver now has the sender's message.
 """
 
-import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 _BLOCK_BITS = 16
-_COLUMNS = 1021  # a prime, so that no repacking of rows or tiles keeps all in their columns
+_HASH_BYTES = 16
 _SAMPLE_STEP = 509
 
 # What a delta costs both ends together, tuned on an AMD EPYC with bench/vllm_sync.py.
@@ -68,8 +67,8 @@ class Encoder:
         places = np.flatnonzero(new != history.copy)
         history.copy[places] = values = new[places]
         counts = np.bincount(places >> _BLOCK_BITS, minlength=_blocks(new))
-        head = np.array([_fingerprint(data), *counts], np.uint32).view(np.uint16)
-        delta = np.concatenate([head, places.astype(np.uint16), values]).view(np.uint8)
+        fields = _hash(data), counts.astype(np.uint32), places.astype(np.uint16), values
+        delta = np.concatenate([field.view(np.uint8) for field in fields])
         return delta if len(delta) < len(data) else None
 
     def _pays(self, changed: float) -> bool:
@@ -84,28 +83,26 @@ class Encoder:
 def patch(data: Bytes, delta: Bytes) -> bool:
     """Apply a delta in place, and return whether that gave the sender's message."""
     pairs = data.view(np.uint16)
-    split = 4 * (1 + _blocks(pairs))
+    split = _HASH_BYTES + 4 * _blocks(pairs)
     if len(delta) < split or len(delta) % 4:
         return False
-    head, (offsets, values) = (
-        delta[:split].view(np.uint32),
-        delta[split:].view(np.uint16).reshape(2, -1),
-    )
-    if head[1:].sum(dtype=np.int64) != len(offsets):
+    counts = delta[_HASH_BYTES:split].view(np.uint32)
+    offsets, values = delta[split:].view(np.uint16).reshape(2, -1)
+    if counts.sum(dtype=np.int64) != len(offsets):
         return False
-    places = np.repeat(np.arange(len(head) - 1) << _BLOCK_BITS, head[1:]) + offsets
+    places = np.repeat(np.arange(len(counts)) << _BLOCK_BITS, counts) + offsets
     if places.max(initial=0) >= len(pairs):
         return False
     pairs[places] = values
-    return bool(_fingerprint(data) == head[0])
+    return np.array_equal(_hash(data), delta[:_HASH_BYTES])
 
 
 def _blocks(pairs: NDArray[Any]) -> int:
     return -(-len(pairs) >> _BLOCK_BITS)
 
 
-def _fingerprint(data: Bytes) -> int:
-    """Sum the words in columns, which is as fast as reading them, and take the CRC of the sums."""
-    body = len(data) - len(data) % (8 * _COLUMNS)
-    sums = data[:body].view(np.uint64).reshape(-1, _COLUMNS).sum(axis=0)
-    return zlib.crc32(data[body:].data, zlib.crc32(sums.data))
+def _hash(data: Bytes) -> Bytes:
+    """Return the 128-bit XXH3, which takes about as long as reading the bytes."""
+    import xxhash  # imported late, so that a sync without deltas runs where only torch is installed
+
+    return np.frombuffer(xxhash.xxh3_128_digest(data.data), np.uint8)

@@ -5,5 +5,5 @@ the result by ``logprobs``. In a worker, ``plugin`` joins the trainer's session,
 its loader. Only the worker's modules import vLLM.
 """
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Changes with what trainers and workers say to each other."""
