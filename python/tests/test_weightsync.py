@@ -11,9 +11,13 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep import WeightSync, layouts
 from lockstep._planner.binary import find_binary
+from lockstep._weightsync.messages import divide
+from lockstep._weightsync.pieces import Piece, Pieces, Weight
+from lockstep._weightsync.program import Part
 from support import make_model
 
 
@@ -225,6 +229,24 @@ def test_infinities_and_values_that_round_to_the_largest_are_sent():
     send, target = torch.tensor([-torch.inf, 65510]), torch.zeros(2, dtype=torch.float16)
     WeightSync(send={"mask": send}, receive={"mask": target}).run()
     assert target.tolist() == [-torch.inf, 65504]
+
+
+def test_a_weight_is_cast_on_its_own_device_before_it_is_copied_to_the_host():
+    copies = []
+
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is not torch.ops.aten.copy_.default:
+                return func(*args, **(kwargs or {}))
+            copies.append((args[1].device.type, args[1].dtype))
+            return args[0]
+
+    weight = Weight((4,), torch.float32, [Piece(torch.empty(4, device="meta"), (0,))])
+    part = Part("a", torch.bfloat16, weight.pieces[0].box)
+    (message,) = divide([part], torch.empty(8, dtype=torch.uint8))
+    with Copies():
+        message.pack(Pieces({"a": weight}))
+    assert copies == [("meta", torch.bfloat16)]
 
 
 def test_slices_must_fit():

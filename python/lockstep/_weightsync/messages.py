@@ -33,7 +33,8 @@ class Message(NamedTuple):
             view, *others = pieces.views(part.name, part.box)
             if self._fits(view) and not others:
                 return as_bytes(view)
-            slot.copy_(view)  # which also casts
+            # A copy from a GPU that also casts would cast on one thread of the host.
+            slot.copy_(view if view.device == slot.device else view.to(slot.dtype))
         return self.buffer
 
     def unpack(self, data: torch.Tensor, pieces: Pieces) -> None:
