@@ -126,6 +126,31 @@ def test_what_cannot_be_merged_is_refused(config, cause):
         WeightSync(send=peft.get_peft_model(make_model(), config), receive=make_model())
 
 
+@pytest.mark.parametrize("engine_ties", [True, False])
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_an_adapter_that_is_tied_like_the_embeddings_is_merged(target, engine_ties):
+    config = peft.LoraConfig(r=3, target_modules=[target, "q_proj"], ensure_weight_tying=True)
+    model = peft.get_peft_model(make_model(tie_word_embeddings=True), config)
+    engine, tokens = make_model(tie_word_embeddings=engine_ties), torch.arange(9)[None]
+    sync = WeightSync(send=model, receive=engine)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for _ in range(3):
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        sync.run(verify=True)
+        torch.testing.assert_close(engine(tokens).logits, model(tokens).logits)
+
+
+def test_tied_adapters_that_come_apart_are_refused():
+    config = peft.LoraConfig(target_modules=["embed_tokens"], ensure_weight_tying=True)
+    model = peft.get_peft_model(make_model(tie_word_embeddings=True), config)
+    sync = WeightSync(send=model, receive=make_model(tie_word_embeddings=True))
+    factor = model.lm_head.lora_B["default"].weight
+    factor.data = factor.data + 1
+    with pytest.raises(RuntimeError, match="the tying of weights in send= has come, gone"):
+        sync.run()
+
+
 def test_an_adapter_on_one_of_two_tied_weights_is_refused():
     base, config = make_model(tie_word_embeddings=True), peft.LoraConfig(target_modules=["lm_head"])
     with pytest.warns(UserWarning, match="tie"):

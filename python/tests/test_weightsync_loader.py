@@ -65,6 +65,19 @@ def test_shards_arrive_under_their_checkpoints_names_in_bounded_waves(tmp_path):
     assert fork(4, into_loaders, tmp_path) == [None] * 4
 
 
+class Untied(Checkpoint):
+    def rehearse(self, offered):
+        if "lm_head.weight" not in offered:
+            raise ValueError("no rank sends lm_head.weight")
+        return super().rehearse(offered)
+
+
+def test_a_loader_that_keeps_tied_weights_apart_gets_each_of_them():
+    model = make_model(tie_word_embeddings=True)
+    WeightSync(send=model, receive=(loader := Untied())).run()
+    torch.testing.assert_close(loader.weights, dict(model.state_dict()), rtol=0, atol=0)
+
+
 def converted(sources, targets, *operations):
     model = make_model()
     model._weight_conversions = [loading.WeightConverter(sources, targets, list(operations))]

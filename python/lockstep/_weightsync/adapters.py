@@ -2,13 +2,15 @@
 
 import re
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.nn import Module
 
+from lockstep._weightsync import zero
 from lockstep._weightsync.layout import CASTABLE
 from lockstep._weightsync.pieces import Piece, Weight, unexpanded
 
@@ -18,6 +20,19 @@ NAMES = re.compile(r"\b(base_layer|base_model|lora_\w+)\.")
 _HINT = "hint: pass a function as send= that merges the adapter and returns clones of the weights"
 
 Factors = tuple[torch.Tensor, torch.Tensor]
+
+
+class _Change(NamedTuple):
+    """What one adapter does to one weight."""
+
+    name: str
+    factors: Factors
+    norms: torch.Tensor | None = None  # that DoRA gives to each output's weights
+    output_dim: int = 0
+
+    def equals(self, other: "_Change") -> bool:
+        plain = self.norms is None and other.norms is None
+        return plain and all(map(torch.equal, self.factors, other.factors))
 
 
 def is_adapter(module: Module) -> bool:
@@ -50,16 +65,17 @@ def merged(modules: Mapping[str, Module], weights: Mapping[str, Weight]) -> dict
             raise ValueError("a learned prompt is no change to weights, so it cannot be merged")
         prefix = "base_model.model."
     kept: dict[str, str] = {}  # for each wrapper's path, that of the module which stands for it
-    weights = dict(weights)
+    changes: list[_Change] = []
     for path, module in modules.items():
         if isinstance(module, ModulesToSaveWrapper):
             saved = [] if module.disable_adapters else module.active_adapters
             kept[path] = f"modules_to_save.{saved[0]}" if saved else "original_module"
         elif is_adapter(module):
             kept[path] = "base_layer"
-            _merge(path, module, weights)
+            changes += _changes(path, module, weights)
         elif isinstance(module, AuxiliaryTrainingWrapper):
             raise ValueError(f"{path}: a {type(module).__name__} cannot be merged here\n{_HINT}")
+    weights = _changed(weights, changes)
     names = {name: _unwrapped(name, kept) for name in weights}
     return {new.removeprefix(prefix): weights[name] for name, new in names.items() if new}
 
@@ -81,8 +97,8 @@ def _pending(layer: Any) -> list[str]:
     return [name for name in layer.active_adapters if name in layer._all_available_adapter_names()]
 
 
-def _merge(path: str, layer: Any, weights: dict[str, Weight]) -> None:
-    """Give a layer's weights the factors of its adapters."""
+def _changes(path: str, layer: Any, weights: Mapping[str, Weight]) -> Iterator[_Change]:
+    """Gather what a layer's adapters do to its weight and bias."""
     from peft.tuners import lora
     from peft.tuners.lora.variants import DoraLinearVariant
 
@@ -99,15 +115,37 @@ def _merge(path: str, layer: Any, weights: dict[str, Weight]) -> None:
         if variant is not None and not dora:
             kind = f"{type(variant).__module__}.{type(variant).__name__}"
             raise ValueError(f"{path}: {kind} is not plain LoRA, or a single DoRA\n{_HINT}")
-        weights[name] = _adapted(name, weights[name], _factors(layer, adapter))
+        change = _Change(name, _factors(layer, adapter))
         if dora:
             norms = _whole(layer.lora_magnitude_vector[adapter].weight)
-            weights[name] = _normed(name, weights[name], norms, int(layer.fan_in_fan_out))
+            change = change._replace(norms=norms, output_dim=int(layer.fan_in_fan_out))
+        yield change
         if layer.lora_bias[adapter]:
             if bias not in weights:
                 raise ValueError(f"{path}: its adapter has a bias, but the layer has none")
             shift = _whole(layer.lora_B[adapter].bias)[:, None] * layer.scaling[adapter]
-            weights[bias] = _adapted(bias, weights[bias], (shift, shift.new_ones(1, 1)))
+            yield _Change(bias, (shift, shift.new_ones(1, 1)))
+
+
+def _changed(weights: Mapping[str, Weight], changes: Iterable[_Change]) -> dict[str, Weight]:
+    """Apply the changes. Tied weights stay tied if their adapters change them alike."""
+    by_name: dict[str, list[_Change]] = defaultdict(list)
+    for change in changes:
+        by_name[change.name].append(change)
+    changed, by_memory = dict(weights), dict[Hashable, str]()
+    for name, own in by_name.items():
+        weight = weights[name]
+        twin = by_memory.setdefault(weight.identity, name) if weight.pieces else name
+        theirs = by_name[twin]
+        if twin != name and len(own) == len(theirs) and all(map(_Change.equals, own, theirs)):
+            changed[name] = changed[twin]
+            continue
+        for change in own:
+            weight = _adapted(name, weight, change.factors)
+            if change.norms is not None:
+                weight = _normed(name, weight, change.norms, change.output_dim)
+        changed[name] = weight
+    return changed
 
 
 def _factors(layer: Any, adapter: str) -> Factors:
@@ -117,18 +155,22 @@ def _factors(layer: Any, adapter: str) -> Factors:
     else:
         a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
         transposed = layer.fan_in_fan_out
-    inputs, outputs = _whole(a).T, _whole(b) * layer.scaling[adapter]
+    inputs, outputs = _whole(a).T, _whole(b)
     if (experts := getattr(layer, "num_experts", 1)) > 1:
         inputs = inputs.unflatten(1, (experts, -1)).transpose(0, 1)
         outputs = outputs.unflatten(1, (-1, experts)).permute(2, 0, 1)
         transposed = not layer._did_swap_in_out_features
     rows, columns = (inputs, outputs) if transposed else (outputs, inputs)
-    return rows.unsqueeze(-2), columns.unsqueeze(-3)
+    # An embedding's A is a tied head's B. Scaling the columns keeps the factors of the two equal.
+    return rows.unsqueeze(-2), columns.unsqueeze(-3) * layer.scaling[adapter]
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-    return whole.detach().to(torch.promote_types(whole.dtype, torch.float32))
+    if isinstance(tensor, DTensor):
+        tensor = tensor.full_tensor()
+    elif zero.is_partitioned(tensor):
+        tensor = zero.gathered(tensor)
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _adapted(name: str, weight: Weight, factors: Factors) -> Weight:

@@ -35,12 +35,12 @@ class Match:
 
 
 def offer(sends: Sequence[Layout]) -> Layout:
-    """Return the weights as a checkpoint would list them, with one name for those that are tied."""
+    """Return the senders' weights. Of tied names, the first is the one that a checkpoint lists."""
     sent = _holdings(sends)
     order = {name: index for index, name in enumerate(sent)}
-    ties = (sorted(names, key=order.__getitem__) for layout in sends for names in layout.ties)
-    aliases = {name for names in ties for name in names[1:]}
-    return Layout({n: Entry(h.shape, h.dtype) for n, h in sent.items() if n not in aliases})
+    ties = {tuple(sorted(names, key=order.__getitem__)) for s in sends for names in s.ties}
+    entries = {name: Entry(holding.shape, holding.dtype) for name, holding in sent.items()}
+    return Layout(entries, [*map(list, sorted(ties))])
 
 
 def _holdings(sends: Sequence[Layout]) -> dict[str, Holding]:
@@ -138,8 +138,9 @@ def _aliases(
             raise ValueError(
                 f"{' and '.join(offered)} are one tensor on rank {rank}, which receives them, "
                 "but separate tensors on the senders\n"
-                "hint: tie them on both sides or on neither; if they are known to be equal, as "
-                f"between pipeline stages, pass ignore={offered[1:]} on the senders"
+                "hint: tie them on both sides or on neither, and tie their adapters too, as PEFT's "
+                "ensure_weight_tying does; if they are known to be equal, as between pipeline "
+                f"stages, pass ignore={offered[1:]} on the senders"
             )
         aliases.update(name for name in names if name != offered[0])
     return aliases

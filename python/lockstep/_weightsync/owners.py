@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Module
 
+from lockstep._weightsync import zero
 from lockstep._weightsync.pieces import is_plain, storage_of
 from lockstep.layouts import Slice
 
@@ -49,6 +50,7 @@ class Owners:
         for module in sharded:
             module.reshard()  # or it would show its gathered weights
 
+        _refuse_partitioned(argument, state, modules)
         stored = _stored(state)
         self._owners = [
             _Owner(weakref.ref(module), attribute, storage)
@@ -104,6 +106,19 @@ def refuse_vllm(modules: Iterable[Module | None]) -> None:
         )
 
 
+def _refuse_partitioned(argument: str, state: Mapping[str, Any], modules: list[Module]) -> None:
+    """Raise if the dict has the empty tensors that ``state_dict()`` gives under ZeRO-3."""
+    parameters = (parameter for module in modules for parameter in module._parameters.values())
+    emptied = {storage_of(p) for p in parameters if p is not None and zero.is_partitioned(p)}
+    for name, value in state.items() if emptied else ():
+        empty = type(value) is torch.Tensor and value.shape == (0,)
+        if empty and storage_of(value) in emptied:
+            raise ValueError(
+                f"{name} in {argument}= is empty, because ZeRO-3 has partitioned the model\n"
+                "hint: pass the model itself, or dict(model.named_parameters())"
+            )
+
+
 def _live_modules() -> list[Module]:
     frozen = gc.get_freeze_count()  # vLLM freezes its heap, which hides it
     gc.unfreeze()
@@ -138,6 +153,8 @@ def _stored(state: Mapping[str, Any]) -> dict[StorageWeakRef, str]:
 
 
 def _storage(tensor: Any) -> StorageWeakRef | None:
+    if zero.is_partitioned(tensor):
+        tensor = tensor.ds_tensor
     local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     if not isinstance(local, torch.Tensor) or torch.nn.parameter.is_lazy(local):
         return None

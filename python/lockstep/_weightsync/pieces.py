@@ -1,14 +1,14 @@
 """Views of the parts of weights that one rank has."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lockstep._weightsync.dtensor import slices_of
+from lockstep._weightsync import dtensor, zero
 from lockstep._weightsync.layout import Box, Entry, Index, Layout
 from lockstep.layouts import Slice
 
@@ -79,11 +79,18 @@ class Weight(NamedTuple):
     dtype: torch.dtype
     pieces: list[Piece]
 
+    @property
+    def identity(self) -> Hashable:
+        """What is equal for tied weights: their memory, and that of their adapters."""
+        return tuple((p.start, *map(_memory, (p.tensor, *p.factors))) for p in self.pieces)
+
     @classmethod
     def of(cls, value: Any) -> "Weight":
         """Read one value of a state dict."""
         if isinstance(value, DTensor):
-            shape, dtype, slices = tuple(value.shape), value.dtype, slices_of(value)
+            shape, dtype, slices = tuple(value.shape), value.dtype, dtensor.slices_of(value)
+        elif zero.is_partitioned(value):
+            shape, dtype, slices = zero.shape_of(value), value.dtype, zero.slices_of(value)
         else:
             if isinstance(value, torch.Tensor):
                 value = Slice(value, value.shape, [0] * value.ndim)
@@ -112,8 +119,8 @@ class Pieces:
         entries, names = {}, defaultdict(list)
         for name, (shape, dtype, pieces) in self.weights.items():
             entries[name] = Entry(shape, dtype, tuple(piece.box for piece in pieces))
-            if pieces and not pieces[0].factors:
-                names[tuple(map(_memory, pieces))].append(name)
+            if pieces:
+                names[self.weights[name].identity].append(name)
         return Layout(entries, [sorted(group) for group in names.values() if len(group) > 1])
 
     def require_writable(self) -> None:
@@ -132,10 +139,10 @@ class Pieces:
 
     def snapshot(self) -> "Pieces":
         """Return a copy in the host's memory, in which tied weights are still tied."""
-        copies: dict[Any, torch.Tensor] = {}
+        copies: dict[Hashable, torch.Tensor] = {}
 
         def copy(piece: Piece) -> Piece:
-            if (key := _memory(piece)) not in copies:
+            if (key := _memory(piece.tensor)) not in copies:
                 copies[key] = piece.tensor.to("cpu", copy=True)
             factors = (unexpanded(f).to("cpu", copy=True).expand_as(f) for f in piece.factors)
             return Piece(copies[key], piece.start, tuple(factors))
@@ -145,9 +152,8 @@ class Pieces:
         )
 
 
-def _memory(piece: Piece) -> Any:
-    tensor = piece.tensor
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.stride(), piece.box
+def _memory(tensor: torch.Tensor) -> Hashable:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.stride(), tensor.shape
 
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:

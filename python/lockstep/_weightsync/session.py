@@ -1,5 +1,6 @@
 """One plan among the ranks of a transport, and its runs. Every rank makes the same calls."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +10,9 @@ import torch
 from lockstep._planner import bytes_in
 from lockstep._weightsync import checksums
 from lockstep._weightsync.executor import DeltaExecutor, Executor
-from lockstep._weightsync.layout import CASTABLE, DTYPES, Entry, Layout
+from lockstep._weightsync.layout import CASTABLE, DTYPES, Layout
 from lockstep._weightsync.link import decide
-from lockstep._weightsync.loader import Loader
+from lockstep._weightsync.loader import Loader, Use
 from lockstep._weightsync.matching import Match, match, offer, refuse_cropped
 from lockstep._weightsync.pieces import Pieces, Weight
 from lockstep._weightsync.program import Program, Wave, make_programs
@@ -49,7 +50,7 @@ class Session:
 
         own = sent.to_json(), self._loader is not None, options
         offered, waits = decide(transport, lambda: own, self._offer)
-        self._offered = Layout.from_json(offered).entries if offered else {}
+        self._offered = Layout.from_json(offered) if offered else Layout()
         narrowest = decide(transport, self._rehearse, self._narrowest)
         self._narrowest_dtypes = {name: DTYPES[dtype] for name, dtype in narrowest.items()}
         if not waits:
@@ -70,9 +71,9 @@ class Session:
         if isinstance(self._receiver, Layout):
             self._taken = self._receiver
             return self._taken.to_json(), {}
-        entries, uses = {}, self._receiver.rehearse(self._offered)
+        entries, uses = {}, _rehearsed(self._receiver, self._offered)
         for name, (dtype, _) in uses.items():
-            entry = self._offered[name].whole()
+            entry = self._offered.entries[name].whole()
             casts = {dtype, entry.dtype} <= CASTABLE
             entries[name] = entry._replace(dtype=dtype) if casts else entry
         self._taken = Layout(entries, streamed=[])
@@ -150,14 +151,30 @@ class Session:
     def _placed(self, target: Pieces) -> Layout:
         """Return a loader's layout. What is streamed is not cast, since it may be computed with."""
         placed = target.layout().entries
-        streamed = {n: self._offered[n].whole() for n in self._taken.entries if n not in placed}
+        offered = self._offered.entries
+        streamed = {n: offered[n].whole() for n in self._taken.entries if n not in placed}
         return Layout(placed | streamed, streamed=list(streamed))
 
     def _room_for(self, wave: Wave) -> Mapping[str, torch.Tensor]:
         names = {part.name for bucket in wave.written for part in self._program.buckets[bucket]}
-        entries: Mapping[str, Entry] = {n: e for n, e in self._offered.items() if n in names}
+        entries = {n: e for n, e in self._offered.entries.items() if n in names}
         device = self._transport.device
         return {n: torch.empty(e.shape, dtype=e.dtype, device=device) for n, e in entries.items()}
+
+
+def _rehearsed(loader: Loader, offered: Layout) -> dict[str, Use]:
+    """Offer tied weights once, as a checkpoint does, or else under each of their names.
+
+    The second offer is for a loader whose model keeps those weights apart.
+    """
+    aliases = {name for names in offered.ties for name in names[1:]}
+    try:
+        return loader.rehearse({n: e for n, e in offered.entries.items() if n not in aliases})
+    except ValueError:
+        if aliases:
+            with contextlib.suppress(ValueError):
+                return loader.rehearse(offered.entries)
+        raise
 
 
 def _range(match: Match) -> float:

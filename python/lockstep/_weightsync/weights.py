@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from lockstep._weightsync import adapters
+from lockstep._weightsync import adapters, zero
 from lockstep._weightsync.layout import Layout
 from lockstep._weightsync.owners import Owners, refuse_vllm
 from lockstep._weightsync.pieces import Pieces, Weight, storage_of
@@ -19,6 +20,11 @@ Source = Module | Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 
 # What torch.compile, activation checkpointing and the first FSDP add to names.
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)")
+
+_ZERO_RECEIVER = (
+    "ZeRO-3 has partitioned it, and would go on computing with the copies that it has gathered\n"
+    "hint: receive into a model that is not under ZeRO-3"
+)
 
 
 class Weights:
@@ -32,8 +38,7 @@ class Weights:
     """
 
     def __init__(self, argument: str, source: Source | None, ignore: Sequence[str]) -> None:
-        if isinstance(inner := getattr(source, "_orig_mod", source), DistributedDataParallel):
-            source = inner.module
+        source = _unwrapped(source)
         self.model = source if isinstance(source, Module) else None
         self.merges = self.renames = False
         self.layout = Layout()
@@ -73,7 +78,8 @@ class Weights:
 
     def _state(self) -> Mapping[str, Any]:
         if self.model is not None:
-            return self.model.state_dict()  # for which FSDP2 drops what it has gathered
+            # For a state dict, FSDP2 drops what it has gathered.
+            return zero.with_parameters(self.model.state_dict(), self.model)
         source = self._source
         state = source() if callable(source) else {} if source is None else source
         if not isinstance(state, Mapping):
@@ -95,6 +101,8 @@ class Weights:
             name = _WRAPPERS.sub("", key)
             if not name.endswith("_extra_state") and not self._ignores(name):
                 try:
+                    if self._argument == "receive" and zero.is_partitioned(value):
+                        raise ValueError(_ZERO_RECEIVER)
                     weights[name] = Weight.of(value)
                 except ValueError as error:
                     raise ValueError(f"{name}: {error}") from None
@@ -120,3 +128,10 @@ class Weights:
     def _kept(self, weights: dict[str, Weight]) -> dict[str, Weight]:
         """A pattern may be written for any of a weight's names, since errors show the last."""
         return {name: weight for name, weight in weights.items() if not self._ignores(name)}
+
+
+def _unwrapped(source: Source | None) -> Source | None:
+    """Return the model inside DistributedDataParallel or a DeepSpeed engine."""
+    inner: Any = getattr(source, "_orig_mod", source)
+    engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", DistributedDataParallel)
+    return inner.module if isinstance(inner, DistributedDataParallel | engine) else source

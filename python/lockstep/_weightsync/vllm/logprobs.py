@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.fsdp import FSDPModule
 
+from lockstep._weightsync import zero
 from lockstep._weightsync.vllm.http import Server
 
 _TOKENS = 33
@@ -36,8 +37,9 @@ def from_model(model: Any) -> Expected | None:
     if head is None:
         return None
     table = model.get_input_embeddings().weight
+    vocabulary = zero.shape_of(table)[0]
     draw = random.Random(0)  # away from both ends, where the special tokens are
-    prompt = [draw.randrange(len(table) // 8, len(table) * 7 // 8) for _ in range(_TOKENS)]
+    prompt = [draw.randrange(vocabulary // 8, vocabulary * 7 // 8) for _ in range(_TOKENS)]
     dtypes: list[torch.dtype] = []  # before any wrapper hides that it computed in 16 bits
     hook = head.register_forward_hook(lambda _, __, output: dtypes.append(output.dtype))
     modes = {module: module.training for module in model.modules()}
