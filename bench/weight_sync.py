@@ -2,8 +2,9 @@
 
     python bench/weight_sync.py
 
-It moves 256 MiB of Llama layers in bf16 from 2 FSDP ranks to TP2 over gloo. The
-methods take turns, and every result is checked. The exit status is 1 if the target is missed.
+It moves 256 MiB of Llama layers in bf16 from 2 FSDP ranks to TP2, in a gloo group on one machine.
+WeightSync then uses shared memory, so it is also timed without that, as it runs between machines.
+The methods take turns, and every result is checked. The exit status is 1 if the target is missed.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,8 +26,9 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from torch.multiprocessing.spawn import spawn
 
 from lockstep import WeightSync
+from lockstep._weightsync.transport import shared
 
-TARGET_SPEEDUP = 2.5
+TARGET_SPEEDUP, BASELINE = 2.5, "broadcast of each shard"
 
 HIDDEN, INNER = 2048, 8192
 LAYER: dict[str, tuple[tuple[int, ...], Placement]] = {
@@ -99,12 +102,16 @@ def time_rank(rank: int, directory: Path, repeats: int) -> None:
     weights = make_weights(trainers if rank < 2 else engine, training=rank < 2)
     received = [] if rank < 2 else [weight.to_local() for weight in weights.values()]
     expected = [local.clone() for local in received]
-    sync = WeightSync(send=lambda: weights) if rank < 2 else WeightSync(receive=weights)
+    ends: dict[str, Any] = {"send": lambda: weights} if rank < 2 else {"receive": weights}
+    sync = WeightSync(**ends)
+    with mock.patch.object(shared, "machine", return_value=f"machine {rank}"):
+        over_gloo = WeightSync(**ends)
     methods: dict[str, Callable[[], None]] = {
         "gather and broadcast": gather_and_broadcast(weights, rank),
-        "broadcast of each shard": broadcast_shards(weights, rank),
+        BASELINE: broadcast_shards(weights, rank),
         "WeightSync": sync.run,
         "WeightSync with verify": lambda: sync.run(verify=True),
+        "WeightSync without shared memory": over_gloo.run,
     }
     times: dict[str, list[float]] = {name: [] for name in methods}
     for _ in range(1 + repeats):
@@ -127,7 +134,7 @@ def time_rank(rank: int, directory: Path, repeats: int) -> None:
 def time_syncs(directory: Path, repeats: int) -> bool:
     spawn(time_rank, (directory, repeats), nprocs=4)
     times = json.loads((directory / "times.json").read_text())
-    speedups = {name: times["gather and broadcast"] / seconds for name, seconds in times.items()}
+    speedups = {name: times[BASELINE] / seconds for name, seconds in times.items()}
     rows = [[name, f"{1000 * times[name]:.0f}", f"{speedups[name]:.2f}"] for name in times]
     print_table(["256 MiB from 2 trainers to TP2", "Median ms", "Speed-up"], rows)
     return bool(speedups["WeightSync"] >= TARGET_SPEEDUP)

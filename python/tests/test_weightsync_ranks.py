@@ -16,7 +16,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from forked import DIED, error_of, fork
 from lockstep import WeightSync
 from lockstep._weightsync import executor, messages, owners
-from lockstep._weightsync.transport import group, rollcall
+from lockstep._weightsync.transport import group, rollcall, shared
 from lockstep.layouts import Slice
 
 DTYPES = [
@@ -51,13 +51,20 @@ def stored(values, strided):
     return torch.stack([values, values], dim=-1)[..., 0]
 
 
-def random_slices(rank, seeds):
+def pretend_machines(rank, ranks_on_each):
+    """Ranks of one machine share memory, and the others use gloo."""
+    shared.machine = lambda: str(rank // ranks_on_each)
+
+
+def random_slices(rank, seeds, ranks_on_each=(1, 2, 4)):
     """Any rank may hold or want any boxes, of which those that it wants may overlap."""
     transfers, owners._live_modules = 0, list  # There are none, and searching takes time.
     for seed in seeds:
         draw, send, receive, checks = random.Random(seed), {}, {}, []
         torch.manual_seed(seed)
         messages.OWN_MESSAGE_BYTES = draw.choice([1, 40, 1 << 20])
+        pretend_machines(rank, draw.choice(ranks_on_each))
+        shared.SLOT_BYTES, shared.MIN_SHARED_BYTES = draw.choice([7, 500]), draw.choice([1, 20])
         for name in "abcd":
             shape = [draw.randint(1, 9) for _ in range(draw.randint(0, 3))]
             sent, received = draw.choice(DTYPES)
@@ -258,6 +265,7 @@ def host_the_store_on_rank_0(rank):
 
 def with_a_fault(rank, culprit, fault):
     rollcall.PATIENCE = 3
+    pretend_machines(rank, 3)
     if fault == "dies with the store":
         host_the_store_on_rank_0(rank)
     sync, exchange, steps = chain_of_replicas(rank), group.Group.exchange, iter(range(100))
@@ -271,7 +279,8 @@ def with_a_fault(rank, culprit, fault):
         exchange(*args)
 
     if fault == "is late":
-        sync._sync._transport._timeout = 1  # only now, since starting up may take longer
+        transport = sync._sync._transport
+        transport._timeout = transport._local._timeout = 1  # only now, since starting takes longer
         if rank == culprit:
             return None
     elif rank == culprit:
@@ -298,6 +307,37 @@ def test_every_survivor_names_the_rank_that_failed(culprit, fault, verdict):
             assert f"an earlier failure closed the process group: {verdict}" in error
 
 
+def interrupted(rank):
+    """Ctrl-C reaches one rank in the middle of a run, and then all of them."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    weights = {"a": torch.zeros(4000)}
+    sync = WeightSync(**{"receive" if rank else "send": lambda: weights}, bucket_size=1000)
+    exchange, outcomes = executor.Executor._exchange, []
+    for value, victims in enumerate([[1], [0, 1, 2], []], 1):
+        calls = iter(range(100))
+
+        def interrupting(*args, calls=calls, victims=victims):
+            if next(calls) == 3 and rank in victims:
+                signal.raise_signal(signal.SIGINT)
+            exchange(*args)
+
+        executor.Executor._exchange = interrupting
+        weights["a"].fill_(0 if rank else value)
+        try:
+            outcomes.append(sync.run())
+        except KeyboardInterrupt:
+            outcomes.append("interrupted")
+        assert weights["a"].eq(value).all()
+        dist.barrier()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return outcomes
+
+
+def test_ctrl_c_waits_for_the_end_of_a_run_and_leaves_the_group_whole():
+    once, twice = [None, "interrupted", None], ["interrupted", "interrupted", None]
+    assert fork(3, interrupted) == [once, twice, once]
+
+
 def batches(rank):
     """Record every call, as (peer, is a send, bytes) for each operation of each batch."""
     calls, real = [], group.Group._start
@@ -309,7 +349,7 @@ def batches(rank):
         return real(self, sends, receives)
 
     group.Group._start = record
-    random_slices(rank, range(4))
+    random_slices(rank, range(4), ranks_on_each=[1])
     chain_of_replicas(rank).run()
     return calls
 

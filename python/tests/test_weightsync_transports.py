@@ -1,6 +1,7 @@
-"""Both transports keep the same promises, and sockets let no stranger in."""
+"""All transports keep the same promises, and sockets let no stranger in."""
 
 import contextlib
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from forked import error_of, fork
 from lockstep._weightsync.link import decide
-from lockstep._weightsync.transport import rollcall
+from lockstep._weightsync.transport import rollcall, shared
 from lockstep._weightsync.transport.group import for_decisions
 from lockstep._weightsync.transport.sockets import Sockets
 
@@ -27,6 +28,24 @@ def over_sockets(timeout):
 
 def over_gloo(timeout):
     return for_decisions(dist.group.WORLD, timeout)
+
+
+def over_shared_memory(timeout):
+    transport, addresses = over_gloo(timeout), [None] * dist.get_world_size()
+    dist.all_gather_object(addresses, transport.listen())
+    peers = {peer: address for peer, address in enumerate(addresses) if peer != transport.rank}
+    transport.connect(peers)
+    assert transport._local.neighbours == peers.keys()
+    return transport
+
+
+def without_access_to_one_file(timeout):
+    """Rank 2 is as another user's process, which may not open the files of the others."""
+    if dist.get_rank() == 2:
+        shared._open_file = lambda *_: None
+    transport = over_shared_memory(timeout)
+    assert [*transport._local._channels] == [[1], [0], []][transport.rank]
+    return transport
 
 
 def around_a_ring(rank, make):
@@ -44,17 +63,30 @@ def around_a_ring(rank, make):
             transport.exchange([], [(before, coming[0])]) if rank else 1 / 0
 
     broken, transport = error_of(break_off), make(60)
-    transport._timeout = 0.5
+    (getattr(transport, "_local", None) or transport)._timeout = 0.5
     late = error_of(break_off) if rank == 2 else None
     dist.barrier()  # which shows that the user's group is whole
     return broken.partition(":")[0], late
 
 
-@pytest.mark.parametrize("make", [over_sockets, over_gloo])
+@pytest.mark.parametrize(
+    "make", [over_sockets, over_gloo, over_shared_memory, without_access_to_one_file]
+)
 def test_buffers_arrive_in_order_and_failures_reach_every_rank(make):
     kinds, (*_, late) = zip(*fork(3, around_a_ring, make), strict=True)
     assert kinds == ("ZeroDivisionError", "ConnectionError", "ConnectionError")
     assert "rank 2 waited 0.5 s for rank 1" in late
+
+
+def test_a_forked_child_does_not_keep_its_parents_connections_open():
+    host, peer = Sockets(0, 2, "secret", 30, "127.0.0.1"), Sockets(1, 2, "secret", 30)
+    peer.connect({0: host.listen()})
+    host.connect({1: None})
+    if (child := os.fork()) == 0:
+        os._exit(host._peers[1].fileno() != -1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert host.intact
+    assert peer.intact
 
 
 @given(st.lists(st.binary(max_size=50) | st.just(b"\0\0\0\1" + b"x" * 32), max_size=5))

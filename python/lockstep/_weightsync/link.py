@@ -21,10 +21,10 @@ def decide(
 
     If either function raises anywhere, every rank raises, and the transport stays usable.
     """
-    cause: Exception | None = None
+    cause: BaseException | None = None
     try:
         mine = _success(report())
-    except Exception as error:
+    except BaseException as error:
         cause, mine = error, _failure(error, f"on {transport.title or f'rank {transport.rank}'}: ")
 
     with transport.guard():
@@ -36,12 +36,15 @@ def decide(
             answers = [each for each in reports if "error" in each][:1] * transport.size
             try:
                 answers = answers or [*map(_success, judge([r.get("value") for r in reports]))]
-            except Exception as error:
+            except BaseException as error:
                 cause, answers = error, [_failure(error)] * transport.size
             _send(transport, dict(enumerate(answers[1:], 1)))
             answer = json.loads(json.dumps(answers[0]))
     if cause is not None:
-        raise cause
+        try:
+            raise cause
+        finally:
+            del cause  # A cycle through this frame would keep a deleted WeightSync alive.
     if "error" in answer:
         raise _KINDS[answer["error"]](answer["message"])
     return answer.get("value")
@@ -64,7 +67,12 @@ def _success(value: Any) -> dict[str, Any]:
     return {} if value is None else {"value": value}
 
 
-def _failure(error: Exception, where: str = "") -> dict[str, Any]:
+def _failure(error: BaseException, where: str = "") -> dict[str, Any]:
+    if isinstance(error, KeyboardInterrupt):
+        return {
+            "error": "RuntimeError",
+            "message": f"{where or 'on rank 0: '}Ctrl-C ended the sync",
+        }
     for name, kind in _KINDS.items():
         if isinstance(error, kind):
             return {"error": name, "message": f"{where}{error}"}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lockstep._weightsync import adapters
+from lockstep._weightsync import adapters, interrupts
 from lockstep._weightsync.link import decide
 from lockstep._weightsync.loader import Loader
 from lockstep._weightsync.pieces import Pieces
@@ -55,9 +55,10 @@ class RankSync:
             self.session.check(pieces[0])
             return (verify,)
 
-        (verifying,) = self._any(prepare)
-        self.session.run(pieces[0], pieces[1], verifying)
-        decide(self._transport, lambda: self._loader and self._loader.finish())
+        with interrupts.postponed():
+            (verifying,) = self._any(prepare)
+            self.session.run(pieces[0], pieces[1], verifying)
+            decide(self._transport, lambda: self._loader and self._loader.finish())
 
     def _any(self, report: Callable[[], Sequence[bool]]) -> list[bool]:
         """Return, for each of a function's answers, whether it is true on any rank."""

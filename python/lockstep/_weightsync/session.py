@@ -96,8 +96,10 @@ class Session:
         def plan(reports: list[Any]) -> list[Any]:
             receives, addresses = zip(*reports, strict=True)
             shares = make_programs(self._match(receives), transport.size, self._bucket_size)
-            for share in shares:
-                share["peers"] = [(peer, addresses[peer]) for peer in share["peers"]]
+            for rank, share in enumerate(shares):
+                # Each rank also exchanges with the first, to decide things.
+                peers = {*share["peers"], 0} if rank else range(1, transport.size)
+                share["peers"] = [(peer, addresses[peer]) for peer in peers]
             self._sends = []
             return shares
 

@@ -1,4 +1,7 @@
-"""What weight sync needs of a network: ``group`` has it from torch, and ``sockets`` from TCP."""
+"""What weight sync needs of a network: ``group`` has it from torch, and ``sockets`` from TCP.
+
+A group leaves the ranks of one machine to ``shared``, which adds shared memory to sockets.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,6 +29,11 @@ class Transport(ABC):
     @abstractmethod
     def guard(self) -> AbstractContextManager[None]:
         """Hang up if the block fails, so that the other ranks fail now with a ConnectionError."""
+
+    @property
+    def broken(self) -> bool:
+        """Whether a failure has closed the process group beneath this transport for good."""
+        return False
 
     def listen(self) -> Any:
         """Return this rank's address in JSON, where ranks must connect before they exchange."""

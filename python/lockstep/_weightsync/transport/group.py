@@ -8,7 +8,7 @@ import contextlib
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 from unittest import mock
@@ -19,9 +19,10 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from lockstep._ranks import gpu_name, have_own_gpus, store_of
-from lockstep._weightsync.link import decide
+from lockstep._weightsync.link import announce
 from lockstep._weightsync.transport import Messages, Transport, name_ranks
 from lockstep._weightsync.transport.rollcall import RollCall
+from lockstep._weightsync.transport.shared import SharedMemory
 
 _HANG_UP_TAG = 0x4C6F636B
 
@@ -33,6 +34,14 @@ _meetings: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()
 
 class _LostError(Exception):
     """An exchange with some peers failed."""
+
+
+@contextlib.contextmanager
+def _as_lost() -> Iterator[None]:
+    try:
+        yield
+    except ConnectionError as error:
+        raise _LostError(str(error)) from error
 
 
 class Alone(Transport):
@@ -119,11 +128,31 @@ class Group(Transport):
     ) -> None:
         self.rank, self.size, self.device = backend.rank(), backend.size(), device
         self._backend, self._store, self._timeout = backend, store, timeout
+        self._local: SharedMemory | None = None
+        name, self._secret = announce(self, lambda: (secrets.token_hex(8), secrets.token_hex(32)))
         # A name of its own, so that a roll call cannot see the keys of an earlier job.
-        name = decide(self, lambda: None, lambda _: [secrets.token_hex(8)] * self.size)
         self._store = PrefixStore(name, store)
 
+    def listen(self) -> Any:
+        if self.device.type != "cpu":
+            return None
+        self._local = SharedMemory(self.rank, self.size, self._secret, self._timeout)
+        return self._local.advertise()
+
+    def connect(self, addresses: Mapping[int, Any]) -> None:
+        if self._local:
+            with _as_lost():
+                self._local.connect_neighbours(addresses)
+
     def exchange(self, sends: Messages, receives: Messages) -> None:
+        """All ranks serve their own machine first, so none waits for a peer that waits for it."""
+        near = self._local.neighbours if self._local else set()
+        if self._local:
+            with _as_lost():
+                self._local.exchange(*([m for m in ms if m[0] in near] for ms in (sends, receives)))
+        self._exchange(*([m for m in ms if m[0] not in near] for ms in (sends, receives)))
+
+    def _exchange(self, sends: Messages, receives: Messages) -> None:
         suspects = peers = [peer for peer, _ in [*receives, *sends]]
         if not peers:
             return
@@ -150,9 +179,13 @@ class Group(Transport):
         works += [backend.send([buffer], peer, 0) for peer, buffer in sends]
         return [backend._end_coalescing()] if batched else works
 
+    @property
+    def broken(self) -> bool:
+        return self._backend in _closed
+
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
-        if self._backend in _closed:
+        if self.broken:
             raise RuntimeError(
                 f"an earlier failure closed the process group: {_closed[self._backend]}\n"
                 "hint: make a new process group, and a new WeightSync on it"
@@ -173,6 +206,8 @@ class Group(Transport):
             ) from error.__cause__
 
     def _hang_up(self) -> None:
+        if self._local:
+            self._local.close()
         if self.device.type != "cpu":
             with contextlib.suppress(RuntimeError):
                 self._backend.abort()

@@ -6,6 +6,7 @@ session's secret. A rank listens only until its peers have come, and takes each 
 
 import contextlib
 import hmac
+import os
 import selectors
 import socket
 import time
@@ -20,6 +21,12 @@ _RANK_BYTES = 4
 _GREETING_BYTES = _RANK_BYTES + 32
 _SPARE_CALLERS = 64
 """How many callers that have not greeted may wait, beside the peers that are expected."""
+
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+KEEPALIVE_SECONDS = 30
+"""How long those settings let a peer's machine be silent. It answers for a stopped process too."""
+
+_instances: "weakref.WeakSet[Sockets]" = weakref.WeakSet()
 
 
 class Sockets(Transport):
@@ -37,6 +44,7 @@ class Sockets(Transport):
         self._alarm, self._bell = socket.socketpair()
         self._opened = [self._alarm, self._bell]
         self.close = weakref.finalize(self, _close, self._opened)
+        _instances.add(self)
 
     def listen(self) -> tuple[str, int]:
         host = self._host or self._peers[0].getsockname()[0]
@@ -67,6 +75,10 @@ class Sockets(Transport):
 
     def _keep(self, peer: int, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            if hasattr(socket, option):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
         connection.setblocking(False)
         self._peers[peer] = connection
         self._opened.append(connection)
@@ -210,7 +222,16 @@ def _has_closed(connection: socket.socket) -> bool:
 
 def _close(sockets: list[socket.socket]) -> None:
     for each in sockets:
-        # A forked DataLoader worker has the socket too, and would keep it open.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # Unlike closing, this wakes a thread that is waiting.
             each.shutdown(socket.SHUT_RDWR)
         each.close()
+
+
+def _close_inherited() -> None:
+    """A forked child, such as a DataLoader worker, must not keep a dead parent's sockets open."""
+    for instance in _instances:
+        for each in instance._opened:
+            each.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
