@@ -36,14 +36,14 @@ class Match:
 
 def offer(sends: Sequence[Layout]) -> Layout:
     """Return the senders' weights. Of tied names, the first is the one that a checkpoint lists."""
-    sent = _holdings(sends)
+    sent = holdings(sends)
     order = {name: index for index, name in enumerate(sent)}
     ties = {tuple(sorted(names, key=order.__getitem__)) for s in sends for names in s.ties}
     entries = {name: Entry(holding.shape, holding.dtype) for name, holding in sent.items()}
     return Layout(entries, [*map(list, sorted(ties))])
 
 
-def _holdings(sends: Sequence[Layout]) -> dict[str, Holding]:
+def holdings(sends: Sequence[Layout]) -> dict[str, Holding]:
     sent: dict[str, Holding] = {}
     for rank, layout in enumerate(sends):
         for name, entry in layout.entries.items():
@@ -56,7 +56,7 @@ def _holdings(sends: Sequence[Layout]) -> dict[str, Holding]:
 
 def match(sends: Sequence[Layout], receives: Sequence[Layout]) -> list[Match]:
     """Take each rank's layouts, and return the weights that must move, in the senders' order."""
-    sent = _holdings(sends)
+    sent = holdings(sends)
     for argument, layouts in (("send", sends), ("receive", receives)):
         if not any(layout.entries for layout in layouts):
             hint = (

@@ -137,6 +137,20 @@ class Pieces:
         found = (piece.within(box) for piece in self.weights[name].pieces)
         return [piece.values() for piece in found if piece]
 
+    def within(self, layout: Layout) -> "Pieces":
+        """Return only the boxes of a layout, each of which lies inside one piece."""
+
+        def find(weight: Weight, box: Box) -> Piece:
+            parts = (piece.within(box) for piece in weight.pieces)
+            return next(part for part in parts if part and part.box == box)
+
+        return Pieces(
+            {
+                name: weight._replace(pieces=[find(weight, b) for b in layout.entries[name].boxes])
+                for name, weight in self.weights.items()
+            }
+        )
+
     def snapshot(self) -> "Pieces":
         """Return a copy in the host's memory, in which tied weights are still tied."""
         copies: dict[Hashable, torch.Tensor] = {}

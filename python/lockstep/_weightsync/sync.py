@@ -25,14 +25,16 @@ class WeightSync:
         sync.run()                                            # after each optimizer step
 
     Without ``to``, a rank of the group may send, receive, do both or do neither. Weights are
-    matched by name. A DTensor is sharded as its placements say, a plain tensor is whole, and
-    ``lockstep.layouts`` describes the rest. Floats travel in the receiver's dtype.
+    matched by name. A DTensor is sharded as its placements say, a ZeRO-3 parameter as DeepSpeed
+    has partitioned it, a plain tensor is whole, and ``lockstep.layouts`` describes the rest. Floats
+    travel in the receiver's dtype.
 
     Args:
         send: This rank's weights: a module, a state dict, or a function that returns one. A PEFT
             model is sent with its adapters merged.
         receive: The weights to overwrite, in the same forms.
-        to: The URL of a vLLM server, or a list of them.
+        to: The URL of a vLLM server, or a list of them. They refuse other trainers for as long as
+            this object lives.
         api_key: The servers' key; by default, the variable ``VLLM_API_KEY``.
         address: Where the servers can reach the first rank; by default, the address from which it
             reaches them.
@@ -53,7 +55,7 @@ class WeightSync:
     Raises:
         ValueError: On every rank, if a weight has no sender or no receiver, or if shapes or
             dtypes do not match.
-        ConnectionError: If a server does not answer.
+        ConnectionError: If a server does not answer, or another trainer holds it.
     """
 
     def __init__(
@@ -121,6 +123,15 @@ class WeightSync:
         """Wait for a run that did not block, and raise its error. The next run does so too."""
         if isinstance(self._sync, ServerSync):
             self._sync.wait()
+
+    def release(self) -> None:
+        """Let other trainers have the servers, after waiting for a run that did not block.
+
+        Deleting this object, or the end of its process, does so too. A later run claims the
+        servers again.
+        """
+        if isinstance(self._sync, ServerSync):
+            self._sync.release()
 
     @property
     def summary(self) -> dict[str, int]:

@@ -31,6 +31,7 @@ class Weights:
     """Keeps no views between runs, so that a model can free its memory.
 
     Attributes:
+        source: The argument, without DistributedDataParallel or a DeepSpeed engine around it.
         model: The source, if that is a module.
         merges: Whether to read a PEFT model with its adapters merged.
         renames: Whether to read a transformers model as its checkpoint has it.
@@ -42,7 +43,7 @@ class Weights:
         self.model = source if isinstance(source, Module) else None
         self.merges = self.renames = False
         self.layout = Layout()
-        self._argument, self._source, self._ignore = argument, source, ignore
+        self._argument, self.source, self._ignore = argument, source, ignore
         self._owners: Owners | None = None
         self._renaming: Renaming | None = None
 
@@ -63,7 +64,7 @@ class Weights:
 
     def read(self) -> Pieces:
         state = self._state()
-        if self._owners and self._argument == "send" and state is self._source:
+        if self._owners and self._argument == "send" and state is self.source:
             self._owners.warn_if_unchanged(state)
         pieces = self._read(state)
         if (now := pieces.layout()) != self.layout:
@@ -80,7 +81,7 @@ class Weights:
         if self.model is not None:
             # For a state dict, FSDP2 drops what it has gathered.
             return zero.with_parameters(self.model.state_dict(), self.model)
-        source = self._source
+        source = self.source
         state = source() if callable(source) else {} if source is None else source
         if not isinstance(state, Mapping):
             raise TypeError(

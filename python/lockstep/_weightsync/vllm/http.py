@@ -43,6 +43,7 @@ class Server:
         self.reached_from = ""  # this machine's address on the last connection
         self.identity: Any = None  # after a request, the same for two URLs of one server
         self._open: set[socket.socket] = set()
+        self._abandoned = False
 
     def get(self, route: str) -> Any:
         return self._request("GET", route, None, self._timeout)
@@ -56,6 +57,11 @@ class Server:
         for each in list(self._open):
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
+
+    def abandon(self) -> None:
+        """Hang up, and fail every later request, so that no thread goes on with an old sync."""
+        self._abandoned = True
+        self.hang_up()
 
     def _request(self, method: str, route: str, body: Any, timeout: float | None) -> Any:
         kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
@@ -73,6 +79,8 @@ class Server:
                 connection.sock.settimeout(timeout)
                 self._open.add(connection.sock)
                 stack.callback(self._open.discard, connection.sock)
+                if self._abandoned:
+                    raise ServerError(f"was not sent {name}, since the sync has ended")
                 text = None if body is None else json.dumps(body)
                 connection.request(method, self._root + route, text, headers)
                 response = connection.getresponse()

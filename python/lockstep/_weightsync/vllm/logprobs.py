@@ -8,7 +8,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from lockstep._weightsync import zero
-from lockstep._weightsync.vllm.http import Server
+from lockstep._weightsync.vllm.http import Server, ServerError
 
 _TOKENS = 33
 
@@ -58,12 +58,17 @@ def from_model(model: Any) -> Expected | None:
     return Expected(prompt, logits[chosen].tolist(), logits.log_softmax(-1)[chosen].tolist(), bits)
 
 
-def disagreement(server: Server, model: str, scoring: Scoring, expected: Expected) -> str | None:
+def disagreement(
+    server: Server, model: str, scoring: Scoring, expected: Expected, patient: bool = False
+) -> str | None:
     """Say how a server's log-probabilities differ, if by more than its precision explains."""
     request = {"model": model, "prompt": expected.prompt, "max_tokens": 1, "temperature": 0}
-    (choice,) = server.post("/v1/completions", request | {"prompt_logprobs": 0})["choices"]
-    scored = zip(expected.prompt[1:], choice["prompt_logprobs"][1:], strict=True)
-    theirs = torch.tensor([scores[str(token)]["logprob"] for token, scores in scored])
+    answer = server.post("/v1/completions", request | {"prompt_logprobs": 0}, patient=patient)
+    try:
+        scored = zip(expected.prompt[1:], answer["choices"][0]["prompt_logprobs"][1:], strict=True)
+        theirs = torch.tensor([scores[str(token)]["logprob"] for token, scores in scored])
+    except (LookupError, TypeError, ValueError):  # as when the request was aborted
+        raise ServerError("did not score the prompt that checks its weights") from None
     ours = torch.tensor(expected.logits if scoring.gives_logits else expected.logprobs)
     difference = float((theirs - ours).abs().median())
     allowed = rounding(expected, min(scoring.bits, expected.bits))

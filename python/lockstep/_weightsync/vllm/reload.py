@@ -18,10 +18,13 @@ from vllm.platforms import current_platform
 
 from lockstep._weightsync.layout import CASTABLE, Entry
 from lockstep._weightsync.loader import Loader, Use
+from lockstep._weightsync.vllm import ASLEEP
 from lockstep._weightsync.vllm.rehearsal import rehearse
 from lockstep.layouts import Slice
 
 logger = init_logger("vllm.lockstep")
+
+_SLEEP_ALLOCATORS = {"cumem": "CuMemAllocator", "xpumem": "XpuMemAllocator"}
 
 
 class Reload(Loader):
@@ -40,6 +43,7 @@ class Reload(Loader):
         return vars(self._model).get("compute_logits") is _refuse
 
     def rehearse(self, offered: Mapping[str, Entry]) -> dict[str, Use]:
+        self._require_loadable()
         with set_current_vllm_config(self._config):
             self._drop_buffered()
             taken = rehearse(self._model, offered, self._config.quant_config is not None)
@@ -47,14 +51,24 @@ class Reload(Loader):
         self._addresses = None
         return taken
 
+    def _require_loadable(self) -> None:
+        require_weights_awake()
+        experts = (getattr(module, "moe_config", None) for module in self._model.modules())
+        configs = [getattr(config, "moe_parallel_config", None) for config in experts]
+        if any(getattr(c, "enable_eplb", False) for c in [self._config.parallel_config, *configs]):
+            raise ValueError(
+                "vLLM balances the load of its experts, which moves them, but its loader would "
+                "write each expert to the place that it had at first\n"
+                "hint: start vLLM without --enable-eplb"
+            )
+
     def _drop_buffered(self) -> None:
         """A reload by layers counts what arrives, so it must not count a broken one's too."""
         if self.unfinished and not direct.reloads_directly(self._model):
             reload.finalize_layerwise_reload(self._model, self._config.model_config)
 
     def begin(self) -> Mapping[str, list[Slice]]:
-        if _is_asleep():
-            raise RuntimeError("vLLM is asleep, and has given up its memory; wake it up first")
+        self._require_loadable()
         model = self._model
         with set_current_vllm_config(self._config):
             self._drop_buffered()
@@ -86,7 +100,7 @@ class Reload(Loader):
         declared = [ParamMeta(name, e.dtype, e.shape) for name, e in self._taken.items()]
         try:
             plan = reload.plan_loads(self._model, declared)
-        except RuntimeError as error:
+        except RuntimeError as error:  # as under a reload by layers, or online quantization
             logger.info_once("All weights are streamed through the loader: %s", str(error))
             return
         for name, entry in self._taken.items():
@@ -118,11 +132,17 @@ def _refuse(*args: Any, **kwargs: Any) -> None:
     )
 
 
-def _is_asleep() -> bool:
-    """The server's own route for this says so of a paused server too."""
-    cumem: Any = sys.modules.get("vllm.device_allocator.cumem")  # which only sleep mode imports
-    allocator = cumem and cumem.CuMemAllocator.instance
-    return bool(allocator) and any(each.is_asleep for each in allocator.pointer_to_data.values())
+def require_weights_awake() -> None:
+    """Raise if sleep mode has unmapped the weights' memory. The KV cache may be asleep.
+
+    The allocator is asked, since /is_sleeping is also true of a server that is only paused.
+    """
+    for module, kind in _SLEEP_ALLOCATORS.items():
+        allocators = getattr(sys.modules.get(f"vllm.device_allocator.{module}"), kind, None)
+        allocator = allocators and allocators.instance
+        allocations = allocator.pointer_to_data.values() if allocator else ()
+        if any(each.is_asleep and each.tag == "weights" for each in allocations):
+            raise RuntimeError(f"vLLM {ASLEEP}\nhint: call wake_up(tags=['weights']) first")
 
 
 def _watch_cpu_packers(model: Module) -> dict[Module, Mock]:
