@@ -1,9 +1,11 @@
 """A model under DeepSpeed ZeRO-3 is sent from its partitions."""
 
+import importlib.util
 import math
 import os
 
 import peft
+import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given
@@ -15,6 +17,10 @@ from lockstep._weightsync import zero
 from support import make_model
 
 TOKENS = torch.arange(9)[None]
+
+needs_deepspeed = pytest.mark.skipif(
+    importlib.util.find_spec("deepspeed") is None, reason="DeepSpeed is not installed"
+)
 
 
 def under_zero3(model):
@@ -86,6 +92,7 @@ def from_partitions(rank):
     return [*errors, error_of(sync.run)]
 
 
+@needs_deepspeed
 def test_whole_weights_arrive_and_the_trainer_stays_partitioned():
     for state_dict, receiving, nvme in fork(3, from_partitions):
         assert "in send= is empty, because ZeRO-3 has partitioned the model" in state_dict

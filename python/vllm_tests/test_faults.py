@@ -26,7 +26,7 @@ from lockstep._weightsync.vllm import http
 from policies import PROMPT, assert_serves, logprobs_of, make_policy, saved, sharded, train
 from serving import KEY, Client, Server
 from support import manual_code
-from test_weightsync_zero import step, under_zero3
+from test_weightsync_zero import needs_deepspeed, step, under_zero3
 
 GPU_LIKE = "vllm_torch_cpu.worker.GpuLikeWorker"
 
@@ -208,6 +208,7 @@ def zero3_trainer(rank, url):
         assert_serves(url, logprobs_of(engine))
 
 
+@needs_deepspeed
 def test_a_model_under_zero3_is_sent_from_its_partitions(url):
     assert fork(2, zero3_trainer, url) == [None] * 2
 
