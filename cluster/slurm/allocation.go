@@ -105,7 +105,7 @@ func (a *allocation) cancelled(ctx context.Context) error {
 	if a.job != nil {
 		return cancellation(ctx, "--name="+a.job.name)
 	}
-	return cancellation(ctx, "--jobs="+enclosingJob())
+	return cancellation(ctx, "--jobs="+enclosingTask())
 }
 
 func (a *allocation) release(ctx context.Context) (err error) {

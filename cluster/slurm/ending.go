@@ -34,7 +34,7 @@ func (*Engine) TimeLeft(ctx context.Context) (time.Duration, error) {
 	if enclosingJob() == "" {
 		return 0, hint.With(errors.New("only a Slurm batch job can be queued again"), fix)
 	}
-	text, err := run(ctx, "squeue", "--noheader", "--jobs="+enclosingJob(), "--Format=BatchFlag,Requeue,TimeLeft")
+	text, err := run(ctx, "squeue", "--noheader", "--jobs="+enclosingTask(), "--Format=BatchFlag,Requeue,TimeLeft")
 	if err != nil {
 		return 0, err
 	}
@@ -43,7 +43,7 @@ func (*Engine) TimeLeft(ctx context.Context) (time.Duration, error) {
 			return left, nil
 		}
 	}
-	return 0, hint.With(fmt.Errorf("Slurm job %s has no time limit, or cannot be queued again", enclosingJob()), fix) //nolint:staticcheck // a name
+	return 0, hint.With(fmt.Errorf("Slurm job %s has no time limit, or cannot be queued again", enclosingTask()), fix) //nolint:staticcheck // a name
 }
 
 // parseTime reads [DAYS-][HOURS:]MINUTES:SECONDS.
@@ -62,6 +62,6 @@ func parseTime(text string) (_ time.Duration, ok bool) {
 
 // Requeue ends the batch job that this process runs in, and has Slurm start it again.
 func (*Engine) Requeue(ctx context.Context) error {
-	_, err := run(ctx, "scontrol", "requeue", enclosingJob())
+	_, err := run(ctx, "scontrol", "requeue", enclosingTask())
 	return err
 }

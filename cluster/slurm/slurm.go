@@ -83,6 +83,16 @@ func (e *Engine) Outlook(ctx context.Context) (outlook cluster.Outlook, err erro
 
 func enclosingJob() string { return os.Getenv("SLURM_JOB_ID") }
 
+// enclosingTask names the enclosing job to squeue and scontrol. The last task of an array has the
+// array's own id, which those commands take to mean all of its tasks. Any other job's id is exact,
+// and the array's variables may have been inherited from the job that submitted it.
+func enclosingTask() string {
+	if task := os.Getenv("SLURM_ARRAY_TASK_ID"); task != "" && os.Getenv("SLURM_ARRAY_JOB_ID") == enclosingJob() {
+		return enclosingJob() + "_" + task
+	}
+	return enclosingJob()
+}
+
 // Allocate implements [cluster.Engine]. Slurm gives the nodes of a request equal shares in whole
 // numbers, so each bundle gets as much as the largest, rounded up.
 func (e *Engine) Allocate(ctx context.Context, claim cluster.Claim) (*cluster.Allocation, error) {

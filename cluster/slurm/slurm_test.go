@@ -76,6 +76,36 @@ func enterJob(t *testing.T, options ...string) string {
 	return enclosingJob()
 }
 
+// The last task of an array has the array's own id.
+func TestRequeueLeavesTheRestOfAnArrayAlone(t *testing.T) {
+	ctx := needCluster(t)
+	array := output(t, "sbatch", "--parsable", "--array=0-1", "--requeue", "--time=9", "--output=/dev/null", "--wrap=sleep 600")
+	states := func() string { return output(t, "squeue", "--noheader", "--array", "--sort=i", "--format=%K %T") }
+	await := func(want string) {
+		t.Helper()
+		for states() != want {
+			if ctx.Err() != nil {
+				t.Fatalf("the tasks are\n%s\nwant\n%s", states(), want)
+			}
+			time.Sleep(100 * time.Millisecond)
+		}
+	}
+	defer await("")
+	defer output(t, "scancel", array)
+	await("0 RUNNING\n1 RUNNING")
+	output(t, "scontrol", "update", "JobId="+array+"_1", "TimeLimit=5")
+
+	t.Setenv("SLURM_JOB_ID", array)
+	t.Setenv("SLURM_ARRAY_JOB_ID", array)
+	t.Setenv("SLURM_ARRAY_TASK_ID", "1")
+	left, err := new(Engine).TimeLeft(ctx)
+	if err != nil || left > 5*time.Minute {
+		t.Errorf("the task has %v left: %v", left, err)
+	}
+	must(t, new(Engine).Requeue(ctx))
+	await("0 RUNNING\n1 PENDING")
+}
+
 // bothWays runs a test outside an allocation and inside one, and checks that it leaves nothing.
 func bothWays(t *testing.T, test func(context.Context, *testing.T)) {
 	needCluster(t)
