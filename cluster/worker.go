@@ -152,11 +152,15 @@ func (w *Worker) ClearNode(ctx context.Context) error {
 	})
 }
 
-// FreePort returns a TCP port that is free on all of the node's interfaces. A job never gets
-// the same one twice on a node, but another program may take it.
-func (w *Worker) FreePort(ctx context.Context) (port int, err error) {
+// FreePort returns a TCP port that is free on all of the node's interfaces. No job gets the same one
+// on this node again while this job lasts, but another program may take it.
+func (w *Worker) FreePort(ctx context.Context) (port int, err error) { return w.ReservePort(ctx, 0) }
+
+// ReservePort is like [Worker.FreePort] for the wanted port, and fails if a program listens on that
+// port or another job has reserved it. A wanted port of 0 stands for any.
+func (w *Worker) ReservePort(ctx context.Context, wanted int) (port int, err error) {
 	err = w.link.do(ctx, func(ctx context.Context) (err error) {
-		port, err = agent.FreePort.Do(ctx, w.link.Endpoint, true)
+		port, err = agent.ReservePort.Do(ctx, w.link.Endpoint, wanted)
 		return err
 	})
 	return port, err

@@ -55,7 +55,7 @@ func Main(functions Functions) {
 
 // protocol changes whenever an agent and a driver of different builds could misunderstand
 // each other.
-const protocol = 2
+const protocol = 3
 
 // A Greeting is the one line that an agent prints.
 type Greeting struct {

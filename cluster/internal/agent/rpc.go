@@ -22,8 +22,8 @@ var (
 	Run = Stream[Command, Event]{"/agent/Run"}
 	// Call calls a function in a worker's function host, which the first call starts.
 	Call = Unary[Invocation, Outcome]{"/agent/Call"}
-	// FreePort finds a TCP port that is free on all interfaces.
-	FreePort = Unary[Done, int]{"/agent/FreePort"}
+	// ReservePort reserves a TCP port that is free on all interfaces: the given one, or any for 0.
+	ReservePort = Unary[int, int]{"/agent/ReservePort"}
 )
 
 // Done is a message with no content, which gob cannot express with a struct.

@@ -24,6 +24,7 @@ const attachTimeout = time.Minute
 type server struct {
 	id     *Identity
 	family *family
+	ports  ports
 	exit   context.CancelCauseFunc
 
 	unattached *time.Timer
@@ -31,7 +32,6 @@ type server struct {
 
 	mu    sync.Mutex
 	hosts map[int]*functionHost // by worker
-	ports map[int]bool          // those handed out
 }
 
 var errDetached = errors.New("the driver detached")
@@ -49,7 +49,7 @@ func serve(args []string) error {
 	ctx, exit := context.WithCancelCause(ctx)
 	defer exit(nil)
 
-	s := &server{exit: exit, hosts: map[int]*functionHost{}, ports: map[int]bool{}}
+	s := &server{exit: exit, hosts: map[int]*functionHost{}, ports: ports{locks: map[int]io.Closer{}}}
 	listener, err := listen(slices.Contains(args, Inherited))
 	if err != nil {
 		return err
@@ -118,7 +118,7 @@ func (s *server) handler(c config) http.Handler {
 	Signal.handle(mux, s.signal)
 	Run.handle(mux, s.run)
 	Call.handle(mux, s.call)
-	FreePort.handle(mux, s.freePort)
+	ReservePort.handle(mux, s.ports.reserve)
 	peers := NewClient(s.id, (&net.Dialer{Timeout: c.LostAfter}).DialContext, c.LostAfter)
 	mux.Handle("/mirror/", mirror.Handler(peers))
 	return mux
@@ -137,28 +137,11 @@ func (s *server) attach(ctx context.Context, peers Peers, send func(Done) error)
 
 func (s *server) stop(context.Context, Done) (Done, error) {
 	s.family.end(os.Getpid())
+	s.ports.release()
 	return true, nil
 }
 
 func (s *server) kill(context.Context, Done) (Done, error) {
 	s.family.killAll(os.Getpid())
 	return true, nil
-}
-
-// freePort never gives the same port twice, since its taker may not have bound it yet.
-func (s *server) freePort(context.Context, Done) (int, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for range 100 {
-		probe, err := net.Listen("tcp", ":0")
-		if err != nil {
-			return 0, err
-		}
-		port := probe.Addr().(*net.TCPAddr).Port
-		if err := probe.Close(); err == nil && !s.ports[port] {
-			s.ports[port] = true
-			return port, nil
-		}
-	}
-	return 0, errors.New("every free port has been handed out")
 }
