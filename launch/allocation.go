@@ -30,7 +30,13 @@ type allocation struct {
 func (a *allocation) workers() []*cluster.Worker { return a.live }
 func (a *allocation) leaving() <-chan error      { return nil }
 
-func (a *allocation) freePort(ctx context.Context) (int, error) { return a.live[0].FreePort(ctx) }
+func (a *allocation) reservePort(ctx context.Context, wanted int) (int, error) {
+	port, err := a.live[0].ReservePort(ctx, wanted)
+	if err != nil && wanted != 0 && !errors.As(err, new(*cluster.LostError)) {
+		err = hint.With(err, "leave out {MasterPort} to get a free port, or give each job its own")
+	}
+	return port, err
+}
 
 func (a *allocation) run(ctx context.Context, w *world, r *rank) error { return a.runRank(ctx, w, r) }
 

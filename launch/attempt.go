@@ -13,6 +13,7 @@ import (
 
 	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/launch/internal/awake"
 	"github.com/lockstep/lockstep/launch/internal/waiting"
 )
 
@@ -29,32 +30,32 @@ type attempt struct {
 	kill  context.CancelFunc
 	watch *waiting.Watch
 
-	verdict     error     // why it is stopping, once it is
-	echo        *rank     // the first
-	interrupted bool      // by SIGINT
-	spared      time.Time // until when ranks may be saving after a notice
-	quietAt     time.Time // when quiet is due
-	noticed     bool      // the present long wait has been looked at
+	verdict     error         // why it is stopping, once it is
+	echo        *rank         // the first
+	interrupted bool          // by SIGINT
+	spared      time.Time     // until when ranks may be saving after a notice
+	lastOutput  time.Time     // of any rank, as the last tick saw it
+	quiet       time.Duration // since that tick first saw it
+	noticed     bool          // the present long wait has been looked at
 	reported    []culprit
 
 	// Each of these is nil unless it is due.
-	echoOver, quiet, slow, graceOver <-chan time.Time
+	echoOver, graceOver <-chan struct{}
+	slow                <-chan time.Time
 }
 
 // attempt runs all ranks once, and returns when all have ended.
 func (l *launcher) attempt(ctx context.Context, number int) error {
 	w := l.number(number, byNode(l.fleet.workers()))
-	w.masterAddr, w.masterPort = cmp.Or(l.MasterAddr, w.ranks[0].worker.Node.Address), l.MasterPort
-	if w.masterPort == 0 {
-		err := l.unlessStopped(ctx, func(ctx context.Context) (err error) {
-			w.masterPort, err = l.fleet.freePort(ctx)
-			return err
-		})
-		if _, lost := errors.AsType[*cluster.LostError](err); lost {
-			return blame(&rank{err: err}, "")
-		} else if err != nil {
-			return err
-		}
+	w.masterAddr = cmp.Or(l.MasterAddr, w.ranks[0].worker.Node.Address)
+	err := l.unlessStopped(ctx, func(ctx context.Context) (err error) {
+		w.masterPort, err = l.fleet.reservePort(ctx, l.MasterPort)
+		return err
+	})
+	if _, lost := errors.AsType[*cluster.LostError](err); lost {
+		return blame(&rank{err: err}, "")
+	} else if err != nil {
+		return err
 	}
 
 	alive, kill := context.WithCancel(ctx)
@@ -81,6 +82,7 @@ func (l *launcher) attempt(ctx context.Context, number int) error {
 	a.supervise(ended, more)
 	kill()
 	looking.Wait()
+	a.warnOfUnwatched()
 
 	lost := slices.ContainsFunc(w.ranks, func(r *rank) bool { return errors.As(r.err, new(*cluster.LostError)) })
 	if cause := l.fleet.cancelled(ctx, lost); cause != nil {
@@ -94,11 +96,7 @@ func (l *launcher) attempt(ctx context.Context, number int) error {
 }
 
 func (a *attempt) supervise(ended <-chan *rank, more <-chan struct{}) {
-	if a.StallTimeout > 0 {
-		a.listen(a.StallTimeout)
-	}
-	abandoned, tick := a.console.Abandoned(), time.NewTicker(time.Second)
-	defer tick.Stop()
+	abandoned, tick := a.console.Abandoned(), awake.After(a.lifetime, waiting.TickInterval)
 	for running := len(a.ranks); running > 0; {
 		select {
 		case r := <-ended:
@@ -111,21 +109,21 @@ func (a *attempt) supervise(ended <-chan *rank, more <-chan struct{}) {
 			a.onAbandoned()
 		case <-a.echoOver:
 			a.fail(a.blameBehind(a.echo))
-		case <-tick.C:
-			a.onTick()
+		case <-tick:
+			tick = awake.After(a.lifetime, waiting.TickInterval)
+			a.warnOfUnwatched()
+			a.checkHang()
+			a.checkStall()
 		case why := <-a.fleet.leaving():
 			a.interrupt(why)
 		case <-more:
 			a.interrupt(&Failure{Rank: -1, Code: 1, grows: true, text: hint.Textf("stopping for more nodes to join")})
 		case <-a.timeUp:
-			a.interrupt(&Failure{Rank: -1, Code: codeStalled, text: hint.Textf("stopped before the time limit")})
-			a.forgoRestart()
-			a.requeues = true
-		case <-a.quiet:
-			a.onQuiet()
+			a.onTimeUp()
 		case <-a.slow:
 			a.console.Printf("stopping after a failure: waiting up to %v for %s to stop", a.Grace, countRanks(running))
 		case <-a.graceOver:
+			a.graceOver = nil
 			a.console.Printf("warning: killing %s that did not stop within the grace period of %v", countRanks(running), a.Grace)
 			a.kill()
 		}
@@ -148,7 +146,7 @@ func (a *attempt) onEnd(r *rank) {
 	case !isEcho(r):
 		a.fail(a.blame(r))
 	case a.echo == nil:
-		a.echo, a.echoOver = r, time.After(echoPatience)
+		a.echo, a.echoOver = r, awake.After(a.lifetime, echoPatience)
 	}
 }
 
@@ -180,8 +178,12 @@ func (a *attempt) terminate() {
 	a.forward(syscall.SIGCONT)
 }
 
+// stop settles the verdict. It adds the exceptions that ranks are handling, which they will not live to print.
 func (a *attempt) stop(verdict error, grace time.Duration) {
-	a.verdict, a.graceOver, a.echoOver, a.quiet = verdict, time.After(grace), nil, nil
+	if failure, ok := errors.AsType[*Failure](verdict); ok {
+		failure.text = append(failure.text, a.watch.Exceptions()...)
+	}
+	a.verdict, a.graceOver, a.echoOver = verdict, awake.After(a.lifetime, grace), nil
 }
 
 func (a *attempt) onSignal(signal syscall.Signal) {
@@ -203,6 +205,19 @@ func (a *attempt) onSignal(signal syscall.Signal) {
 	a.forward(signal)
 }
 
+// onTimeUp stops the job to be queued again, unless its time limit has moved meanwhile. Slurm moves
+// the limit when it is raised, and by the time for which the job was suspended.
+func (a *attempt) onTimeUp() {
+	ctx, cancel := context.WithTimeout(a.lifetime, requeueMargin/3)
+	defer cancel()
+	if a.watchTimeLimit(ctx) == nil {
+		return
+	}
+	a.timeUp, a.requeues = nil, true
+	a.interrupt(&Failure{Rank: -1, Code: codeStalled, text: hint.Textf("stopped before the time limit")})
+	a.forgoRestart()
+}
+
 // onAbandoned ends a job whose output has lost its reader, as a pipeline expects. Ranks that are
 // stopping already are left alone: Ctrl-C ends tee at once, while they still save a checkpoint.
 func (a *attempt) onAbandoned() {
@@ -221,20 +236,16 @@ func (a *attempt) forward(signal syscall.Signal) {
 	}
 }
 
-// onQuiet fails the attempt if no rank has printed since the timer was set, or else sets it anew.
-func (a *attempt) onQuiet() {
-	silence := a.StallTimeout
+// checkStall fails the attempt if no rank has printed for the stall timeout. It counts ticks, so that
+// the time for which the job is suspended is left out.
+func (a *attempt) checkStall() {
+	a.quiet += waiting.TickInterval
 	for _, r := range a.ranks {
-		silence = min(silence, time.Since(r.lastUsed().written()))
+		if written := r.lastUsed().written(); written.After(a.lastOutput) {
+			a.lastOutput, a.quiet = written, 0
+		}
 	}
-	switch {
-	case silence < a.StallTimeout:
-		a.listen(a.StallTimeout - silence)
-	case time.Since(a.quietAt) > time.Second/4: // this process was suspended, and has output to read
-		a.listen(min(a.StallTimeout, 5*time.Second))
-	default:
+	if a.verdict == nil && a.StallTimeout > 0 && a.quiet >= a.StallTimeout {
 		a.fail(a.stalled())
 	}
 }
-
-func (a *attempt) listen(d time.Duration) { a.quiet, a.quietAt = time.After(d), time.Now().Add(d) }

@@ -14,7 +14,8 @@ type fleet interface {
 	// workers come node by node.
 	workers() []*cluster.Worker
 
-	freePort(ctx context.Context) (int, error)
+	// reservePort keeps other jobs off a port of the first node: the wanted one, or a free one for 0.
+	reservePort(ctx context.Context, wanted int) (int, error)
 	// run runs a rank to its end, or kills it at ctx's.
 	run(ctx context.Context, w *world, r *rank) error
 	// leaving tells of a node that is about to go.
@@ -22,6 +23,7 @@ type fleet interface {
 	// cancelled returns why the cluster has ended the job, if it has.
 	cancelled(ctx context.Context, lost bool) error
 	// clear kills what an attempt left, and drops the nodes that are lost. It reports whether any was.
+	// Spare nodes that are waiting take their places.
 	clear(ctx context.Context) (lost bool)
 
 	// awaitMore reports true as soon as more nodes can join, which grow then has them do.

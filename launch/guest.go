@@ -5,6 +5,7 @@ import (
 	"context"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/launch/internal/meeting"
@@ -16,12 +17,20 @@ type guest struct {
 	hello
 	replies chan int
 	gone    chan struct{}
-	running sync.Map // a *remoteRank by its number
+	running sync.Map    // a *remoteRank by its number
+	hasRun  atomic.Bool // it has been given a rank
 }
 
 type remoteRank struct {
 	*rank
 	exit chan message
+}
+
+func (r *remoteRank) outcome(exit message) error {
+	if exit.Number == 0 {
+		return nil
+	}
+	return &cluster.ExitError{Worker: r.worker, Code: exit.Number, Reason: exit.Text}
 }
 
 func newGuest(conn *meeting.Conn[message], h *hello) *guest {
@@ -52,8 +61,17 @@ func (g *guest) listen(signalled func(os.Signal)) {
 
 func (g *guest) lost() error { return &cluster.LostError{Node: g.Node, Cause: g.Err} }
 
-func (g *guest) ask(ctx context.Context, question kind) (int, error) {
-	g.Send(message{Kind: question})
+func (g *guest) isGone() bool {
+	select {
+	case <-g.gone:
+		return true
+	default:
+		return false
+	}
+}
+
+func (g *guest) ask(ctx context.Context, question message) (int, error) {
+	g.Send(question)
 	select {
 	case number := <-g.replies:
 		return number, nil
@@ -67,6 +85,7 @@ func (g *guest) ask(ctx context.Context, question kind) (int, error) {
 // run has the member run one of its ranks, and passes on what is to be done to it.
 func (g *guest) run(ctx context.Context, numbering *round, r *rank) error {
 	remote := &remoteRank{r, make(chan message, 1)}
+	g.hasRun.Store(true)
 	g.running.Store(r.global, remote)
 	defer g.running.Delete(r.global)
 	g.Send(message{Kind: kindStart, Rank: r.global, Round: numbering})
@@ -78,11 +97,11 @@ func (g *guest) run(ctx context.Context, numbering *round, r *rank) error {
 			killed = nil
 			g.Send(message{Kind: kindKill, Rank: r.global})
 		case m := <-remote.exit:
-			if m.Number == 0 {
-				return nil
-			}
-			return &cluster.ExitError{Worker: r.worker, Code: m.Number, Reason: m.Text}
+			return remote.outcome(m)
 		case <-g.gone:
+			if len(remote.exit) > 0 { // the member reported the rank's end before it went
+				return remote.outcome(<-remote.exit)
+			}
 			return g.lost()
 		}
 	}

@@ -13,40 +13,48 @@ import (
 )
 
 const (
-	noticeAfter   = 2 * time.Minute  // a wait is reported
-	hopelessAfter = 10 * time.Second // a wait for a rank that has exited ends the attempt
-	dumpPatience  = time.Second      // for a silent rank's stack
+	noticeAfter       = 2 * time.Minute  // a wait is reported
+	noticeRaisedAfter = 10 * time.Second // the same, if a waiting rank has an exception to show
+	dumpPatience      = time.Second      // for a silent rank's stack
 )
 
-// onTick reports a long wait, once for each culprit and line, or ends the attempt over it.
-func (a *attempt) onTick() {
+// checkHang reports a long wait, once for each culprit and line, or ends the attempt over it.
+func (a *attempt) checkHang() {
 	rank, waited := a.watch.Tick()
 	overdue := a.HangTimeout > 0 && waited >= a.HangTimeout
-	if waited < noticeAfter {
+	patience := noticeAfter
+	if a.watch.WaitsWithException() {
+		patience = noticeRaisedAfter
+	}
+	if waited < patience {
 		a.noticed = false
 	}
-	due := waited >= noticeAfter && !a.noticed
-	someLeft := waited >= hopelessAfter && slices.ContainsFunc(a.ranks, hasEnded)
+	due := waited >= patience && !a.noticed
+	someLeft := waited >= waiting.HopelessAfter && slices.ContainsFunc(a.ranks, hasEnded)
 	if a.verdict != nil || a.echo != nil || !overdue && !due && !someLeft {
 		return
 	}
 	switch d := a.watch.Diagnose(rank); {
 	case overdue || d.Hopeless:
 		f := a.explain(d, hint.Textf("ranks have waited for %v", waited))
-		switch f.Code = codeStalled; {
-		case d.Hopeless:
-			a.fail(hint.With(f, "every rank must make the same collective calls, so let none leave its loop before the others"))
-		case d.Mismatch:
-			a.fail(hint.With(f, "every rank must make the same collective calls, so look for one under a condition such as if rank == 0"))
-		default:
-			a.fail(hint.With(f, "if the job is only slow there, raise {HangTimeout}"))
-		}
+		f.Code = codeStalled
+		a.fail(hint.With(f, cmp.Or(d.Fix, "if the job is only slow there, raise {HangTimeout}")))
 	case due:
 		a.noticed = true
 		f := a.explain(d, hint.Textf("warning: ranks have waited for %v", waited))
 		if key := (culprit{f.Rank, f.Where}); !slices.Contains(a.reported, key) {
 			a.reported = append(a.reported, key)
-			a.console.Printf("%v", f)
+			a.console.Printf("%v%s", f, a.watch.Exceptions())
+		}
+	}
+}
+
+// warnOfUnwatched says once in a job why some of its process groups cannot be watched.
+func (a *attempt) warnOfUnwatched() {
+	for _, reason := range a.watch.Unwatched() {
+		if !slices.Contains(a.warned, reason) {
+			a.warned = append(a.warned, reason)
+			a.console.Printf("warning: some process groups cannot be watched, because %s; stragglers there go unseen, and so do hangs outside torch.distributed's own functions", reason)
 		}
 	}
 }

@@ -3,20 +3,20 @@ package launch
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/internal/label"
+	"github.com/lockstep/lockstep/launch/internal/awake"
 	"github.com/lockstep/lockstep/launch/internal/meeting"
 )
 
@@ -26,12 +26,15 @@ const joinPause = 3 * time.Second
 // A host is the fleet of the launchers that have met. A launcher of its own supervises them.
 type host struct {
 	*launcher
+	identity *meeting.Identity
 	nonce    string
 	node     string
 	listener net.Listener
 	signal   chan os.Signal // those that its own member got
 	left     chan error
 	changed  chan struct{} // a guest has come or gone
+
+	hasRun atomic.Bool // ranks have been started
 
 	mu      sync.Mutex
 	guests  []*guest // all that are connected
@@ -41,42 +44,54 @@ type host struct {
 }
 
 // listen returns nil if the port is taken: by the host, if that is on this machine too.
-func listen(l *launcher, nonce string) *host {
-	h := &host{nonce: nonce, node: l.fleet.workers()[0].Node.Name, signal: make(chan os.Signal, 8), left: make(chan error, 1), changed: make(chan struct{}, 1)}
-	h.launcher = &launcher{Job: l.Job, patience: l.patience, signals: h.signal, requeuer: l.requeuer, fleet: h}
-	if h.open() != nil {
+func listen(l *launcher, identity *meeting.Identity, nonce string) *host {
+	listener, err := net.Listen("tcp", l.Rendezvous.listenAddress())
+	if err != nil {
 		return nil
 	}
+	h := &host{
+		identity: identity, nonce: nonce, node: l.fleet.workers()[0].Node.Name, listener: listener,
+		signal: make(chan os.Signal, 8), left: make(chan error, 1), changed: make(chan struct{}, 1),
+	}
+	h.launcher = &launcher{Job: l.Job, lifetime: l.lifetime, patience: l.patience, signals: h.signal, requeuer: l.requeuer, fleet: h}
+	go meeting.Serve(listener, identity, h.lostAfter(), h.meet)
 	return h
 }
 
-func (h *host) open() (err error) {
-	if h.listener, err = net.Listen("tcp", ":"+strconv.Itoa(h.Rendezvous.Port)); err == nil {
-		go meeting.Serve(h.listener, h.ID, h.lostAfter(), h.meet)
-	}
-	return err
-}
-
-// serve supervises the job, and tells all launchers how it ended.
+// serve supervises the job, and tells the launchers how it ended.
 func (h *host) serve(ctx context.Context) {
 	h.console = label.NewConsole(io.Discard, h)
 	err := h.supervise(ctx)
 	_ = h.console.Close() // which writes to h
-	end := message{Kind: kindEnd, Verdict: newVerdict(err, h.summary)}
+	outcome := newVerdict(err, h.summary)
+	unused := newVerdict(hint.With(fmt.Errorf("the job at %s ended while this launcher waited as a spare, so nothing ran here", h.Rendezvous.endpoint()),
+		"if this was meant to be a job of its own, start it again with another port"), nil)
 	var closing sync.WaitGroup
 	for _, g := range h.connected() {
-		g.Send(end)
+		if h.mayHear(g) {
+			g.Send(message{Kind: kindEnd, Verdict: outcome})
+		} else {
+			g.Send(message{Kind: kindEnd, Verdict: unused})
+		}
 		closing.Go(g.Close)
 	}
 	closing.Wait()
 }
 
-// Write passes the supervisor's news to all launchers.
+// Write passes the supervisor's news to the launchers.
 func (h *host) Write(lines []byte) (int, error) {
 	for _, g := range h.connected() {
-		g.Send(message{Kind: kindPrint, Text: strings.TrimSuffix(string(lines), "\n")})
+		if h.mayHear(g) {
+			g.Send(message{Kind: kindPrint, Text: strings.TrimSuffix(string(lines), "\n")})
+		}
 	}
 	return len(lines), nil
+}
+
+// mayHear reports whether a launcher is told what becomes of the job. News and verdicts quote the
+// ranks' output, so once ranks have run, only launchers that have run some of them are told.
+func (h *host) mayHear(g *guest) bool {
+	return g.hasRun.Load() || !h.hasRun.Load()
 }
 
 func (h *host) connected() []*guest {
@@ -128,13 +143,12 @@ func (h *host) admit(g *guest) error {
 	case len(g.Roles) == 0 || g.Nodes != h.Nodes || g.MinNodes != h.MinNodes || placed != (g.NodeRank >= 0) || g.NodeRank >= h.Nodes:
 		return hint.With(fmt.Errorf("the host expects %s, and this launcher %s", terms(h.MinNodes, h.Nodes, placed), terms(g.MinNodes, g.Nodes, g.NodeRank >= 0)),
 			"give all launchers the same options, or each job its own {ID}")
-	case placed && twin != "":
-		err := hint.With(fmt.Errorf("the launchers on %s and %s both have node rank %d", twin, g.Node, g.NodeRank),
+	case placed && twin != "" && !h.started:
+		h.clash = hint.With(fmt.Errorf("the launchers on %s and %s both have node rank %d", twin, g.Node, g.NodeRank),
 			"give each its own {NodeRank}, from 0 to %d", h.Nodes-1)
-		if !h.started {
-			h.clash = err
-		}
-		return err
+		return h.clash
+	case g.NodeRank == 0 && twin != "":
+		return hint.With(fmt.Errorf("a job is already running at %s", h.Rendezvous.endpoint()), "give each job its own port")
 	}
 	for name, n := g.Node, 2; slices.ContainsFunc(slices.Concat(h.guests, h.active), func(other *guest) bool { return other.Node == g.Node }); n++ {
 		g.Node = fmt.Sprintf("%s (%d)", name, n)
@@ -145,8 +159,8 @@ func (h *host) admit(g *guest) error {
 		welcome.Number = 1
 	}
 	g.Send(welcome)
-	if len(h.guests) > h.Nodes {
-		g.Send(message{Kind: kindPrint, Text: "the job has all its nodes, so this one waits as a spare"})
+	if !slices.Contains(h.chosen(), g) {
+		g.Send(message{Kind: kindPrint, Text: "a job at this endpoint has all its nodes, so this one waits as a spare"})
 	}
 	return nil
 }
@@ -160,29 +174,26 @@ func (h *host) drop(g *guest) bool {
 }
 
 func (h *host) gather(ctx context.Context, again bool) error {
-	placed, lastCall := h.Rendezvous.NodeRank >= 0, cmp.Or(h.Rendezvous.LastCall, 30*time.Second)
+	lastCall := cmp.Or(h.Rendezvous.LastCall, 30*time.Second)
 	if again {
-		if lastCall = joinPause; placed {
-			if err := h.open(); err != nil {
-				return err
-			}
-		}
+		lastCall = joinPause
 	}
 	timeout := cmp.Or(h.patience.Timeout, defaultTimeout)
-	deadline, slow := time.After(timeout), time.After(5*time.Second)
+	deadline, slow := awake.After(ctx, timeout), time.After(5*time.Second)
 	var closing <-chan time.Time
 	for closed := false; ; {
 		h.mu.Lock()
-		count, clash := len(h.guests), h.clash
+		chosen, clash := h.chosen(), h.clash
 		h.mu.Unlock()
+		count := len(chosen)
 		switch {
 		case clash != nil:
 			return clash
 		case count >= h.Nodes, closed && count >= h.MinNodes:
-			if placed {
-				h.listener.Close()
-			}
-			return h.grow(ctx)
+			h.mu.Lock()
+			defer h.mu.Unlock()
+			h.activate(chosen)
+			return nil
 		case count >= h.MinNodes && closing == nil:
 			closing = time.After(lastCall)
 		}
@@ -201,18 +212,39 @@ func (h *host) gather(ctx context.Context, again bool) error {
 	}
 }
 
-// grow takes the launchers that came first. The host's own node has the ranks' master.
-func (h *host) grow(context.Context) error {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	foreign := func(g *guest) int { return min(len(strings.TrimPrefix(g.Nonce, h.nonce)), 1) }
-	h.active = slices.SortedStableFunc(slices.Values(h.guests), func(a, b *guest) int { return foreign(a) - foreign(b) })
-	h.active, h.started = h.active[:min(len(h.active), h.Nodes)], true
-	slices.SortStableFunc(h.active, func(a, b *guest) int {
+// chosen returns the launchers that a world would have now, in its order. These are the ones that came
+// first, and one for each node rank. The host's own leads, since its node has the ranks' master. The
+// caller holds the lock.
+func (h *host) chosen() (chosen []*guest) {
+	foreign := func(g *guest) int {
+		if g.Nonce == h.nonce {
+			return 0
+		}
+		return 1
+	}
+	taken := map[int]bool{}
+	for _, g := range slices.SortedStableFunc(slices.Values(h.guests), func(a, b *guest) int { return foreign(a) - foreign(b) }) {
+		if len(chosen) < h.Nodes && !g.isGone() && !taken[g.NodeRank] {
+			chosen, taken[g.NodeRank] = append(chosen, g), g.NodeRank >= 0
+		}
+	}
+	slices.SortStableFunc(chosen, func(a, b *guest) int {
 		return cmp.Or(foreign(a)-foreign(b), a.NodeRank-b.NodeRank, len(a.Node)-len(b.Node), strings.Compare(a.Node, b.Node))
 	})
-	return nil
+	return chosen
 }
+
+// activate makes a world of some launchers. If the other nodes all have the host's secret, they share
+// a home directory, so any launcher that comes later must have it too. The caller holds the lock.
+func (h *host) activate(guests []*guest) {
+	h.active, h.started = guests, true
+	if len(h.active) > 1 && !slices.ContainsFunc(h.active[1:], func(g *guest) bool { return !g.SharesSecret }) {
+		h.identity.RequireSecret()
+	}
+}
+
+// grow has nothing left to do, since clear has taken in the launchers that were waiting.
+func (h *host) grow(context.Context) error { return nil }
 
 func (h *host) awaitMore(ctx context.Context) bool {
 	for {
@@ -236,9 +268,15 @@ func (h *host) workers() (workers []*cluster.Worker) {
 	return workers
 }
 
-func (h *host) freePort(ctx context.Context) (int, error) { return h.active[0].ask(ctx, kindPort) }
+func (h *host) reservePort(ctx context.Context, wanted int) (int, error) {
+	if wanted == h.Rendezvous.Port {
+		wanted = 0
+	}
+	return h.active[0].ask(ctx, message{Kind: kindPort, Number: wanted})
+}
 
 func (h *host) run(ctx context.Context, w *world, r *rank) error {
+	h.hasRun.Store(true)
 	numbering := &round{Attempt: w.attempt, Node: r.node, MasterPort: w.masterPort}
 	for _, g := range h.active {
 		numbering.Roles = append(numbering.Roles, g.Roles)
@@ -251,27 +289,19 @@ func (h *host) cancelled(context.Context, bool) error { return nil }
 
 func (h *host) clear(ctx context.Context) (lost bool) {
 	var asking sync.WaitGroup
-	gone := make([]bool, len(h.active))
-	for i, g := range h.active {
-		asking.Go(func() {
-			_, err := g.ask(ctx, kindClear)
-			_, gone[i] = errors.AsType[*cluster.LostError](err)
-		})
+	for _, g := range h.active {
+		asking.Go(func() { _, _ = g.ask(ctx, message{Kind: kindClear}) }) // a launcher that is lost is not chosen again
 	}
 	asking.Wait()
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	var remaining []*guest
-	for i, g := range h.active {
-		if !gone[i] && slices.Contains(h.guests, g) {
-			remaining = append(remaining, g)
-		}
-	}
 	select {
 	case <-h.left: // which is now accounted for
 	default:
 	}
-	lost, h.active = len(remaining) < len(h.active), remaining
+	next := h.chosen()
+	lost = slices.ContainsFunc(h.active, func(g *guest) bool { return !slices.Contains(next, g) })
+	h.activate(next)
 	return lost
 }
 

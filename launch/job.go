@@ -23,7 +23,7 @@ type Job struct {
 	Rendezvous *Rendezvous
 
 	// MasterAddr and MasterPort are where the ranks meet. The defaults are the address of rank
-	// 0's node and a free port there.
+	// 0's node and a free port there. The port of a Rendezvous also stands for a free one.
 	MasterAddr string
 	MasterPort int
 	// ID names the job to its ranks and its log directory. The default is a random one.

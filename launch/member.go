@@ -6,9 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"net"
 	"slices"
-	"strconv"
 	"syscall"
 	"time"
 
@@ -16,6 +14,7 @@ import (
 
 	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/launch/internal/awake"
 	"github.com/lockstep/lockstep/launch/internal/meeting"
 )
 
@@ -32,7 +31,8 @@ type member struct {
 	leaving  error // why it goes once they have
 
 	interrupted bool // by SIGINT
-	graceOver   <-chan time.Time
+	graceOver   <-chan struct{}
+	postponed   <-chan struct{} // when the host is to hear of a SIGTERM that came after this node had finished
 }
 
 type started struct {
@@ -48,11 +48,12 @@ func (l *launcher) takePart(ctx context.Context) error {
 		return err
 	}
 	m, nonce := &member{launcher: l, running: map[int]*started{}, ended: make(chan *rank)}, rand.Text()
+	identity := meeting.NewIdentity(l.ID, l.Rendezvous.Program)
 	var h *host
 	if l.Rendezvous.NodeRank <= 0 {
-		h = listen(l, nonce)
+		h = listen(l, identity, nonce)
 	}
-	err := l.unlessStopped(ctx, func(ctx context.Context) error { return m.join(ctx, nonce) })
+	err := l.unlessStopped(ctx, func(ctx context.Context) error { return m.join(ctx, identity, nonce) })
 	if m.isHost && h != nil {
 		served := make(chan struct{})
 		hosting, stop := context.WithCancelCause(ctx)
@@ -76,26 +77,35 @@ func (l *launcher) takePart(ctx context.Context) error {
 	return m.follow(ctx)
 }
 
-func (r *Rendezvous) endpoint() string { return net.JoinHostPort(r.Host, strconv.Itoa(r.Port)) }
+// refusalFixes say how launchers that refuse each other can meet.
+var refusalFixes = map[meeting.Refusal]string{
+	meeting.ErrOtherJob:     "give all of a job's launchers the same {ID} and release of Lockstep, and each job its own port",
+	meeting.ErrOtherUser:    "give each job its own port; to run one job as several users, set " + meeting.SecretVariable + " to the same random text for all of its launchers",
+	meeting.ErrOtherSecret:  "give each job its own port; if the launchers are of one job, set " + meeting.SecretVariable + " to the same random text for all of them",
+	meeting.ErrOtherProgram: "give each job its own port; if the launchers are of one job, give all of them the same {ID}",
+}
 
 // join dials until the host is there.
-func (m *member) join(ctx context.Context, nonce string) (err error) {
+func (m *member) join(ctx context.Context, identity *meeting.Identity, nonce string) (err error) {
 	endpoint, timeout := m.Rendezvous.endpoint(), cmp.Or(m.patience.Timeout, defaultTimeout)
-	const fix = "start the launcher on that node, and check that no other job uses the port, and no other launcher this {NodeRank}"
+	const fix = "start the launcher on that node with this endpoint and not localhost, and check that no other job uses the port, and no other launcher this {NodeRank}"
+	deadline := awake.After(ctx, timeout)
 	for start, told := time.Now(), false; ; {
-		if m.conn, err = meeting.Dial[message](ctx, endpoint, m.ID, m.lostAfter()); err == nil {
+		if m.conn, err = meeting.Dial[message](ctx, endpoint, identity, m.lostAfter()); err == nil {
 			break
 		}
-		switch waited := time.Since(start); {
-		case errors.Is(err, meeting.ErrOtherJob):
-			return hint.With(fmt.Errorf("%s: %w", endpoint, err), "give all of a job's launchers the same {ID}, and each job its own port")
-		case waited > timeout:
-			return hint.With(fmt.Errorf("found no launcher at %s within %v: %w", endpoint, timeout, err), fix)
-		case !told && (waited > 5*time.Second || errors.Is(err, meeting.ErrNoLauncher)):
+		if refusal, refused := errors.AsType[meeting.Refusal](err); refused {
+			return hint.With(fmt.Errorf("%s: %w", endpoint, err), refusalFixes[refusal])
+		}
+		if !told && (time.Since(start) > 5*time.Second || errors.Is(err, meeting.ErrNoLauncher)) {
 			told = true
 			m.console.Printf("waiting up to %v for the launcher at %s: %v", timeout, endpoint, err)
 		}
-		if !pause(ctx, min(time.Since(start)/2+10*time.Millisecond, retryPause)) {
+		select {
+		case <-time.After(min(time.Since(start)/2+10*time.Millisecond, retryPause)):
+		case <-deadline:
+			return hint.With(fmt.Errorf("found no launcher at %s within %v: %w", endpoint, timeout, err), fix)
+		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
 	}
@@ -150,7 +160,10 @@ func (m *member) follow(ctx context.Context) error {
 			cancelled, m.leaving = nil, context.Cause(ctx)
 		case <-beat.C:
 			m.reportOutput()
+		case <-m.postponed:
+			m.reportPostponed()
 		case <-m.graceOver:
+			m.graceOver = nil
 			m.killAll()
 		}
 	}
@@ -166,9 +179,13 @@ func (m *member) obey(ctx context.Context, order message) {
 			m.leave(err, syscall.SIGTERM)
 		}
 	case order.Kind == kindPort:
-		port, _ := m.fleet.freePort(ctx) // 0 fails the round
-		m.conn.Send(message{Kind: kindReply, Number: port})
+		if port, err := m.fleet.reservePort(ctx, order.Number); err != nil {
+			m.leave(err, syscall.SIGTERM)
+		} else {
+			m.conn.Send(message{Kind: kindReply, Number: port})
+		}
 	case order.Kind == kindClear:
+		m.reportPostponed() // the job is about to restart
 		if m.fleet.clear(ctx) {
 			m.leave(errors.New("this node's agent has died"), syscall.SIGTERM)
 		} else {
@@ -261,8 +278,16 @@ func (m *member) reportOutput() {
 
 // onSignal passes a signal to this node's ranks itself, since srun signals every launcher. One that
 // stops the host's launcher ends the job. Any other launcher only leaves it.
+//
+// Once this node's ranks have all succeeded, the ranks on other nodes no longer need it, and may be
+// saving their work. A launcher then leaves without stopping them. The host's cannot leave, so it
+// gives them the grace period before it acts on SIGTERM.
 func (m *member) onSignal(signal syscall.Signal) {
-	if m.isHost || !isNotice(signal) {
+	switch finished := m.hasFinished(); {
+	case finished && m.isHost && signal == syscall.SIGTERM && m.postponed == nil:
+		m.console.Printf("this node has finished, so the ranks on other nodes have %v before they get SIGTERM", m.Grace)
+		m.postponed = awake.After(m.lifetime, m.Grace)
+	case m.isHost, !finished && !isNotice(signal):
 		m.conn.Send(message{Kind: kindSignalled, Signal: signal})
 	}
 	switch {
@@ -279,9 +304,21 @@ func (m *member) onSignal(signal syscall.Signal) {
 	m.interrupted = m.interrupted || signal == syscall.SIGINT
 }
 
+// hasFinished reports whether all of this node's ranks have succeeded without being told to stop.
+func (m *member) hasFinished() bool {
+	return m.world != nil && !m.stopping && !slices.ContainsFunc(m.world.ranks, func(r *rank) bool { return !r.ended || r.err != nil })
+}
+
+func (m *member) reportPostponed() {
+	if m.postponed != nil {
+		m.postponed = nil
+		m.conn.Send(message{Kind: kindSignalled, Signal: syscall.SIGTERM})
+	}
+}
+
 func (m *member) leave(why error, signal syscall.Signal) {
 	if m.leaving == nil {
-		m.leaving, m.stopping, m.graceOver = why, true, time.After(m.Grace)
+		m.leaving, m.stopping, m.graceOver = why, true, awake.After(m.lifetime, m.Grace)
 	}
 	for _, r := range m.running {
 		if !r.told {

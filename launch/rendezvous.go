@@ -2,6 +2,9 @@ package launch
 
 import (
 	"errors"
+	"net"
+	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -9,15 +12,30 @@ import (
 )
 
 // A Rendezvous makes a launcher one of several, each of which runs the job's roles on its own node.
-// They know each other by [Job.ID]. The one at the endpoint hosts: it supervises all ranks, under
-// its own settings, and the job ends with it.
+// They must have the same user, [Job.ID] and Program. The one at the endpoint hosts: it supervises all
+// ranks, under its own settings, and the job ends with it.
 type Rendezvous struct {
+	// Host and Port are the endpoint. The host holds the port until the job ends, so that no other
+	// job can have it, and the ranks meet at another.
 	Host string
 	Port int
-	// NodeRank is this node's place, or -1 for any. With places, the ranks take over the port.
+	// NodeRank is this node's place, or -1 for any.
 	NodeRank int
+	// Program tells jobs apart whose ID nobody has chosen. It can be any text.
+	Program string
 	// LastCall is how long MinNodes wait for more at the start. The default is 30 seconds.
 	LastCall time.Duration
+}
+
+func (r *Rendezvous) endpoint() string { return net.JoinHostPort(r.Host, strconv.Itoa(r.Port)) }
+
+// listenAddress is on all interfaces unless the endpoint is loopback by its spelling. A node's own name
+// often resolves to loopback on that node alone, so what a name resolves to says nothing.
+func (r *Rendezvous) listenAddress() string {
+	if strings.EqualFold(r.Host, "localhost") || net.ParseIP(r.Host).IsLoopback() {
+		return r.endpoint()
+	}
+	return ":" + strconv.Itoa(r.Port)
 }
 
 // A message passes between the host and a member, which is any launcher, the host's own included.
@@ -54,7 +72,7 @@ const (
 	kindStart   kind = "start"   // a rank of a Round
 	kindSignal  kind = "signal"  // a rank
 	kindKill    kind = "kill"    // a rank
-	kindPort    kind = "port"    // find a free one
+	kindPort    kind = "port"    // reserve the port Number, or a free one for 0
 	kindClear   kind = "clear"   // kill what the ranks left
 	kindPrint   kind = "print"   // Text
 	kindEnd     kind = "end"     // Verdict

@@ -85,17 +85,17 @@ func TestStrangersAreRefused(t *testing.T) {
 
 	other := job
 	other.ID = "another"
-	r := launcher(t, other, -1)
-	for r.lines.Scan() {
-		t.Errorf("got %q", r.lines.Text())
-	}
-	if r.err == nil || !strings.Contains(r.err.Error(), "belongs to another job") {
-		t.Errorf("got %v", r.err)
-	}
+	launcher(t, other, -1).refused("belongs to another job")
+	other.ID, other.Rendezvous = job.ID, &launch.Rendezvous{Host: "127.0.0.1", Port: job.Rendezvous.Port, Program: "another"}
+	launcher(t, other, -1).refused("runs another command")
 	other = job
 	other.Nodes = 4
 	launcher(t, other, -1).end(1, "the host expects 1 to 3 nodes")
 
+	if conn, err := net.DialTimeout("tcp", "127.0.0.2:"+strconv.Itoa(job.Rendezvous.Port), time.Second); err == nil {
+		conn.Close()
+		t.Error("the host listens on more than its loopback endpoint")
+	}
 	conn, err := net.Dial("tcp", "127.0.0.1:"+strconv.Itoa(job.Rendezvous.Port))
 	if err != nil {
 		t.Fatal(err)
@@ -106,6 +106,97 @@ func TestStrangersAreRefused(t *testing.T) {
 	host.signals <- syscall.SIGINT
 	host.end(130)
 	host.want("try 1")
+}
+
+func TestAStaticJobKeepsItsPort(t *testing.T) {
+	t.Parallel()
+	job := meeting(t, 2, 2, `echo port $MASTER_PORT; await end`)
+	job.MasterPort = job.Rendezvous.Port
+	host, guest := launcher(t, job, 0), launcher(t, job, 1)
+	port := strings.TrimPrefix(host.await(2, "port")[0], "[0] port ")
+	if guest.await(2, "port "+port); port == strconv.Itoa(job.Rendezvous.Port) {
+		t.Errorf("the ranks meet at the endpoint's port %s", port)
+	}
+
+	other := job
+	other.ID = "another"
+	launcher(t, other, 0).refused("belongs to another job")
+	launcher(t, other, 1).refused("belongs to another job")
+	launcher(t, job, 0).refused("a job is already running")
+	host.release()
+	guest.release()
+	host.end(0)
+	guest.end(0)
+}
+
+func TestASpareLearnsNothingAndNeverSucceeds(t *testing.T) {
+	t.Parallel()
+	for code, ending := range []string{`exit 0`, `echo private >&2; exit 1`} {
+		job := meeting(t, 1, 1, `await end; `+ending)
+		job.MaxRestarts = 1
+		host := launcher(t, job, -1)
+		host.await(2, "try 0")
+		spare := launcher(t, job, -1)
+		spare.await(1, "waits as a spare")
+		host.release()
+		host.end(code)
+		spare.end(1, "nothing ran here")
+		if len(spare.seen) != 1 || strings.Contains(spare.err.Error(), "private") {
+			t.Errorf("the spare got %q and %v", spare.seen, spare.err)
+		}
+	}
+}
+
+func TestASpareReplacesALostNodeInOneRestart(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct{ least, hostRank, guestRank int }{{1, -1, -1}, {2, -1, -1}, {2, 0, 1}} {
+		job := meeting(t, c.least, 2, `[ $TORCHELASTIC_RESTART_COUNT = 1 ] || idle`)
+		job.MaxRestarts, job.Rendezvous.LastCall = 1, time.Minute
+		host := launcher(t, job, c.hostRank)
+		awaitHost(t, job)
+		guest := launcher(t, job, c.guestRank)
+		guest.await(2, "try 0")
+		spare := launcher(t, job, c.guestRank)
+		spare.await(1, "waits as a spare")
+		guest.cancel()
+		host.end(0)
+		spare.end(0)
+		host.want("try 1", "[0] try 1: 0/4", "[1] try 1: 1/4")
+	}
+}
+
+// awaitHost returns once a launcher listens at the job's endpoint.
+func awaitHost(t *testing.T, job launch.Job) {
+	for range 3000 {
+		if conn, err := net.Dial("tcp", "127.0.0.1:"+strconv.Itoa(job.Rendezvous.Port)); err == nil {
+			conn.Close()
+			return
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+	t.Fatal("no launcher listens")
+}
+
+func TestSIGTERMToAFinishedNodeLetsTheOthersSave(t *testing.T) {
+	t.Parallel()
+	for finished := range 2 {
+		job := meeting(t, 2, 2, `[ $GROUP_RANK = `+strconv.Itoa(finished)+` ] || { await end; echo saved; }; printf ended`)
+		launchers := []*run{launcher(t, job, 0), launcher(t, job, 1)}
+		done, saving := launchers[finished], launchers[1-finished]
+		done.await(2, "ended") // a line without its end is printed when its rank has ended
+		done.signals <- syscall.SIGTERM
+		done.await(1, "SIGTERM")
+		if finished == 1 {
+			done.end(143)
+		}
+		saving.release()
+		if saving.end(0); len(saving.matching("saved")) != 2 {
+			t.Errorf("node %d had finished, and the other printed %q", finished, saving.seen)
+		}
+		if finished == 0 {
+			done.end(0)
+		}
+	}
 }
 
 func TestTwoLaunchersWithOneNodeRank(t *testing.T) {

@@ -45,10 +45,12 @@ type launcher struct {
 	patience cluster.Patience
 	signals  <-chan os.Signal
 	console  *label.Console
-	logs     string // the job's own directory in LogDir
+	logs     string          // the job's own directory in LogDir
+	lifetime context.Context // ends when Run returns, and so releases the timers
 
 	fleet   fleet
 	summary *Summary // of the last attempt
+	warned  []string // the reasons for which groups cannot be watched
 
 	requeuer cluster.Requeuer
 	timeUp   <-chan time.Time
@@ -63,7 +65,9 @@ func Run(ctx context.Context, engine cluster.Engine, job Job, options Options) (
 	}
 	job.ID = cmp.Or(job.ID, strings.ToLower(rand.Text()[:10]))
 	job.Grace = cmp.Or(job.Grace, defaultGrace)
-	l := &launcher{Job: job, engine: engine, patience: options.Patience, signals: options.Signals, requeuer: options.Requeue}
+	lifetime, end := context.WithCancel(context.WithoutCancel(ctx))
+	defer end()
+	l := &launcher{Job: job, lifetime: lifetime, engine: engine, patience: options.Patience, signals: options.Signals, requeuer: options.Requeue}
 	l.fleet = &allocation{launcher: l}
 	if l.logs, err = makeLogDirectory(job.LogDir, job.ID); err != nil {
 		return err
@@ -106,17 +110,19 @@ func (l *launcher) supervise(ctx context.Context) error {
 	return err
 }
 
-// watchTimeLimit leaves the ranks their grace period, and the launcher time to clean up.
+// requeueMargin is the time that the launcher has to clean up before the time limit.
+const requeueMargin = 15 * time.Second
+
+// watchTimeLimit sets a timer that leaves the ranks their grace period. It fails if too little time is left.
 func (l *launcher) watchTimeLimit(ctx context.Context) error {
-	const margin = 15 * time.Second
 	if l.requeuer == nil {
 		return nil
 	}
 	left, err := l.requeuer.TimeLeft(ctx)
-	if err == nil && left < 2*margin+l.Grace {
+	if err == nil && left < 2*requeueMargin+l.Grace {
 		return hint.With(fmt.Errorf("the job has %v left, so it would only ever be queued again", left), "ask for more time, or lower {Grace}")
 	}
-	l.timeUp = time.After(left - l.Grace - margin)
+	l.timeUp = time.After(left - l.Grace - requeueMargin)
 	return err
 }
 

@@ -22,7 +22,13 @@ import (
 
 func TestMain(m *testing.M) {
 	cluster.Init()
-	os.Exit(m.Run())
+	// Launchers that meet keep a secret in the home directory.
+	home, err := os.MkdirTemp("", "home")
+	if err = errors.Join(err, os.Setenv("HOME", home), os.Unsetenv("XDG_CONFIG_HOME")); err != nil {
+		panic(err)
+	}
+	defer os.RemoveAll(home)
+	m.Run()
 }
 
 // A run is a job in the background, whose ranks can meet in the directory $DIR.
@@ -89,6 +95,25 @@ func (r *run) end(code int, texts ...string) {
 		if !strings.Contains(r.err.Error(), text) {
 			r.t.Errorf("the error lacks %q:\n%v", text, r.err)
 		}
+	}
+}
+
+// refused waits for a launcher that must print nothing and fail with a text.
+func (r *run) refused(text string) {
+	r.t.Helper()
+	for r.lines.Scan() {
+		r.t.Errorf("got %q", r.lines.Text())
+	}
+	if r.err == nil || !strings.Contains(r.err.Error(), text) {
+		r.t.Errorf("got %v, want %q", r.err, text)
+	}
+}
+
+// release lets the ranks go on that await the file "end".
+func (r *run) release() {
+	r.t.Helper()
+	if err := os.WriteFile(filepath.Join(r.dir, "end"), nil, 0o600); err != nil {
+		r.t.Fatal(err)
 	}
 }
 
@@ -217,6 +242,21 @@ func TestRestartsBeginWithNothingLeftOver(t *testing.T) {
 	r = start(t, &local.Engine{}, job)
 	r.end(1)
 	r.want("restart", "restart 1 of 1")
+}
+
+func TestTwoJobsCannotHaveOnePort(t *testing.T) {
+	t.Parallel()
+	first := start(t, &local.Engine{}, shell(1, `echo port $MASTER_PORT; await end`)) // which has yet to bind it
+	job := shell(1, `echo port $MASTER_PORT`)
+	job.MasterPort, _ = strconv.Atoi(strings.TrimPrefix(first.await(1, "port")[0], "[0] port "))
+	start(t, &local.Engine{}, job).refused("is in use by another job")
+	first.release()
+	first.end(0)
+
+	job.Roles[0].Command, job.MaxRestarts = shell(1, `echo port $MASTER_PORT; [ $TORCHELASTIC_RESTART_COUNT = 1 ]`).Roles[0].Command, 1
+	next := start(t, &local.Engine{}, job)
+	next.end(0)
+	next.want("] port", first.seen[0], first.seen[0])
 }
 
 func TestCtrlCThatEndsTheReaderTooLeavesTheRanksTheirGrace(t *testing.T) {

@@ -49,7 +49,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def test_ddp_trains_across_separately_launched_nodes(tmp_path):
+def test_ddp_trains_across_separately_launched_nodes(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))  # for the launchers' secret
     world = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     with launch("run", *world, "--node-rank=1", "train.py", tmp_path) as second:
         first = lockstep("run", *world, "--node-rank=0", "train.py", tmp_path)

@@ -59,6 +59,70 @@ def test_a_tie_blames_both_ranks(tmp_path):
     assert "raise --hang-timeout" not in output
 
 
+WORKER = """\
+import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank, value = dist.get_rank(), torch.ones(4)
+pending = [(dist.isend, dist.irecv)[rank](value, 1 - rank)]
+if rank == 0: pending.append(dist.all_reduce(torch.ones(1), async_op=True))
+time.sleep(5); pending[0].wait()
+dist.all_reduce(torch.ones(1)) if rank else pending[1].wait()
+for _ in range(25):  # rank 0 is nearly always in a call that no recorder sees
+    time.sleep(0.2 * rank)
+    dist.monitored_barrier()
+print("healthy")
+if rank: time.sleep(99)
+dist.irecv(value, 1).wait()
+"""
+
+
+def test_a_rank_waits_only_once_it_stands_still_in_one_call(tmp_path):
+    flags = ["--hang-timeout=3s", "--nproc-per-node=2"]
+    output, summary = run(tmp_path, WORKER, *flags, status=124)
+    assert output.count("] healthy") == 2, output
+    assert summary["culprit"] == {"rank": 1, "where": "train.py:12"}, output
+    assert "cannot be watched" not in output
+
+
+def test_a_group_that_only_its_members_make(tmp_path):
+    text = script("if rank < 2: dist.new_group([0, 1])\n    dist.new_group()")
+    output, summary = run(tmp_path, text, "--hang-timeout=5s", status=124)
+    assert summary["culprit"] == {"rank": 2, "where": "train.py:8"}, output
+    assert "hint: every rank must call new_group for every group" in output
+
+
+def test_an_exception_behind_a_finally_block_is_shown(tmp_path):
+    text = script("try: 1 / (rank != 2)\n    finally: rank == 2 and dist.monitored_barrier()")
+    output, summary = run(tmp_path, text, "--hang-timeout=5s", status=124)
+    assert summary["culprit"] == {"rank": 2, "where": "train.py:7"}, output
+    assert "ZeroDivisionError: division by zero" in output
+
+
+NAMED_BACKEND = """\
+import time, torch, torch.distributed as dist
+from torch._C._distributed_c10d import Backend, ProcessGroupGloo
+class Named(Backend):
+    def __init__(self, store, rank, size, timeout):
+        super().__init__(rank, size)
+        self.inner = ProcessGroupGloo(store, rank, size)
+    def getBackendName(self): return "nccl2"
+    def allreduce(self, tensors, options): return self.inner.allreduce(tensors, options)
+dist.Backend.register_backend("named", Named, devices=["cpu"])
+dist.init_process_group("named")
+__import__("os").environ["TORCH_FR_BUFFER_SIZE"] = "0"
+unrecorded = dist.new_group(backend="gloo"), dist.new_group(backend="gloo")
+if dist.get_rank(): time.sleep(99)
+dist.all_reduce(torch.ones(4))
+"""
+
+
+def test_each_backend_has_its_recorder_read_or_is_said_to_have_none(tmp_path):
+    flags = ["--hang-timeout=4s", "--nproc-per-node=2"]
+    output, _ = run(tmp_path, NAMED_BACKEND, *flags, status=124)
+    assert "waiting in all_reduce [[4]], call 1 of nccl2 group 0, for rank 1" in output
+    assert output.count("cannot be watched") == output.count("cover the backend gloo") == 1
+
+
 def test_a_rank_that_never_joins(tmp_path):
     text = script(before="if rank == 1: time.sleep(99)")
     output, summary = run(tmp_path, text, "--hang-timeout=6s", status=124)

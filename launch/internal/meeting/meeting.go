@@ -1,23 +1,22 @@
 // Package meeting connects the launchers of one job.
 //
-// Both ends derive one key pair from the job's id, and accept no other. So a launcher of another
-// job is refused, and an id that cannot be guessed also keeps what is said private.
+// A launcher accepts another only if both have the same job id, user and program. The id gives the
+// key of their TLS connection. The user is shown by a secret where the two can have one in common,
+// by the kernel where they share a machine, and otherwise only by name.
 package meeting
 
 import (
 	"bufio"
 	"context"
-	"crypto/ed25519"
-	"crypto/rand"
-	"crypto/sha256"
 	"crypto/tls"
-	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"io"
 	"net"
-	"os"
+	"sync/atomic"
 	"time"
+
+	"github.com/lockstep/lockstep/launch/internal/awake"
 )
 
 const (
@@ -28,36 +27,14 @@ const (
 
 // Why a connection was not made, or was lost.
 var (
-	ErrOtherJob   = errors.New("the launcher there belongs to another job")
-	ErrNoLauncher = errors.New("what answers there is no launcher: another program, or a job that has all its nodes")
+	ErrNoLauncher = errors.New("what answers there is no launcher, but another program")
 	errClosed     = errors.New("the connection closed")
 	errSilent     = errors.New("it stopped answering")
 )
 
-func config(id string) *tls.Config {
-	seed := sha256.Sum256([]byte("lockstep launchers 1\x00" + id))
-	private := ed25519.NewKeyFromSeed(seed[:])
-	template := new(x509.Certificate)
-	certificate, _ := x509.CreateCertificate(rand.Reader, template, template, private.Public(), private) // of a valid key
-	return &tls.Config{
-		MinVersion:             tls.VersionTLS13,
-		Certificates:           []tls.Certificate{{Certificate: [][]byte{certificate}, PrivateKey: private}},
-		ClientAuth:             tls.RequireAnyClientCert,
-		InsecureSkipVerify:     true, // the key takes the place of names and authorities
-		SessionTicketsDisabled: true,
-		VerifyConnection: func(state tls.ConnectionState) error {
-			if !private.Public().(ed25519.PublicKey).Equal(state.PeerCertificates[0].PublicKey) {
-				return ErrOtherJob
-			}
-			return nil
-		},
-	}
-}
-
 // Serve calls meet, on a goroutine of its own, for each launcher of the job that connects. It
 // returns when the listener is closed.
-func Serve[M any](listener net.Listener, id string, lostAfter time.Duration, meet func(*Conn[M])) {
-	config := config(id)
+func Serve[M any](listener net.Listener, id *Identity, lostAfter time.Duration, meet func(*Conn[M])) {
 	for {
 		conn, err := listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
@@ -67,21 +44,22 @@ func Serve[M any](listener net.Listener, id string, lostAfter time.Duration, mee
 			continue
 		}
 		go func() {
-			if c, err := open[M](context.Background(), tls.Server(conn, config), lostAfter); err == nil {
+			if c, err := open[M](context.Background(), tls.Server(conn, id.config), id, true, lostAfter); err == nil {
 				meet(c)
 			}
 		}()
 	}
 }
 
-// Dial connects to the launcher that serves at an address.
-func Dial[M any](ctx context.Context, address, id string, lostAfter time.Duration) (*Conn[M], error) {
+// Dial connects to the launcher that serves at an address. The error is a [Refusal] if either
+// launcher does not accept the other.
+func Dial[M any](ctx context.Context, address string, id *Identity, lostAfter time.Duration) (*Conn[M], error) {
 	conn, err := (&net.Dialer{Timeout: handshakeTimeout}).DialContext(ctx, "tcp", address)
 	if err != nil {
 		return nil, err
 	}
-	c, err := open[M](ctx, tls.Client(conn, config(id)), lostAfter)
-	if err != nil && !errors.Is(err, ErrOtherJob) {
+	c, err := open[M](ctx, tls.Client(conn, id.config), id, false, lostAfter)
+	if err != nil && !errors.As(err, new(Refusal)) {
 		err = ErrNoLauncher
 	}
 	return c, err
@@ -93,34 +71,49 @@ type Conn[M any] struct {
 	Messages <-chan M
 	Err      error
 
+	// SharesSecret says that the other end is on another machine, and has this user's secret.
+	SharesSecret bool
+
 	conn    *tls.Conn
 	queue   chan []byte // nil asks to hang up
 	written chan struct{}
+	heard   atomic.Bool // a line has come since watchSilence last looked
 }
 
-func open[M any](ctx context.Context, conn *tls.Conn, lostAfter time.Duration) (*Conn[M], error) {
+func open[M any](ctx context.Context, conn *tls.Conn, id *Identity, isHost bool, lostAfter time.Duration) (*Conn[M], error) {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
-	if err := conn.HandshakeContext(ctx); err != nil {
-		conn.Close()
+	keepOpen := context.AfterFunc(ctx, func() { conn.NetConn().Close() })
+	if err := conn.Handshake(); err != nil {
 		return nil, err
 	}
+	other, err := id.authenticate(conn, isHost)
+	if err != nil {
+		return nil, err
+	} else if !keepOpen() {
+		return nil, ctx.Err()
+	}
+
 	messages := make(chan M, 64)
-	c := &Conn[M]{Messages: messages, conn: conn, queue: make(chan []byte, maxQueued), written: make(chan struct{})}
-	go c.write(lostAfter)
+	c := &Conn[M]{Messages: messages, SharesSecret: other.sameSecret && !other.local, conn: conn, queue: make(chan []byte, maxQueued), written: make(chan struct{})}
+	alive, lose := context.WithCancelCause(context.Background())
+	context.AfterFunc(alive, func() { conn.NetConn().Close() })
+	beat := min(lostAfter/4, time.Second)
+	go c.write(beat)
+	go func() { lose(c.watchSilence(alive, beat, lostAfter)) }()
 	go func() {
 		defer close(messages)
-		defer conn.NetConn().Close()
-		c.Err = c.read(messages, lostAfter)
+		lose(c.read(messages))
+		c.Err = context.Cause(alive)
 	}()
 	return c, nil
 }
 
-func (c *Conn[M]) read(messages chan<- M, lostAfter time.Duration) error {
+func (c *Conn[M]) read(messages chan<- M) error {
 	lines := bufio.NewScanner(c.conn)
 	lines.Buffer(nil, maxMessage)
-	for c.conn.SetReadDeadline(time.Now().Add(lostAfter)) == nil && lines.Scan() {
-		if len(lines.Bytes()) == 0 {
+	for lines.Scan() {
+		if c.heard.Store(true); len(lines.Bytes()) == 0 {
 			continue
 		}
 		var message M
@@ -129,15 +122,28 @@ func (c *Conn[M]) read(messages chan<- M, lostAfter time.Duration) error {
 		}
 		messages <- message
 	}
-	if errors.Is(lines.Err(), os.ErrDeadlineExceeded) {
-		return errSilent
-	}
 	return errClosed
 }
 
-func (c *Conn[M]) write(lostAfter time.Duration) {
+// watchSilence returns when no line has come for lostAfter. It does not count the time for which this
+// process is suspended, since the other end is usually suspended with it.
+func (c *Conn[M]) watchSilence(alive context.Context, beat, lostAfter time.Duration) error {
+	for silence := time.Duration(0); silence < lostAfter; {
+		select {
+		case <-alive.Done():
+			return nil
+		case <-awake.After(alive, beat):
+		}
+		if silence += beat; c.heard.Swap(false) {
+			silence = 0
+		}
+	}
+	return errSilent
+}
+
+func (c *Conn[M]) write(interval time.Duration) {
 	defer close(c.written)
-	beat := time.NewTicker(min(lostAfter/4, time.Second))
+	beat := time.NewTicker(interval)
 	defer beat.Stop()
 	for {
 		var line []byte
@@ -149,7 +155,6 @@ func (c *Conn[M]) write(lostAfter time.Duration) {
 			}
 		case <-beat.C:
 		}
-		_ = c.conn.SetWriteDeadline(time.Now().Add(lostAfter))
 		if _, err := io.WriteString(c.conn, string(line)+"\n"); err != nil {
 			return // the reader notices too
 		}

@@ -30,6 +30,9 @@ func (w *Watch) Describe(d *Diagnosis) (text hint.Text, where string) {
 		if where = first.where(); len(d.Culprits) > 1 {
 			verb = "have"
 		}
+		if d.raised {
+			where = cmp.Or(first.last.Handling.Stack.where(first.last.Directory), where)
+		}
 		text = hint.Textf("%s%s %s %s", Ranks(d.Culprits), d.nodeOf(d.Culprits), verb, d.fault)
 	}
 
@@ -54,6 +57,36 @@ func (w *Watch) Describe(d *Diagnosis) (text hint.Text, where string) {
 		text = append(text, hint.Break, fmt.Sprintf("  and %d more stacks", more))
 	}
 	return text, where
+}
+
+// Exceptions words the exceptions that ranks were still handling when they were last heard. Python
+// has not printed these, and never will if the ranks are stopped.
+func (w *Watch) Exceptions() (text hint.Text) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	var order []string
+	alike := map[string][]int{}
+	for i := range w.ranks {
+		if last := &w.ranks[i].last; last.Handling != nil {
+			words := strings.TrimSpace(last.Handling.Text)
+			if where := last.Handling.Stack.where(last.Directory); where != "" {
+				words = "raised at " + where + ":\n" + words
+			}
+			if alike[words] = append(alike[words], i); len(alike[words]) == 1 {
+				order = append(order, words)
+			}
+		}
+	}
+	for _, words := range order[:min(len(order), maxParagraphs)] {
+		text = append(text, hint.Break, "  "+Ranks(alike[words])+": still handling an exception, ")
+		for i, line := range strings.Split(words, "\n") {
+			if i > 0 {
+				text = append(text, hint.Break, "      ")
+			}
+			text = append(text, line)
+		}
+	}
+	return text
 }
 
 func (d *Diagnosis) nodeOf(ranks []int) string {
@@ -82,8 +115,13 @@ func (d *Diagnosis) paragraph(i int) []string {
 		state = "has not imported torch"
 	case waits:
 		state = "waiting in " + c.Call
-		if c.Group != "" && !c.P2P {
-			state = fmt.Sprintf("%s, call %d of %s", strings.TrimSpace(state+" "+c.Sizes), c.Seq, c.Group)
+		switch {
+		case c.Group != "" && !c.P2P:
+			state = fmt.Sprintf("%s, call %d of %s", strings.TrimSpace(state+" "+c.Arguments), c.Seq, c.Group)
+		case c.Call == newGroup && c.Members != nil:
+			state += fmt.Sprintf(" of %s, which is its group %d", Ranks(c.Members), c.Seq)
+		default:
+			state = strings.TrimSpace(state + " " + c.Arguments)
 		}
 		if missing := d.awaiting[i]; len(missing) > 0 {
 			state += ", for " + Ranks(missing)

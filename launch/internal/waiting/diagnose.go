@@ -5,7 +5,11 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 )
+
+// HopelessAfter is how long a call must have waited for a rank that has exited to be called hopeless.
+const HopelessAfter = 10 * time.Second
 
 // A Diagnosis says why a rank waits.
 type Diagnosis struct {
@@ -14,12 +18,13 @@ type Diagnosis struct {
 	Culprits []int
 	// Silent lists the culprits that should be sent SIGURG for their stacks.
 	Silent []int
-	// Hopeless says that a collective lacks a rank that has exited.
+	// Hopeless says that a call is known to need a rank that has exited.
 	Hopeless bool
-	// Mismatch says that all ranks wait, but not in the same call.
-	Mismatch bool
+	// Fix says what to change in the script, if the wait is known to be a mistake there.
+	Fix string
 
 	fault    string // of the culprits, as in "not arrived"
+	raised   bool   // the culprits' fault is the exception that they are handling
 	ranks    []rank // as they were
 	awaiting map[int][]int
 }
@@ -48,15 +53,15 @@ func (w *Watch) Diagnose(start int) *Diagnosis {
 	slices.Sort(waiters)
 	slices.Sort(d.Culprits)
 
-	switch finished := w.count(d.Culprits, func(r *rank) bool { return r.ending != "" && r.last.Final }); {
-	case finished == len(d.Culprits) && finished > len(waiters) && len(waiters) > 0:
-		d.Culprits, d.fault, d.Hopeless = waiters, "gone on after the others finished", true
-	case len(d.Culprits) > 0:
-		c, _ := w.ranks[start].waitsIn()
-		d.Hopeless = !c.P2P && w.count(d.awaiting[start], func(r *rank) bool { return r.ending != "" && (r.last.Final || !r.heard) }) > 0
-	default:
-		d.Culprits, d.fault = w.oddOnes(waiters, slices.Concat(slices.Collect(maps.Values(d.awaiting))...))
-		d.Mismatch = len(d.Culprits) > 0
+	d.Hopeless = slices.ContainsFunc(waiters, func(i int) bool { return w.hopeless(i, d.awaiting[i]) })
+	finished := w.count(d.Culprits, (*rank).finished)
+	if d.Hopeless || finished > 0 && finished == len(d.Culprits) {
+		d.Fix = "every rank must make the same collective calls, so let none leave its loop before the others"
+	}
+	if len(d.Culprits) == 0 {
+		w.explainDeadlock(d, waiters)
+	} else if finished == len(d.Culprits) && finished > len(waiters) && len(waiters) > 0 {
+		d.Culprits, d.fault = waiters, "gone on after the others finished"
 	}
 	for _, i := range d.Culprits {
 		if w.ranks[i].silent() {
@@ -64,6 +69,56 @@ func (w *Watch) Diagnose(start int) *Diagnosis {
 		}
 	}
 	return d
+}
+
+func (r *rank) finished() bool { return r.ending != "" && r.last.Final }
+
+// hopeless reports whether a rank's call cannot end, because ranks that it needs have exited. That ends
+// the job without a timeout, so it must be certain: the call's members must be known, and so must the
+// fact that the rank which exited never made the call.
+func (w *Watch) hopeless(i int, missing []int) bool {
+	r := &w.ranks[i]
+	c, waits := r.waitsIn()
+	switch {
+	case !waits || r.echo || c.P2P || time.Duration(c.Seconds)*time.Second < HopelessAfter:
+		return false
+	case c.Members != nil:
+		missing = w.absent(c)
+	case w.groups[c.Group] == nil:
+		return false
+	case w.count(missing, func(o *rank) bool { return o.finished() && len(o.arrived) > 0 }) > 0:
+		return true
+	}
+	// Without a record of the calls that a rank made, it is certain only if nobody else is awaited.
+	return len(missing) > 0 && w.count(missing, func(o *rank) bool { return o.finished() || o.ending != "" && !o.heard }) == len(missing)
+}
+
+// explainDeadlock finds the culprits among ranks that all wait.
+func (w *Watch) explainDeadlock(d *Diagnosis, waiters []int) {
+	raised := slices.DeleteFunc(slices.Clone(waiters), func(i int) bool { return w.ranks[i].last.Handling == nil || w.ranks[i].echo })
+	if 0 < len(raised) && len(raised) < len(waiters) {
+		d.Culprits, d.fault, d.raised = raised, "raised an exception, and then waited for the others", true
+		d.Fix = "mend that exception; a finally or except block must not wait for other ranks, since they may never come to it"
+		return
+	}
+	if d.Culprits = w.cycle(waiters, d.awaiting); len(d.Culprits) > 0 {
+		d.fault = "made sends or receives that wait for each other in a cycle"
+		d.Fix = "let one rank receive while its peer sends, or use batch_isend_irecv"
+		return
+	}
+	if paired := slices.DeleteFunc(slices.Clone(waiters), func(i int) bool { return !w.pairedUp(i, d.awaiting[i]) }); len(paired) > 0 {
+		d.Culprits, d.fault = paired, "made sends and receives that pair up, but do not finish"
+		d.Fix = "check that each send and its receive have the same tag and size; if so, look at the link between these ranks"
+		return
+	}
+	d.Culprits, d.fault = w.oddOnes(waiters, slices.Concat(slices.Collect(maps.Values(d.awaiting))...))
+	switch {
+	case len(d.Culprits) == 0:
+	case w.count(waiters, func(r *rank) bool { c, _ := r.waitsIn(); return c.Call == newGroup }) > 0:
+		d.Fix = "every rank must call new_group for every group, in the same order, even if it is not a member"
+	default:
+		d.Fix = "every rank must make the same collective calls, so look for one under a condition such as if rank == 0"
+	}
 }
 
 // missing returns the members of the group that a rank waits in, and those that it waits for.
@@ -77,22 +132,31 @@ func (w *Watch) missing(i int) (members, missing []int, waits bool) {
 			missing = append(missing, w.behind(group, r.arrived[group])...)
 		}
 		if len(r.arrived) == 0 {
-			missing = w.where(func(o *rank) bool { return !o.echo && !o.last.Joined && o.blocked == 0 })
+			missing = w.where(func(o *rank) bool { return !o.echo && !o.last.Joined && len(o.last.Pending) == 0 })
 		}
 		return missing, missing, true
 	case !waits || r.ending != "":
 		return nil, nil, false
+	case c.Members != nil && c.Call != newGroup:
+		return c.Members, w.absent(c), true
+	case len(w.absent(c)) > 0: // under NCCL, new_group can also wait for ranks that are not members
+		return w.all, w.absent(c), true
 	case members == nil:
-		return w.all, w.where(func(o *rank) bool {
-			_, alsoWaits := o.waitsIn()
-			return !alsoWaits || o.ending != ""
-		}), true
+		return w.all, w.where(func(o *rank) bool { return !o.waits() }), true
 	case !c.P2P:
 		return members, w.behind(c.Group, c.Seq), true
-	case 0 <= c.Peer && c.Peer < len(members):
-		return members, members[c.Peer : c.Peer+1], true
+	case w.peerOf(c) >= 0:
+		return members, []int{w.peerOf(c)}, true
 	}
 	return members, slices.DeleteFunc(slices.Clone(members), func(other int) bool { return other == i }), true
+}
+
+// absent returns the members of a call that no recorder has seen who are not in that call.
+func (w *Watch) absent(c call) []int {
+	return slices.DeleteFunc(slices.Clone(c.Members), func(i int) bool {
+		theirs, _ := w.ranks[i].waitsIn()
+		return w.ranks[i].waits() && theirs.Call == c.Call && theirs.Seq == c.Seq
+	})
 }
 
 // behind returns the members that have not arrived at a collective, or cannot do their part.
@@ -121,7 +185,7 @@ func (w *Watch) count(ranks []int, holds func(*rank) bool) (n int) {
 func (w *Watch) oddOnes(ranks, awaited []int) (odd []int, fault string) {
 	byCall := func(r *rank) string {
 		c, _ := r.waitsIn()
-		return fmt.Sprint(c.Group, c.Seq, c.Call, c.Sizes)
+		return fmt.Sprint(c.Group, c.Seq, c.Call, c.Arguments, c.Members)
 	}
 	for _, key := range []func(*rank) string{byCall, (*rank).where} {
 		alike := map[string][]int{}
@@ -145,7 +209,7 @@ func (w *Watch) oddOnes(ranks, awaited []int) (odd []int, fault string) {
 			fewest = missed[0]
 		case len(fewest) == len(most):
 			return slices.Concat(kinds...), "made different calls"
-		case theirs.Group == usual.Group && theirs.Seq > usual.Seq && !theirs.P2P:
+		case theirs.Group == usual.Group && theirs.Seq > usual.Seq && !theirs.P2P && theirs.Group != "":
 			return fewest, "made a call that the others did not, before the one below"
 		}
 		return fewest, "made a different call"

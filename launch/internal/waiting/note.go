@@ -13,11 +13,15 @@ type note struct {
 	Sent      int64
 	Final     bool // Python is exiting
 	Joined    bool // it has a process group
-	Idle      int  // seconds since a collective began or ended
 	Directory string
-	Stack     stack // of the main thread if it may be stuck, or of the exception that ended it
-	Pending   []call
+	Stack     stack      // of the main thread if it may be stuck, or of the exception that ended it
+	Pending   []call     // those that it may be waiting in, oldest first
+	Handling  *exception // in a finally or except block
 	Loader    *Loader
+
+	// These say why some process groups cannot be watched.
+	Renumbered bool     // the script's world has other ranks than the launcher's
+	Unrecorded []string // backends
 
 	// These hold what is new, by group.
 	Groups  map[string][]int // the members; none stands for all ranks
@@ -25,13 +29,22 @@ type note struct {
 	Done    map[string][][4]int64 // number, time of the call, duration and time to the next call, or -1
 }
 
-// A call is an operation that has not finished.
+// A call is an operation that has not finished. One that has no Group is known from the stack alone.
 type call struct {
-	Group, Call, Sizes string
-	Seq                int64
-	P2P                bool
-	Peer               int // within the group, or -1
-	Seconds            int
+	Group, Call string
+	Arguments   string // those that all members must agree on
+	Seq         int64  // within the group; for new_group, how many groups the rank has made before
+	P2P         bool
+	Peer        int   // within the group, or -1
+	Members     []int // of a call that has no Group, if it cannot end without all of them
+	Seconds     int
+}
+
+const newGroup = "new_group"
+
+type exception struct {
+	Text  string
+	Stack stack
 }
 
 // A Loader holds a PackedLoader's totals, without its first step.
@@ -71,14 +84,12 @@ func (s stack) own() int {
 	return -1
 }
 
-// inside returns the outermost function of torch.distributed that the stack is in, if any.
-func (s stack) inside() (function string) {
-	for _, f := range s {
-		if strings.HasSuffix(f.File, "torch/distributed/distributed_c10d.py") {
-			function = f.Function
-		}
+// where returns the innermost line of the user's code, or "".
+func (s stack) where(directory string) string {
+	if own := s.own(); own >= 0 {
+		return s[own].place(directory)
 	}
-	return function
+	return ""
 }
 
 var dumpedFrame = regexp.MustCompile(`(?m)^  File "(.*)", line (\d{1,9}) in (.*)$`)

@@ -51,6 +51,56 @@ func TestLikeRanksAreMerged(t *testing.T) {
 	}
 }
 
+func TestOnlyACertainWaitIsHopeless(t *testing.T) {
+	const long = 60
+	for name, c := range map[string]struct {
+		call     call
+		hopeless bool
+	}{
+		"a collective that it never made": {call{Group: "world", Seq: 2}, true},
+		"a collective that it made":       {call{Group: "world", Seq: 1}, false},
+		"a collective of a subgroup":      {call{Group: "pair", Seq: 1}, false},
+		"a receive from a live rank":      {call{Group: "world", P2P: true, Peer: 1}, false},
+		"a barrier of a subgroup":         {call{Call: "monitored_barrier", Members: []int{0, 1}}, false},
+		"a barrier with it":               {call{Call: "monitored_barrier", Members: []int{0, 2}}, true},
+		"a new group without it":          {call{Call: newGroup, Members: []int{0, 1}}, false},
+		"a call with unknown members":     {call{Call: "destroy_process_group"}, false},
+	} {
+		w := watchOf(3)
+		c.call.Seconds = long
+		w.take(0, note{Groups: map[string][]int{"world": nil, "pair": {0, 1}}, Pending: []call{c.call}}, 0)
+		w.take(1, note{}, 0)
+		w.take(2, note{Final: true, Arrived: map[string]int64{"world": 1}}, 0)
+		w.End(2, "exited with status 0", false)
+		if d := w.Diagnose(0); d.Hopeless != c.hopeless {
+			t.Errorf("rank 2 has finished, and rank 0 waits in %s: hopeless is %v", name, d.Hopeless)
+		}
+	}
+}
+
+func TestDeadlocksOfSendsAndReceives(t *testing.T) {
+	p2p := func(name string, peer int) call { return call{Group: "world", Call: name, P2P: true, Peer: peer} }
+	barrier := call{Group: "world", Call: "barrier", Seq: 1}
+	for _, c := range []struct {
+		calls []call
+		want  string
+	}{
+		{[]call{p2p("send", 1), p2p("send", 2), p2p("send", 0)}, "ranks 0-2 on node have made sends or receives that wait for each other"},
+		{[]call{p2p("recv", -1), p2p("recv", -1)}, "ranks 0-1 on node have made sends or receives that wait for each other"},
+		{[]call{barrier, p2p("send", 2), p2p("send", 1), p2p("recv", 1)}, "ranks 1-2 on node have made sends or receives that wait for each other"},
+		{[]call{p2p("send", 1), p2p("recv", 0)}, "ranks 0-1 on node have made sends and receives that pair up"},
+	} {
+		w := watchOf(len(c.calls))
+		for rank, waitsIn := range c.calls {
+			waitsIn.Seconds = 9
+			w.take(rank, note{Groups: map[string][]int{"world": nil}, Pending: []call{waitsIn}}, 0)
+		}
+		if text, _ := w.Describe(w.Diagnose(0)); !strings.HasPrefix(text.String(), c.want) {
+			t.Errorf("want %q, got\n%s", c.want, text)
+		}
+	}
+}
+
 // Each rank is on a node whose clock is hours off. Memory must not grow with the steps.
 func TestWaitsAreAddedUp(t *testing.T) {
 	const steps, ranks, step = 50_000, 4, 100_000
@@ -96,7 +146,8 @@ func TestWaitsAreAddedUp(t *testing.T) {
 func FuzzHear(f *testing.F) {
 	seed, _ := json.Marshal(note{
 		Groups: map[string][]int{"g": {0, 1}}, Done: map[string][][4]int64{"g": {{1, 5, 9, -1}}}, Loader: &Loader{1, 5, 2, 3, 4},
-		Pending: []call{{Group: "g", P2P: true, Peer: 1, Seconds: 5}}, Stack: stack{{"<a>", "f", 1}}, Idle: 5,
+		Pending: []call{{Group: "g", P2P: true, Peer: 1, Seconds: 5}, {Call: newGroup, Members: []int{0, 1}}}, Stack: stack{{"<a>", "f", 1}},
+		Handling: &exception{"ValueError", stack{{"a.py", "f", 2}}},
 	})
 	f.Add(string(seed), strings.Replace(string(seed), "5,9", "9,2", 1), "Stack (most recent call first):\n  File \"a.py\", line 3 in f\n")
 	f.Fuzz(func(t *testing.T, first, second, dump string) {
@@ -109,6 +160,7 @@ func FuzzHear(f *testing.F) {
 		d := w.Diagnose(0)
 		w.Hear(0, Dumps, []byte(dump))
 		w.Describe(d)
+		w.Exceptions()
 		if slowest := w.Tally().Slowest; slowest < -1 || slowest > 1 || slices.ContainsFunc(d.Culprits, func(r int) bool { return r < 0 || r > 1 }) {
 			t.Errorf("the slowest is %d, and the culprits %v", slowest, d.Culprits)
 		}

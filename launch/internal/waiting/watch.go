@@ -9,6 +9,9 @@ import (
 	"time"
 )
 
+// TickInterval is the time between calls of [Watch.Tick], and between an observer's notes.
+const TickInterval = time.Second
+
 const (
 	maxNote     = 4 << 20
 	maxDump     = 64 << 10
@@ -22,6 +25,8 @@ type Watch struct {
 	all    []int
 	groups map[string][]int
 	ledger ledger
+
+	unwatched map[string]bool // the reasons
 }
 
 type rank struct {
@@ -29,7 +34,6 @@ type rank struct {
 	last    note
 	heard   bool
 	silence int // ticks since the last note
-	blocked int // notes in a row with the same stack, inside torch.distributed
 	arrived map[string]int64
 
 	partial, dump []byte
@@ -40,7 +44,7 @@ type rank struct {
 
 // NewWatch takes the name of each rank's node.
 func NewWatch(nodes []string) *Watch {
-	w := &Watch{groups: map[string][]int{}, ledger: newLedger(len(nodes))}
+	w := &Watch{groups: map[string][]int{}, unwatched: map[string]bool{}, ledger: newLedger(len(nodes))}
 	for i, node := range nodes {
 		w.ranks, w.all = append(w.ranks, rank{node: node, arrived: map[string]int64{}}), append(w.all, i)
 	}
@@ -73,14 +77,18 @@ func (w *Watch) Hear(rank int, pipe string, data []byte) {
 
 func (w *Watch) take(rank int, n note, now int64) {
 	r := &w.ranks[rank]
-	if r.blocked++; n.Idle == 0 || n.Stack.inside() == "" || !slices.Equal(n.Stack, r.last.Stack) {
-		r.blocked = 0
+	if n.Renumbered {
+		w.unwatched["the script's world does not have the launcher's RANK and WORLD_SIZE"] = true
 	}
+	for _, backend := range n.Unrecorded {
+		w.unwatched["PyTorch's flight recorder is off or does not cover the backend "+backend] = true
+	}
+	n.Pending = slices.DeleteFunc(n.Pending, func(c call) bool { return !w.inWorld(c.Members) })
 	for name, members := range n.Groups {
 		if len(members) == 0 {
 			members = w.all
 		}
-		if slices.Min(members) >= 0 && slices.Max(members) < len(w.ranks) {
+		if w.inWorld(members) {
 			w.groups[name] = members
 		}
 	}
@@ -93,6 +101,24 @@ func (w *Watch) take(rank int, n note, now int64) {
 	}
 	n.Groups, n.Arrived, n.Done = nil, nil, nil
 	r.last, r.heard, r.silence = n, true, 0
+}
+
+func (w *Watch) inWorld(ranks []int) bool {
+	return !slices.ContainsFunc(ranks, func(i int) bool { return i < 0 || i >= len(w.ranks) })
+}
+
+// Unwatched returns the reasons for which some process groups cannot be watched.
+func (w *Watch) Unwatched() []string {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return slices.Sorted(maps.Keys(w.unwatched))
+}
+
+// WaitsWithException reports whether a rank waits while it handles an exception that nobody has seen.
+func (w *Watch) WaitsWithException() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return len(w.where(func(r *rank) bool { return r.last.Handling != nil && r.waits() })) > 0
 }
 
 // End records how a rank ended, as in "exited with status 0", and whether that was an echo.
@@ -131,24 +157,22 @@ func (r *rank) silent() bool {
 	return r.ending == "" && r.heard && !r.last.Final && r.silence > silentAfter
 }
 
-// waitsIn returns the oldest call that holds the rank up. One that has no group is known from the
-// stack alone. A receive may be posted long before it is needed, so it counts only in an idle rank.
+// waitsIn returns the oldest call that holds the rank up, and prefers a collective.
 func (r *rank) waitsIn() (oldest call, waits bool) {
 	if r.silent() || r.last.Final {
 		return oldest, false
 	}
 	for _, c := range r.last.Pending {
-		if c.P2P && r.last.Stack.inside() == "" {
-			c.Seconds = min(c.Seconds, r.last.Idle)
-		}
-		if c.Seconds > 1 && (!waits || oldest.P2P && !c.P2P || oldest.P2P == c.P2P && c.Seconds > oldest.Seconds) {
+		if c.Seconds > 0 && (!waits || oldest.P2P && !c.P2P || oldest.P2P == c.P2P && c.Seconds > oldest.Seconds) {
 			oldest, waits = c, true
 		}
 	}
-	if !waits && r.blocked > 0 {
-		return call{Call: r.last.Stack.inside(), Peer: -1, Seconds: r.blocked}, true
-	}
 	return oldest, waits
+}
+
+func (r *rank) waits() bool {
+	_, waits := r.waitsIn()
+	return waits && r.ending == ""
 }
 
 func (r *rank) stack() stack {
@@ -160,9 +184,4 @@ func (r *rank) stack() stack {
 	}
 }
 
-func (r *rank) where() string {
-	if s := r.stack(); s.own() >= 0 {
-		return s[s.own()].place(r.last.Directory)
-	}
-	return ""
-}
+func (r *rank) where() string { return r.stack().where(r.last.Directory) }

@@ -7,6 +7,7 @@ import (
 	"math"
 	"net"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -42,8 +43,9 @@ func (t *torchrunFlags) settleRendezvous(flags *pflag.FlagSet, patience *cluster
 	}
 
 	r := &launch.Rendezvous{Host: t.masterAddr, Port: cmp.Or(t.masterPort, masterPort), NodeRank: t.nodeRank}
+	t.named = t.id != ""
 	if !static {
-		r.Port, r.NodeRank, t.masterPort = c10dPort, -1, 0
+		r.Port, r.NodeRank = c10dPort, -1
 		t.id = cmp.Or(t.id, os.Getenv("SLURM_JOB_ID"))
 	}
 	if t.endpoint != "" {
@@ -52,15 +54,16 @@ func (t *torchrunFlags) settleRendezvous(flags *pflag.FlagSet, patience *cluster
 			return err
 		}
 	}
-	if static && (t.endpoint != "" || t.maxNodes > 1) {
-		t.masterAddr, t.masterPort = r.Host, r.Port
-	}
 	if t.maxNodes == 1 {
+		if t.endpoint != "" {
+			t.masterAddr, t.masterPort = r.Host, r.Port
+		}
 		return nil
 	} else if r.Host == "" || r.Port == 0 {
 		return hint.With(fmt.Errorf("--nnodes %s needs a way to reach the other nodes", t.nnodes), "%s", instead)
 	}
-	t.rendezvous, t.id = r, cmp.Or(t.id, "none") // as in torchrun
+	t.rendezvous, t.masterPort = r, 0
+	t.id = cmp.Or(t.id, "none") // as in torchrun
 
 	for setting := range strings.FieldsFuncSeq(t.conf, func(r rune) bool { return r == ',' || r == ' ' }) {
 		key, value, _ := strings.Cut(setting, "=")
@@ -76,6 +79,20 @@ func (t *torchrunFlags) settleRendezvous(flags *pflag.FlagSet, patience *cluster
 		}
 	}
 	return nil
+}
+
+// describeProgram returns what the launchers of a job without --rdzv-id must agree on: their Slurm job
+// and their command. A script stands in the command by its content, because nodes may keep one script
+// at different paths, and different jobs often keep theirs at the same path.
+func describeProgram(command []string) string {
+	words := slices.Clone(command)
+	if len(words) > 1 && words[0] == "python" {
+		if info, err := os.Stat(words[1]); err == nil && info.Mode().IsRegular() {
+			content, _ := os.ReadFile(words[1]) // the ranks report a script that cannot be read
+			words[1] = string(content)
+		}
+	}
+	return fmt.Sprintf("%q %q", os.Getenv("SLURM_JOB_ID"), words)
 }
 
 func splitEndpoint(endpoint string, defaultPort int) (host string, port int, err error) {

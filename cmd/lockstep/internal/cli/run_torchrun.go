@@ -27,6 +27,7 @@ type torchrunFlags struct {
 
 	minNodes, maxNodes int
 	rendezvous         *launch.Rendezvous
+	named              bool // the user has chosen the job's id
 }
 
 // honoured are the flags that mean what they do to torchrun.
@@ -71,7 +72,7 @@ func (t *torchrunFlags) register(flags *pflag.FlagSet) {
 	flags.BoolVar(&t.standalone, "standalone", false, "meet on a free port, which is the default for one node")
 	flags.Var((*decimal)(&t.nodeRank), "node-rank", "local: this node's place among --nnodes that you launch yourself")
 	flags.StringVar(&t.masterAddr, "master-addr", "", "local: the `address` of node 0")
-	flags.Var((*decimal)(&t.masterPort), "master-port", "the `port` on which the ranks meet (default a free one, or 29500 with --node-rank)")
+	flags.Var((*decimal)(&t.masterPort), "master-port", "the `port` on which the ranks meet (default a free one); with --node-rank, on which the launchers meet (default 29500)")
 	flags.StringVar(&t.backend, "rdzv-backend", "static", "local: c10d to have the nodes' launchers find their own places")
 	flags.StringVar(&t.endpoint, "rdzv-endpoint", "", "local: the `HOST:PORT` of the launcher at which they meet")
 	flags.StringVar(&t.id, "rdzv-id", "", "the job's `name`, for its launchers, its ranks and its log directory")
@@ -158,6 +159,9 @@ func (t *torchrunFlags) job(cmd *cobra.Command, args []string, engine cluster.En
 	}
 	if cmd.Flags().Changed("cpus-per-proc") {
 		script.CPUsPerProc = &t.each.CPUs
+	}
+	if t.rendezvous != nil && !t.named {
+		t.rendezvous.Program = describeProgram(script.Command)
 	}
 	job, err := script.Job(cmd.Context(), engine)
 	job.MasterAddr, job.Rendezvous = t.masterAddr, t.rendezvous

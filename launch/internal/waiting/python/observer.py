@@ -1,6 +1,6 @@
-"""Tells the launcher, once a second, what PyTorch's flight recorder has seen in this rank.
+"""Tells the launcher, once a second, what this rank has called and what it is waiting for.
 
-It needs only the standard library. note.go describes what it writes.
+note.go describes what it writes.
 """
 
 from __future__ import annotations
@@ -12,105 +12,31 @@ import fcntl
 import json
 import math
 import os
-import pickle
-import re
 import signal
 import sys
-import threading
 import time
-import traceback
-from collections import Counter
 from contextlib import suppress
+from types import FrameType
 from typing import Any
+
+from .recorders import Note, Recorders
+from .threads import Thread, Threads, frames_of, raised_at
 
 BEAT = 1  # second
 READING_SHARE = 0.004  # of the time, for reading a recorder; that stops the rank
-MAX_FRAMES = 40
-RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+MAX_PENDING = 64
 C10D = "torch.distributed.distributed_c10d"
-
-Entry = dict  # of the recorder
-Note = dict
-
-
-class Recorder:
-    """Follows one backend's recorder, which holds the last 2,000 operations."""
-
-    def __init__(self, backend: str, dump: Any) -> None:
-        self.backend, self.dump = backend, dump
-        self.read_up_to = -1
-        self.open: dict[int, Entry[str, Any]] = {}  # unfinished, by id
-        self.groups: set[str] = set()
-        self.calls: Counter[str] = Counter()
-        self.started = False
-
-    def status(self) -> Any:
-        """Return something that changes with each operation, in some microseconds."""
-        return pickle.loads(self.dump(False, False, False)).get("pg_status")
-
-    def read(self, note: Note[str, Any]) -> None:
-        trace = pickle.loads(self.dump(True, False, False))
-        entries, before, self.open = trace.get("entries", []), self.open, {}
-        for i, entry in enumerate(entries):
-            number, name = entry["record_id"], entry["process_group"][0]
-            if number <= self.read_up_to and number not in before:
-                continue
-            group, seq = f"{self.backend} group {name}", entry["collective_seq_id"]
-            if group not in self.groups and name in trace["pg_config"]:
-                self.groups.add(group)
-                note["groups"][group] = json.loads(trace["pg_config"][name]["ranks"])
-            if number > self.read_up_to and not entry["is_p2p"]:
-                note["arrived"][group] = seq
-                self.started = self.started or self.repeats(entry)
-            if not entry["retired"] and entry["state"] != "completed":
-                self.open[number] = before.get(number) or describe(entry, group)
-            elif self.started and not entry["is_p2p"]:
-                times = self.times(entry, entries[i + 1 : i + 2])
-                note["done"].setdefault(group, []).append([seq, *times])
-        if entries:
-            self.read_up_to = entries[-1]["record_id"]
-
-    def repeats(self, entry: Entry[str, Any]) -> bool:
-        """Start-up is over once a reduction comes again, or anything else for the eighth time."""
-        call = f"{entry['profiling_name']} {entry['input_sizes']}"
-        self.calls[call] += 1
-        return self.calls[call] >= (2 if "reduce" in call else 8)
-
-    def times(self, entry: Entry[str, Any], following: list[Entry[str, Any]]) -> list[int]:
-        """Return in microseconds when it was called, how long it took and when the next came."""
-        called, ended = entry["time_created_ns"], entry["time_discovered_completed_ns"]
-        took = ended - called if ended and self.backend == "gloo" else -1  # NCCL's ends are late
-        until = following[0]["time_created_ns"] - called if following else -1
-        return [called // 1000, took // 1000, until // 1000]
-
-
-def describe(entry: Entry[str, Any], group: str) -> dict[str, Any]:
-    call = entry["profiling_name"].partition(":")[2]
-    peer = re.search(r"(?:->|<-)(\d+)", call)
-    return {
-        "group": group,
-        "seq": entry["collective_seq_id"],
-        "call": call.split(" ")[0],
-        "sizes": str(entry["input_sizes"])[:200] if "reduce" in call else "",
-        "peer": int(peer[1]) if peer else -1,
-        "p2p": entry["is_p2p"],
-        "seconds": 0,
-    }
-
-
-def frames_of(walk: Any) -> list[dict[str, Any]]:
-    return [
-        {"file": frame.f_code.co_filename, "line": line, "function": frame.f_code.co_name}
-        for frame, line in walk
-    ]
+# These wait until all members have come, and no recorder sees them.
+UNRECORDED = ("init_process_group", "new_group", "monitored_barrier")
 
 
 class Observer:
-    def __init__(self, notes: int) -> None:
+    def __init__(self, notes: int, rank: int, size: int) -> None:
         self.notes, self.process = notes, os.getpid()
-        self.main = threading.main_thread().ident or 0
+        self.rank, self.size = rank, size  # as the launcher numbers its world
+        self.renumbered = False  # the script has made a world with other numbers
         self.lock, self.stopped = _thread.allocate_lock(), False
-        self.recorders: list[Recorder] = []
+        self.recorders, self.threads = Recorders(), Threads()
         self.status: Any = None
         self.read_status: Any = None
         self.idle = 0  # beats since the status changed
@@ -134,37 +60,34 @@ class Observer:
 
     def beat(self, final: bool) -> None:
         note: Note[str, Any] = {"final": final, "groups": {}, "arrived": {}, "done": {}}
-        c10d = sys.modules.get(C10D)
+        c10d: Any = sys.modules.get(C10D)
         joined = bool(c10d and hasattr(c10d, "get_world_size") and c10d.is_initialized())
-        if not self.recorders and (joined or final):
-            native = sys.modules["torch._C._distributed_c10d"]
-            found = {backend: getattr(native, dump, None) for backend, dump in RECORDERS.items()}
-            self.recorders = [Recorder(backend, dump) for backend, dump in found.items() if dump]
-        with suppress(Exception):  # the recorder is private to PyTorch; stacks work without it
+        with suppress(Exception):  # the recorders are private to PyTorch; stacks work without them
+            if joined:
+                self.renumbered = (c10d.get_rank(), c10d.get_world_size()) != (self.rank, self.size)
+            if joined or final:
+                self.recorders.discover(c10d)
+        with suppress(Exception):
             self.read(note, final)
+        if self.renumbered:
+            note.update(groups={}, arrived={}, done={})
 
-        note["pending"] = [call for r in self.recorders for call in r.open.values()][:64]
-        for call in note["pending"]:
-            call["seconds"] += BEAT
         if final:
-            raised = traceback.walk_tb(getattr(sys, "last_traceback", None))
-            note["stack"] = frames_of(raised)[::-1][:MAX_FRAMES]
-        elif self.idle or note["pending"]:
-            frame = sys._current_frames().get(self.main)
-            frames = frames_of(traceback.walk_stack(frame)) if frame else []
-            note["stack"] = (
-                frames[: MAX_FRAMES // 2] + frames[MAX_FRAMES // 2 :][-MAX_FRAMES // 2 :]
-            )
+            note["stack"] = raised_at(getattr(sys, "last_traceback", None))
+        else:
+            with suppress(Exception):
+                self.describe_threads(note)
         meter = sys.modules.get("lockstep._packing.meter")
         note.update(loader=getattr(meter, "totals", None), directory=os.getcwd())
-        note.update(joined=joined, idle=self.idle * BEAT, sent=time.time_ns() // 1000)
+        note.update(renumbered=self.renumbered, unrecorded=sorted(self.recorders.unrecorded))
+        note.update(joined=joined, sent=time.time_ns() // 1000)
         with open(self.notes, "wb", closefd=False) as pipe:
             pipe.write(json.dumps(note, separators=(",", ":")).encode() + b"\n")
 
     def read(self, note: Note[str, Any], final: bool) -> None:
         """Read the recorders if there is news, and either it is time or the rank has gone quiet."""
         self.idle += 1
-        status = [recorder.status() for recorder in self.recorders]
+        status = [recorder.header().get("pg_status") for recorder in self.recorders]
         if status != self.status:
             self.status, self.idle = status, 0
         due = round(time.time() / BEAT) % self.interval == 0
@@ -176,9 +99,87 @@ class Observer:
                 recorder.read(note)
             beats = (time.thread_time() - start) / READING_SHARE / BEAT
             self.interval = 2 ** min(math.ceil(math.log2(max(beats, 1))), 3)
+        for recorder in self.recorders:
+            for operation in recorder.open.values():
+                operation.seconds += BEAT
+
+    def describe_threads(self, note: Note[str, Any]) -> None:
+        main, thread = self.threads.look()
+        if self.idle or thread.beats or any(recorder.open for recorder in self.recorders):
+            note["stack"] = frames_of(thread.stack)
+        note["handling"] = self.threads.handled(thread)
+        if thread.beats:
+            calls = self.awaited(thread)
+            if thread is not main and not main.waits_for_a_thread():  # it may be a listener
+                calls = [call for call in calls if not call["p2p"]]
+            note["pending"] = calls[:MAX_PENDING]
+
+    def awaited(self, thread: Thread) -> list[dict[str, Any]]:
+        """Return the calls that may be holding up a thread that stands still, oldest first."""
+        seconds, frame = thread.beats * BEAT, thread.c10d
+        unfinished = [op for recorder in self.recorders for op in recorder.open.values()]
+        if self.renumbered:
+            unfinished = []
+
+        # An operation on a GPU holds up the host at whichever line next needs a result.
+        operations = [op for op in unfinished if op.backend != "gloo"] if uses_gpu() else []
+        if thread.sleeps() and not thread.waits():
+            operations = []
+        elif not frame and thread.waits():
+            operations = unfinished
+        elif frame and not operations and frame.f_code.co_name not in UNRECORDED:
+            own = (None, str(thread.ident))
+            operations = [op for op in unfinished if op.latest and op.thread in own]
+
+        calls = []
+        for op in operations:
+            # A receive may be posted long before it is needed, so it counts only in an idle rank.
+            limit = self.idle * BEAT if op.call["p2p"] and not frame else seconds
+            calls.append({**op.call, "seconds": min(op.seconds, seconds, limit)})
+        if frame and not calls:
+            return [{**self.read_call(frame), "seconds": seconds}]
+        if frame and len(calls) == 1 and not calls[0]["p2p"]:
+            calls[0]["arguments"] = calls[0]["arguments"] or root_of(frame)
+        return calls
+
+    def read_call(self, frame: FrameType) -> dict[str, Any]:
+        """Describe a call that no recorder has seen, from the function's arguments."""
+        function = frame.f_code.co_name
+        p2p = function.startswith(("send", "recv"))
+        call = {"call": function, "peer": -1, "p2p": p2p, "arguments": root_of(frame)}
+        with suppress(Exception):  # the members then stay unknown
+            arguments, c10d = frame.f_locals, sys.modules[C10D]
+            members = None
+            if function == "init_process_group":
+                size = arguments["world_size"]
+                if (size if size > 0 else int(os.environ["WORLD_SIZE"])) == self.size:
+                    members = range(self.size)
+            elif self.renumbered:
+                return call
+            elif function == "new_group":
+                members = arguments["ranks"] or range(self.size)
+                call["seq"] = c10d._world.group_count - 1
+            elif function == "monitored_barrier":
+                members = c10d.get_process_group_ranks(arguments["group"] or c10d.GroupMember.WORLD)
+            call["members"] = members and sorted(map(int, members))
+        return call
 
 
-def start() -> None:
+def uses_gpu() -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    return bool(cuda and cuda.is_initialized())
+
+
+def root_of(frame: FrameType) -> str:
+    """Name the source or destination of a call such as broadcast, which recorders leave out."""
+    arguments = frame.f_locals
+    for name in "src", "dst", "group_src", "group_dst":
+        if isinstance(arguments.get(name), int):
+            return f"with {name}={arguments[name]}"
+    return ""
+
+
+def start(rank: int, size: int) -> None:
     here = os.path.dirname(__file__)
     notes = os.open(os.path.join(here, "notes"), os.O_WRONLY)
     fcntl.lockf(notes, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a rank's first process speaks for it
@@ -192,9 +193,6 @@ def start() -> None:
         if not caught >> (signal.SIGSEGV - 1) & 1:  # as it is by a JVM, or by the user's wish
             faulthandler.enable(dumps, all_threads=False)
 
-    observer = Observer(notes)
+    observer = Observer(notes, rank, size)
     atexit.register(observer.stop)
     _thread.start_new_thread(observer.run, ())
-
-
-start()

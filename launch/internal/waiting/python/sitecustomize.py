@@ -9,6 +9,7 @@ import os
 import sys
 
 HERE = os.path.dirname(__file__)
+PLACE = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")  # before a script changes them
 
 
 class Tripwire:
@@ -18,9 +19,9 @@ class Tripwire:
         if name == "torch.distributed":
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
             try:
-                path = os.path.join(HERE, "observer.py")
-                with open(path, "rb") as source:
-                    exec(compile(source.read(), path, "exec"), {"__name__": name, "__file__": path})
+                package = sys.modules["_lockstep"] = type(sys)("_lockstep")
+                package.__path__ = [HERE]
+                __import__("_lockstep.observer").observer.start(*map(int, PLACE))
             except Exception:  # no failure of ours may stop training
                 return
 
