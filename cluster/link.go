@@ -6,11 +6,11 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"strings"
 	"sync/atomic"
 	"syscall"
 
 	"github.com/lockstep/lockstep/cluster/internal/agent"
+	"github.com/lockstep/lockstep/internal/awake"
 )
 
 // ErrClosed is the error of a call on a job that has been closed.
@@ -89,8 +89,8 @@ func (l *link) lose(err error) {
 	switch err = agent.Cause(err); {
 	case err == nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET):
 		err = errHungUp
-	case strings.Contains(err.Error(), "client connection lost"): // which net/http does not export
-		err = errors.New("it stopped answering")
+	case errors.Is(err, awake.ErrSilent):
+		err = awake.ErrSilent
 	}
 	l.end(&LostError{l.node.Name, err})
 }

@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/internal/awake"
 	"github.com/lockstep/lockstep/internal/hint"
-	"github.com/lockstep/lockstep/launch/internal/awake"
 	"github.com/lockstep/lockstep/launch/internal/waiting"
 )
 

@@ -14,9 +14,9 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
+	"github.com/lockstep/lockstep/internal/awake"
 	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/internal/label"
-	"github.com/lockstep/lockstep/launch/internal/awake"
 	"github.com/lockstep/lockstep/launch/internal/meeting"
 )
 

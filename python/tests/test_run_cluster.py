@@ -205,3 +205,18 @@ def test_one_launcher_a_node_outlasts_a_lost_node_and_the_time_limit(shared):
     time.sleep(3)
     for node in "node0", "node1", "node2":
         assert "train.py" not in shell(f"{TESTBED} on {node} ps -eo args")
+
+
+@slurm_only
+def test_a_suspended_job_goes_on(shared):
+    log = shared / "log"
+    (shared / "job.sh").write_text(
+        f"#!/bin/sh\n{find_binary()} run --engine slurm --nnodes 2 --gpus-per-proc 0 "
+        f"--lost-after 4s --no-python sh -c 'echo up; until [ -e {shared}/end ]; do sleep 1; done'"
+        "\necho status $?"
+    )
+    job = shell(f"sbatch --parsable -N2 -o {log} {shared}/job.sh").strip()
+    wait_for(log, "up", 2)
+    shell(f"scontrol suspend {job}; sleep 10; scontrol resume {job}; sleep 3; touch {shared}/end")
+    wait_for(log, "status", 1)
+    assert "status 0" in log.read_text()

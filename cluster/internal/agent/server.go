@@ -74,7 +74,7 @@ func serve(args []string) error {
 		exit(errors.New("the keeper died"))
 	}()
 	go func() {
-		err := newServer(s.id, s.handler(c), c.LostAfter).ServeTLS(listener, "", "")
+		err := newServer(s.id, s.handler(c), c.LostAfter).ServeTLS(watchedListener{listener, c.LostAfter}, "", "")
 		if errors.Is(err, net.ErrClosed) {
 			err = errDetached
 		}

@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+
+	"github.com/lockstep/lockstep/internal/awake"
 )
 
 // A Dialer opens the connection to a URL's host and port.
@@ -23,7 +25,13 @@ type Dialer func(ctx context.Context, network, address string) (net.Conn, error)
 // when an agent has been silent for lostAfter, unless that is zero.
 func NewClient(id *Identity, dial Dialer, lostAfter time.Duration) *http.Client {
 	transport := &http.Transport{
-		DialContext:         dial,
+		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := dial(ctx, network, address)
+			if err != nil {
+				return nil, err
+			}
+			return awake.Watch(conn, lostAfter), nil
+		},
 		MaxConnsPerHost:     1,
 		TLSHandshakeTimeout: lostAfter,
 		Protocols:           onlyHTTP2(id),
@@ -50,6 +58,20 @@ func newServer(id *Identity, handler http.Handler, lostAfter time.Duration) *htt
 	return server
 }
 
+// A watchedListener's connections close when their peer has been silent for lostAfter.
+type watchedListener struct {
+	net.Listener
+	lostAfter time.Duration
+}
+
+func (l watchedListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	return awake.Watch(conn, l.lostAfter), nil
+}
+
 // onlyHTTP2 is encrypted unless there is no identity, as between an agent and its child.
 func onlyHTTP2(id *Identity) *http.Protocols {
 	var p http.Protocols
@@ -58,12 +80,13 @@ func onlyHTTP2(id *Identity) *http.Protocols {
 	return &p
 }
 
-// http2Config pings a silent peer, unless lostAfter is zero.
+// http2Config pings a silent peer, unless lostAfter is zero. It leaves giving up to [awake.Watch],
+// since the timeout of a ping would expire while a job is suspended.
 func http2Config(lostAfter time.Duration) *http.HTTP2Config {
+	const never = 100 * 365 * 24 * time.Hour
 	return &http.HTTP2Config{
 		SendPingTimeout:               lostAfter / 3,
-		PingTimeout:                   lostAfter - lostAfter/3,
-		WriteByteTimeout:              lostAfter,
+		PingTimeout:                   never,
 		MaxConcurrentStreams:          1 << 20, // each running command is one
 		MaxReadFrameSize:              256 << 10,
 		MaxReceiveBufferPerStream:     2 << 20,

@@ -13,10 +13,9 @@ import (
 	"errors"
 	"io"
 	"net"
-	"sync/atomic"
 	"time"
 
-	"github.com/lockstep/lockstep/launch/internal/awake"
+	"github.com/lockstep/lockstep/internal/awake"
 )
 
 const (
@@ -29,7 +28,6 @@ const (
 var (
 	ErrNoLauncher = errors.New("what answers there is no launcher, but another program")
 	errClosed     = errors.New("the connection closed")
-	errSilent     = errors.New("it stopped answering")
 )
 
 // Serve calls meet, on a goroutine of its own, for each launcher of the job that connects. It
@@ -44,7 +42,7 @@ func Serve[M any](listener net.Listener, id *Identity, lostAfter time.Duration, 
 			continue
 		}
 		go func() {
-			if c, err := open[M](context.Background(), tls.Server(conn, id.config), id, true, lostAfter); err == nil {
+			if c, err := open[M](context.Background(), tls.Server(awake.Watch(conn, lostAfter), id.config), id, true, lostAfter); err == nil {
 				meet(c)
 			}
 		}()
@@ -58,7 +56,7 @@ func Dial[M any](ctx context.Context, address string, id *Identity, lostAfter ti
 	if err != nil {
 		return nil, err
 	}
-	c, err := open[M](ctx, tls.Client(conn, id.config), id, false, lostAfter)
+	c, err := open[M](ctx, tls.Client(awake.Watch(conn, lostAfter), id.config), id, false, lostAfter)
 	if err != nil && !errors.As(err, new(Refusal)) {
 		err = ErrNoLauncher
 	}
@@ -77,7 +75,6 @@ type Conn[M any] struct {
 	conn    *tls.Conn
 	queue   chan []byte // nil asks to hang up
 	written chan struct{}
-	heard   atomic.Bool // a line has come since watchSilence last looked
 }
 
 func open[M any](ctx context.Context, conn *tls.Conn, id *Identity, isHost bool, lostAfter time.Duration) (*Conn[M], error) {
@@ -96,15 +93,11 @@ func open[M any](ctx context.Context, conn *tls.Conn, id *Identity, isHost bool,
 
 	messages := make(chan M, 64)
 	c := &Conn[M]{Messages: messages, SharesSecret: other.sameSecret && !other.local, conn: conn, queue: make(chan []byte, maxQueued), written: make(chan struct{})}
-	alive, lose := context.WithCancelCause(context.Background())
-	context.AfterFunc(alive, func() { conn.NetConn().Close() })
-	beat := min(lostAfter/4, time.Second)
-	go c.write(beat)
-	go func() { lose(c.watchSilence(alive, beat, lostAfter)) }()
+	go c.write(min(lostAfter/4, time.Second))
 	go func() {
 		defer close(messages)
-		lose(c.read(messages))
-		c.Err = context.Cause(alive)
+		defer conn.NetConn().Close()
+		c.Err = c.read(messages)
 	}()
 	return c, nil
 }
@@ -113,7 +106,7 @@ func (c *Conn[M]) read(messages chan<- M) error {
 	lines := bufio.NewScanner(c.conn)
 	lines.Buffer(nil, maxMessage)
 	for lines.Scan() {
-		if c.heard.Store(true); len(lines.Bytes()) == 0 {
+		if len(lines.Bytes()) == 0 {
 			continue
 		}
 		var message M
@@ -122,23 +115,10 @@ func (c *Conn[M]) read(messages chan<- M) error {
 		}
 		messages <- message
 	}
-	return errClosed
-}
-
-// watchSilence returns when no line has come for lostAfter. It does not count the time for which this
-// process is suspended, since the other end is usually suspended with it.
-func (c *Conn[M]) watchSilence(alive context.Context, beat, lostAfter time.Duration) error {
-	for silence := time.Duration(0); silence < lostAfter; {
-		select {
-		case <-alive.Done():
-			return nil
-		case <-awake.After(alive, beat):
-		}
-		if silence += beat; c.heard.Swap(false) {
-			silence = 0
-		}
+	if errors.Is(lines.Err(), awake.ErrSilent) {
+		return awake.ErrSilent
 	}
-	return errSilent
+	return errClosed
 }
 
 func (c *Conn[M]) write(interval time.Duration) {

@@ -1,4 +1,4 @@
-// Package awake has a timer that stands still while this process is suspended.
+// Package awake has timeouts that stand still while this process is suspended.
 //
 // The clock runs on through SIGSTOP, a frozen container and "scontrol suspend". An ordinary timeout
 // would therefore expire as the job continues, although nobody had the chance to meet it.
