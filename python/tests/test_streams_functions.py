@@ -4,6 +4,7 @@ import array
 import functools
 import itertools
 import os
+import queue
 import random
 import re
 import sqlite3
@@ -219,6 +220,11 @@ class Quota:
         return self.counts[number % 3] < 5
 
 
+class Inheriting(Quota):
+    def __call__(self, number):
+        return super().__call__(number)
+
+
 class Statistics:
     def __init__(self):
         self.calls, self.tokenizer = 0, None
@@ -267,6 +273,8 @@ def using(value, use):
         (lambda: using(itertools.count(), lambda counter, _: next(counter)), True),
         (lambda: Quota().__call__, True),
         (Quota, True),
+        (Inheriting, True),
+        (lambda: using(queue.Queue(), lambda items, n: items.put_nowait(n)), True),
         (lambda: counting(returned=True), True),
         (lambda: counting(returned=False), False),
         (Statistics, False),

@@ -26,7 +26,8 @@ class Ahead(Generic[T]):
     def __init__(self, items: Iterator[T], interrupt: Callable[[], None]) -> None:
         self._items, self._interrupt, self._closed = items, interrupt, False
         self._begin()
-        atexit.register(self.close)  # a thread that wakes in gloo after the exit would abort
+        self._exited = False
+        atexit.register(self._exit)  # a thread that wakes in gloo after the exit would abort
 
     def _begin(self) -> None:
         future: Future[T | None] = Future()
@@ -50,14 +51,20 @@ class Ahead(Generic[T]):
         return item
 
     def close(self, patience: float | None = _PATIENCE) -> bool:
-        """Stop the work, and report whether it has stopped."""
+        """Stop the work, and report whether it has stopped so that the caller can clean up."""
+        if self._exited:  # the interpreter is taking the modules apart
+            return False
         if not self._closed:
             self._closed = True
             self._interrupt()
-            atexit.unregister(self.close)
+            atexit.unregister(self._exit)
         if threading.current_thread().name not in (_AHEAD, _READER):  # which may collect garbage
             self._thread.join(patience)
         return not self._thread.is_alive()
+
+    def _exit(self) -> None:
+        self.close()
+        self._exited = True
 
 
 class ReaderThread:

@@ -5,7 +5,6 @@ state, so one process must give it all rows. A function that reaches different v
 ranks may be dividing the stream itself.
 """
 
-import argparse
 import array
 import dis
 import functools
@@ -41,8 +40,11 @@ _CACHING = re.compile(
     r"(tokenizers|tiktoken|sentencepiece|mistral_common|jinja2|logging|tqdm|threading|datasets"
     r"|torch\.nn|transformers\.(models|tokenization|processing|image|feature|pipelines))"
 )
-# Objects from these modules hold many settings, of which only those that are read matter.
-_SETTINGS = re.compile(r"(transformers|accelerate|trl|lightning|pytorch_lightning)\b")
+# Classes from these modules keep no state, so only the attributes that are read matter.
+_SETTINGS = re.compile(
+    r"(builtins|abc|typing|types|argparse|collections\.abc|enum|torch\.utils\.data\.dataset"
+    r"|transformers|accelerate|trl|lightning|pytorch_lightning)\b"
+)
 
 _RANK_NAMES = {"get_rank", "get_node_local_rank", "process_index", "global_rank", "is_main_process"}
 _RANK_VARIABLE = re.compile(r"(\w+_)?RANK|SLURM_(PROC|LOCAL|NODE)ID")
@@ -204,16 +206,16 @@ class _Inspection:
             return []
         if isinstance(value, Iterator):
             self._iterators.add(name)
-        is_namespace = isinstance(value, type | types.ModuleType)
-        if (
-            self._is_users(value if is_namespace else type(value))
-            or isinstance(value, types.SimpleNamespace | argparse.Namespace)
-            or _SETTINGS.match(_module_of(type(value)))
-        ):
-            self._owners.append((value, set()))
+        if isinstance(value, type | types.ModuleType):
+            if self._is_users(value):
+                self._owners.append((value, set()))
             return []
-        # A library's methods are not read, so any attribute may matter.
-        return [] if is_namespace else [getattr(value, "__dict__", None) or None]
+        self._owners.append((value, set()))
+        # A library's methods are not read, so any attribute may matter to them.
+        modules = (_module_of(each) for each in type(value).__mro__ if not self._is_users(each))
+        if all(_SETTINGS.match(module) or _CACHING.match(module) for module in modules):
+            return []
+        return [getattr(value, "__dict__", None) or None]
 
     def _read_function(self, function: types.FunctionType) -> None:
         code = function.__code__
@@ -239,21 +241,24 @@ class _Inspection:
         for owner, followed in self._owners:
             for name in sorted(self._names - followed):
                 followed.add(name)
-                value = inspect.getattr_static(owner, name, None)
-                if isinstance(getattr(type(owner), name, None), functools.cached_property):
-                    continue
-                if isinstance(value, types.MemberDescriptorType):
-                    value = getattr(owner, name, None)
-                elif isinstance(value, property):
-                    value = value.fget
-                elif isinstance(value, staticmethod | classmethod):
-                    value = value.__func__
-                if (
-                    not inspect.isroutine(value)
-                    or self._is_users(value)
-                    or inspect.isbuiltin(value)
-                ):
-                    self._queue.append((name, value))
+                self._queue.extend((name, value) for value in self._definitions(owner, name))
+
+    def _definitions(self, owner: Any, name: str) -> Iterator[Any]:
+        """Yield an attribute, and those of the classes that ``super()`` could reach."""
+        classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+        inherited = [vars(each)[name] for each in classes if name in vars(each)]
+        if any(isinstance(value, functools.cached_property) for value in inherited):
+            return
+        for value in inspect.getattr_static(owner, name, None), *inherited:
+            if isinstance(value, types.MemberDescriptorType) and not isinstance(owner, type):
+                value = getattr(owner, name, None)
+            elif isinstance(value, property):
+                value = value.fget
+            elif isinstance(value, staticmethod | classmethod):
+                value = value.__func__
+            is_method = isinstance(value, types.FunctionType | types.WrapperDescriptorType)
+            if not is_method or self._is_users(value):
+                yield value
 
     def _is_users(self, definition: Any) -> bool:
         """Report whether a function, class or module is the user's, rather than a library's."""

@@ -5,10 +5,10 @@ import math
 import multiprocessing
 import random
 import signal
-import sys
 import threading
 import time
 import traceback
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, fields
@@ -78,7 +78,7 @@ class Workers:
         self._reader = Reader(stream, doubts.state)
         self._reader.stopped = self.stopping.is_set
         self._thread = ReaderThread()
-        Finalize(self, self._reader.close, exitpriority=0)  # or Arrow's threads may abort the exit
+        Finalize(self, _close, (weakref.ref(self._reader),), exitpriority=0)
         self._processes: dict[Hashable, _Process] = {}
         self._peeked: dict[tuple[int, int], _Process] = {}  # by which worker of how many
         self._homes: dict[ShardId, Hashable] = {}
@@ -162,8 +162,7 @@ class Workers:
         for process in *self._processes.values(), *self._peeked.values():
             process.close()
         self._processes, self._peeked, self._homes, self._loads = {}, {}, {}, Counter()
-        if not sys.is_finalizing():  # when no other thread runs any more
-            self._thread.call(self._reader.close)
+        self._thread.call(self._reader.close)
 
     def _home(self, key: ShardId) -> Hashable:
         """Choose the process for a shard. None is this one."""
@@ -232,6 +231,12 @@ class _Process:
         if error:
             raise error from RuntimeError(f"in a worker:\n{trace}")
         return answer
+
+
+def _close(reference: "weakref.ref[Reader]") -> None:
+    """Close the open shards before the exit, which Arrow's threads could otherwise hold up."""
+    if reader := reference():
+        reader.close()
 
 
 def _end(process: Any, pipe: Any) -> None:
