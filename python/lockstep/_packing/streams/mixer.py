@@ -159,9 +159,9 @@ class Mixer:
             self._stop(key)
 
     def host(self, key: ShardId) -> int:
-        return (
-            self._pins.rank(key.source, key.part) if key not in self.runs else self.runs[key].host
-        )
+        """Return the rank that reads a shard. One that has no run is only being replayed."""
+        run = self.runs.get(key)
+        return run.host if run else self._pins.rank(key.source, key.part)
 
     def _replay(self, saved: Mapping[ShardId, Reread]) -> dict[ShardId, Rows]:
         """Rebuild the functions' state by giving them the epoch's rows again, in the same order."""

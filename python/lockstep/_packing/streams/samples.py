@@ -79,8 +79,8 @@ class Checks:
             self.vocabulary.check(row, place)
         samples = samples_of(row, place, self.format) or [row]
         for sample in samples:
-            # A pickled tensor would take along all of the one that it is a view of.
-            sample.update({k: v.clone() for k, v in sample.items() if isinstance(v, Tensor)})
+            if len(samples) > 1:  # a pickled view would take along the whole row's tensor
+                sample.update({k: v.clone() for k, v in sample.items() if isinstance(v, Tensor)})
             self._check_columns(sample, place)
             self._check_length(sample, place)
         return samples

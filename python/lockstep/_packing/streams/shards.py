@@ -22,6 +22,8 @@ NO_ROW: Any = object()  # stands for draws that gave none
 
 _LONGEST_STATE = 2**16  # in characters. A longer one holds rows rather than a position.
 _PYTORCH_BLOCK = 64
+_SCALARS = int, float, str, np.generic
+_OTHER_BUFFERS = list, deque, bytearray, array.array
 
 Block = Sequence[Any]
 Ending = Literal["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"]
@@ -173,16 +175,17 @@ def replay(items: Iterable[Any], name: str, total: int | None, unit: str) -> Non
 
 def copy_row(value: Any) -> Any:
     """Copy a row's containers, since a stream may refill the same ones for its next row."""
-    if type(value) in (list, tuple):
-        is_flat = not value or isinstance(value[0], int | float | str | np.generic)
-        return value[:] if is_flat else type(value)(map(copy_row, value))
-    if isinstance(value, Mapping):
+    kind = type(value)
+    if kind is list or kind is tuple:
+        is_flat = not value or isinstance(value[0], _SCALARS)
+        return value[:] if is_flat else kind(map(copy_row, value))
+    if kind is dict or isinstance(value, Mapping):
         return {name: copy_row(column) for name, column in value.items()}
     if isinstance(value, np.ndarray):
         return np.array(value)
     if isinstance(value, Tensor):
         return value.clone()
-    return copy(value) if isinstance(value, list | deque | bytearray | array.array) else value
+    return copy(value) if isinstance(value, _OTHER_BUFFERS) else value
 
 
 def _take(rows: Iterable[Any], count: int) -> list[Any]:
