@@ -82,6 +82,12 @@ class TrainerStream(PackedLoader):
         self.epochs = math.inf
         self._begun = self._resumed = False
 
+    def __len__(self) -> int:
+        """Without ``max_steps``, Trainer takes the length as a bound on an epoch's batches."""
+        if self.epochs == math.inf:
+            return super().__len__()
+        return _ENDLESS * self.gradient_accumulation_steps
+
     @property
     def epochs_done(self) -> float:
         taken, total = self.estimate_steps()
@@ -136,10 +142,8 @@ class StreamEpochs(TrainerCallback):
         self._loader, loader.epochs = loader, args.num_train_epochs
         self._owns_schedule = trainer.lr_scheduler is None or trainer._created_lr_scheduler
         with setting(args, max_steps=max(math.ceil(steps * loader.epochs), 1)):
-            *_, batch_size, _, max_steps = usual()
-        rows, batches = len(trainer.train_dataset), _ENDLESS * args.gradient_accumulation_steps
-        epochs = math.ceil(loader.epochs)
-        return epochs, _ENDLESS, rows, rows * loader.epochs, batch_size, batches, max_steps
+            _, epoch_steps, rows, _, *others = usual()
+        return math.ceil(loader.epochs), epoch_steps, rows, rows * loader.epochs, *others
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._loader is not None:
