@@ -13,7 +13,7 @@ export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 # A shared cache hands back other clones' paths, and loses the nolint comments of deleted ones.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 
-.PHONY: build demo demo-rl dist test test-oldest test-gpu test-vllm test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm clean
+.PHONY: build demo demo-rl dist test test-oldest test-sharded test-gpu test-vllm test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
@@ -38,14 +38,21 @@ test: build .venv/.dev
 
 # The tests of what depends on the release of torch, transformers or their like.
 MODEL_TESTS := $(patsubst %,python/tests/test_%.py,attention collator columns cost isolation lightning \
-	models models_on_ranks resume shared_prefixes too_long trainer trainer_inputs)
+	models models_on_ranks pack_model pack_model_on_ranks resume shared_prefixes too_long trainer \
+	trainer_inputs trainer_losses)
 
 # On the oldest releases that pyproject.toml admits, and then with the transformers that axolotl pins,
 # which that torch cannot compile.
 test-oldest: build .venv-oldest/.installed
 	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile $(MODEL_TESTS)
 	PYTHONPATH=.venv-oldest/transformers-5 .venv-oldest/bin/pytest --numprocesses 2 --dist loadfile \
-		-k 'not compile' $(filter %models.py %trainer.py %inputs.py,$(MODEL_TESTS))
+		-k 'not compile' $(filter %models.py %model.py %trainer.py %inputs.py,$(MODEL_TESTS))
+
+# Compares SFT and DPO with plain TRL under FSDP, DeepSpeed and Liger, on two CPU ranks.
+test-sharded: export PYTHONPATH := $(CURDIR)/python/tests
+test-sharded: export DS_BUILD_OPS := 0
+test-sharded: build .venv/.sharded
+	$(VENV)/pytest python/sharded_tests
 
 # Needs bin/lockstep and a Python with torch and transformers, but no Go, pip or network.
 test-gpu: export PYTHONPATH := $(CURDIR)/python:$(CURDIR)/python/tests
@@ -91,7 +98,7 @@ bench: build .venv/.bench
 	$(VENV)/python bench/stream_quality.py $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/pack_speed.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/train_time.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(LENGTHS),--lengths $(LENGTHS))
-	for name in balance lengths launch watch spread segments regrouping streams schedule reshard weight_sync offload offload_experts offload_plan; do $(VENV)/python bench/$$name.py || exit; done
+	for name in balance pack_model lengths launch watch spread segments regrouping streams schedule reshard weight_sync offload offload_experts offload_plan; do $(VENV)/python bench/$$name.py || exit; done
 
 clean:
 	rm -rf .venv .venv-oldest .venv-ray .venv-vllm bin dist python/lockstep/bin

@@ -1,4 +1,4 @@
-"""Prints the speed of the README's loader beside padded batches. It asserts nothing."""
+"""Prints the speed of the loader and of pack_model beside padded batches. It asserts nothing."""
 
 import time
 
@@ -21,12 +21,13 @@ def new_model():
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if ON_GPU else None)
 
 
-def padded(rows, size_of):
+def padded(rows, size_of, keeps_mask=False):
     collate, batches = lockstep.PackedCollator(layout="padded"), []
     while rows:
         size = size_of(rows)
         batches.append(collate(rows[:size]))
-        del batches[-1]["attention_mask"]  # causal attention is faster without
+        if not keeps_mask:  # causal attention is faster without
+            del batches[-1]["attention_mask"]
         rows = rows[size:]
     return batches
 
@@ -52,8 +53,10 @@ def main():
     times = {
         "padded": seconds(model, padded(rows, lambda _: BUDGET // LONGEST)),
         "sorted and padded": seconds(model, padded(by_length, lambda r: BUDGET // len(r[0]))),
-        "Lockstep": seconds(model, lockstep.PackedLoader(rows, BUDGET, model=model)),
+        "PackedLoader": seconds(model, lockstep.PackedLoader(rows, BUDGET, model=model)),
     }
+    masked = padded(rows, lambda _: BUDGET // LONGEST, keeps_mask=True)
+    times["pack_model"] = seconds(lockstep.pack_model(new_model().train()), masked)
     print(f"useful tokens a second on {torch.cuda.get_device_name() if ON_GPU else 'a CPU'}:")
     for name, spent in times.items():
         print(f"  {name:18} {lengths.sum() / spent:9,.0f}  {times['padded'] / spent:.2f}x")

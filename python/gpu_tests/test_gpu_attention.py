@@ -2,25 +2,30 @@
 
 import itertools
 import unittest
+from collections import Counter
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import kinds
 import lockstep
-from device import DEVICE, needs_gpu
-from lockstep._model import attention
+from calls import attend_in_layer, forked_rows, labelled, padded
+from device import DEVICE, ON_GPU
+from lockstep._model.attention import kernels
+from lockstep._model.samples import Samples, Window
 from lockstep._packing.placement import NO_FILLER, Sample, place
 
 LENGTHS = [1, 700, 33, 128, 2, 257]
+SCALE = 0.1
+LAYERS = ["sliding_attention", "full_attention"]
 
 
 def alone(query, key, value, window):
     at = torch.arange(query.shape[2], device=DEVICE)
     behind = at[:, None] - at
     key, value = (s.repeat_interleave(query.shape[1] // s.shape[1], 1) for s in (key, value))
-    scores = (query @ key.mT * 0.1).masked_fill((behind < 0) | (behind >= window), -torch.inf)
+    scores = (query @ key.mT * SCALE).masked_fill((behind < 0) | (behind >= window), -torch.inf)
     return (scores.softmax(-1) @ value).transpose(1, 2)
 
 
@@ -34,10 +39,20 @@ def assert_close(got, half, want, full):
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
+def operators(action):
+    """Count the operators that an action runs, those inside other operators too."""
+    with profile(activities=[ProfilerActivity.CPU]) as recorded:
+        action()
+    return Counter(event.name for event in recorded.events())
+
+
 class Attention(unittest.TestCase):
+    def tearDown(self):
+        assert all(kernels._verdicts.values()), "a fast kernel has failed its test"
+
     def test_outputs_and_gradients(self):
         bounds = torch.tensor([0, *LENGTHS], device=DEVICE).cumsum(0).int()
-        samples = attention.Samples(bounds, max(LENGTHS))
+        samples = Samples(bounds, max(LENGTHS))
         for size, shared, window in itertools.product([64, 128], [1, 4], [None, 3, 100]):
             with self.subTest(size=size, shared=shared, window=window):
                 torch.manual_seed(0)
@@ -46,8 +61,8 @@ class Attention(unittest.TestCase):
                 full = [states.detach().float().requires_grad_() for states in half]
 
                 layer = SimpleNamespace(num_key_value_groups=shared, is_causal=True)
-                mask = window and attention.Window(window, chunked=False)
-                got, _ = attention._attend(False, layer, *half, mask, samples, scaling=0.1)
+                mask = window and Window(window, chunked=False)
+                got = attend_in_layer(layer, *half, samples, mask, "sdpa", scaling=SCALE)
                 each = zip(*(states.split(LENGTHS, 2) for states in full), strict=True)
                 want = torch.cat([alone(*sample, window or max(LENGTHS)) for sample in each], 1)
                 assert_close(got, half, want, full)
@@ -65,20 +80,45 @@ class Attention(unittest.TestCase):
 
                 layer = SimpleNamespace(num_key_value_groups=2, is_causal=True)
                 line = [states[:, :, places.argsort()] for states in half]
-                mask = window and attention.Window(window, chunked=False)
-                got, _ = attention._attend(
-                    False, layer, *line, mask, placement.segments, scaling=0.1
-                )
+                mask = window and Window(window, chunked=False)
+                got = attend_in_layer(layer, *line, placement.segments, mask, "sdpa", scaling=SCALE)
                 assert_close(got[:, places], half, alone(*full, window or 700), full)
 
-    @needs_gpu
-    @unittest.skipIf(attention._kernel() is None, "needs torch 2.11")
-    def test_a_model_gets_the_kernel_in_bf16_and_under_autocast(self):
-        for dtype in torch.bfloat16, torch.float32:
-            model = kinds.tiny("gemma3_text", sliding_window=16).to(DEVICE, dtype)
-            spy = mock.patch.object(attention, "_in_one_call", wraps=attention._in_one_call)
-            with self.subTest(dtype=dtype), torch.autocast("cuda", torch.bfloat16):
-                loader = lockstep.PackedLoader(kinds.texts(), 128, model=model, device=DEVICE)
-                with spy as kernel:
-                    model(**next(iter(loader))).loss.backward()
-                assert kernel.call_count == model.config.num_hidden_layers
+    def test_masks_of_any_shape_in_float32(self):
+        """These calls miss the variable-length kernel, and their masks are of odd sizes."""
+        torch.manual_seed(0)
+        shapes = [(1, heads, 1003, 64) for heads in (4, 2, 2)]
+        states = [torch.randn(s).to(DEVICE).requires_grad_() for s in shapes]
+        _, placement = place([[(Sample(NO_FILLER, 0, 0), *p) for p in [(0, 301), (301, 1003)]]], 0)
+        layer = SimpleNamespace(num_key_value_groups=2, is_causal=True)
+        for window in None, 3, 101:
+            with self.subTest(window=window):
+                mask = window and Window(window, chunked=False)
+                got = attend_in_layer(
+                    layer, *states, placement.segments, mask, "sdpa", scaling=SCALE
+                )
+                assert_close(got, states, alone(*states, window or 1003), states)
+
+    @unittest.skipIf(kernels._varlen_attn() is None, "needs torch 2.11")
+    def test_which_kernel_runs(self):
+        """Each layer makes one call of flash attention in each direction, and none of cuDNN."""
+        prefix = "aten::_flash_attention" if ON_GPU else "aten::_scaled_dot_product_flash_attention"
+        forward, backward = (
+            ("_forward", "_backward") if ON_GPU else ("_for_cpu", "_for_cpu_backward")
+        )
+        # Rows over 128 tokens without a window are those that cuDNN would take.
+        rows = forked_rows((300, 170, 260, 40))
+        for way, dtype in itertools.product(("loader", "pack_model"), (torch.bfloat16, None)):
+            model = kinds.tiny("gemma3_text", sliding_window=16, layer_types=LAYERS).to(
+                DEVICE, dtype
+            )
+            with self.subTest(way=way, dtype=dtype), torch.autocast(DEVICE.type, torch.bfloat16):
+                if way == "loader":
+                    (batch,) = lockstep.PackedLoader(rows, 1024, model=model, device=DEVICE)
+                else:
+                    batch = {name: t.to(DEVICE) for name, t in labelled(padded(rows)).items()}
+                    lockstep.pack_model(model)(**batch)  # which runs the check
+                ran = operators(lambda: model(**batch).loss.backward())  # noqa: B023
+                assert ran[prefix + forward] == ran[prefix + backward] >= len(LAYERS)
+                assert ran[prefix + forward] == len(LAYERS) or not ON_GPU
+                assert not any("cudnn_attention" in name for name in ran)

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from lockstep._offload import save_offload_plan as save_offload_plan
     from lockstep._offload import score as score
     from lockstep._packing.balance import balance as balance
+    from lockstep._packing.calls import pack_model as pack_model
     from lockstep._packing.collator import PackedCollator as PackedCollator
     from lockstep._packing.dataset import PackedDataset as PackedDataset
     from lockstep._packing.epoch import PackedBatch as PackedBatch
@@ -70,6 +71,7 @@ else:
         "log_probs": "_model.log_probs",
         "offload": "_offload",
         "offload_pretrained": "_offload",
+        "pack_model": "_packing.calls",
         "pack_step": "_packing.step",
         "role_mesh": "_roles",
         "save_offload_plan": "_offload",

@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +16,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 def world() -> "dist.ProcessGroup | None":
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+def is_first() -> bool:
+    """Report whether this is the rank that says what all ranks would."""
+    return world() is None or dist.get_rank() == 0
 
 
 def find_ranks(
@@ -75,6 +81,24 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
     backend: Any = group._get_backend(group._device_types[0])
     timeout: timedelta = backend.options._timeout  # which has no public name
     return timeout
+
+
+@cache
+def exchange_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Return a group of the same ranks, for the exchanges within a model's passes.
+
+    DDP and FSDP start their own collectives as gradients become ready, which need not be at the
+    same point between two exchanges on every rank. Only the group's members call this.
+    """
+    ranks, backend = dist.get_process_group_ranks(group), dist.get_backend_config(group)
+    is_part, everyone = len(ranks) < dist.get_world_size(), world()
+    if is_part and everyone and everyone.bound_device_id and "nccl" in backend:
+        # new_group would split the world's communicator, and wait for ranks that never come.
+        made = dist.split_group(group, [list(range(len(ranks)))], timeout_of(group))
+    else:
+        made = dist.new_group(ranks, timeout_of(group), backend, use_local_synchronization=is_part)
+    assert isinstance(made, dist.ProcessGroup)
+    return made
 
 
 @contextlib.contextmanager

@@ -1,20 +1,21 @@
 """Attention on each sample, beside a dense mask over the whole batch."""
 
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import LlamaConfig
+from transformers import AttentionInterface, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention
 
+from calls import attend_in_layer
 from kinds import texts, tiny
 from lockstep import PackedLoader
-from lockstep._model import attention
+from lockstep._model.attention import by_sample, kernels, merging
+from lockstep._model.attention.call import AttentionCall
+from lockstep._model.samples import Samples, Window
 from lockstep._packing.placement import NO_FILLER, Sample, place
 
 LAYER = LlamaAttention(LlamaConfig(hidden_size=32, num_attention_heads=4, num_key_value_heads=2), 0)
@@ -24,10 +25,9 @@ def states(tokens, **options):
     return [torch.randn(1, heads, tokens, 8, requires_grad=True, **options) for heads in (4, 2, 2)]
 
 
-def attend(query, key, value, lengths, window=None, eager=False):
-    bounds = torch.tensor([0, *lengths]).cumsum(0).int()
-    samples = attention.Samples(bounds, max(lengths))
-    return attention._attend(eager, LAYER, query, key, value, window, samples, scaling=0.4)[0]
+def attend(query, key, value, samples, window=None, implementation="sdpa", **options):
+    samples = Samples.of(samples) if isinstance(samples, list) else samples
+    return attend_in_layer(LAYER, query, key, value, samples, window, implementation, **options)
 
 
 def dense(query, key, value, lengths, window):
@@ -51,29 +51,31 @@ def assert_same(got, want, inputs):
 
 @given(
     lengths=st.lists(st.integers(1, 40) | st.integers(250, 600), min_size=1, max_size=3),
-    window=st.none() | st.builds(attention.Window, st.integers(1, 300), st.booleans()),
-    eager=st.booleans(),
+    window=st.none() | st.builds(Window, st.integers(1, 300), st.booleans()),
+    implementation=st.sampled_from(["sdpa", "eager"]),
 )
-def test_equals_a_dense_mask(lengths, window, eager):
+def test_equals_a_dense_mask(lengths, window, implementation):
     torch.manual_seed(0)
     inputs = states(sum(lengths))
-    assert_same(attend(*inputs, lengths, window, eager), dense(*inputs, lengths, window), inputs)
+    assert_same(
+        attend(*inputs, lengths, window, implementation), dense(*inputs, lengths, window), inputs
+    )
 
 
 @given(
     length=st.integers(2, 40) | st.integers(250, 600),
     cuts=st.lists(st.floats(0, 1), min_size=1, max_size=3),
-    window=st.none() | st.builds(attention.Window, st.integers(1, 300), st.booleans()),
-    eager=st.booleans(),
+    window=st.none() | st.builds(Window, st.integers(1, 300), st.booleans()),
+    implementation=st.sampled_from(["sdpa", "eager"]),
 )
-def test_segments_in_any_order_equal_their_sample(length, cuts, window, eager):
+def test_segments_in_any_order_equal_their_sample(length, cuts, window, implementation):
     torch.manual_seed(0)
     bounds = sorted({0, length, *(1 + int(cut * (length - 2)) for cut in cuts)})
     pieces = [(Sample(NO_FILLER, 0, 0), *piece) for piece in pairwise(bounds)][::-1]
     _, placement = place([pieces], 0)
     inputs, places = states(length), torch.from_numpy(placement.places)
     line = [s[:, :, places.argsort()] for s in inputs]
-    got, _ = attention._attend(eager, LAYER, *line, window, placement.segments, scaling=0.4)
+    got = attend(*line, placement.segments, window, implementation)
     assert_same(got[:, places], dense(*inputs, [length], window), inputs)
 
 
@@ -89,28 +91,110 @@ def test_a_model_does_no_work_across_samples_or_outside_a_window():
     assert flops([2048], sliding_window=64) < flops([2048], sliding_window=None) / 2
 
 
+def by_the_documentation(query, key, value, queries, keys, scale, behind):
+    """Compute what the variable-length kernels do. make test-gpu has the real ones."""
+    parts = (s.split(b.diff().tolist()) for s, b in [(query, queries), (key, keys), (value, keys)])
+    outputs = []
+    for q, k, v in zip(*parts, strict=True):
+        k, v = (s.repeat_interleave(q.shape[1] // s.shape[1], 1).transpose(0, 1) for s in (k, v))
+        distance = torch.arange(k.shape[1])[-len(q) :, None] - torch.arange(k.shape[1])
+        hidden = (distance < 0) | ((distance > behind) & (behind >= 0))
+        scores = (q.transpose(0, 1) @ k.mT * scale).masked_fill(hidden, -torch.inf)
+        outputs.append((scores.softmax(-1) @ v).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.fixture(autouse=True)
+def untested_kernels(monkeypatch):
+    monkeypatch.setattr(kernels, "_verdicts", {})
+
+
+def in_pieces(inputs, window, *others, **options):
+    """Return the attention of one sample of 30 tokens, computed as three segments."""
+    _, placement = place([[(Sample(NO_FILLER, 0, 0), *p) for p in [(9, 30), (0, 4), (4, 9)]]], 0)
+    places = torch.from_numpy(placement.places)
+    line = [s[:, :, places.argsort()] for s in inputs]
+    return attend(*line, placement.segments, window, *others, **options)[:, places]
+
+
 @pytest.mark.parametrize("shares_keys", [False, True])
-@pytest.mark.parametrize("window", [None, attention.Window(5, False)])
-def test_the_kernel_is_asked_for_the_same(monkeypatch, window, shares_keys):
-    """A stand-in does what the kernel's documentation says. make test-gpu has the real one."""
+@pytest.mark.parametrize("window", [None, Window(5, False)])
+def test_the_kernel_is_asked_for_the_same(monkeypatch, caplog, window, shares_keys):
+    bounds = []
 
-    def kernel(query, key, value, bounds, _, longest, __, *, scale, window_size, enable_gqa=False):
-        assert (scale, window_size[1], longest) == (0.4, 0, 20)
-        assert enable_gqa == (query.shape != key.shape) == shares_keys
-        own = attention.Window(window_size[0] + 1, False) if window_size[0] >= 0 else None
-        inputs = (s.transpose(0, 1)[None] for s in (query, key, value))
-        return dense(*inputs, bounds.diff().tolist(), own)[0]
+    def kernel(q, k, v, queries, keys, max_q, max_k, *, scale, window_size, enable_gqa=False):
+        assert enable_gqa == (q.shape[1] != k.shape[1]) == shares_keys
+        assert (max_q, max_k, window_size[1]) == (queries.diff().max(), keys.diff().max(), 0)
+        bounds.append((queries, keys))
+        return by_the_documentation(q, k, v, queries, keys, scale, window_size[0])
 
-    monkeypatch.setattr(attention, "_fits_kernel", lambda *_: True)
-    monkeypatch.setattr(attention, "_kernel", lambda: kernel)
-    monkeypatch.setattr(attention, "_kernel_shares_keys", lambda: shares_keys)
-    inputs, lengths = states(30), [3, 20, 7]
-    assert_same(attend(*inputs, lengths, window), dense(*inputs, lengths, window), inputs)
+    monkeypatch.setattr(kernels, "_fits_variable_length", lambda _: True)
+    monkeypatch.setattr(kernels, "_varlen_attn", lambda: kernel)
+    monkeypatch.setattr(kernels, "_parameters", lambda _: {"enable_gqa"} if shares_keys else ())
+    inputs, samples = states(30), Samples.of([3, 20, 7])
+    assert_same(in_pieces(inputs, window), dense(*inputs, [30], window), inputs)
+    for _ in range(2):
+        assert_same(attend(*inputs, samples, window), dense(*inputs, [3, 20, 7], window), inputs)
+    assert not caplog.records
+    # One tensor for both would select cuDNN, and a new one in each layer would block the GPU.
+    assert bounds[-1][0] is bounds[-2][0] is not bounds[-1][1] is bounds[-2][1]
 
 
-@pytest.mark.skipif(attention._kernel() is None, reason="needs torch 2.11")
-def test_the_installed_kernel_takes_the_call():
-    with FakeTensorMode():
-        samples = SimpleNamespace(bounds=torch.zeros(3, dtype=torch.int32), longest=20)
-        inputs, window = states(30, dtype=torch.bfloat16), attention.Window(5, False)
-        assert attention._in_one_call(*inputs, samples, samples, window, 0.4).shape == (1, 30, 4, 8)
+@pytest.mark.parametrize("window", [None, Window(5, False)])
+def test_a_models_own_flash_attention_is_given_the_bounds(monkeypatch, caplog, window):
+    calls = []
+
+    def flash(layer, *states, scaling, sliding_window, cu_seq_lens_q, cu_seq_lens_k, **_):
+        calls.append(states[3])
+        flat, behind = (s[0].transpose(0, 1) for s in states[:3]), (sliding_window or 0) - 1
+        return by_the_documentation(*flat, cu_seq_lens_q, cu_seq_lens_k, scaling, behind)[None], 0
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "flash", flash)
+    inputs = states(30)
+    got = in_pieces(inputs, window, "flash", sliding_window=window and window.size)
+    assert_same(got, dense(*inputs, [30], window), inputs)
+    assert (calls, caplog.records) == ([None, None], [])
+
+
+@pytest.mark.parametrize("fault", ["wrong outputs", "wrong gradients", "fails"])
+def test_a_kernel_that_fails_its_test_is_replaced(monkeypatch, caplog, fault):
+    name = "_FORWARD" if fault == "wrong outputs" else "_BACKWARD"
+    right = getattr(merging, name)
+
+    def wrong(*args, **kwargs):
+        first, *others = right(*args, **kwargs)
+        return None if fault == "fails" else (first * 1.1, *others)
+
+    monkeypatch.setattr(merging, name, wrong)
+    inputs = states(30)
+    for _ in range(2):
+        assert_same(in_pieces(inputs, None), dense(*inputs, [30], None), inputs)
+    (line,) = caplog.messages
+    assert "a slower attention replaces attention in parts" in line
+    assert fault in line
+
+
+def call_on_meta(lengths, heads, size, window=None):
+    shapes = ((1, count, sum(lengths), size) for count in heads)
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    return AttentionCall(LAYER, "sdpa", *inputs, Samples.of(lengths), None, window, {})
+
+
+@pytest.mark.skipif(kernels._varlen_attn() is None, reason="needs torch 2.11")
+def test_the_installed_kernel_takes_the_call_of_an_8b_model():
+    call = call_on_meta([9000, 384, 7000], (32, 8, 8), 128, Window(4096, False))
+    assert kernels.variable_length_attention(call).shape == (1, 16384, 32, 128)
+
+
+def test_no_mask_on_a_gpu_is_misaligned(monkeypatch):
+    masks = []
+
+    def sdpa(query, key, value, mask, *_, **__):
+        masks.append(mask)
+        return query
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", sdpa)
+    by_sample.attend_by_sample(call_on_meta([9001, 5003], (32, 8, 8), 128, Window(4099, False)))
+    tensors = {id(mask): mask for mask in masks if type(mask) is torch.Tensor}.values()
+    assert 0 < len(tensors) < len(masks) / 4
+    assert {(mask.storage_offset(), mask.stride(2) % 16) for mask in tensors} == {(0, 0)}

@@ -16,7 +16,6 @@ import lockstep
 from forked import error_of, fork, join_as_launched
 from kinds import assert_same_gradient, gradient
 from lockstep._model.exchange import Exchange
-from lockstep._model.segments import SEGMENTS
 from lockstep._packing.collator import PackedCollator
 from lockstep._packing.format import Format
 from lockstep._packing.placement import NO_FILLER, Sample, place
@@ -78,7 +77,7 @@ def random_cuts(rank, ranks):
         served = [rows[order[s.row]] if s.filler_rank == NO_FILLER else filler for s in samples]
         batch = Segmenting(PackedCollator(columns=["number"]))(Rows(served, Format(), placement))
         if placement:
-            batch[SEGMENTS].connect(dist.group.WORLD)
+            batch["past_key_values"].connect(dist.group.WORLD)
         scores = lockstep.log_probs(model, batch)
         scores.sum().backward()
         got = summed(model)
@@ -104,7 +103,7 @@ def planned_steps(rank, ranks):
         for batch in batches:
             assert 0 < batch["input_ids"].numel() <= budget
             model(**batch).loss.backward()
-            cut += SEGMENTS in batch
+            cut += "past_key_values" in batch
         torch.testing.assert_close(summed(model), want)
 
         owned = [number for batch in batches for number in check_log_probs(model, batch, rows)]

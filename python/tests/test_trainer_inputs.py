@@ -95,7 +95,7 @@ def test_neftune_gives_each_sample_the_noise_of_its_own_length(tmp_path, layout)
     rows = [{"input_ids": [5] * 16}, {"input_ids": [6] * 100}]
 
     def record(layer, args):
-        seen.extend(args[0].detach().flatten(0, 1) if layer.training else [])
+        seen[:] = args[0].detach().flatten(0, 1)  # The last call is the step's, not the check's.
 
     model.model.layers[0].input_layernorm.register_forward_pre_hook(record)
     arguments = {"neftune_noise_alpha": 0.2, "gradient_accumulation_steps": 1}

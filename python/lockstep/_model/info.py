@@ -2,10 +2,9 @@
 
 import contextlib
 import inspect
-import itertools
 import sys
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -43,6 +42,20 @@ class ModelInfo:
         if self.core and self.takes_any:
             named, self.takes_any = _parameters(self.core)
             self.inputs |= named
+
+    @property
+    def backbone(self) -> Any:
+        """The part of the core that turns tokens into hidden states, which every head calls."""
+        backbone = self.core.base_model
+        # A model may name no backbone, as Llama 4 does, or name one whose only part its head calls
+        # directly, as OPT does.
+        while backbone.can_generate() or len(list(backbone.children())) == 1:
+            parts = filter(is_pretrained, backbone.children())
+            inner = [part for part in parts if part.config.get_text_config() is self.config]
+            if not inner:
+                break
+            backbone = inner[0]
+        return backbone
 
     @property
     def encoder_decoder(self) -> bool:
@@ -102,13 +115,16 @@ class ModelInfo:
         return sorted(kind for kind in kinds if kind.endswith(_STATEFUL_LAYERS))
 
     @property
-    def embedding(self) -> nn.Embedding:
-        declared = []
+    def embedding(self) -> nn.Module:
+        """The layer that embeds tokens. Under tensor parallelism it may be no nn.Embedding."""
+        declared = None
         with contextlib.suppress(AttributeError, NotImplementedError):
-            declared.append(self.core.get_input_embeddings())
-        for layer in itertools.chain(declared, self.module.modules()):
+            declared = self.core.get_input_embeddings()
+        for layer in (self.module if declared is None else declared).modules():
             if isinstance(layer, nn.Embedding):
                 return layer
+        if isinstance(declared, nn.Module) and hasattr(declared, "weight"):
+            return declared
         raise TypeError(
             f"cannot check {self.name}: it has no nn.Embedding for tokens\n"
             "hint: pass model=None, and keep the samples of a batch apart yourself"
@@ -117,11 +133,16 @@ class ModelInfo:
     @property
     def weight(self) -> torch.Tensor:
         """One of its weights, which stands for where and how all are held."""
-        return self.embedding.weight
+        return cast(torch.Tensor, self.embedding.weight)
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of tokens that it can embed."""
+        return int(getattr(self.embedding, "num_embeddings", None) or self.config.vocab_size)
 
     @property
     def circumstances(self) -> tuple[Any, ...]:
-        """What chooses the kernels that it runs. A proof holds while these do."""
+        """What chooses the kernels that it runs. A check holds while these do."""
         return id(self.module), self.weight.device, self.weight.dtype, self.attention
 
     def runs_on(self, device: torch.device | None) -> bool:

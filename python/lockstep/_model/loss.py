@@ -6,16 +6,17 @@ batch's mean. So they are told that, and the result is weighed here.
 """
 
 import enum
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, quick to import
 
+from lockstep._model.attention.masks import LayoutMask
 from lockstep._model.info import ModelInfo
-from lockstep._model.segments import Segments, segments_of
+from lockstep._model.segments import SEGMENT_KEYS, Segments, segments_of
 from lockstep._model.targets import IGNORE_INDEX as IGNORE_INDEX
 from lockstep._model.targets import Targets
 
@@ -65,7 +66,7 @@ class LossShare:
         self.labels = Labels.NEXT
         self.shifts_labels = False  # for the decoders that leave it to their caller, as BART's does
         self._unwanted = set() if model.takes_any else set(_OPTIONAL_KEYS) - model.inputs
-        self._share: Tensor | None = None
+        self._shares: dict[int, Tensor] = {}  # of the call that each thread is in
 
     @classmethod
     def of(cls, model: ModelInfo) -> "LossShare":
@@ -78,41 +79,48 @@ class LossShare:
         found: LossShare = vars(module)["_lockstep_loss"]
         return found
 
-    @contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """Let other calls of the model run in the middle of this one."""
-        share, self._share = self._share, None
-        yield
-        self._share = share
-
     # torch.compile traces these two, so that they cost an ordinary call no graph break. It must
     # not trace what they call: under torch 2.6 the change to the output would be lost.
 
     def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._share is not None:  # from a call that failed
-            self._share = None
-        return self._as_own_step(args, kwargs) if "loss_share" in kwargs else None
+        if self._shares or "loss_share" in kwargs:
+            return self._begin(args, kwargs)
+        return None
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return self._weighed(output) if self._share is not None else None
+        return self._weighed(output) if self._shares else None
 
     @_disable_dynamo
-    def _as_own_step(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _begin(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._shares.pop(threading.get_ident(), None)  # from a call that failed
+        if "loss_share" not in kwargs:
+            return None
+        inputs, share = self._as_own_step(args, kwargs)
+        if share is not None:
+            self._shares[threading.get_ident()] = share
+        return args, inputs
+
+    def _as_own_step(
+        self, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[dict[str, Any], Tensor | None]:
+        """Return the inputs that give the batch's mean loss, and the weight of that mean."""
         inputs = {name: value for name, value in kwargs.items() if name not in LOOP_KEYS}
         if "cu_seq_lens_q" not in inputs and inputs.get("attention_mask") is not None:
             inputs.pop("seq_idx", None)  # to some kernels it would announce a packed batch
 
         labels, total = inputs.get("labels"), inputs.get("num_items_in_batch")
-        if segments := segments_of(inputs):
+        mask, share = inputs.get("attention_mask"), None
+        segments = mask.row.samples if isinstance(mask, LayoutMask) else segments_of(inputs)
+        if isinstance(segments, Segments):
             if labels is not None:
                 count = _label_segments(inputs, segments)
                 inputs["num_items_in_batch"] = count.clamp(min=1)
-                self._share = None if total is None else count / total
-            return args, inputs
+                share = None if total is None else count / total
+            return inputs, share
         if total is not None and (labels is not None or self.labels is Labels.SAMPLE):
             # Counted here, since the loop may have changed the labels.
             count = self.labels.count({"input_ids": args[0], **inputs} if args else inputs)
-            self._share = count / total * (kwargs["loss_share"] > 0)
+            share = count / total * (kwargs["loss_share"] > 0)
             if labels is not None:
                 # A mean over nothing is NaN, which no weight would remove. Any class will do.
                 inputs["labels"] = labels.masked_fill((count == 0).to(labels.device), 0)
@@ -122,11 +130,11 @@ class LossShare:
             inputs["labels"] = nn.functional.pad(
                 inputs["labels"][:, 1:], (0, 1), value=IGNORE_INDEX
             )
-        return args, {name: value for name, value in inputs.items() if name not in self._unwanted}
+        return {name: value for name, value in inputs.items() if name not in self._unwanted}, share
 
     @_disable_dynamo
     def _weighed(self, output: Any) -> Any:
-        share, self._share = self._share, None
+        share = self._shares.pop(threading.get_ident(), None)
         if share is None or (loss := loss_of(output)) is None:
             return None
         loss = loss * share.to(loss.device)
@@ -145,10 +153,11 @@ def _label_segments(inputs: dict[str, Any], segments: Segments) -> Tensor:
     """Put what the batch's tokens predict in place of its samples' labels, and count that."""
     if "shift_labels" in inputs:  # the caller has done so
         return torch.count_nonzero(inputs["shift_labels"] != IGNORE_INDEX)
-    targets = Targets(inputs)
+    targets = Targets({**inputs, SEGMENT_KEYS[0]: segments})
     labels = targets.labels.new_full((1, int(segments.queries.bounds[-1])), IGNORE_INDEX)
     if segments.shares:
-        inputs.update(labels=labels, lockstep_targets=targets)
+        # Liger's forward pass calls the model's loss_function only if it keeps the logits.
+        inputs.update(labels=labels, lockstep_targets=targets, skip_logits=False)
     else:
         shifted = labels.index_copy(1, targets.places, targets.labels[None])
         inputs.update(labels=labels, shift_labels=shifted)

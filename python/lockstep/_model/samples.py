@@ -6,13 +6,19 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+# A batch may be scored under inference mode and trained on later. The tensors that it keeps from
+# one call to the next are made outside that mode, since autograd could not save them otherwise.
+for_any_mode = torch.inference_mode(False)
+
+_ALIGNMENT = 16  # of the rows of a mask, in elements, which CUDA's efficient attention needs
+
 
 class Samples:
     """Where the samples of a packed batch lie. All layers of a forward pass share one."""
 
     def __init__(self, bounds: Tensor, longest: int) -> None:
         self.bounds, self.longest = bounds, longest
-        self._masks: dict[tuple[object, ...], Tensor] = {}
+        self._kept: dict[tuple[object, ...], Tensor] = {}
 
     @classmethod
     def of(cls, lengths: list[int]) -> "Samples":
@@ -22,6 +28,19 @@ class Samples:
     def lengths(self) -> list[int]:
         return self.bounds.diff().tolist()  # which waits for a GPU, and so is done once
 
+    @for_any_mode
+    def bounds_on(self, device: torch.device, role: str) -> Tensor:
+        """Return the bounds on a device, where they are copied once for all layers.
+
+        The queries and the keys each get a tensor of their own. Given one tensor for both,
+        PyTorch prefers cuDNN to flash attention on Hopper GPUs. cuDNN builds a plan for nearly
+        every batch, and its backward pass allocates memory as if the samples were padded.
+        """
+        if (device, role) not in self._kept:
+            self._kept[device, role] = self.bounds.to(device, torch.int32, copy=True)
+        return self._kept[device, role]
+
+    @for_any_mode
     def mask(self, queries: int, reach: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return the additive mask of a sample's last queries, which each see ``reach`` keys.
 
@@ -29,18 +48,28 @@ class Samples:
         pass holds one mask, and not one for each block of each layer.
         """
         name = queries, reach, dtype, device
-        if name not in self._masks:
+        if name not in self._kept:
             keys = min(reach + queries - 1, max(self.longest, queries))
             seen = torch.ones(queries, keys, dtype=torch.bool, device=device)
             seen = seen.tril(keys - queries).triu(keys - queries - reach + 1)
             hidden = torch.full(seen.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
-            self._masks[name] = hidden.masked_fill_(seen, 0)[None, None]
-        return self._masks[name]
+            self._kept[name] = hidden.masked_fill_(seen, 0)[None, None]
+        return self._kept[name]
+
+    @for_any_mode
+    def aligned(self, corner: Tensor, reach: int) -> Tensor:
+        """Return a corner of ``mask`` in memory of its own, with each row at an aligned address."""
+        name = corner.shape, reach, corner.dtype, corner.device
+        if name not in self._kept:
+            keys = corner.shape[-1]
+            memory = corner.new_empty(*corner.shape[:-1], keys + -keys % _ALIGNMENT)
+            self._kept[name] = memory[..., :keys].copy_(corner)
+        return self._kept[name]
 
 
 @dataclass(frozen=True)
 class Window:
-    """Stands in for the mask of a layer that sees only the last ``size`` tokens, or its chunk."""
+    """Describes a layer that sees only the last ``size`` tokens, or only its chunk of that size."""
 
     size: int
     chunked: bool

@@ -2,19 +2,19 @@
 
 import contextlib
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from lockstep._model.info import ModelInfo
+from lockstep._upstream.sharding import forget_order_of_calls
 
-# The spread of the values that stand in for zeros. Enough for a LoRA to show above bf16's rounding.
-_AWAKE = 0.05
+# The most elements in a buffer that is copied. Larger buffers hold weights or tables, not state.
+_STATE_SIZE = 2**16
 
 
 @contextlib.contextmanager
@@ -33,41 +33,70 @@ def same_draws(gpus: Sequence[int] = ()) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def untouched(model: ModelInfo, *, training: bool) -> Iterator[None]:
-    """Put back modes, shards and random state afterwards."""
-    _reshard(model.module)
-    torch.clear_autocast_cache()
-    modes = [(module, module.training) for module in model.module.modules()]
-    gpus = {p.device.index for p in model.module.parameters() if p.is_cuda}
+def untouched(model: nn.Module) -> Iterator[None]:
+    """Put back the modes, the buffers and the random state afterwards.
+
+    This changes no weights, and may be used in the middle of a call of the model.
+    """
+    modes = [(module, module.training) for module in model.modules()]
+    restorers = [_save_state(module) for module in model.modules() if module._buffers]
     try:
-        with same_draws(sorted(gpus)):
-            model.module.train(training)
+        with same_draws(gpus_of(model)):
             yield
     finally:
         for module, was_training in modes:
-            module.train(was_training)
+            if module.training != was_training:
+                module.train(was_training)
+        for restore in restorers:
+            restore()
         torch.clear_autocast_cache()  # whose casts of the weights would carry no gradient
-        _reshard(model.module)
 
 
 @contextlib.contextmanager
-def awake(model: ModelInfo) -> Iterator[None]:
-    """Give small values to the trained weights that are all zero, and take them away afterwards.
-
-    A new adapter starts at zero. It then changes no output, but has a gradient all the same, so
-    a fault in it would not show until training had begun. Use this inside ``untouched``.
-    """
-    trained = (p.data for p in model.module.parameters() if p.requires_grad)
-    shards = (p.to_local() if isinstance(p, DTensor) else p for p in trained)
-    zeros = [s for s in shards if type(s) is Tensor and s.is_floating_point() and not s.any()]
-    generator = torch.Generator().manual_seed(0)
+def as_in_training(model: ModelInfo) -> Iterator[None]:
+    """Put a whole model in training mode for a while, between two of the user's calls."""
+    _reshard(model.module)
     try:
-        for shard in zeros:
-            shard.copy_(_AWAKE * torch.randn(shard.shape, generator=generator))
-        yield
+        with untouched(model.module), _autocast_for(model):
+            model.module.train()
+            yield
     finally:
-        for shard in zeros:
-            shard.zero_()
+        _reshard(model.module)
+        forget_order_of_calls(model.module)
+
+
+def gpus_of(model: nn.Module) -> list[int]:
+    return sorted({p.device.index for p in model.parameters() if p.is_cuda})
+
+
+def _autocast_for(model: ModelInfo) -> contextlib.AbstractContextManager[Any]:
+    """Flash attention refuses float32, so a loop that trains such a model must have autocast."""
+    device = model.weight.device.type
+    needed = "flash" in (model.attention or "") and model.weight.dtype == torch.float32
+    if needed and device == "cuda" and not torch.is_autocast_enabled(device):
+        return torch.autocast(device, torch.bfloat16)
+    return contextlib.nullcontext()
+
+
+def _save_state(module: nn.Module) -> Callable[[], None]:
+    """Return a function that puts back a module's buffers, and the numbers that go with them.
+
+    Batch normalization updates its buffers in place. Dynamic RoPE replaces its own, and remembers
+    the length that they are for.
+    """
+    buffers = dict(module._buffers)
+    small = [b for b in buffers.values() if type(b) is Tensor and b.numel() <= _STATE_SIZE]
+    copies = [buffer.clone() for buffer in small]
+    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+
+    def restore() -> None:
+        module._buffers.update(buffers)
+        vars(module).update(numbers)
+        with torch.inference_mode(any(map(Tensor.is_inference, small))):
+            for buffer, copy in zip(small, copies, strict=True):
+                buffer.data.copy_(copy)
+
+    return restore
 
 
 def call(model: ModelInfo, batch: Mapping[str, Any]) -> Any:

@@ -19,11 +19,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep._model.exchange import Exchange
-from lockstep._model.samples import Samples, Window
+from lockstep._model.samples import Samples, Window, for_any_mode
 
-# The batch's key. A model without Lockstep's hooks would pass over any name of our own, and compute
-# each segment as if it had no ancestors. Under this name it fails.
-SEGMENTS = "past_key_values"
+# The keys under which a batch holds its segments. A model without Lockstep's hooks would pass over
+# a name of our own, and compute each segment as if it had no ancestors. These are the old and the
+# new name of transformers' cache, so such a model fails under every release.
+SEGMENT_KEYS = "past_key_values", "cache"
 
 Places = NDArray[np.int64]
 
@@ -101,6 +102,7 @@ class Keys:
         self._runs, self._device = runs, device
 
     @cached_property
+    @for_any_mode
     def index(self) -> Tensor:
         """Their places, end to end."""
         return torch.from_numpy(ranges(run for runs in self._runs for run in runs)).to(self._device)
@@ -146,7 +148,7 @@ class Segments:
         self._rank, self._segments, self._route = rank, segments, route
         self._own = [segment for segment in segments if segment.run.rank == rank]
         self._tokens = sum(segment.run.size for segment in self._own)
-        self._fetches: dict[Window | None, _Fetch] = {}
+        self._fetches: dict[tuple[Window | None, torch.device], _Fetch] = {}
         self._group: dist.ProcessGroup | None = None
         self.queries = Samples.of([segment.run.size for segment in self._own])
         self.shares = len(route.places) > self._tokens
@@ -186,15 +188,22 @@ class Segments:
         arrivals = torch.from_numpy(route.arrivals).to(values.device)
         return torch.zeros_like(values).index_copy(0, arrivals, values)
 
-    def fetch(self, states: Tensor, window: Window | None) -> tuple[Tensor, Keys]:
-        """Take each token's keys, and add those of other ranks that the segments see."""
-        if window not in self._fetches:
-            self._fetches[window] = self._plan_fetch(window, states.device)
-        fetch = self._fetches[window]
-        if fetch.exchange:
-            states = torch.cat([states, fetch.exchange(states.index_select(0, fetch.lent))])
-        return states, fetch.keys
+    def keys(self, window: Window | None, device: torch.device) -> Keys:
+        """Return where each segment's keys are, once ``fetch`` has added those of other ranks."""
+        return self._fetch(window, device).keys
 
+    def fetch(self, states: Tensor, window: Window | None) -> Tensor:
+        """Take each token's keys, and add those of other ranks that the segments see."""
+        fetch = self._fetch(window, states.device)
+        assert fetch.exchange
+        return torch.cat([states, fetch.exchange(states.index_select(0, fetch.lent))])
+
+    def _fetch(self, window: Window | None, device: torch.device) -> _Fetch:
+        if (window, device) not in self._fetches:
+            self._fetches[window, device] = self._plan_fetch(window, device)
+        return self._fetches[window, device]
+
+    @for_any_mode
     def _plan_fetch(self, window: Window | None, device: torch.device) -> _Fetch:
         wanted: list[list[Run]] = [[] for _ in self._route.sends]
         needed: list[list[Run]] = [[] for _ in self._route.sends]
@@ -233,15 +242,23 @@ class Segments:
     is_sliding = is_compileable = property(_refuse)
 
 
+def segments_in(batch: Any) -> Segments | None:
+    """Return the segments that a batch holds, if it is a mapping and holds any."""
+    for name in SEGMENT_KEYS if isinstance(batch, Mapping) else ():
+        if isinstance(segments := batch.get(name), Segments):
+            return segments
+    return None
+
+
 def segments_of(batch: Mapping[str, Any]) -> Segments | None:
     """Return a batch's segments, if it has any. One that has lost them is an error."""
-    if isinstance(segments := batch.get(SEGMENTS), Segments):
+    if segments := segments_in(batch):
         return segments
     owned, computed = batch.get("seq_idx"), batch.get("input_ids")
     whole = "cu_seq_lens_q" in batch or "attention_mask" in batch
     if not (whole or owned is None or computed is None) and owned.shape != computed.shape:
         raise ValueError(
-            f"this batch has shared or cut samples, and has lost its {SEGMENTS}\n"
+            f"this batch has shared or cut samples, and has lost its {SEGMENT_KEYS[0]}\n"
             "hint: keep the values that are no tensors too; the loader's device= moves a batch"
         )
     return None

@@ -8,23 +8,20 @@ import torch
 
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import loss_of
-from lockstep._model.sandbox import call, untouched
+from lockstep._model.sandbox import as_in_training, call
 
 _REPEATS = 3  # of which the quickest counts, which leaves out warming up and most disturbances
 
 
 def time_batches(model: ModelInfo, batches: Sequence[Mapping[str, Any]]) -> list[float]:
     """Return the seconds that training on each batch takes. Gradients and buffers are kept."""
-    with untouched(model, training=True), torch.enable_grad():
+    with as_in_training(model), torch.enable_grad():
         gradients = [(p, p.grad) for p in model.module.parameters()]
-        buffers = [(b, b.clone()) for b in model.module.buffers()]
         try:
             rounds = [[_time(model, batch) for batch in batches] for _ in range(_REPEATS)]
         finally:
             for parameter, gradient in gradients:
                 parameter.grad = gradient
-            for buffer, saved in buffers:
-                buffer.data.copy_(saved)
     return [min(times) for times in zip(*rounds, strict=True)]
 
 

@@ -6,7 +6,6 @@ furthest behind then goes on, and after it all that wait for the same step.
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Any, Protocol
 
@@ -16,8 +15,8 @@ from lockstep._offload.weight import Step
 class Shared(Protocol):
     """What the calls have in common."""
 
-    def set_aside(self) -> AbstractContextManager[bool]:
-        """Put away the running call's own state, and yield whether it has left no other."""
+    def is_settled(self) -> bool:
+        """Report whether the running call has left no state that another call would read."""
 
     def settle(self) -> None:
         """Accept what a call has left behind at its end."""
@@ -57,11 +56,10 @@ class _Member:
     def stop_before(self, step: Step) -> bool:
         self.steps += 1
         again: bool | None = False
-        with self._shared.set_aside() as clean:
-            if clean:
-                self.step = step
-                self._stops.put(None)
-                again = self._orders.get()
+        if self._shared.is_settled():
+            self.step = step
+            self._stops.put(None)
+            again = self._orders.get()
         if again is None:
             self._orders.put(None)  # for any step on its way out
             raise _Abandoned

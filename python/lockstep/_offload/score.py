@@ -2,15 +2,15 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sized
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
 from lockstep._model.info import is_pretrained
-from lockstep._model.segments import SEGMENTS, Segments
+from lockstep._model.segments import segments_in
 from lockstep._offload import convoy
 
 
@@ -39,8 +39,8 @@ def score(
 
 def _needs_other_ranks(batch: Any) -> bool:
     """Side by side, ranks might reach such batches' exchanges in different orders."""
-    segments = batch.get(SEGMENTS) if isinstance(batch, Mapping) else None
-    return isinstance(segments, Segments) and segments.exchanges
+    segments = segments_in(batch)
+    return segments is not None and segments.exchanges
 
 
 def _call(model: nn.Module, batch: Any) -> Any:
@@ -50,14 +50,11 @@ def _call(model: nn.Module, batch: Any) -> Any:
 class _SharedModel:
     """Notices what a call keeps on a model: an attribute, a hook, a parametrization.
 
-    Another call would read that, so none may run until it is gone. The hooks for packed batches
-    can set their own state aside.
+    Another call would read that, so none may run until it is gone.
     """
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        values = [value for module in modules for value in vars(module).values()]
-        self._hooks = {value for value in values if hasattr(type(value), "set_aside")}
         pretrained: list[Any] = list(filter(is_pretrained, modules))
         heads = {module.get_output_embeddings() for module in pretrained}
         self._attributes = [vars(each) for each in (*modules, *(m.config for m in pretrained))]
@@ -76,13 +73,6 @@ class _SharedModel:
     def settle(self) -> None:
         self._settled = self._counts(), list(map(dict, self._attributes))
 
-    @contextmanager
-    def set_aside(self) -> Iterator[bool]:
-        with ExitStack() as stack:
-            for hook in self._hooks:
-                stack.enter_context(hook.set_aside())
-            yield self._is_settled()
-
     def _counts(self) -> list[int]:
         homes = [
             getattr(hook, "__module__", "") for hooks in self._mixed for hook in hooks.values()
@@ -92,7 +82,7 @@ class _SharedModel:
             sum(not home.startswith("lockstep.") for home in homes),
         ]
 
-    def _is_settled(self) -> bool:
+    def is_settled(self) -> bool:
         """This runs at every step of every call. Values that are identical are not compared."""
         try:
             return (self._counts(), self._attributes) == self._settled

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from lockstep._model.check.observer import Collate
 from lockstep._model.cost import Cost
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import Labels
-from lockstep._model.observer import Collate
 from lockstep._model.sandbox import same_draws
 from lockstep._packing.collator import PackedCollator
 from lockstep._packing.columns import left_out, refuse_to_lose, refuse_unmarked_padding
@@ -22,7 +22,6 @@ from lockstep._packing.mistakes import Vocabulary, refuse_useless_labels, workin
 from lockstep._packing.plan import Job
 from lockstep._packing.rows import Row, Rows, has
 from lockstep._packing.sampler import LoaderSampler
-from lockstep._packing.sharing import WHOLE_SAMPLES
 from lockstep._packing.source import Source
 from lockstep._packing.too_long import served_lengths
 
@@ -45,6 +44,14 @@ class Adapter:
     @property
     def _job(self) -> Job:
         return self.sampler.progress.job
+
+    @property
+    def layout(self) -> Layout:
+        return self._job.settings.layout
+
+    def sample_rows(self) -> list[Row]:
+        """Return a few rows as they are served, from the shortest to the longest."""
+        return self._fitting().rows
 
     def account_for_columns(self) -> list[str]:
         """Return the columns that batches leave out, refusing any that seems to matter.
@@ -87,7 +94,7 @@ class Adapter:
         else:
             choice = self._fitting().assume(wanted)
         with choice.explaining(), self.source.naming_rows():
-            self.sampler.replan(layout=choice.layout, **WHOLE_SAMPLES if choice.whole else {})
+            self.sampler.replan(**choice.settings)
         return choice
 
     def check(self) -> None:

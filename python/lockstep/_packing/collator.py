@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -27,8 +27,8 @@ class PackedCollator:
     are for variable-length attention. ``use_cache`` is false and there is no ``attention_mask``,
     because with either transformers lets attention cross from one sample to the next.
 
-    A padded batch has ``input_ids`` and ``attention_mask`` of shape ``[samples, width]``, padded
-    on the right, and ``labels``.
+    A padded batch has ``input_ids`` and ``attention_mask`` of shape ``[samples, width]``, and
+    ``labels``.
 
     Rows that come straight from a ``PackedLoader`` or ``PackedDataset`` bring the alignment,
     layout and model that they were planned with, so those arguments can be left out.
@@ -41,6 +41,7 @@ class PackedCollator:
         ignore_columns: Columns to leave out although they seem to matter, which is otherwise an
             error.
         layout: "packed", the default, or "padded".
+        padding_side: Where a padded batch has its padding. Generation needs it on the "left".
         model: The model whose other inputs and kind of labels to heed. It is not checked.
     """
 
@@ -51,11 +52,14 @@ class PackedCollator:
         *,
         ignore_columns: Sequence[str] = (),
         layout: Layout | None = None,
+        padding_side: Literal["left", "right"] = "right",
         model: nn.Module | None = None,
     ) -> None:
         if align is not None and align < 1:
             raise ValueError(f"align is {align}, but must be at least 1")
-        self.align, self.layout = align, as_layout(layout)
+        if padding_side not in ("left", "right"):
+            raise ValueError(f"padding_side must be 'left' or 'right', not {padding_side!r}")
+        self.align, self.layout, self.padding_side = align, as_layout(layout), padding_side
         self.columns = as_names("columns", columns)
         self.ignore_columns = as_names("ignore_columns", ignore_columns)
         self._model = None if model is None else Format.of(ModelInfo(model))
@@ -74,7 +78,7 @@ class PackedCollator:
     def _lay_out(self, samples: list[Row]) -> dict[str, Any]:
         """Collate rows that have been read and checked, and are each one sample."""
         format = self.format_of(samples)
-        grid = _Grid(samples, format)
+        grid = _Grid(samples, format, self.padding_side == "left")
         batch = {name: _column(samples, name, grid) for name in self.columns}
         batch.update(_inputs(samples, format, grid))
         batch["input_ids"] = grid.lay_ids([s["input_ids"] for s in samples], format.pad_token_id)
@@ -101,19 +105,21 @@ class PackedCollator:
 class _Grid:
     """Where each sample's tokens go. A rectangle is a packing in which all take the same room."""
 
-    def __init__(self, samples: list[Row], format: Format) -> None:
+    def __init__(self, samples: list[Row], format: Format, pads_left: bool) -> None:
         self.packed = format.layout == "packed"
         self.lengths = np.array([len(sample["input_ids"]) for sample in samples])
         sizes = -(-self.lengths // format.align) * format.align
         self.sizes = sizes if self.packed else np.full_like(sizes, sizes.max())
         self.bounds = np.concatenate([[0], np.cumsum(self.sizes)])
         self.sample = np.repeat(np.arange(len(samples), dtype=np.int32), self.sizes)
-        self.place = np.arange(self.bounds[-1]) - np.repeat(self.bounds[:-1], self.sizes)
+        before = self.sizes - self.lengths if pads_left and not self.packed else 0
+        self.firsts = self.bounds[:-1] + before
+        self.place = np.arange(self.bounds[-1]) - np.repeat(self.firsts, self.sizes)
         self.is_full = bool((self.sizes == self.lengths).all())
 
     @cached_property
     def real(self) -> NDArray[np.bool_]:
-        return np.asarray(self.place < np.repeat(self.lengths, self.sizes))
+        return np.asarray((self.place >= 0) & (self.place < np.repeat(self.lengths, self.sizes)))
 
     def shaped(self, flat: NDArray[Any] | Tensor) -> Tensor:
         return torch.as_tensor(flat.reshape(1 if self.packed else len(self.sizes), -1))
@@ -167,7 +173,7 @@ def _labels(samples: list[Row], kind: Labels, grid: _Grid) -> Tensor:
     if kind is Labels.NEXT:  # for which reading a row always gives labels
         labels = grid.lay_ids([sample["labels"] for sample in samples], IGNORE_INDEX)
         # Or the sample before would be trained to predict it.
-        labels.numpy().reshape(-1)[grid.bounds[:-1]] = IGNORE_INDEX
+        labels.numpy().reshape(-1)[grid.firsts] = IGNORE_INDEX
         return labels
     values = _values(samples, "labels")
     if kind is Labels.SAMPLE:

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from lockstep._packing.arrays import to_numpy
 from lockstep._packing.format import Format
 from lockstep._packing.rows import UNDERSTOOD, Row, has, is_per_token
 
 # What tokenizers add for each token, which says nothing of how to train on it.
 _BY_PRODUCTS = {"special_tokens_mask", "offset_mapping", "word_ids"}
+_BOUNDARIES = "could say where a row's samples begin"
 
 
 def left_out(rows: Sequence[Row], format: Format, kept: Collection[str]) -> dict[str, str | None]:
@@ -29,10 +31,12 @@ def left_out(rows: Sequence[Row], format: Format, kept: Collection[str]) -> dict
 def refuse_to_lose(columns: Mapping[str, str | None], format: Format) -> None:
     for name, meaning in columns.items():
         if meaning:
-            model = "" if format.inputs is not None else "if the model takes it, pass model; "
+            first = "" if format.inputs is not None else "if the model takes it, pass model; "
+            if meaning == _BOUNDARIES:
+                first = "if it does, put the samples' lengths in a column seq_lengths; "
             raise ValueError(
                 f"the column {name!r} {meaning}, but batches would leave it out\n"
-                f"hint: {model}to get it in each batch, list it in columns; "
+                f"hint: {first}to get it in each batch, list it in columns; "
                 "to train without it, list it in ignore_columns"
             )
 
@@ -60,7 +64,28 @@ def _meaning(name: str, rows: list[Row], format: Format) -> str | None:
         return None
     if all(is_per_token(row, name, format) for row in rows):
         return "has a number for each token"
+    if all(_could_be_boundaries(row[name], len(row["input_ids"])) for row in rows):
+        return _BOUNDARIES
     return "looks like an input of a model" if axes > 1 and format.inputs is None else None
+
+
+def _could_be_boundaries(value: Any, tokens: int) -> bool:
+    """Report whether a value could list a row's samples: as lengths, offsets or spans."""
+    try:
+        numbers = to_numpy(value)
+    except (TypeError, ValueError):  # ragged
+        return False
+    if numbers.dtype.kind not in "iu" or not numbers.size or numbers.ndim not in (1, 2):
+        return False
+    # A list may be filled up with 0 or -1, or by repeating its end.
+    listed = np.trim_zeros(numbers.ravel().clip(min=0), "b")
+    if not listed.size or listed.sum() == tokens:
+        return True
+    steps = np.diff(np.append(0, listed))
+    may_repeat = numbers.shape[1:] == (2,) or listed[0] == 0
+    ascends = (steps >= 0).all() if may_repeat else (steps > 0).all()
+    # The last offset may count padding, which has been removed from the row.
+    return bool(ascends and listed[: -1 if listed[0] == 0 else None].max(initial=0) <= tokens)
 
 
 def _axes(value: Any) -> int:

@@ -12,23 +12,32 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lockstep import _ranks
+from lockstep._model.check.batches import UNSHIFTED, Trial, find_fault
+from lockstep._model.check.compare import Fault
+from lockstep._model.check.observer import Collate
 from lockstep._model.cost import Cost
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import Labels, LossShare, SharedTokenLoss
-from lockstep._model.observer import Collate
-from lockstep._model.probe import UNSHIFTED, Fault, Trial, find_fault
 from lockstep._packing.arrays import Ints
 from lockstep._packing.collator import PackedCollator
 from lockstep._packing.format import Format, Layout
 from lockstep._packing.rows import Row, Rows, attachments, cut
-from lockstep._packing.segment_proof import SegmentProof
+from lockstep._packing.segment_check import SegmentCheck
 from lockstep._packing.segmenting import Segmenting
+from lockstep._packing.sharing import WHOLE_SAMPLES
 
 Models = nn.Module | Sequence[nn.Module]
 
 _TYPICAL_ROWS = 3
+# The attention implementations that would score all pairs of tokens in a packed batch. Any other,
+# such as flash attention, reads the samples' boundaries from the batch by itself.
+_DENSE = "sdpa", "eager"
 
 log = logging.getLogger("lockstep")
+
+
+class InexactError(RuntimeError):
+    """No layout that is allowed would train the model exactly."""
 
 
 class _Required:
@@ -72,8 +81,17 @@ class Choice:
     layout: Layout
     reason: str
     whole: str | None = None  # why samples can be neither shared nor cut, if that was asked for
+    single: bool = False  # whether each batch must hold only one sample
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings of the plan that the choice changes."""
+        single = {"max_samples": 1} if self.single else {}
+        return {"layout": self.layout, **(WHOLE_SAMPLES if self.whole else {}), **single}
 
     def __str__(self) -> str:
+        if self.single:
+            return f"each batch holds one sample, since {self.reason}"
         if self.whole == self.reason:
             return f"batches are {self.layout} and samples stay whole, since {self.reason}"
         whole = f"; samples stay whole, since {self.whole}" if self.whole else ""
@@ -115,8 +133,14 @@ class Fitting:
     farthest: int | None = None
 
     def choose(self, wanted: Layout | None) -> Choice:
-        """Return a layout in which all the models are proved exact, or raise a RuntimeError."""
+        """Return a layout in which all the models are proved exact, or raise an InexactError."""
         return self._with_segments(self._choose(wanted), prove=True)
+
+    def one_by_one(self, error: InexactError) -> Choice:
+        """Return the slowest choice, for a model that has failed the others with an error."""
+        reason = str(error).partition("\n")[0]
+        replace(self, single=True, shares=False, farthest=None).choose("padded")
+        return Choice("padded", reason, whole=reason, single=True)
 
     def _choose(self, wanted: Layout | None) -> Choice:
         obstacle = None if wanted == "padded" else self._obstacle() or self._fault("packed")
@@ -125,11 +149,11 @@ class Fitting:
             return Choice("packed", f"{names} gives each packed sample the outputs it has alone")
         if obstacle and wanted == "packed":
             own = "" if isinstance(self.collate, PackedCollator) else "leave out collate_fn, or "
-            raise RuntimeError(
+            raise InexactError(
                 f"batches cannot be packed, since {obstacle.cause}\nhint: {own}pass layout='padded'"
             )
         if fault := self._fault("padded"):
-            raise RuntimeError(f"{fault.cause}\nhint: {fault.hint}")
+            raise InexactError(f"{fault.cause}\nhint: {fault.hint}")
         return Choice("padded", obstacle.cause if obstacle else "that layout was asked for")
 
     def assume(self, wanted: Layout | None) -> Choice:
@@ -153,7 +177,7 @@ class Fitting:
         if choice.layout == "padded":
             return replace(choice, whole=choice.reason)
         format = replace(self.format, layout="packed")
-        proof = SegmentProof(Segmenting(self.collate), format, self.shares, self.farthest)
+        proof = SegmentCheck(Segmenting(self.collate), format, self.shares, self.farthest)
         for model in self.models:
             cause = self._against_segments(model)
             if not cause:
@@ -167,7 +191,7 @@ class Fitting:
         return choice
 
     def _against_segments(self, model: ModelInfo) -> str | None:
-        """Return what no run within the budget, in evaluation mode, would be sure to show."""
+        """Return what no run within the budget, without random draws, would be sure to show."""
         if model.core is None:
             return "has an attention of its own"
         if model.stateful_layers:
@@ -181,25 +205,21 @@ class Fitting:
         return None
 
     def _prepare_for_segments(self, model: ModelInfo) -> Callable[[], None]:
-        from lockstep._model.switch import AttentionSwitch  # which needs transformers
-
         if self.shares:
             SharedTokenLoss.install(model)
-        switch = AttentionSwitch.of(model)
-        took, switch.takes_segments = switch.takes_segments, True
-        return lambda: setattr(switch, "takes_segments", took)
+        return _allow(model, "takes_segments")
 
     def _obstacle(self) -> Fault | None:
         """Return what rules packing out before anything is run."""
         if self.format.labels is not Labels.NEXT:
-            return Fault(f"{self.models[0].name} is not a causal language model", "")
+            return Fault(f"{self.models[0].name} is not a causal language model")
         if attached := [name for row in self.rows for name in attachments(row, self.format)]:
-            return Fault(f"rows have {attached[0]}, which cannot be packed", "")
+            return Fault(f"rows have {attached[0]}, which cannot be packed")
         for model in self.models:
             told = model.takes_any or "cu_seq_lens_q" in model.inputs
-            if not told and model.attention in ("sdpa", "eager"):
-                return Fault(f"{model.name} would score all pairs of tokens in a packed batch", "")
-        return Fault("each holds one sample", "") if self.single else None
+            if not told and model.attention in _DENSE:
+                return Fault(f"{model.name} would score all pairs of tokens in a packed batch")
+        return Fault("each holds one sample") if self.single else None
 
     def _trial(self, layout: Layout) -> Trial:
         format, packed = replace(self.format, layout=layout), layout == "packed"
@@ -222,6 +242,9 @@ class Fitting:
             if fault == UNSHIFTED:
                 LossShare.of(model).shifts_labels = True
                 fault = find_fault(model, trial, first_of_all_ranks(self.group))
+            if fault and trial.packed and model.core and model.attention not in _DENSE:
+                undo = _allow(model, "takes_samples")  # Lockstep's attention may yet be exact
+                fault = find_fault(model, trial, first_of_all_ranks(self.group))
             if fault:
                 undo()
                 return replace(fault, cause=f"{model.name} {fault.cause}")
@@ -230,13 +253,19 @@ class Fitting:
     def _prepare(self, model: ModelInfo, layout: Layout) -> Callable[[], None]:
         """Install the hooks. Return a function that turns off an attention that proves wrong."""
         LossShare.of(model).labels = self.format.labels
-        if layout == "padded" or model.core is None:
+        if layout == "padded" or model.core is None or model.attention not in _DENSE:
             return lambda: None
-        from lockstep._model.switch import AttentionSwitch  # which needs transformers
+        return _allow(model, "takes_samples")
 
-        switch = AttentionSwitch.of(model)
-        was_enabled, switch.enabled = switch.enabled, True
-        return lambda: setattr(switch, "enabled", was_enabled)
+
+def _allow(model: ModelInfo, batches: str) -> Callable[[], None]:
+    """Give Lockstep's attention to a kind of batch. Return a function that takes it away again."""
+    from lockstep._model.attention.hooks import AttentionHooks  # which needs transformers
+
+    hooks = AttentionHooks.of(model)
+    before = getattr(hooks, batches)
+    setattr(hooks, batches, True)
+    return lambda: setattr(hooks, batches, before)
 
 
 def first_of_all_ranks(group: "dist.ProcessGroup | None") -> Callable[[Fault | None], Fault | None]:

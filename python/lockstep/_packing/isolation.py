@@ -6,9 +6,9 @@ import numpy as np
 import torch.distributed as dist
 from torch import nn
 
+from lockstep._model.check.batches import Trial, find_fault
+from lockstep._model.check.observer import Collate
 from lockstep._model.info import ModelInfo
-from lockstep._model.observer import Collate
-from lockstep._model.probe import Trial, find_fault
 from lockstep._packing.collator import PackedCollator
 from lockstep._packing.fitting import cutter, first_of_all_ranks, telling_rows
 from lockstep._packing.rows import Rows
@@ -44,7 +44,7 @@ def check_isolation(
     """
     info = ModelInfo(model)
     if dataset is None:
-        draw, vocabulary = np.random.default_rng(0), min(info.embedding.num_embeddings, 1000)
+        draw, vocabulary = np.random.default_rng(0), min(info.vocabulary, 1000)
         dataset = [draw.integers(vocabulary, size=min(n, info.context or n)) for n in _MADE_UP]
     source = Source(dataset, [info] if info.causal else [], None, None, None, frozenset())
     format = source.format

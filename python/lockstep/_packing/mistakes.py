@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from lockstep._model.check.observer import Collate
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import IGNORE_INDEX, Labels
-from lockstep._model.observer import Collate
 from lockstep._packing.rows import Row, Rows
 from lockstep._packing.source import Source
 
@@ -26,9 +26,7 @@ class Vocabulary:
         config = models[0].config if models else None
         if not getattr(config, "vocab_size", None) or hasattr(config, "vision_config"):
             return None
-        return cls(
-            models[0].name, max(models[0].config.vocab_size, models[0].embedding.num_embeddings)
-        )
+        return cls(models[0].name, max(models[0].config.vocab_size, models[0].vocabulary))
 
     def check(self, row: Row, place: str) -> None:
         if (highest := row["input_ids"].max(initial=0)) >= self.size:

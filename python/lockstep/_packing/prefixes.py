@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,10 +41,9 @@ class Prefixes:
         order = np.argsort(firsts[numbers], kind="stable").astype(np.int32)
         shared = np.zeros_like(order)
         for start, stop in pairwise(np.cumsum([0, *np.bincount(numbers)[firsts.argsort()]])):
-            inputs = _inputs(read(order[start:stop].tolist()), format)
-            ranking = sorted(range(stop - start), key=lambda i: inputs[i].tobytes())
-            order[start:stop] = order[start:stop][ranking]
-            shared[start + 1 : stop] = [_common(inputs[a], inputs[b]) for a, b in pairwise(ranking)]
+            rows = order[start:stop]
+            ranking, shared[start:stop] = prefix_tree(_inputs(read(rows.tolist()), format))
+            order[start:stop] = rows[ranking]
         return cls(order, shared)
 
     def among(self, rows: Ints) -> "Prefixes":
@@ -53,6 +53,12 @@ class Prefixes:
         (kept,) = np.nonzero(numbers[self.order] >= 0)
         shared = np.minimum.reduceat(self.shared[: kept[-1] + 1], np.r_[0, kept[:-1] + 1])
         return Prefixes(numbers[self.order[kept]], shared)
+
+
+def prefix_tree(samples: Sequence[NDArray[Any]]) -> tuple[list[int], list[int]]:
+    """Sort samples, given as their inputs by token, and count the tokens that neighbours share."""
+    ranking = sorted(range(len(samples)), key=lambda i: samples[i].tobytes())
+    return ranking, [0, *(_common(samples[a], samples[b]) for a, b in pairwise(ranking))]
 
 
 def _inputs(rows: Sequence[Row], format: Format) -> list[NDArray[np.float64]]:
@@ -73,6 +79,6 @@ def _inputs(rows: Sequence[Row], format: Format) -> list[NDArray[np.float64]]:
     return [np.stack([column(r, name) for name in ["input_ids", *sorted(names)]], 1) for r in rows]
 
 
-def _common(first: NDArray[np.float64], second: NDArray[np.float64]) -> int:
+def _common(first: NDArray[Any], second: NDArray[Any]) -> int:
     length = min(len(first), len(second))
     return int(np.append((first[:length] != second[:length]).any(axis=1), True).argmax())

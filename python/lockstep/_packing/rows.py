@@ -19,6 +19,8 @@ LOSS_MASKS = (
     *("completion_mask", "assistant_masks", "assistant_mask", "response_mask", "action_mask"),
     *("loss_mask", "loss_masks", "label_mask", "labels_mask"),
 )
+# The names under which NeMo, Megatron and flash attention list where a row's samples begin.
+OFFSETS = "seq_start_id", "seq_boundaries", "cu_seqlens", "cu_seq_lens", "cu_seq_lens_q"
 # The columns that reading a row gives effect to.
 UNDERSTOOD = {"input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *LOSS_MASKS}
 
@@ -53,10 +55,33 @@ def read_row(row: Any, place: str, format: Format) -> Row:
         if columns.get(name) is not None:
             columns[name] = _per_token(columns, name, place)
     _read_labels(columns, place, format.labels)
+    for name in columns.keys() & OFFSETS:
+        if has(columns, name):
+            columns["seq_lengths"] = _lengths_between(columns, name, place)
+        del columns[name]
 
     if columns.get("attention_mask") is not None and not columns["attention_mask"].all():
         return keep_tokens(columns, columns["attention_mask"] != 0, format)
     return columns
+
+
+def _lengths_between(columns: Row, name: str, place: str) -> Ints:
+    """Turn the offsets at which a row's samples begin into their lengths, without padding."""
+    offsets, tokens = to_numpy(columns[name]).reshape(-1), len(columns["input_ids"])
+    if offsets.dtype.kind == "i":
+        offsets = np.trim_zeros(offsets + 1, "b") - 1  # Megatron fills the list up with -1.
+    edges = np.concatenate([[0], offsets, [tokens]]) if offsets.dtype.kind in "iu" else None
+    if edges is None or (np.diff(edges) < 0).any():
+        raise ValueError(
+            f"{place} has {tokens:,} tokens, but its {name} is {columns[name]!r:.60}\n"
+            f"hint: {name} must list, in order, the offsets at which the row's samples begin"
+        )
+    mask = columns.get("attention_mask")
+    before = np.arange(tokens + 1) if mask is None else np.append(0, np.cumsum(mask != 0))
+    edges = before[edges.astype(np.int64)]
+    if columns.get("seq_lengths") is not None:
+        edges = np.concatenate([edges, np.cumsum(to_numpy(columns["seq_lengths"]))])
+    return np.diff(np.unique(edges))
 
 
 def _read_labels(columns: Row, place: str, kind: Labels) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep._model.check.observer import Collate
 from lockstep._model.loss import PACKING_KEYS
-from lockstep._model.observer import Collate
-from lockstep._model.segments import SEGMENTS
+from lockstep._model.segments import SEGMENT_KEYS
 from lockstep._packing.placement import Placement
 from lockstep._packing.rows import Row, Rows
 
@@ -35,7 +35,7 @@ class Segmenting:
         for name in {"input_ids", "position_ids", *taken}:
             values = [part.get(name, torch.zeros_like(part["input_ids"])) for part in parts]
             batch[name] = _line(torch.cat(values, dim=1)[0], placement)[None]
-        batch[SEGMENTS] = placement.segments
+        batch.update(dict.fromkeys(SEGMENT_KEYS, placement.segments))
         return {name: value for name, value in batch.items() if name not in _BOUNDARIES}
 
 

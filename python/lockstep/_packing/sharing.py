@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import torch.distributed as dist
 
-from lockstep._model.segments import SEGMENTS, Segments
+from lockstep._model.segments import segments_in
 from lockstep._packing.format import Format
 from lockstep._packing.plan import Job
 from lockstep._packing.prefixes import Prefixes
 from lockstep._packing.rows import Row
-from lockstep._ranks import timeout_of
+from lockstep._ranks import exchange_group as exchange_group
 
 WHOLE_SAMPLES: dict[str, Any] = {"share_prefixes": False, "context_parallel": False}
 
@@ -46,24 +45,6 @@ class Sharing:
         return replace(job, settings=settings, prefixes=prefixes)
 
 
-@cache
-def exchange_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
-    """Return a group of the same ranks that carries only keys and values.
-
-    DDP and FSDP start their own collectives as gradients become ready, which need not be at the
-    same point between two exchanges on every rank.
-    """
-    ranks = dist.get_process_group_ranks(group)
-    made = dist.new_group(
-        ranks,
-        timeout=timeout_of(group),
-        backend=dist.get_backend_config(group),
-        use_local_synchronization=len(ranks) < dist.get_world_size(),
-    )
-    assert isinstance(made, dist.ProcessGroup)
-    return made
-
-
 def connect(batch: Any, group: "dist.ProcessGroup | None") -> None:
-    if isinstance(segments := batch.get(SEGMENTS), Segments):
+    if segments := segments_in(batch):
         segments.connect(group)

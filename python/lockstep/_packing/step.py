@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lockstep._model.cost import Cost
 from lockstep._model.info import ModelInfo
+from lockstep._model.samples import for_any_mode
 from lockstep._packing.arguments import as_cost, as_names, group_numbers
 from lockstep._packing.arrays import checksum
 from lockstep._packing.balance import plan_step, step_job
@@ -25,6 +26,7 @@ from lockstep._packing.fitting import (
     REQUIRED,
     Choice,
     Fitting,
+    InexactError,
     Models,
     announce,
     cost_of,
@@ -34,12 +36,13 @@ from lockstep._packing.fitting import (
     telling_rows,
 )
 from lockstep._packing.format import Format, Layout, format_for
-from lockstep._packing.rows import Row, has, read_row, samples_of
+from lockstep._packing.rows import Row, attachments, has, read_row, samples_of
 from lockstep._packing.segmenting import Segmenting
-from lockstep._packing.sharing import WHOLE_SAMPLES, Sharing, connect, exchange_group
-from lockstep._ranks import agreement, find_ranks, total
+from lockstep._packing.sharing import Sharing, connect
+from lockstep._ranks import agreement, exchange_group, find_ranks, total
 
 
+@for_any_mode
 def pack_step(
     rows: Sequence[Any],
     max_tokens: int | None,
@@ -47,6 +50,7 @@ def pack_step(
     model: Models | None = REQUIRED,
     layout: Layout | None = None,
     check_isolation: bool = True,
+    fallback: bool = True,
     cost: Cost | None = None,
     hidden_size: int | None = None,
     attention: Literal["quadratic", "linear"] | None = None,
@@ -67,12 +71,14 @@ def pack_step(
 
     This is for samples that exist for one step only, such as rollouts. All data-parallel ranks
     must call it together with the same rows, and all get an error if their tokens or labels differ.
-    The layout is proved in the first call, and again when a sample or batch is the longest yet.
+    The layout is checked in the first call, and again when a sample or batch is the longest yet.
     Arguments that are not listed here are ``PackedLoader``'s.
 
     Args:
         rows: All samples of the step, in a form that ``PackedDataset`` can read.
         max_tokens: The most tokens in one batch, or None for a single batch on each rank.
+        fallback: Whether each sample gets a batch of its own, in a step that the model would
+            otherwise train on wrongly. If not, or if a group must share a batch, that is an error.
         process_group: The data-parallel ranks, if not the whole world.
         device_mesh: The same as a one-dimensional mesh.
     """
@@ -102,10 +108,10 @@ def pack_step(
         facts.update(_facts(samples, format, step))
 
     if models:
-        wish = layout, check_isolation
+        falls_back = fallback and layout is None and (keys is None or divide_groups)
+        wish = layout, check_isolation, falls_back
         choice = _choose(models, samples, step, format, collate, *wish, max_tokens, group)
-        whole = WHOLE_SAMPLES if choice.whole else {}
-        if (settings := replace(job.settings, layout=choice.layout, **whole)) != job.settings:
+        if (settings := replace(job.settings, **choice.settings)) != job.settings:
             with choice.explaining():
                 step = plan_step(replace(job, settings=settings))
 
@@ -158,8 +164,8 @@ def _facts(samples: list[Row], format: Format, step: Epoch) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _Proof:
-    """What a layout was proved on. It holds for anything that is no longer and has no more."""
+class _Passed:
+    """What a layout was checked on. It holds for anything that is no longer and has no more."""
 
     choice: Choice
     circumstances: Any
@@ -168,7 +174,21 @@ class _Proof:
     batch: int
 
 
-_proofs: WeakKeyDictionary[nn.Module, _Proof] = WeakKeyDictionary()
+@dataclass(frozen=True)
+class _Failure:
+    """A step that no layout was exact for. A step with a sample as long is not checked again."""
+
+    message: str
+    choice: Choice | None
+    circumstances: Any
+    sample: int
+
+
+# A later step may have shorter samples than this one, and so the check includes one of this length.
+_SHORT = 8
+
+_failures: WeakKeyDictionary[nn.Module, _Failure] = WeakKeyDictionary()
+_passed: WeakKeyDictionary[nn.Module, _Passed] = WeakKeyDictionary()
 
 
 def _choose(
@@ -178,7 +198,8 @@ def _choose(
     format: Format,
     collate: PackedCollator,
     wanted: Layout | None,
-    prove: bool,
+    checks: bool,
+    falls_back: bool,
     max_tokens: int | None,
     group: "dist.ProcessGroup | None",
 ) -> Choice:
@@ -187,26 +208,45 @@ def _choose(
     sizes = -(-step.job.rows.lengths.astype(int) // format.align) * format.align
     fullest, longest = step.fullest(), int(sizes.max())
     examples = {k: n for n, s in enumerate(samples) for k in s if format.takes(k) and has(s, k)}
-    asked = wanted, prove, single, settings.share_prefixes, settings.context_parallel
+    asked = wanted, checks, single, settings.share_prefixes, settings.context_parallel
     circumstances = [m.circumstances for m in models], asked, format.labels
 
-    known = _proofs.get(models[0].module)
+    known = _passed.get(models[0].module)
     holds = known and known.circumstances == circumstances and known.inputs >= examples.keys()
     if known and holds and known.sample >= longest and known.batch >= fullest:
         return known.choice
+    failure = _failures.get(models[0].module)
+    if failure and failure.circumstances == circumstances and failure.sample <= longest:
+        if not falls_back:
+            raise InexactError(failure.message)
+        if failure.choice:
+            return failure.choice
 
     # Whole samples may yet be needed, in place of the segments that were planned.
     room = 2 * (max(fullest, longest) if settings.segmented else fullest)
     budget, cut = max_tokens or room, cutter(format)
     rows = [samples[n] for n in telling_rows(sizes, budget, list(examples.values()))]
     rows = [cut(row, budget) if len(row["input_ids"]) > budget else row for row in rows]
-    tokens = min(budget, room)  # which spares most later proofs
+    if len(rows[0]["input_ids"]) > _SHORT and not (single or attachments(rows[0], format)):
+        rows.insert(0, cut(rows[0], _SHORT))
+    tokens = min(budget, room)  # which spares most later checks
     segments = settings.share_prefixes, longest if settings.context_parallel else None
     fitting = Fitting(models, rows, format, collate, budget, tokens, single, group, *segments)
-    choice = fitting.choose(wanted) if prove else fitting.assume(wanted)
-    if (not known or known.choice != choice) and (group is None or dist.get_rank(group) == 0):
+    speaks = group is None or dist.get_rank(group) == 0
+    try:
+        choice = fitting.choose(wanted) if checks else fitting.assume(wanted)
+    except InexactError as error:
+        if not falls_back:
+            _failures[models[0].module] = _Failure(str(error), None, circumstances, longest)
+            raise
+        choice = fitting.one_by_one(error)
+        _failures[models[0].module] = _Failure(str(error), choice, circumstances, longest)
+        if speaks:
+            announce(choice, sorted(format.unused))
+        return choice
+    if (not known or known.choice != choice) and speaks:
         announce(choice, sorted(format.unused))
     if known and holds and known.choice == choice and known.inputs == examples.keys():
         longest, tokens = max(longest, known.sample), max(tokens, known.batch)  # checked apart
-    _proofs[models[0].module] = _Proof(choice, circumstances, frozenset(examples), longest, tokens)
+    _passed[models[0].module] = _Passed(choice, circumstances, frozenset(examples), longest, tokens)
     return choice

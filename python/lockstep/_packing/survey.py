@@ -10,10 +10,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from lockstep._packing.arrays import Ints, as_lengths, checksum, to_numpy
 from lockstep._packing.format import Format
-from lockstep._packing.rows import Row, has, may_hold_several, read_row, restarts, sample_starts
+from lockstep._packing.rows import (
+    OFFSETS,
+    Row,
+    has,
+    may_hold_several,
+    read_row,
+    restarts,
+    sample_starts,
+)
 
 _PROBES = 32
-_BOUNDARIES = {"attention_mask", "position_ids", "seq_lengths"}
+_BOUNDARIES = {"attention_mask", "position_ids", "seq_lengths", *OFFSETS}
 
 
 @dataclass(frozen=True)
@@ -149,6 +157,8 @@ def _has_several(name: str, chunk: Any) -> bool:
     if name == "seq_lengths":
         return bool((lengths > 1).any())
     values = chunk.flatten().to_numpy(zero_copy_only=False)
+    if name in OFFSETS:
+        return bool(values.max(initial=0) > 0)
     if name == "attention_mask":
         return bool(values.max(initial=0) > 1)
     begins = restarts(values)

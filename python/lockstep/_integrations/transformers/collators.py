@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from torch.utils.data import IterableDataset
 
 from lockstep import PackedCollator
 
@@ -21,6 +22,42 @@ _ONLY_PAD = {
     "DataCollatorWithPadding",
     "PackedCollator",
 }
+
+
+def default_collator(trainer: Any, keeps_columns: bool) -> Any:
+    """Return a collator for a trainer that was given none. Trainer's own cannot pad labels.
+
+    Args:
+        keeps_columns: Whether a loss may read any column, which only Trainer's own would pass on.
+            That one then stays, if it can collate the training rows.
+    """
+    own, options = trainer.data_collator, trainer.packing_kwargs
+    is_default = own is transformers.default_data_collator
+    if not (is_default or type(own) is transformers.DataCollatorWithPadding):
+        return own
+    if keeps_columns and _can_collate(trainer):
+        return own
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    return PackedCollator(
+        layout="padded",
+        padding_side=getattr(tokenizer, "padding_side", "right"),
+        model=trainer.model,
+        columns=options.get("columns", ()),
+        ignore_columns=options.get("ignore_columns", ()),
+    )
+
+
+def _can_collate(trainer: Any) -> bool:
+    rows = trainer.train_dataset
+    if isinstance(rows, IterableDataset) or not hasattr(rows, "__len__"):
+        return False
+    collate = trainer._get_collator_with_removed_columns(trainer.data_collator, "training")
+    try:
+        batch = collate([rows[number] for number in range(min(len(rows), _ROWS_LOOKED_AT))])
+    except (ValueError, TypeError, RuntimeError):
+        return False
+    # Without labels, the loss counts on those that PackedCollator makes.
+    return "labels" in batch or not trainer.label_names
 
 
 def only_pads(collator: Any, model: Any) -> bool:

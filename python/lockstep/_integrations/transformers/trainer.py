@@ -1,35 +1,42 @@
 """The Trainer itself."""
 
 import contextlib
+import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
-from transformers import (
-    DataCollatorWithPadding,
-    Trainer,
-    TrainerCallback,
-    TrainerState,
-    TrainingArguments,
-    default_data_collator,
-)
-from transformers.trainer import TRAINER_STATE_NAME
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, seed_worker
 
 from lockstep import PackedCollator, Targets
 from lockstep._integrations.setting import setting
-from lockstep._integrations.transformers.collators import EachAlone, only_pads, without_padding
-from lockstep._integrations.transformers.epochs import TrainerLoader, TrainerStream
+from lockstep._integrations.transformers import overrides, own_loss
+from lockstep._integrations.transformers.checkpoints import (
+    LoaderRun,
+    has_loader_state,
+    read_checkpoint,
+)
+from lockstep._integrations.transformers.collators import (
+    EachAlone,
+    default_collator,
+    only_pads,
+    without_padding,
+)
+from lockstep._integrations.transformers.epochs import StreamEpochs, TrainerLoader, TrainerStream
 from lockstep._integrations.transformers.neftune import noisy_embeddings
+from lockstep._integrations.transformers.own_batches import OwnBatches
+from lockstep._integrations.transformers.token_counts import tokens_in_step
 from lockstep._integrations.trl.sft import SFTSupport
 
-STATE_NAME = "lockstep_state.pt"
+log = logging.getLogger("lockstep")
 
 
 class PackedTrainer(SFTSupport, Trainer):
@@ -39,10 +46,13 @@ class PackedTrainer(SFTSupport, Trainer):
 
         class PackedSFTTrainer(PackedTrainer, SFTTrainer): ...
 
+    A loss of the subclass's or the user's own gets those batches only if it gives the same gradient
+    on them. Otherwise Trainer's own micro-batches run over ``pack_model``.
+
     Args:
         max_tokens: The most tokens in one batch. It replaces ``per_device_train_batch_size``.
         packing_kwargs: Further arguments of ``PackedLoader``, such as ``too_long``.
-        check_isolation: Whether to prove the batches' layout on the model before training.
+        check_isolation: Whether to check the batches on the model and the loss before training.
     """
 
     def __init__(
@@ -55,24 +65,27 @@ class PackedTrainer(SFTSupport, Trainer):
     ) -> None:
         self.max_tokens = max_tokens
         self.packing_kwargs = {"check_isolation": check_isolation, **(packing_kwargs or {})}
+        self._own_batches: Callable[[], contextlib.AbstractContextManager[None]] | None = None
         self._check_sft_hook()
+        loss = overrides.own_loss(self, kwargs.get("compute_loss_func"))
+        self._keeps_sft_limit = bool(loss or overrides.own_batches(self))
         super().__init__(*args, **kwargs)
         self._refuse_inexact_setups()
-        self._noise_alpha, self.neftune_noise_alpha = self.neftune_noise_alpha, None
-        self._run: _Run | None = None
+        self._noise_alpha = self.neftune_noise_alpha
+        self._run: LoaderRun | None = None
         self._saved: dict[str, Any] | None = None  # from the checkpoint that is being resumed
+        self._has_chosen = False  # between the loader's batches and Trainer's own
+        self._checked_loader: tuple[Any, TrainerLoader | TrainerStream] | None = None
+        self._tokens_before_step, self._tokens_in_step = (0, 0), 0
+        self._stream_epochs = StreamEpochs(self)
         self.add_callback(_Callback(self))
+        self.add_callback(self._stream_epochs)
+        if not (args[2] if len(args) > 2 else kwargs.get("data_collator")):
+            self.data_collator = default_collator(self, keeps_columns=bool(self._own_loss))
 
-        # Trainer's default collators cannot pad labels, and so could evaluate nothing.
-        given = args[2] if len(args) > 2 else kwargs.get("data_collator")
-        own = self.data_collator
-        if not given and (own is default_data_collator or type(own) is DataCollatorWithPadding):
-            self.data_collator = PackedCollator(
-                layout="padded",
-                model=self.model,
-                columns=self.packing_kwargs.get("columns", ()),
-                ignore_columns=self.packing_kwargs.get("ignore_columns", ()),
-            )
+    @property
+    def _own_loss(self) -> str | None:
+        return overrides.own_loss(self, self.compute_loss_func)
 
     def _refuse_inexact_setups(self) -> None:
         if self.args.n_gpu > 1:
@@ -86,8 +99,14 @@ class PackedTrainer(SFTSupport, Trainer):
                 "PackedTrainer cannot keep samples apart under context or sequence parallelism\n"
                 "hint: turn it off, and pass packing_kwargs={'context_parallel': True}"
             )
+        uses = {
+            "label_smoothing_factor": self.label_smoother,
+            "neftune_noise_alpha": self.neftune_noise_alpha,
+        }
         for option in filter(self.packing_kwargs.get, ("context_parallel", "share_prefixes")):
-            if name := self._needs_whole_samples():
+            # With a loss of its own, the trainer shares prefixes through pack_model.
+            needs = [self._own_loss] if option == "context_parallel" else []
+            for name in filter(None, [*needs, *filter(uses.get, uses)]):
                 raise ValueError(
                     f"{name} needs each sample's tokens side by side, which {option} ends\n"
                     "hint: leave one of them out"
@@ -98,23 +117,73 @@ class PackedTrainer(SFTSupport, Trainer):
                 "hint: turn it off and lower max_tokens"
             )
 
-    def _needs_whole_samples(self) -> str | None:
-        usual = Trainer.compute_loss, self._sft_loss()
-        uses = {
-            "label_smoothing_factor": self.label_smoother,
-            "compute_loss_func": callable(self.compute_loss_func),
-            "neftune_noise_alpha": self.neftune_noise_alpha,
-            f"{type(self).__name__}.compute_loss": type(self).compute_loss not in usual,
-        }
-        return next((name for name, used in uses.items() if used), None)
+    def _choose_batches(self, checkpoint: Path | None = None) -> None:
+        """Decide, once, between the loader's batches and Trainer's own."""
+        resumes = checkpoint is not None and not self.args.ignore_data_skip
+        was_packed = checkpoint is not None and resumes and has_loader_state(checkpoint)
+        if self._has_chosen and not resumes:
+            return
+        own_batches = OwnBatches(self)
+        if resumes and not was_packed and self._own_loss:
+            reason: str | None = "the checkpoint was trained on those"
+        else:
+            reason = self._against_loader(own_batches)
+        if reason and was_packed:
+            raise ValueError(
+                f"{checkpoint} was trained on packed batches, but {reason}\n"
+                "hint: to go on as before, pass check_isolation=False; to change to Trainer's own "
+                "micro-batches, set ignore_data_skip=True"
+            )
+        self._has_chosen, self._own_batches = True, own_batches if reason else None
+        if reason and self.is_world_process_zero():
+            log.warning(
+                "lockstep: Trainer's own micro-batches run over pack_model, without max_tokens "
+                "or packing_kwargs, since %s",
+                reason,
+            )
 
-    def get_train_dataloader(self) -> TrainerLoader | TrainerStream:
+    def _against_loader(self, own_batches: OwnBatches) -> str | None:
+        """Return why the loader's batches might change what the training means, if they might."""
+        loss, dataset = self._own_loss, self.train_dataset
+        if loss and self.packing_kwargs.get("share_prefixes"):
+            return f"{loss} needs each sample's tokens side by side"
+        if not self.packing_kwargs["check_isolation"] or dataset is None:
+            return None
+        if method := overrides.own_batches(self):
+            return f"{method} chooses the batches"
+        if not loss:
+            return None
+        if isinstance(dataset, IterableDataset):
+            return f"{loss} cannot be checked without using up rows of the stream"
+        try:
+            with _holding_lines() as lines:  # which are untrue if the loader is not used
+                loader = self._new_loader()
+        except (ValueError, RuntimeError) as error:
+            return f"{loss} has rows that cannot be packed ({str(error).splitlines()[0]})"
+        with own_batches.watching():
+            found = own_loss.difference(self, loader._adapter, super().get_batch_samples)
+        if cause := next(filter(None, gather_object([found])), None):
+            return f"{loss} {cause}"
+        self._checked_loader = self.model, loader
+        for line in lines:
+            log.handle(line)
+        return None
+
+    def get_train_dataloader(self) -> Any:
+        self._choose_batches()
+        if self._own_batches:
+            with self._keeping_masks():
+                return super().get_train_dataloader()
+        checked, self._checked_loader = self._checked_loader, None
+        return checked[1] if checked and checked[0] is self.model else self._new_loader()
+
+    def _new_loader(self) -> TrainerLoader | TrainerStream:
         if self.train_dataset is None:
             raise ValueError("training needs a train_dataset")
         is_stream = isinstance(dataset := self.train_dataset, IterableDataset)
         dataset = dataset if is_stream else without_padding(dataset, self.data_collator)
         kind = TrainerStream if is_stream else TrainerLoader
-        # Autocast is so that the proof runs the kernels that training will.
+        # Autocast is so that the check runs the kernels that training will.
         with self.accelerator.autocast(), _hinting_at_packing_kwargs():
             return kind(dataset, self.max_tokens, **self._loader_kwargs())
 
@@ -172,9 +241,16 @@ class PackedTrainer(SFTSupport, Trainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
+        if self._own_batches:
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
         if self._run:
             self._run.before_step = self.state.global_step, self._run.loader.state_dict()
         batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
+        if not batches:  # or Trainer would go on asking for as many steps as it expected
+            self.control.should_epoch_stop = True
+        elif self._is_sft() or self.args.include_num_input_tokens_seen not in ("no", False):
+            self._tokens_in_step = tokens_in_step(self, batches)
+            self._tokens_before_step = self.state.num_input_tokens_seen, self._sft_tokens()
         return batches, batches[0]["num_items_in_batch"] if batches else None
 
     def training_step(
@@ -185,6 +261,9 @@ class PackedTrainer(SFTSupport, Trainer):
         Trainers, models and loss functions disagree on who divides by what when a step has
         several batches or ranks. With one of each they all give the mean.
         """
+        if self._own_batches:
+            with self._own_batches():
+                return super().training_step(model, inputs, num_items_in_batch)
         share, compute_loss = inputs["loss_share"], self.compute_loss
         targets = Targets(inputs) if "past_key_values" in inputs else None
         if targets:  # what it computes, which is not always what it owns
@@ -211,9 +290,16 @@ class PackedTrainer(SFTSupport, Trainer):
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
         self._saved = self._run = None
-        if checkpoint:
-            self._saved = _read_checkpoint(Path(str(checkpoint)), self.args.ignore_data_skip)
-        with setting(self.args, ignore_data_skip=self.args.ignore_data_skip):
+        directory = Path(str(checkpoint)) if checkpoint else None
+        self._choose_batches(directory)
+        if self._own_batches:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        if directory:
+            self._saved = read_checkpoint(directory, self.args.ignore_data_skip)
+        with (
+            setting(self.args, ignore_data_skip=self.args.ignore_data_skip),
+            setting(self, neftune_noise_alpha=None),  # since training_step adds the noise
+        ):
             try:
                 return super().train(resume_from_checkpoint, *args, **kwargs)
             finally:
@@ -226,13 +312,18 @@ class PackedTrainer(SFTSupport, Trainer):
     def set_initial_training_values(
         self, args: TrainingArguments, dataloader: Any, *others: Any, **named: Any
     ) -> Any:
-        values: Any = super().set_initial_training_values(args, dataloader, *others, **named)
-        epochs, epoch_steps, rows, samples, batch_size, _, max_steps = values
+        usual: Any = partial(
+            super().set_initial_training_values, args, dataloader, *others, **named
+        )
+        if self._own_batches:
+            return usual()
         if isinstance(dataloader, TrainerStream):
+            values = self._stream_epochs.initial_values(dataloader, usual)
             if self._saved and self._saved["loader"]:
                 dataloader.load_state_dict(self._saved["loader"])
-            self._begin_run(dataloader, epochs)
+            self._begin_run(dataloader, values[0])
             return values
+        epochs, epoch_steps, rows, samples, batch_size, _, max_steps = usual()
 
         # Trainer reports speed from a batch size that packing replaces.
         if args.max_steps > 0:
@@ -253,7 +344,7 @@ class PackedTrainer(SFTSupport, Trainer):
         return to_spare, epoch_steps, rows, samples, batch_size, len(dataloader), max_steps
 
     def _begin_run(self, loader: TrainerLoader | TrainerStream, epochs: int) -> None:
-        self._run = _Run(loader, epochs, self.args.ignore_data_skip)
+        self._run = LoaderRun(loader, epochs, self.args.ignore_data_skip)
         self.args.ignore_data_skip = True  # until training begins
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -265,28 +356,8 @@ class PackedTrainer(SFTSupport, Trainer):
         step = self.state.global_step
         is_checkpoint = output_dir and Path(output_dir).name == f"{PREFIX_CHECKPOINT_DIR}-{step}"
         if self._run and output_dir and is_checkpoint and self.args.should_save:
-            Path(output_dir).mkdir(parents=True, exist_ok=True)
-            saved = {"global_step": step, "loader": self._run.state_after(step)}
-            torch.save(saved, Path(output_dir, STATE_NAME))
-            self._run.saved_step = step
+            self._run.save(Path(output_dir), step)
         super().save_model(output_dir, *args, **kwargs)
-
-
-class _Run:
-    """One call of ``train``."""
-
-    def __init__(
-        self, loader: TrainerLoader | TrainerStream, epochs: int, ignore_data_skip: bool
-    ) -> None:
-        self.loader, self.epochs, self.ignore_data_skip = loader, epochs, ignore_data_skip
-        self.before_step: tuple[int, dict[str, Any]] | None = None
-        self.saved_step: int | None = None
-
-    def state_after(self, step: int) -> dict[str, Any]:
-        """The loader is a step further when a signal asks for a checkpoint in the middle of one."""
-        if self.before_step and self.before_step[0] == step:
-            return self.before_step[1]
-        return self.loader.state_dict()
 
 
 class _Callback(TrainerCallback):
@@ -296,23 +367,33 @@ class _Callback(TrainerCallback):
         self.trainer = trainer
 
     @property
-    def run(self) -> _Run:
-        if self.trainer._run is None:
+    def run(self) -> LoaderRun | None:
+        """The run on the loader's batches, or None if Trainer's own are used."""
+        if self.trainer._run is None and not self.trainer._own_batches:
             raise _not_called("set_initial_training_values")
         return self.trainer._run
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        args.ignore_data_skip, state.num_train_epochs = self.run.ignore_data_skip, self.run.epochs
-        with self.trainer.accelerator.autocast():
-            self.run.loader.check(self.trainer.model_wrapped)
+        if run := self.run:
+            args.ignore_data_skip, state.num_train_epochs = run.ignore_data_skip, run.epochs
+            with self.trainer.accelerator.autocast():
+                run.loader.check(self.trainer.model_wrapped)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.run:
+            trainer, (seen, seen_by_sft) = self.trainer, self.trainer._tokens_before_step
+            if args.include_num_input_tokens_seen not in ("no", False):
+                state.num_input_tokens_seen = seen + trainer._tokens_in_step
+            trainer._set_sft_tokens(seen_by_sft + trainer._tokens_in_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self.run.before_step is None:
-            raise _not_called("get_batch_samples")
-        state.epoch = self.run.loader.epochs_done
+        if run := self.run:
+            if run.before_step is None:
+                raise _not_called("get_batch_samples")
+            state.epoch = run.loader.epochs_done
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if args.should_save and self.run.saved_step != state.global_step:
+        if (run := self.run) and args.should_save and run.saved_step != state.global_step:
             raise _not_called("save_model")
 
 
@@ -323,17 +404,19 @@ def _not_called(method: str) -> RuntimeError:
     )
 
 
-def _read_checkpoint(directory: Path, ignore_data_skip: bool) -> dict[str, Any]:
-    if ignore_data_skip:
-        state = TrainerState.load_from_json(str(directory / TRAINER_STATE_NAME))
-        return {"global_step": state.global_step, "loader": None}
-    if not (path := directory / STATE_NAME).is_file():
-        raise FileNotFoundError(
-            f"{path} is missing, so the samples already trained on are unknown\n"
-            "hint: resume from a checkpoint of PackedTrainer, or set ignore_data_skip=True"
-        )
-    saved: dict[str, Any] = torch.load(path, weights_only=True)
-    return saved
+@contextlib.contextmanager
+def _holding_lines() -> Iterator[list[logging.LogRecord]]:
+    lines: list[logging.LogRecord] = []
+
+    def hold(line: logging.LogRecord) -> bool:
+        lines.append(line)
+        return False
+
+    log.addFilter(hold)
+    try:
+        yield lines
+    finally:
+        log.removeFilter(hold)
 
 
 @contextlib.contextmanager
@@ -342,7 +425,7 @@ def _hinting_at_packing_kwargs() -> Iterator[None]:
         yield
     except (ValueError, RuntimeError) as error:
         if re.search(
-            r"\nhint: .*\b(too_long|layout|max_length|\w*columns|divide_groups|divided)\b",
+            r"\nhint: .*\b(too_long|layout|max_length|\w*columns|divide_groups|divided|stateful)\b",
             str(error),
         ):
             error.args = (f"{error}\nhint: PackedTrainer takes such arguments in packing_kwargs",)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import logging
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -13,23 +14,33 @@ from lockstep._integrations.trl.head import only_targets
 # Columns that TRL would leave whole when it cuts the tokens that they belong to.
 _BY_TOKEN = {"attention_mask", "position_ids", "token_type_ids"}
 
+log = logging.getLogger("lockstep")
+
 
 class SFTSupport:
     """Keeps SFTConfig's default ``max_length``, which is for padded batches, from cutting rows.
 
-    A limit that the user chose is left to TRL.
+    A limit that the user chose is left to TRL, as is that of a trainer with a loss of its own,
+    which may run TRL's padded batches.
     """
 
     model: Any
     packing_kwargs: dict[str, Any]
-    _lifted_limit = False
+    _total_train_tokens: int
+    _metrics: dict[str, Any]
+    _keeps_sft_limit = _lifted_limit = False
 
     def _is_sft(self) -> bool:
         module = sys.modules.get("trl.trainer.sft_trainer")
         return module is not None and isinstance(self, module.SFTTrainer)
 
-    def _sft_loss(self) -> Any:
-        return self._is_sft() and sys.modules["trl.trainer.sft_trainer"].SFTTrainer.compute_loss
+    def _sft_tokens(self) -> int:
+        """Return the count that SFTTrainer logs as ``num_tokens``."""
+        return self._total_train_tokens if self._is_sft() else 0
+
+    def _set_sft_tokens(self, count: int) -> None:
+        if self._is_sft():
+            self._total_train_tokens, self._metrics["train"]["num_tokens"] = count, [count]
 
     @contextlib.contextmanager
     def _with_sft_targets(
@@ -58,9 +69,16 @@ class SFTSupport:
             return prepare(dataset, processing_class, args, *others, **named)
 
         (default,) = (f.default for f in dataclasses.fields(args) if f.name == "max_length")
-        if args.max_length == default != self.packing_kwargs.get("max_length"):
+        chosen = self._keeps_sft_limit or self.packing_kwargs.get("max_length") == default
+        if args.max_length == default and not chosen:
             args, self._lifted_limit = copy.copy(args), True
             args.max_length = None
+            if args.process_index == 0:
+                log.warning(
+                    f"lockstep: training rows are not cut at {default:,} tokens, since that is "
+                    "SFTConfig's default max_length for padded batches; to cut them there, pass "
+                    f"packing_kwargs={{'max_length': {default}}}"
+                )
         elif names := sorted(_BY_TOKEN.intersection(dataset.column_names or ())):
             keeps_end = getattr(args, "truncation_mode", None) == "keep_end"
             kept = slice(-args.max_length, None) if keeps_end else slice(args.max_length)

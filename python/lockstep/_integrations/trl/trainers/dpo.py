@@ -55,7 +55,7 @@ class PackedDPOTrainer(DPOTrainer, ReplayingTrainer):
         try:
             if not self._tried_longest:  # or a pair that does not fit would end the run much later
                 pairs = _longest_pairs(self.train_dataset, self.args.max_length)
-                # Beside the first step's samples, so that one proof serves the whole run.
+                # Beside the first step's samples, so that one check serves the whole run.
                 super()._pack(Samples([*samples.calls, record(self, self.data_collator(pairs))]))
                 self._tried_longest = True
             return super()._pack(samples)

@@ -95,21 +95,30 @@ class PackedGRPOTrainer(GRPOTrainer, ReplayingTrainer):  # type: ignore[misc]
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """Pack the passes that need no gradient too: those of the reference and the old policy."""
+        usual = super()._get_per_token_logps_and_entropies
         if isinstance(model, nn.Module) and self.model.training and not torch.is_grad_enabled():
-            model, kwargs["batch_size"] = partial(self._score_together, model), None
-        return super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
+            with contextlib.suppress(_NotPackedError):
+                together = partial(self._score_together, model)
+                return usual(together, *args, **kwargs | {"batch_size": None})
+        return usual(model, *args, **kwargs)
 
     def _score_together(self, model: Any, **inputs: Any) -> Any:
         """Answer a call that all ranks make at once, each with samples of its own."""
         call = Call.of(**inputs)
         samples = Samples(gather_object([call]))
+        if (batches := self._pack_if_exact(samples)) is None:
+            raise _NotPackedError
         scores: Scores = {}
-        for own in self._score_frozen(model, samples, self._pack(samples)):
+        for own in self._score_frozen(model, samples, batches):
             scores |= on_host(own)
         for part in gather_object([scores]):
             scores |= part
         lines = lines_of(scores, self.accelerator.process_index)
         return call.answer(lines, torch.zeros((), device=self.args.device))
+
+
+class _NotPackedError(Exception):
+    """Ends a pass whose samples cannot be packed, which then runs in TRL's own batches."""
 
 
 def _connect(generation: Any) -> None:

@@ -12,6 +12,7 @@ The loss stays TRL's own code, run on TRL's own micro-batches, with a stand-in f
 
 import contextlib
 import inspect
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,10 +24,11 @@ from accelerate.utils import gather_object, send_to_device
 from torch import Tensor
 from transformers import Trainer
 
-from lockstep import pack_step, score
+from lockstep import pack_model, pack_step, score
 from lockstep._integrations.setting import setting
 from lockstep._integrations.trl.trainers.scores import Call, Samples, Scores, lines_of, on_host
 from lockstep._integrations.trl.trainers.stand_in import differentiate, record, silenced
+from lockstep._packing.fitting import InexactError
 
 # How far two computations of one gradient may differ. They are the same float32 operations.
 _TOLERANCE = 1e-3
@@ -34,8 +36,10 @@ _TOLERANCE = 1e-3
 _SIDE_BY_SIDE = 8  # batches that share an offloaded model's loads, and are in memory at once
 
 _OURS = {"rows", "max_tokens", "model", "groups", "group_size", "columns", "ignore_columns"}
-_OURS |= {"device", "process_group", "device_mesh"}
+_OURS |= {"device", "process_group", "device_mesh", "fallback"}
 _PACKING_KWARGS = sorted(inspect.signature(pack_step).parameters.keys() - _OURS)
+
+log = logging.getLogger("lockstep")
 
 
 @dataclass
@@ -76,6 +80,7 @@ class ReplayingTrainer(Trainer):
             )
         self.max_tokens, self.packing_kwargs = max_tokens, dict(packing_kwargs)
         self._waiting: list[dict[str, Any]] = []
+        self._has_fallen_back = False
         parallelism = getattr(self.accelerator, "parallelism_config", None)
         for name in "tp_size", "cp_size", "sp_size":
             self._refuse(getattr(parallelism, name, 1) > 1, name, "ranks exchange samples")
@@ -102,9 +107,10 @@ class ReplayingTrainer(Trainer):
     def _pack(self, samples: Samples) -> list[dict[str, Any]]:
         keys: dict[object, int] = {}
         groups = (self._group(samples.calls[n], n, line) for n, line in samples.places)
-        models = [self.model] if self.ref_model is None else [self.model, self.ref_model]
+        policy = self.model_wrapped if self.is_deepspeed_enabled else self.model
+        models = [policy] if self.ref_model is None else [policy, self.ref_model]
         try:
-            with self.accelerator.autocast():  # so that the proof runs the kernels of training
+            with self.accelerator.autocast():  # so that the check runs the kernels of training
                 return pack_step(
                     samples.rows(),
                     self._budget(samples),
@@ -112,10 +118,40 @@ class ReplayingTrainer(Trainer):
                     groups=[keys.setdefault(key, len(keys)) for key in groups],
                     columns=["sample"],
                     device=self.args.device,
+                    fallback=False,
                     **self.packing_kwargs,
                 )
         except ValueError as error:  # whose rows are none of the dataset's
             raise ValueError(re.sub(r"row \d+: ", "", str(error))) from None
+
+    def _pack_if_exact(self, samples: Samples) -> list[dict[str, Any]] | None:
+        """Return None if the model would give the samples other scores in Lockstep's batches.
+
+        That may first happen far into a run, as when a rollout outgrows LongRoPE's first context.
+        """
+        try:
+            return self._pack(samples)
+        except InexactError as error:
+            if not self._has_fallen_back:
+                self._has_fallen_back = True
+                for model in filter(None, (self.model, self.ref_model)):
+                    pack_model(model)
+                if self.is_world_process_zero():
+                    log.warning(
+                        "lockstep: some steps run TRL's own batches over pack_model, since %s",
+                        str(error).partition("\n")[0],
+                    )
+            return None
+
+    def _take_own_step(self, model: Any, micro_batches: list[Any], count: Any) -> Tensor:
+        total = torch.zeros((), device=self.args.device)
+        for inputs in micro_batches:
+            with (
+                self._syncing(model, inputs is micro_batches[-1]),
+                setting(self, _prepare_inputs=dict),  # which has been done
+            ):
+                total += super().training_step(model, inputs, count)
+        return total
 
     def _score(
         self, model: Any, samples: Samples, batch: Mapping[str, Any], **options: Any
@@ -151,7 +187,8 @@ class ReplayingTrainer(Trainer):
         asked = gather_object([(send_to_device(each, "cpu"), record(self, each)) for each in own])
         micro_batches, calls = zip(*asked, strict=True)
         samples, results = Samples(calls), _Results()
-        batches = self._pack(samples)
+        if (batches := self._pack_if_exact(samples)) is None:
+            return self._take_own_step(model, own, num_items_in_batch)
         # The real batches' router losses together weigh as much as the micro-batches' would.
         real = sum(gather_object([sum(not batch["is_filler"] for batch in batches)]))
         for batch, reference in zip(batches, self._score_reference(samples, batches), strict=True):
@@ -237,9 +274,12 @@ class ReplayingTrainer(Trainer):
 
     @contextlib.contextmanager
     def _syncing(self, model: Any, last: bool) -> Iterator[None]:
-        """Reduce gradients after the last batch only, as Trainer does."""
+        """Reduce gradients after the last batch only, unless they are sharded.
+
+        Until it reduces them, FSDP keeps the whole model's gradients on every rank.
+        """
         each = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         with self._last_of_step(last), contextlib.ExitStack() as stack:
-            if not (last or each or self.is_deepspeed_enabled):
+            if not (last or each or self.is_deepspeed_enabled or self.is_fsdp_enabled):
                 stack.enter_context(self.accelerator.no_sync(model))
             yield

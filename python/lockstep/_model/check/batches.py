@@ -1,39 +1,37 @@
-"""Proves, by running a model, that a layout gives each sample what it would get alone.
-
-Differences are never quite zero, and in a mixture of experts a rounding can flip a router's
-choice and change a token a great deal. So every check measures the noise that it must allow
-for, looks at many tokens, and finds a fault only if it shows under every one of several salts.
-"""
+"""Checks that the batches of a layout give each sample what it would get alone."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep._model.check.compare import (
+    ATTEMPTS,
+    WITNESS_TOKENS,
+    Fault,
+    NoOutputsError,
+    Pair,
+    UnreadableError,
+    in_one_line,
+    leaks,
+    same_gradient,
+    same_value,
+    weighed_sum,
+    wrong_outputs,
+)
+from lockstep._model.check.conditions import Measured
+from lockstep._model.check.observer import Batch, Collate, Observer, Row, Span
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import IGNORE_INDEX, Labels
-from lockstep._model.observer import RUN, Batch, Collate, Observer, Row, Span, UnreadableError
-from lockstep._model.sandbox import awake, untouched
+from lockstep._model.sandbox import as_in_training
 
-_ATTEMPTS = 3
-_MARGIN = 3  # how many times the noise a difference must be
-_ALIKE = 0.2  # the cosine from which two errors have a common cause
-_WITNESSES, _WITNESS_TOKENS = 5, 4  # in the check for leaks
-LONGEST_EAGER = 4096  # beyond which a sample alone may not fit, as eager attention holds all pairs
+# The most tokens in a sample that runs without Lockstep's attention, where memory grows with the
+# square of its length: eager attention holds every pair's score, and a window takes a dense mask.
+LONGEST_EAGER, _LONGEST_MASKED = 4096, 8192
 _LOSS_TOKENS = 24
-PLAIN_TOKENS = 1000  # those for images and audio lie higher
-
-
-@dataclass(frozen=True)
-class Fault:
-    """Why a layout would train a model wrongly. ``cause`` follows the model's name."""
-
-    cause: str
-    hint: str
 
 
 @dataclass(frozen=True)
@@ -70,22 +68,17 @@ def find_fault(
     agree: Callable[[Fault | None], Fault | None],
     checks: Callable[[Observer, Trial], Iterator[Check]] | None = None,
 ) -> Fault | None:
-    """Return the first fault, if any. Weights, gradients, modes and random state are kept.
+    """Return the first fault that the model shows in training mode, and leave no trace.
 
     ``agree`` turns this rank's verdict into that of all ranks, so that those of a sharded model
     make the same calls.
     """
     observer = Observer(model, trial.collate, trial.labels, trial.marked)
-    with (
-        untouched(model, training=False),
-        awake(model),
-        observer.watching(),
-        torch.no_grad(),
-        torch.compiler.set_stance("force_eager"),
-    ):
+    # Under inference mode the batches could not be differentiated.
+    with torch.inference_mode(False), as_in_training(model), observer.conditions.applied():
         for check in (checks or _checks)(observer, trial):
-            for attempt in range(_ATTEMPTS):
-                observer.salt = 2 * attempt
+            for attempt in range(ATTEMPTS):
+                observer.conditions.salt = 2 * attempt
                 if not (fault := agree(_run(check, "packed" if trial.packed else "padded"))):
                     break
             else:
@@ -101,10 +94,12 @@ def _run(check: Check, batches: str) -> Fault | None:
     except UnreadableError as error:
         hint = "leave out collate_fn, or have it call lockstep.PackedCollator and add to its batch"
         return Fault(f"cannot be checked: {error}", hint)
+    except NoOutputsError:
+        cause = "cannot be checked: its outputs are constant or not finite"
+        return Fault(cause, "load its weights first")
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
         hint = "check that the model runs on these rows, with the tokens and inputs that they have"
-        return Fault(f"cannot run {batches} batches ({type(error).__name__}: {first_line})", hint)
+        return Fault(f"cannot run {batches} batches ({in_one_line(error)})", hint)
 
 
 def _checks(observer: Observer, trial: Trial) -> Iterator[Check]:
@@ -113,15 +108,29 @@ def _checks(observer: Observer, trial: Trial) -> Iterator[Check]:
     compare = partial(partial, check_outputs, observer, trial)
     if trial.packed:
         yield partial(_check_leaks, observer, trial)
-        long = trial.cut(longest, _floor(trial.budget - trial.size(shortest), trial.align))
-        rows = [shortest, long] if len(long["input_ids"]) else [longest]
-        too_big = observer.model.attention == "eager" and trial.size(rows[-1]) > LONGEST_EAGER
-        yield compare(rows, range(len(rows) - too_big))
+        limit = _longest_alone(observer.model) or trial.budget
+        short = trial.cut(shortest, limit)
+        long = trial.cut(longest, _floor(trial.budget - trial.size(short), trial.align))
+        if not len(long["input_ids"]):
+            yield compare([short], [0])
+        elif trial.size(long) <= limit:
+            yield compare([short, long], [0, 1])
+        else:
+            yield compare([short, long], [0])
+            yield compare([short, trial.cut(long, limit)], [1])
         yield compare(*_full_line(trial))
     elif not trial.single:
         rows = _rectangle(trial)
         yield compare(rows, range(len(rows)))
     yield partial(_check_loss, observer, trial)
+
+
+def _longest_alone(model: ModelInfo) -> int | None:
+    """Return the most tokens that a sample may have when it runs in the model's own attention."""
+    if model.attention == "eager":
+        return LONGEST_EAGER
+    windows = (getattr(model.config, n, None) for n in ("sliding_window", "attention_chunk_size"))
+    return _LONGEST_MASKED if model.attention == "sdpa" and any(windows) else None
 
 
 def _floor(tokens: int, align: int) -> int:
@@ -147,76 +156,40 @@ def _rectangle(trial: Trial) -> list[Row]:
 
 
 def _check_leaks(observer: Observer, trial: Trial) -> Fault | None:
-    """Change some samples of a batch, and see whether the samples right after them change.
+    template, batches = trial.cut(trial.rows[-1], WITNESS_TOKENS), []
 
-    Both runs have the same shapes, so this finds leaks that are far smaller than rounding. What
-    rounding is left shows in the samples at the front, which have only later ones to be moved by.
-    """
-    template = trial.cut(trial.rows[-1], _WITNESS_TOKENS)
-    vocabulary = min(observer.model.embedding.num_embeddings, PLAIN_TOKENS)
-    shape = 3, _WITNESSES, len(template["input_ids"])
-    draws = np.random.default_rng(observer.salt).integers(vocabulary, size=shape)
-    witnesses, *neighbours = ([{**template, "input_ids": ids} for ids in draw] for draw in draws)
+    def run(samples: list[Any]) -> list[Tensor]:
+        batch, spans = observer.collate([{**template, "input_ids": s} for s in samples], True)
+        batches.append(batch)
+        return observer.outputs(batch, spans)
 
-    runs = []
-    for others in neighbours:
-        rows = witnesses + [row for pair in zip(others, witnesses, strict=True) for row in pair]
-        batch, spans = observer.collate(rows, packed=True)
-        runs.append(observer.outputs(batch, spans[:_WITNESSES] + spans[_WITNESSES + 1 :: 2]))
-    scale = float(torch.cat(runs[0]).std(dim=0).norm())
-    if not 0 < scale < float("inf"):
-        return _NO_OUTPUTS
-    changes = [float((a - b).norm(dim=-1).max()) for a, b in zip(*runs, strict=True)]
-    front, behind = changes[:_WITNESSES], sorted(changes[_WITNESSES:])
-    if behind[1] > _MARGIN * max(front) + 1e-5 * scale:
-        return _leak(observer.model, batch)
-    return None
+    found = leaks(observer.conditions, run, len(template["input_ids"]))
+    return _leak(observer.model, batches[0]) if found else None
 
 
 def check_outputs(
     observer: Observer, trial: Trial, rows: list[Row], looked_at: Sequence[int]
 ) -> Fault | None:
-    """Compare some samples' outputs in a batch with their outputs alone, under two salts."""
+    """Compare some samples' outputs in a batch with their outputs alone."""
     batch, spans = observer.collate(rows, trial.packed)
-    if not looked_at:
-        return None
-    known: dict[tuple[int, bytes], Tensor] = {}
-    errors = []
-    together = observer.twice(batch, [spans[i] for i in looked_at])
-    for i, outputs in zip(looked_at, together, strict=True):
-        single = observer.alone(rows[i], batch, spans[i], trial.packed)
-        key = id(rows[i]), single["input_ids"].cpu().numpy().tobytes()
-        if key not in known:
-            (known[key],) = observer.twice(single, [Span(0, 0, spans[i].stop - spans[i].start)])
-        errors.append(outputs[:, : known[key].shape[1]] - known[key])  # a decoder's go on further
+    singles = [observer.alone(rows[i], batch, spans[i], trial.packed) for i in looked_at]
 
-    alone = torch.cat(list(known.values()), dim=1)
-    if not alone.isfinite().all():
-        return _NO_OUTPUTS
-    wrong = judge(errors, alone, observer.precision)
+    def run() -> list[Pair]:
+        known: dict[tuple[int, bytes], Tensor] = {}
+        together, pairs = observer.outputs(batch, [spans[i] for i in looked_at]), []
+        for i, single, outputs in zip(looked_at, singles, together, strict=True):
+            key = id(rows[i]), single["input_ids"].cpu().numpy().tobytes()
+            if key not in known:
+                (known[key],) = observer.outputs(single, [Span(0, 0, spans[i].size)])
+            pairs.append((outputs[: len(known[key])], known[key]))  # a decoder's go on further
+        return pairs
+
+    wrong = wrong_outputs(observer.conditions, run)
     return _difference(observer.model, trial, wrong) if any(wrong) else None
 
 
-def judge(errors: list[Tensor], alone: Tensor, precision: float) -> list[bool]:
-    """Report which samples' errors are faults, given outputs of samples alone under both salts."""
-    noise = (alone[0] - alone[1]).norm(dim=-1) + precision / 4 * alone[0].norm(dim=-1).mean()
-    return [any(_is_no_chance(run, noise) for run in error.split(RUN, dim=1)) for error in errors]
-
-
-def _is_no_chance(error: Tensor, noise: Tensor) -> bool:
-    """Judge the errors of a run of tokens, by salt, token and feature.
-
-    A small error is a fault too if it points the same way under both salts, as rounding does not.
-    """
-    size = error.norm(dim=-1).amin(dim=0).median()
-    if not size <= _MARGIN * noise.quantile(0.9):
-        return True
-    likeness = torch.cosine_similarity(error[0], error[1], dim=-1).median()
-    return bool(error.shape[1] == RUN and likeness > _ALIKE and size > noise.median() / 4)
-
-
 def _check_loss(observer: Observer, trial: Trial) -> Fault | None:
-    """Check that a batch's loss is its samples' summed loss over the labels of a larger step."""
+    """Check that a batch's loss and gradient are its samples' sums, over a larger step's labels."""
     tokens = max(min(trial.budget // 6, _LOSS_TOKENS), 2)
     first, second, *_ = trial.rows * 2
     rows = [trial.cut(first, tokens), trial.cut(trial.rows[-1], 3 * tokens)]
@@ -231,12 +204,9 @@ def _check_loss(observer: Observer, trial: Trial) -> Fault | None:
     count = observer.labels.count
     if "labels" not in batch or not (total := 3 * int(count(batch))):
         return None
-    loss, has_other_parts = observer.loss(batch, total)
-    if loss is None:
+    if (loss := observer.loss(batch, total)) is None:
         return None
-
-    def explains(parts: list[float]) -> bool:
-        return abs(sum(parts) - loss) <= 5 * observer.precision * abs(loss)
+    has_other_parts = observer.has_other_losses
 
     singles = (observer.alone(r, batch, s, trial.packed) for r, s in zip(rows, spans, strict=True))
     counted = [(single, int(count(single))) for single in singles]
@@ -246,14 +216,25 @@ def _check_loss(observer: Observer, trial: Trial) -> Fault | None:
         and observer.predicts_in_place(counted[-1][0])
     ):
         return UNSHIFTED
-    if explains([(observer.loss(s, None)[0] or 0) * n / total for s, n in counted if n]):
-        return None
+
+    def of_samples() -> Measured:
+        return weighed_sum((observer.loss(single, None), n / total) for single, n in counted if n)
+
     # A loss such as a router's belongs to the batch, and has no value for a sample alone. It must
     # still be counted once, however the labels are divided among batches.
-    if has_other_parts and trial.labels is not Labels.SAMPLE:
-        parts = [observer.loss({**batch, "labels": some}, total)[0] for some in _divide(batch)]
-        if explains([part or 0 for part in parts]):
-            return None
+    def of_parts() -> Measured:
+        parts = ({**batch, "labels": some} for some in _divide(batch))
+        return weighed_sum((observer.loss(part, total), 1) for part in parts)
+
+    divisible, has_value = has_other_parts and trial.labels is not Labels.SAMPLE, False
+    for explanation in (of_samples, of_parts)[: 1 + divisible]:
+        if same_value(observer.conditions, loss, want := explanation()):
+            has_value = True
+            if same_gradient(observer.conditions, loss, want, explanation):
+                return None
+    if has_value:
+        cause = "gives a sample another gradient when it shares a batch"
+        return Fault(cause, "pass max_samples=1" if trial.marked else _LET_IT_PAD)
     return Fault(
         "does not return the batch's summed loss over num_items_in_batch",
         "pass max_samples=1, or compute the loss yourself and pass model=None"
@@ -278,9 +259,6 @@ def _divide(batch: Batch) -> list[Tensor]:
 UNSHIFTED = Fault(
     "does not shift its labels, and so would learn to copy its input",
     "pass it to PackedLoader as model, which shifts them",
-)
-_NO_OUTPUTS = Fault(
-    "cannot be checked: its outputs are constant or not finite", "load its weights first"
 )
 _LET_IT_PAD = "pass it to PackedLoader as model, which pads where it cannot pack"
 

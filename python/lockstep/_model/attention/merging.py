@@ -22,7 +22,7 @@ def attend_in_parts(
     query: Tensor, key: Tensor, value: Tensor, parts: Sequence[Part], scale: float | None
 ) -> Tensor:
     """Take states of shape [1, heads, tokens, size], and return [1, tokens, heads, size]."""
-    grouped = query[0].to(key.dtype).unflatten(0, (key.shape[1], -1))
+    grouped = query[0].unflatten(0, (key.shape[1], -1))
     key, value = (s.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for s in (key, value))
     output: Tensor = _InParts.apply(grouped, key, value, parts, scale)
     return output.flatten(0, 1).transpose(0, 1)[None]

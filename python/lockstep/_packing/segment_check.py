@@ -1,4 +1,4 @@
-"""Proves that a model which can be packed also gives the right outputs in segments.
+"""Checks that a model which can be packed also gives the right outputs in segments.
 
 The segments all lie in one batch, out of order. Fetching only moves keys and values, so a model
 that finds its ancestors there finds them on other ranks too.
@@ -11,16 +11,17 @@ from functools import partial
 import numpy as np
 import torch
 
-from lockstep._model.observer import RUN, Batch, Observer, Span
-from lockstep._model.probe import (
-    LONGEST_EAGER,
-    PLAIN_TOKENS,
-    Check,
+from lockstep._model.check.batches import LONGEST_EAGER, Check, Trial, check_outputs
+from lockstep._model.check.compare import (
+    RUN,
     Fault,
-    Trial,
-    check_outputs,
-    judge,
+    Pair,
+    random_tokens,
+    same_gradient,
+    same_value,
+    wrong_outputs,
 )
+from lockstep._model.check.observer import Batch, Observer, Span
 from lockstep._packing.format import Format
 from lockstep._packing.placement import NO_FILLER, Sample, place
 from lockstep._packing.rows import Row, Rows, keep_tokens
@@ -32,7 +33,7 @@ Pieces = list[tuple[int, int, int]]  # of rows: their number, start and stop
 
 
 @dataclass(frozen=True)
-class SegmentProof:
+class SegmentCheck:
     """The checks for ``find_fault``.
 
     Attributes:
@@ -70,8 +71,7 @@ class SegmentProof:
         """Return random tokens, with the other columns of a real row."""
         real = trial.rows[-1]
         row = keep_tokens(real, np.arange(length) % len(real["input_ids"]), self.format)
-        vocabulary = min(observer.model.embedding.num_embeddings, PLAIN_TOKENS)
-        tokens = np.random.default_rng([observer.salt, seed]).integers(vocabulary, size=length)
+        tokens = random_tokens(observer.conditions, length, seed)
         kept = {k: v for k, v in row.items() if k not in ("position_ids", "seq_lengths")}
         return {**kept, "input_ids": tokens, "labels": tokens}
 
@@ -92,21 +92,29 @@ class SegmentProof:
         self, observer: Observer, trial: Trial, length: int, pieces: Pieces
     ) -> Fault | None:
         rows, batch, places = self._lay_out(observer, trial, length, pieces)
-        together = observer.twice(batch, [Span(0, 0, length, own) for own in places])
-        alone = [observer.twice(*observer.collate([row], packed=True))[0] for row in rows]
-        errors = [got - want for got, want in zip(together, alone, strict=True)]
-        if any(judge(errors, torch.cat(alone, dim=1), observer.precision)):
-            return Fault("gives a sample other outputs when its tokens lie apart", "")
+
+        def run() -> list[Pair]:
+            together = observer.outputs(batch, [Span(0, 0, length, own) for own in places])
+            alone = [observer.outputs(*observer.collate([row], packed=True))[0] for row in rows]
+            return list(zip(together, alone, strict=True))
+
+        if any(wrong_outputs(observer.conditions, run)):
+            return Fault("gives a sample other outputs when its tokens lie apart")
         return None
 
     def _check_loss(self, observer: Observer, trial: Trial, length: int) -> Fault | None:
         rows, batch, _ = self._lay_out(observer, trial, length, self._tree(length))
-        got, _ = observer.loss(batch, 3 * length)
-        want, has_other_parts = observer.loss(observer.collate(rows, packed=True)[0], 3 * length)
-        allowed = 5 * observer.precision + _AUXILIARY * (has_other_parts and self.shares)
-        if want is None or (got is not None and abs(got - want) <= allowed * abs(want)):
+        whole = partial(observer.loss, observer.collate(rows, packed=True)[0], 3 * length)
+        got, want, conditions = observer.loss(batch, 3 * length), whole(), observer.conditions
+        if want is None:
             return None
-        return Fault("has a loss that takes each token's label from the next place", "")
+        if observer.has_other_losses and self.shares:
+            if got and abs(got.value - want.value) <= _AUXILIARY * abs(want.value):
+                return None
+        elif got and same_value(conditions, got, want):
+            right = same_gradient(conditions, got, want, whole)
+            return None if right else Fault("gives another gradient when tokens lie apart")
+        return Fault("has a loss that takes each token's label from the next place")
 
     def _check_far(self, observer: Observer, trial: Trial, length: int) -> Fault | None:
         """A rank that holds a sample's first tokens does not see how long it is."""

@@ -1,0 +1,134 @@
+"""The hooks that pack a call before the backbone, and unpack its outputs afterwards."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, quick to import
+
+from lockstep._model.attention.masks import LayoutMask
+from lockstep._model.check.conditions import is_checking
+from lockstep._model.info import ModelInfo, is_pretrained
+from lockstep._packing.calls.arguments import CACHE_NAMES, Arguments, has_cache
+from lockstep._packing.calls.backbone import Backbone
+from lockstep._packing.calls.cache import DeferredCache
+from lockstep._packing.calls.head import generates, note_head
+from lockstep._packing.calls.packed import PackedCall
+from lockstep._packing.calls.planner import CallPlanner
+
+
+def install(model: ModelInfo, group: "dist.ProcessGroup | None") -> str | None:
+    """Put the hooks on each transformers model inside a model, or return why that is no use."""
+    reasons = []
+    for core in map(ModelInfo, _outermost(model.module)):
+        is_causal = any(getattr(module, "is_causal", False) for module in core.core.modules())
+        if core.stateful_layers:
+            reasons.append(f"carries state along the sequence, in {core.stateful_layers[0]}")
+        elif core.encoder_decoder or not is_causal:
+            reasons.append("is no decoder whose attention goes through transformers' interface")
+        else:
+            hooks = CallHooks.of(core)
+            hooks.group = group if group and group.size() > 1 else hooks.group
+    return next(iter(reasons), None)
+
+
+def _outermost(module: nn.Module) -> list[nn.Module]:
+    if is_pretrained(module):
+        return [module]
+    return [core for child in module.children() for core in _outermost(child)]
+
+
+class CallHooks:
+    """The hooks on a model. They are methods, so that a copy of the model has its own."""
+
+    def __init__(self, model: ModelInfo) -> None:
+        self.group: dist.ProcessGroup | None = None
+        self._backbone = Backbone(model)
+        self._planner = CallPlanner(self._backbone)
+        self._caller_uses_cache = False
+
+    @classmethod
+    def of(cls, model: ModelInfo) -> "CallHooks":
+        """Return the model's hooks, installing them if it has none."""
+        backbone = model.backbone
+        if "_lockstep_calls" not in vars(backbone):
+            hooks = vars(backbone)["_lockstep_calls"] = cls(model)
+            backbone.register_forward_pre_hook(hooks._before, with_kwargs=True)
+            backbone.register_forward_hook(hooks._after, with_kwargs=True, prepend=True)
+            if model.core is not backbone:
+                model.core.register_forward_pre_hook(note_head, with_kwargs=True)
+        found: CallHooks = vars(backbone)["_lockstep_calls"]
+        return found
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy exchanges no samples, since the other ranks may not call their copies with it."""
+        return vars(self) | {"group": None}
+
+    # torch.compile traces these two, so that they cost a call with a cache no graph break.
+
+    def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return None if has_cache(kwargs) else self._pack(args, kwargs)
+
+    def _after(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        mask = kwargs.get("attention_mask")
+        return _unpack(mask, output) if isinstance(mask, LayoutMask) else None
+
+    @_disable_dynamo
+    def _pack(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Return the arguments of the packed call, or None to leave the call as it is."""
+        call = Arguments.of(self._backbone.parameters, args, kwargs)
+        if is_checking() or not self._is_ours(call):
+            return None
+        if "input_ids" in call.given:
+            call = replace(call, embedding=self._backbone.noisy_embedding())
+        if (packed := self._planner.plan(call, self.group)) is None:
+            return None
+        unpack: Callable[[Any], Any] = packed.unpack
+        if self._backbone.returns_cache(call):
+            unpack = partial(_with_cache, packed, self._deferred_cache(call))
+        return (), self._backbone.arguments_of(packed, unpack)
+
+    def _is_ours(self, call: Arguments) -> bool:
+        """Leave out the calls that generate text, and those that the loader has packed."""
+        given = call.given
+        if isinstance(given.get("attention_mask"), LayoutMask) or not call.is_well_formed:
+            return False
+        if has_cache(given) or generates(call):
+            return False
+        if ("use_cache" in given or self._caller_uses_cache) and self._backbone.returns_cache(call):
+            if torch.is_grad_enabled():
+                self._planner.explain("it uses a cache")
+            return False
+        return True
+
+    def _deferred_cache(self, call: Arguments) -> DeferredCache:
+        given = {n: v.clone() if isinstance(v, Tensor) else v for n, v in call.given.items()}
+        device, differentiates = call.tokens.device.type, torch.is_grad_enabled()
+        casts = torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device)
+
+        def compute() -> Any:
+            self._caller_uses_cache = True  # so that no later call is made twice
+            with torch.set_grad_enabled(differentiates), torch.autocast(device, dtype, casts):
+                output = self._backbone.module(**given | {"use_cache": True, "return_dict": True})
+            return output[1]
+
+        return DeferredCache(compute)
+
+
+@_disable_dynamo
+def _unpack(mask: LayoutMask, output: Any) -> Any:
+    return mask.row.unpack(output) if mask.row.unpack else None
+
+
+def _with_cache(packed: PackedCall, cache: DeferredCache, output: Any) -> Any:
+    """Unpack an output, and put a cache where the plain call has one: after the hidden states."""
+    output = packed.unpack(output)
+    if isinstance(output, tuple):
+        return output[0], cache, *output[1:]
+    (name,) = (field.name for field in fields(output) if field.name in CACHE_NAMES)
+    return type(output)(**output, **{name: cache})

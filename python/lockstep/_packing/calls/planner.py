@@ -1,0 +1,140 @@
+"""Decides, for each call of a backbone, whether and how it is packed."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lockstep import _ranks
+from lockstep._model.cost import Cost
+from lockstep._packing.calls.arguments import Arguments, UnpackableError
+from lockstep._packing.calls.backbone import Backbone
+from lockstep._packing.calls.balancing import Offer, Share, balance_ranks, cost_of
+from lockstep._packing.calls.batch import CallersBatch
+from lockstep._packing.calls.check import Findings
+from lockstep._packing.calls.checked import Checked
+from lockstep._packing.calls.head import read_by_head
+from lockstep._packing.calls.packed import Numbered, PackedCall
+from lockstep._packing.calls.tree import Tree
+from lockstep._upstream.sharding import is_sharded
+
+# Packing must save this part of a batch's tokens, and so many for each sample, to pay for itself.
+_WORTH_PACKING, _TOKENS_A_SAMPLE = 0.04, 1
+
+log = logging.getLogger("lockstep")
+
+
+@dataclass(frozen=True)
+class _Own:
+    """How this rank would pack its own samples."""
+
+    numbered: Numbered
+    tree: Tree
+    findings: Findings
+
+
+class CallPlanner:
+    def __init__(self, backbone: Backbone) -> None:
+        self._backbone, self._checked = backbone, Checked(backbone)
+        self._cost = Cost.from_config(backbone.config, on_cpu=not torch.accelerator.is_available())
+        self._said: set[str] = set()
+
+    def plan(self, call: Arguments, group: "dist.ProcessGroup | None") -> PackedCall | None:
+        """Return the packed call, or None if the call is to run as it is."""
+        sharded = _ranks.world() is not None and is_sharded(self._backbone.module)
+        try:
+            own = self._plan_own(call, sharded, exchanges=group is not None)
+        except UnpackableError as error:
+            self.explain(str(error))
+            own = None
+        share = self._share_of_ranks(call, own, sharded, group) if group else None
+        if own is None or not (share or _pays(own.numbered.batch, own.tree)):
+            return None
+        return PackedCall(call, own.numbered, share or Share.own(own.tree))
+
+    def explain(self, reason: str) -> None:
+        self._say_once(f"a call of {self._backbone.name} runs unpacked, since {reason}")
+
+    def _plan_own(self, call: Arguments, sharded: bool, exchanges: bool) -> _Own | None:
+        """Return None if packing gains nothing, or if the model allows none."""
+        try:
+            batch = CallersBatch.of(call)
+        except UnpackableError:
+            if sharded:  # The other ranks' calls may be fit, and those ranks then run the checks.
+                self._findings(call, call.tokens.shape[:2].numel(), sharded, exchanges)
+            raise
+        tree = Tree.of(Numbered.of(batch, from_zero=True).samples, call.packs_ids)
+        if not (sharded or exchanges or _pays(batch, tree)):
+            return None
+        findings = self._findings(call, tree.size, sharded, exchanges)
+        if findings.fault:
+            return None
+
+        numbered = self._number(call, batch, findings)
+        if findings.is_random or batch.last_left_padding.size:  # either of which may share less
+            tree = Tree.of(numbered.samples, call.packs_ids, findings.is_random)
+        if self._checked.room(call, tree.size, sharded) < tree.size:
+            raise UnpackableError("a token's place in a row this long changes its outputs")
+        return _Own(numbered, tree, findings)
+
+    def _findings(self, call: Arguments, tokens: int, sharded: bool, exchanges: bool) -> Findings:
+        """Run any checks that a call needs. On a sharded model, all ranks run the same ones."""
+        backbone = self._backbone
+        if call.options.get("output_attentions", backbone.config.output_attentions):
+            raise UnpackableError("it returns attention weights")
+        if backbone.has_arguments_by_row():
+            raise UnpackableError("its adapter has arguments for each row")
+        findings = self._checked.findings(call, exchanges, sharded)
+        if findings.fault and _ranks.is_first():
+            self._say_once(f"{backbone.name} runs unpacked, since it {findings.fault}")
+        if findings.runs and (sharded or not findings.fault):
+            self._checked.room(call, tokens, sharded)
+        return findings
+
+    def _number(self, call: Arguments, batch: CallersBatch, findings: Findings) -> Numbered:
+        """Give the tokens the positions at which they have the plain call's outputs."""
+        for name in set(call.token_types).difference(findings.token_types):
+            raise UnpackableError(f"it has {name}, which the call that was checked had not")
+        if batch.last_left_padding.size and not (
+            findings.counts_from_zero or findings.counts_columns
+        ):
+            raise UnpackableError("it is padded on the left, which changes this model's outputs")
+        # Counting from zero lets samples share a prefix although their padding differs.
+        may_shift = batch.real.shape[1] <= self._checked.width or not findings.counts_columns
+        from_zero = findings.counts_from_zero and may_shift
+        keeps_farthest = self._backbone.computes_positions
+        numbered = Numbered.of(batch, from_zero, findings.left_padding, keeps_farthest)
+        if (read_by_head(call, self._backbone) & numbered.skipped).any():
+            raise UnpackableError("its labels or its head read the outputs at padding")
+        return numbered
+
+    def _share_of_ranks(
+        self, call: Arguments, own: _Own | None, sharded: bool, group: dist.ProcessGroup
+    ) -> Share | None:
+        offer = None
+        if own and own.findings.exchanges and call.packs_ids:
+            offer = Offer(
+                (call.kind, torch.is_grad_enabled(), self._backbone.module.training),
+                [sample.astype(np.int32) for sample in own.numbered.samples],
+                cost_of(own.tree, self._cost),
+                self._checked.room(call, 0, sharded),
+                own.findings.is_random,
+            )
+
+        def has_room(tokens: int) -> bool:
+            return tokens <= self._checked.room(call, tokens, sharded)
+
+        return balance_ranks(offer, _ranks.exchange_group(group), self._cost, has_room)
+
+    def _say_once(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            log.warning("lockstep: %s", line)
+
+
+def _pays(batch: CallersBatch, tree: Tree) -> bool:
+    """A batch that is packed already always gains, since its attention then skips other samples."""
+    least = _WORTH_PACKING * batch.real.size + _TOKENS_A_SAMPLE * len(tree.samples)
+    return batch.is_packed or batch.real.size - tree.size >= least
