@@ -30,6 +30,9 @@ from lockstep._weightsync.transport import shared
 
 TARGET_SPEEDUP, BASELINE = 2.5, "broadcast of each shard"
 
+GROWTH = -1.02
+"""Multiplies the weights before each method, so that no method sees the same values twice."""
+
 HIDDEN, INNER = 2048, 8192
 LAYER: dict[str, tuple[tuple[int, ...], Placement]] = {
     **{name: ((HIDDEN, HIDDEN), Shard(0)) for name in ("q", "k", "v")},
@@ -117,8 +120,8 @@ def time_rank(rank: int, directory: Path, repeats: int) -> None:
     for _ in range(1 + repeats):
         for name, method in methods.items():
             for weight in weights.values():  # all change, so that no delta can help
-                weight.to_local().neg_() if rank < 2 else weight.to_local().zero_()
-            expected = [local.neg_() for local in expected]
+                weight.to_local().mul_(GROWTH) if rank < 2 else weight.to_local().zero_()
+            expected = [local.mul_(GROWTH) for local in expected]
             dist.barrier()
             start = time.perf_counter()
             method()

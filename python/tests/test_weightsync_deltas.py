@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from forked import fork
 from lockstep import WeightSync
 from lockstep._weightsync.deltas import Encoder, patch
+from lockstep._weightsync.transport import shared
 
 
 def versions(seed, pairs, share):
@@ -111,3 +112,18 @@ def along_a_chain(rank):
 
 def test_only_a_receiver_that_missed_a_version_is_sent_the_whole():
     assert fork(4, along_a_chain) == [[3, 0, 1, 0, 1, 1, 1, 1, 1]] * 4
+
+
+def unchanged(rank):
+    sent = []
+    for machine in "the same", f"number {rank}":
+        shared.machine = lambda machine=machine: machine
+        sync = WeightSync(**{"receive" if rank else "send": {"a": torch.ones(50_000)}})
+        for _ in range(2):
+            sync.run()
+        sent.append(round(sync.bytes_sent / 200_000))
+    return sent
+
+
+def test_by_default_deltas_are_sent_only_between_machines():
+    assert fork(2, unchanged) == [[1, 0]] * 2

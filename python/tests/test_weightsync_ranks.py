@@ -86,7 +86,8 @@ def random_slices(rank, seeds, ranks_on_each=(1, 2, 4)):
                             Slice(got, shape, [s.start for s in box])
                         )
                         checks.append((got, want))
-        sync = WeightSync(send=send, receive=receive, bucket_size=draw.choice([24, 100, 1000]))
+        size = draw.choice([24, 100, 1000])
+        sync = WeightSync(send=send, receive=receive, bucket_size=size, deltas=True)
         for _ in range(2):  # the second offers deltas, against weights that some ranks have lost
             sync.run(verify=seed % 2 == 0)
             for got, want in checks:

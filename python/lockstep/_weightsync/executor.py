@@ -88,7 +88,7 @@ class DeltaExecutor(Executor):
 
     def __init__(self, program: Program, transport: Transport, always: bool) -> None:
         super().__init__(program, transport)
-        self._encoder = deltas.Encoder(always)
+        self._always, self._encoder = always, deltas.Encoder(always)
         self._rejections: Counter[Key] = Counter()
         self._to_relay: dict[Key, torch.Tensor] = {}
         self._offered: set[Key] = set()
@@ -107,9 +107,13 @@ class DeltaExecutor(Executor):
     def _offer(self, step: Step, source: Pieces, target: Pieces) -> None:
         """Send each message's size and then its bytes. Fewer than it has are a delta."""
         going, coming = self._messages(step)
+        # Copying through shared memory is faster than comparing, and says nothing of the network.
+        shared = step.send is not None and self._transport.shares_memory_with(step.send.peer)
         if step.send and step.send.relay:
             held = self._to_relay
             sends = [held.pop(key) if key in held else m.pack(target) for key, m in going.items()]
+        elif shared and not self._always:
+            sends = [message.pack(source) for message in going.values()]
         else:
             sends = [self._encode(key, message.pack(source)) for key, message in going.items()]
         offered = [
@@ -124,7 +128,7 @@ class DeltaExecutor(Executor):
         ]
         start = time.perf_counter()
         self._exchange(step, sends, places)
-        if (nbytes := sum(map(len, sends))) >= _TIMED_BYTES and not offered:
+        if (nbytes := sum(map(len, sends))) >= _TIMED_BYTES and not (offered or shared):
             self._encoder.observe(time.perf_counter() - start, nbytes)
 
         for (key, message), data in zip(coming.items(), places, strict=True):

@@ -35,6 +35,9 @@ class Transport(ABC):
         """Whether a failure has closed the process group beneath this transport for good."""
         return False
 
+    def shares_memory_with(self, peer: int) -> bool:
+        return False
+
     def listen(self) -> Any:
         """Return this rank's address in JSON, where ranks must connect before they exchange."""
         return None

@@ -144,6 +144,9 @@ class Group(Transport):
             with _as_lost():
                 self._local.connect_neighbours(addresses)
 
+    def shares_memory_with(self, peer: int) -> bool:
+        return self._local is not None and self._local.shares_memory_with(peer)
+
     def exchange(self, sends: Messages, receives: Messages) -> None:
         """All ranks serve their own machine first, so none waits for a peer that waits for it."""
         near = self._local.neighbours if self._local else set()

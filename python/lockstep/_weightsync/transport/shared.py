@@ -92,6 +92,9 @@ class SharedMemory(Sockets):
                 if descriptor is not None:
                     self._channels[peer] = _Channel(descriptor, self.rank < peer)
 
+    def shares_memory_with(self, peer: int) -> bool:
+        return peer in self._channels
+
     def _tell(
         self, told: Mapping[int, list[int]], speakers: Iterable[int], count: int
     ) -> dict[int, list[int]]:
