@@ -81,7 +81,7 @@ func (w *Watch) take(rank int, n note, now int64) {
 		w.unwatched["the script's world does not have the launcher's RANK and WORLD_SIZE"] = true
 	}
 	for _, backend := range n.Unrecorded {
-		w.unwatched["PyTorch's flight recorder is off or does not cover the backend "+backend] = true
+		w.unwatched["PyTorch's flight recorder is off or does not cover the backend "+backend+" (it needs a recent torch, and a TORCH_FR_BUFFER_SIZE that is not 0)"] = true
 	}
 	n.Pending = slices.DeleteFunc(n.Pending, func(c call) bool { return !w.inWorld(c.Members) })
 	for name, members := range n.Groups {

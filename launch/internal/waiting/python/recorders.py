@@ -140,12 +140,6 @@ class Recorders:
                 if recorder and name in recorder.header().get("pg_config", {}):
                     self.checked.add((name, backend))
                 # NCCL's original backend tells its recorder of a group only at the first call.
-                elif backend != "nccl" or has_been_used(group):
+                elif backend != "nccl" or group._get_sequence_number_for_group() > 1:
                     self.checked.add((name, backend))
                     self.unrecorded.add(backend)
-
-
-def has_been_used(group: Any) -> bool:
-    """Return whether a group is past its first call, and so has connected."""
-    backends = (group._get_backend(device) for device in group._device_types)
-    return any(b.name() == "nccl" and b._get_sequence_number_for_group() > 1 for b in backends)
