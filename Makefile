@@ -52,7 +52,7 @@ test-oldest: build .venv-oldest/.installed
 test-sharded: export PYTHONPATH := $(CURDIR)/python/tests
 test-sharded: export DS_BUILD_OPS := 0
 test-sharded: build .venv/.sharded
-	$(VENV)/pytest python/sharded_tests
+	$(VENV)/pytest python/sharded_tests python/tests/test_weightsync_zero.py
 
 # Needs bin/lockstep and a Python with torch and transformers, but no Go, pip or network.
 test-gpu: export PYTHONPATH := $(CURDIR)/python:$(CURDIR)/python/tests

@@ -132,12 +132,16 @@ def fixed_rollouts(prompts: list[str], trainer: Any) -> dict[str, Any]:
     }
 
 
-def steps_of(kind: Any, config: Any, batch_size: int, **given: Any) -> list[float]:
-    """Time steps of eight completions or pairs, with TRL's defaults but for float32."""
-    vocabulary = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w1"))
+def word_tokenizer(size: int) -> Any:
+    vocabulary = Tokenizer(models.WordLevel({f"w{i}": i for i in range(size)}, "w1"))
     vocabulary.pre_tokenizer = pre_tokenizers.Whitespace()
     special = {"eos_token": "w2", "pad_token": "w0"}
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, **special)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, **special)
+
+
+def steps_of(kind: Any, config: Any, batch_size: int, **given: Any) -> list[float]:
+    """Time steps of eight completions or pairs, with TRL's defaults but for float32."""
+    tokenizer = word_tokenizer(VOCABULARY)
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": [], "use_cpu": True}
     sizes = {"per_device_train_batch_size": batch_size, "max_steps": TURNS + 1, "bf16": False}
     with tempfile.TemporaryDirectory() as scratch:

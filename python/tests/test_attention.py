@@ -63,6 +63,27 @@ def test_equals_a_dense_mask(lengths, window, implementation):
 
 
 @given(
+    lengths=st.lists(st.integers(1, 40), min_size=8, max_size=12),
+    window=st.none() | st.builds(Window, st.integers(1, 30), st.booleans()),
+    implementation=st.sampled_from(["sdpa", "eager"]),
+    cut=st.booleans(),
+)
+def test_many_short_samples_or_segments_equal_a_dense_mask(lengths, window, implementation, cut):
+    torch.manual_seed(0)
+    inputs, samples = states(sum(lengths)), Samples.of(lengths)
+    if cut and max(lengths) > 1:
+        halves = (
+            (n, a, b)
+            for n, size in enumerate(lengths)
+            for a, b in pairwise(sorted({0, size // 2, size}))
+        )
+        samples = place([[(Sample(NO_FILLER, 0, n), a, b) for n, a, b in halves]], 0)[1].segments
+    got = attend(*inputs, samples, window, implementation)
+    assert_same(got, dense(*inputs, lengths, window), inputs)
+    assert all(kernels._verdicts.values())
+
+
+@given(
     length=st.integers(2, 40) | st.integers(250, 600),
     cuts=st.lists(st.floats(0, 1), min_size=1, max_size=3),
     window=st.none() | st.builds(Window, st.integers(1, 300), st.booleans()),

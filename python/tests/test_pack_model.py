@@ -69,7 +69,7 @@ MODEL, PLAIN = llamas()
 @given(seed=st.integers(0, 999), size=st.integers(1, 6), side=st.sampled_from(["left", "right"]))
 def test_random_trees(seed, size, side):
     rows = [[3, 4, *row["input_ids"]] for row in make_trees(seed, 2, size)]
-    batch = labelled(padded(rows, side, width=30))
+    batch = labelled(padded(rows, side, width=40))
     got = results(MODEL, batch)
     assert_same(got, results(PLAIN, batch))
     distinct, real = distinct_tokens([{"input_ids": row} for row in rows]), sum(map(len, rows))

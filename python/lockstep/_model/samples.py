@@ -1,10 +1,14 @@
 """What attention needs to know of a packed batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+Kept = TypeVar("Kept")
 
 # A batch may be scored under inference mode and trained on later. The tensors that it keeps from
 # one call to the next are made outside that mode, since autograd could not save them otherwise.
@@ -18,7 +22,7 @@ class Samples:
 
     def __init__(self, bounds: Tensor, longest: int) -> None:
         self.bounds, self.longest = bounds, longest
-        self._kept: dict[tuple[object, ...], Tensor] = {}
+        self._kept: dict[tuple[object, ...], Any] = {}
 
     @classmethod
     def of(cls, lengths: list[int]) -> "Samples":
@@ -28,7 +32,13 @@ class Samples:
     def lengths(self) -> list[int]:
         return self.bounds.diff().tolist()  # which waits for a GPU, and so is done once
 
-    @for_any_mode
+    def kept(self, name: tuple[object, ...], make: Callable[[], Kept]) -> Kept:
+        """Return something that is made once, for all layers and all calls with this batch."""
+        if name not in self._kept:
+            self._kept[name] = for_any_mode(make)()
+        found: Kept = self._kept[name]
+        return found
+
     def bounds_on(self, device: torch.device, role: str) -> Tensor:
         """Return the bounds on a device, where they are copied once for all layers.
 
@@ -36,35 +46,33 @@ class Samples:
         PyTorch prefers cuDNN to flash attention on Hopper GPUs. cuDNN builds a plan for nearly
         every batch, and its backward pass allocates memory as if the samples were padded.
         """
-        if (device, role) not in self._kept:
-            self._kept[device, role] = self.bounds.to(device, torch.int32, copy=True)
-        return self._kept[device, role]
+        return self.kept((device, role), lambda: self.bounds.to(device, torch.int32, copy=True))
 
-    @for_any_mode
     def mask(self, queries: int, reach: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return the additive mask of a sample's last queries, which each see ``reach`` keys.
 
         Any other run of as many queries, or fewer, has a lower right corner of it. So the backward
         pass holds one mask, and not one for each block of each layer.
         """
-        name = queries, reach, dtype, device
-        if name not in self._kept:
+
+        def make() -> Tensor:
             keys = min(reach + queries - 1, max(self.longest, queries))
             seen = torch.ones(queries, keys, dtype=torch.bool, device=device)
             seen = seen.tril(keys - queries).triu(keys - queries - reach + 1)
             hidden = torch.full(seen.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
-            self._kept[name] = hidden.masked_fill_(seen, 0)[None, None]
-        return self._kept[name]
+            return hidden.masked_fill_(seen, 0)[None, None]
 
-    @for_any_mode
+        return self.kept((queries, reach, dtype, device), make)
+
     def aligned(self, corner: Tensor, reach: int) -> Tensor:
         """Return a corner of ``mask`` in memory of its own, with each row at an aligned address."""
-        name = corner.shape, reach, corner.dtype, corner.device
-        if name not in self._kept:
+
+        def make() -> Tensor:
             keys = corner.shape[-1]
             memory = corner.new_empty(*corner.shape[:-1], keys + -keys % _ALIGNMENT)
-            self._kept[name] = memory[..., :keys].copy_(corner)
-        return self._kept[name]
+            return memory[..., :keys].copy_(corner)
+
+        return self.kept((corner.shape, reach, corner.dtype, corner.device), make)
 
 
 @dataclass(frozen=True)

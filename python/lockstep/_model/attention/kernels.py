@@ -13,6 +13,7 @@ from torch import Tensor
 from lockstep._model.attention.by_sample import attend_by_sample
 from lockstep._model.attention.call import AttentionCall
 from lockstep._model.attention.merging import attend_in_parts
+from lockstep._model.attention.rectangles import attention_in_rectangles
 from lockstep._model.samples import Samples, Window
 from lockstep._model.segments import Keys
 from lockstep._upstream.transformers import registered_attention
@@ -25,6 +26,9 @@ _TEST_KEYS = [[(0, 150)], [(150, 1)], [(0, 70), (151, 37)], [(0, 70), (151, 9), 
 _TEST_WINDOW = 11
 # The relative error that a kernel may have. Rounding gives under 1% in bf16.
 _TOLERANCE_IN_16_BITS, _TOLERANCE = 0.04, 0.005
+# From so many samples of up to these lengths on, rectangles are faster than a call for each. The
+# CPU's figures were measured on models of width 64 and 256. The GPU's is an estimate.
+_MANY_SAMPLES, _SHORT_ON_A_CPU, _SHORT_ON_A_GPU = 8, 128, 1024
 
 log = logging.getLogger("lockstep")
 _verdicts: dict[tuple[object, ...], bool] = {}
@@ -35,6 +39,7 @@ def choose_kernel(call: AttentionCall) -> Kernel:
     for fits, kernel in (
         (_fits_own_flash, own_flash_attention),
         (_fits_variable_length, variable_length_attention),
+        (_fits_rectangles, attention_in_rectangles),
         (_fits_parts, attention_in_parts),
     ):
         if fits(call) and _passes_test(kernel, call):
@@ -111,6 +116,11 @@ def variable_length_attention(call: AttentionCall) -> Tensor:
     bounds = queries.bounds_on(query.device, "queries"), keys.bounds_on(query.device, "keys")
     output: Tensor = kernel(query, key, value, *bounds, queries.longest, keys.longest, **options)
     return output[None]
+
+
+def _fits_rectangles(call: AttentionCall) -> bool:
+    longest = _SHORT_ON_A_CPU if call.query.is_cpu else _SHORT_ON_A_GPU
+    return call.seen.longest <= longest and len(call.queries.bounds) > _MANY_SAMPLES
 
 
 def _fits_parts(call: AttentionCall) -> bool:

@@ -107,7 +107,8 @@ class Conditions:
     def measure(self, loss: Callable[[], Tensor | None]) -> Measured | None:
         """Compute a loss and differentiate it. No weight's ``grad`` changes."""
         trained = [p for p in self.model.module.parameters() if p.requires_grad]
-        if self.is_sharded or not trained:
+        # An offloaded weight has a type of its own, and may ask for a gradient that it refuses.
+        if self.is_sharded or {type(weight) for weight in trained} != {nn.Parameter}:
             value = loss()
             return None if value is None else Measured(float(value), None)
         torch.clear_autocast_cache()  # whose casts of the weights would carry no gradient

@@ -20,8 +20,9 @@ from lockstep._packing.calls.packed import Numbered, PackedCall
 from lockstep._packing.calls.tree import Tree
 from lockstep._upstream.sharding import is_sharded
 
-# Packing must save this part of a batch's tokens, and so many for each sample, to pay for itself.
-_WORTH_PACKING, _TOKENS_A_SAMPLE = 0.04, 1
+# To pay for itself, packing must save a token of each sample, and a part of the batch's tokens. The
+# part is larger for a narrow model, whose tokens cost less. It was measured on a CPU.
+_LEAST_SAVED, _MOST_SAVED, _FEATURES_OF_OVERHEAD = 0.03, 0.16, 8
 
 log = logging.getLogger("lockstep")
 
@@ -39,18 +40,22 @@ class CallPlanner:
     def __init__(self, backbone: Backbone) -> None:
         self._backbone, self._checked = backbone, Checked(backbone)
         self._cost = Cost.from_config(backbone.config, on_cpu=not torch.accelerator.is_available())
+        narrowness = _FEATURES_OF_OVERHEAD / getattr(backbone.config, "hidden_size", 1)
+        self._to_save = min(_LEAST_SAVED + narrowness, _MOST_SAVED)
         self._said: set[str] = set()
 
     def plan(self, call: Arguments, group: "dist.ProcessGroup | None") -> PackedCall | None:
         """Return the packed call, or None if the call is to run as it is."""
         sharded = _ranks.world() is not None and is_sharded(self._backbone.module)
+        if not (sharded or group) and _is_nearly_full(call, self._to_save):
+            return None
         try:
             own = self._plan_own(call, sharded, exchanges=group is not None)
         except UnpackableError as error:
             self.explain(str(error))
             own = None
         share = self._share_of_ranks(call, own, sharded, group) if group else None
-        if own is None or not (share or _pays(own.numbered.batch, own.tree)):
+        if own is None or not (share or _pays(own.numbered.batch, own.tree, self._to_save)):
             return None
         return PackedCall(call, own.numbered, share or Share.own(own.tree))
 
@@ -66,7 +71,7 @@ class CallPlanner:
                 self._findings(call, call.tokens.shape[:2].numel(), sharded, exchanges)
             raise
         tree = Tree.of(Numbered.of(batch, from_zero=True).samples, call.packs_ids)
-        if not (sharded or exchanges or _pays(batch, tree)):
+        if not (sharded or exchanges or _pays(batch, tree, self._to_save)):
             return None
         findings = self._findings(call, tree.size, sharded, exchanges)
         if findings.fault:
@@ -134,7 +139,22 @@ class CallPlanner:
             log.warning("lockstep: %s", line)
 
 
-def _pays(batch: CallersBatch, tree: Tree) -> bool:
+def _pays(batch: CallersBatch, tree: Tree, to_save: float) -> bool:
     """A batch that is packed already always gains, since its attention then skips other samples."""
-    least = _WORTH_PACKING * batch.real.size + _TOKENS_A_SAMPLE * len(tree.samples)
+    least = to_save * batch.real.size + len(tree.samples)
     return batch.is_packed or batch.real.size - tree.size >= least
+
+
+def _is_nearly_full(call: Arguments, to_save: float) -> bool:
+    """Recognize, in a few operations, most batches that packing cannot make smaller."""
+    given, (rows, width) = call.given, call.tokens.shape[:2]
+    if given.keys() & {"position_ids", "cu_seq_lens_q"} or not call.packs_ids:
+        return False
+    least = int(to_save * width) + 1  # that each row would have to save
+    if (mask := given.get("attention_mask")) is not None:
+        if not (isinstance(mask, torch.Tensor) and mask.shape == (rows, width)):
+            return False
+        real = mask.cpu().long().numpy()
+        if real.max() > 1 or not real[:, 0].all() or real.size - real.sum() >= rows * least:
+            return False
+    return len(set(map(bytes, call.tokens[:, : least // 2 + 1].cpu().numpy()))) == rows
