@@ -21,6 +21,9 @@ def packed_row(samples, form, padding=0):
         row[form] = [i for sample in samples for i in range(len(sample))] + [0] * padding
     if form == "seq_lengths":
         row[form] = [len(sample) for sample in samples]
+    if form in ("seq_start_id", "cu_seqlens"):
+        offsets = [0, *itertools.accumulate(map(len, samples))]
+        row[form] = offsets[:-1] if form == "seq_start_id" else [*offsets, -1]
     return row
 
 
@@ -42,7 +45,9 @@ samples = st.lists(st.integers(1, 99), min_size=1, max_size=8)
 
 @given(
     rows=st.lists(st.lists(samples, min_size=1, max_size=4), min_size=1, max_size=5),
-    form=st.sampled_from(["position_ids", "attention_mask", "seq_lengths"]),
+    form=st.sampled_from(
+        ["position_ids", "attention_mask", "seq_lengths", "seq_start_id", "cu_seqlens"]
+    ),
     padding=st.integers(0, 2),
     store=st.sampled_from([list, Dataset.from_list]),
     layout=st.sampled_from(["packed", "padded"]),
@@ -54,7 +59,7 @@ def test_packed_rows_are_taken_apart(rows, form, padding, store, layout):
     assert samples_in([PackedCollator(layout=layout)(stored)]) == want
 
 
-@pytest.mark.parametrize("form", ["position_ids", "attention_mask", "seq_lengths"])
+@pytest.mark.parametrize("form", ["position_ids", "attention_mask", "seq_lengths", "seq_start_id"])
 def test_one_packed_row_among_many_is_found(form):
     rows = [packed_row([[1, 2, 3]], form)] * 200
     rows[101] = packed_row([[4, 5], [6]], form)
@@ -95,6 +100,22 @@ def test_a_column_that_seems_to_matter_is_refused_until_accounted_for(name, valu
         assert name not in collate(ignore_columns=[name])
         if not torch.is_tensor(value):
             assert collate(columns=[name])[name].tolist() == [value]
+
+
+@pytest.mark.parametrize(
+    "value", [[0], [0, 2], [2, 5], [3], [2, 3], [[0, 2], [2, 5]], [0, 2, 8, -1]]
+)
+def test_integers_that_could_list_a_rows_samples_are_refused(value):
+    rows = [{"input_ids": [1, 2, 3, 4, 5], "documents": value}]
+    with pytest.raises(ValueError, match=r"'documents' could say where.*\nhint: .*seq_lengths"):
+        PackedLoader(rows, 8, model=None)
+    assert len(PackedLoader(rows, 8, model=None, ignore_columns=["documents"])) == 1
+
+
+@pytest.mark.parametrize("offsets", [[0, 9], [2, 1], [0.0, 1.5]])
+def test_offsets_that_do_not_fit_their_row_are_named(offsets):
+    with pytest.raises(ValueError, match=r"row 0 has 3 tokens, but its seq_start_id is"):
+        PackedLoader([{"input_ids": [1, 2, 3], "seq_start_id": offsets}], 8, model=None)
 
 
 def test_other_columns_are_named_and_left_out(caplog):

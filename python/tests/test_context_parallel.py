@@ -22,7 +22,7 @@ from lockstep._packing.placement import NO_FILLER, Sample, place
 from lockstep._packing.prefixes import Prefixes
 from lockstep._packing.rows import Rows, read_row
 from lockstep._packing.segmenting import Segmenting
-from lockstep._packing.sharing import exchange_group
+from lockstep._ranks import exchange_group
 from support import backward_unpacked, make_model, make_rows, weights
 from trees import by_sample, log_probs_alone, make_trees
 

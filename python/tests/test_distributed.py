@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from forked import error_of
 from lockstep import PackedLoader, PackedSampler, check_isolation
+from lockstep._model.check.conditions import is_checking
 from support import (
     backward_unpacked,
     gradients,
@@ -44,7 +45,7 @@ class Recorder:
         model.register_forward_pre_hook(self.see, with_kwargs=True)
 
     def see(self, model, args, batch):
-        if torch.is_grad_enabled():  # and so not in the loader's proof
+        if not is_checking():
             self.rows += rows_in(batch)
 
     def step(self):

@@ -163,7 +163,7 @@ def the_readers_program(rank, directory):
 
 def extras(page, rank, directory):
     """Return what is needed by only some pages, and slow to make."""
-    if page in ("README.md", "docs/trainers.md", "docs/dpo-grpo.md"):
+    if page in ("README.md", "docs/trainers.md", "docs/dpo-grpo.md", "docs/pack-model.md"):
         import accelerate
         import datasets
         import lightning

@@ -4,6 +4,7 @@ import copy
 import io
 import logging
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -162,16 +163,107 @@ def test_long_rope_is_refused_only_where_it_would_be_wrong():
     assert_same_gradient(trained(case.model, loader), want)
 
 
-def test_a_step_is_proved_again_only_when_it_is_the_longest_yet():
+def test_a_step_is_checked_again_only_when_it_is_the_longest_yet_and_then_falls_back():
     model, calls = long_rope(), []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     pack_step(texts([40, 9, 20]), BUDGET, model=model)
     assert calls
+    case = kinds.Case(model, "", texts([60, 9]))
+    kinds.backward_alone(case)
+    want = gradient(model)
+    assert_same_gradient(trained(model, pack_step(case.rows, BUDGET, model=model)), want)
     calls.clear()
-    pack_step(texts([30, 9, 40]), BUDGET, model=model)
+    assert len(pack_step(texts([30, 9, 40]), BUDGET, model=model)) == 1
+    assert len(pack_step(texts([61, 9, 40]), BUDGET, model=model)) == 3
+    for options in {"fallback": False}, {"group_size": 2}:
+        with pytest.raises(RuntimeError, match="by the longest sample"):
+            pack_step(case.rows, BUDGET, model=model, **options)
     assert not calls
-    with pytest.raises(RuntimeError, match="by the longest sample"):
-        pack_step(texts([60, 9]), BUDGET, model=model)
+
+
+def test_a_step_of_long_samples_does_not_vouch_for_short_ones():
+    model = long_rope()
+    pack_step(texts([60, 55]), BUDGET, model=model)
+    assert len(pack_step(texts([60, 9]), BUDGET, model=model)) == 2
+
+
+@pytest.mark.filterwarnings("ignore:in a window of")
+def test_a_stream_falls_back_when_it_outgrows_its_check(caplog):
+    from datasets import Dataset
+
+    model, rows = long_rope(), texts([9, 20, 31] * 30 + [60, 9, 12] * 3)
+    stream, labels = Dataset.from_list(rows).to_iterable_dataset(), 0
+    for batch in PackedLoader(stream, BUDGET, model=model, window=2, shuffle=False):
+        (model(**batch).loss * batch["num_items_in_batch"]).backward()
+        labels += batch["num_items_in_batch"]
+    got = gradient(model) / labels
+    kinds.backward_alone(kinds.Case(model, "", rows))
+    assert_same_gradient(got, gradient(model))
+    assert ["packed" in line for line in caplog.messages] == [True, False]
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_a_batch_that_was_made_and_scored_under_inference_mode_can_be_trained_on(shares):
+    case = kinds.make("sliding window")
+    for row in case.rows:
+        row["input_ids"][:3] = 5, 6, 7
+    kinds.backward_alone(case)
+    want, options = (
+        gradient(case.model),
+        {"group_size": 3, "share_prefixes": True} if shares else {},
+    )
+    with torch.inference_mode():
+        steps = one_step(case.model, case.rows, **options)
+        steps = steps, pack_step(case.rows, BUDGET, model=case.model, **options)
+        for batch in steps[0] + steps[1]:
+            case.model(**batch)
+    for step in steps:
+        assert_same_gradient(trained(case.model, step), want)
+
+
+def test_threads_disturb_no_other_call():
+    case = kinds.make("llama")
+    batches = [*one_step(case.model, case.rows)[:2], {"input_ids": torch.randint(3, 150, (2, 9))}]
+    batches[-1]["labels"] = batches[-1]["input_ids"]
+
+    def work(batch, want):
+        for _ in range(30):
+            assert case.model(**batch).loss == want
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, batches, [case.model(**batch).loss for batch in batches]))
+
+
+class SharesGradients(torch.autograd.Function):
+    forward = staticmethod(lambda _, states: states.clone())
+    backward = staticmethod(lambda _, gradient: gradient + gradient.roll(-1, 1))
+
+
+@pytest.mark.parametrize("fault", ["training mode", "backward pass"])
+def test_a_fault_that_only_training_shows_is_found(fault):
+    def spoil(module, args, output):
+        if len(output) > 1 or output.shape[1] < 30:
+            return None
+        if fault == "backward pass":
+            return SharesGradients.apply(output)
+        return output + module.training * output.roll(1, 1)
+
+    model = tiny("llama").eval()
+    model.model.layers[0].mlp.register_forward_hook(spoil)
+    assert PackedLoader(texts([9, 12, 25, 20]), BUDGET, model=model).layout == "padded"
+    assert not model.training
+
+
+def test_an_attention_that_ignores_the_boundaries_gives_way_to_locksteps(monkeypatch):
+    def causal(layer, query, key, value, mask, **options):
+        return hf.AttentionInterface()["sdpa"](layer, query, key, value, None, **options)
+
+    monkeypatch.setitem(hf.AttentionInterface._global_mapping, "causal", causal)
+    monkeypatch.setitem(hf.AttentionMaskInterface._global_mapping, "causal", lambda **_: None)
+    case = kinds.make("llama")
+    case.model.config._attn_implementation = "causal"
+    step = one_step(case.model, case.rows, layout="packed")
+    assert_same_gradient(trained(case.model, step), kinds.expected("llama"))
 
 
 def test_a_layout_can_be_asked_for_but_not_forced():
@@ -185,7 +277,7 @@ def test_all_models_of_a_list_must_be_exact():
 
 
 @pytest.mark.parametrize(("family", "message"), [("llama", None), ("bloom", "layout='padded'")])
-def test_a_model_without_weights_is_proved_before_the_first_pass(family, message):
+def test_a_model_without_weights_is_checked_before_the_first_pass(family, message):
     real = tiny(family)
     with torch.device("meta"):
         model = tiny(family)
@@ -231,7 +323,7 @@ def test_making_the_loader_leaves_no_trace(kind, options):
     assert everything() == before
 
 
-def test_the_proof_leaves_nothing_in_autocasts_cache():
+def test_the_check_leaves_nothing_in_autocasts_cache():
     case = kinds.make("lora")
     with torch.autocast("cpu", torch.bfloat16):
         got = trained(case.model, pack_step(case.rows, BUDGET, model=case.model))

@@ -143,7 +143,7 @@ def test_a_reward_head_reads_what_it_did(side, pad_token, packs):
     assert (got[3] < want[3]) == (packs or side == "left")
 
 
-@pytest.mark.parametrize("kind", ["llama", "eager", "token types"])
+@pytest.mark.parametrize("kind", ["llama", "eager", "token types", "lora"])
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_labels_that_are_predicted_from_padding(kind, side):
     model, plain = pair(lambda: kinds.make(kind).model)

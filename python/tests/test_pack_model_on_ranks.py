@@ -1,5 +1,7 @@
 """pack_model on two real ranks, under DDP and FSDP, with and without an exchange of samples."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,10 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import kinds
 import lockstep
-from calls import counting, forked_rows, labelled, padded
+from calls import assert_same, counting, forked_rows, labelled, padded
+from calls import results as results_of
 from forked import fork
 from test_models import long_rope
 from test_pack_model import with_a_hole
+from trees import make_trees
 
 LONG, SHORT = (60, 44, 52, 38, 57, 41), (9, 5, 30, 7)
 
@@ -112,3 +116,26 @@ def test_an_exchange_evens_out_the_work(results, wrapper):
 def test_samples_stay_where_their_frequencies_depend_on_their_batch(results):
     own, exchanged = (last_tokens(results, "DDP", "long rope", way) for way in ("own", "exchange"))
     assert own == exchanged
+
+
+def random_trees(rank):
+    """The ranks' rows come from the same trees. In the last call, all ranks have the same rows."""
+    torch.manual_seed(0)
+    plain, ranks, exchanges = kinds.tiny("mistral", sliding_window=9), dist.get_world_size(), 0
+    model = lockstep.pack_model(copy.deepcopy(plain), process_group=dist.group.WORLD)
+    for seed in range(16):
+        rows = [[3, 4, *row["input_ids"]] for row in make_trees(seed, 2, 6, longest=40)]
+        rows = [rows[:7], rows[7:8], rows[8:]][(rank + seed) % ranks if seed < 15 else 0]
+        batch = labelled(padded(rows, "left" if seed % 2 else "right"))
+        got, want = results_of(model, batch), results_of(plain, batch)
+        for gradient in got[2], want[2]:
+            dist.all_reduce(gradient)
+        assert_same(got, want)
+        exchanges += got[3] > want[3]
+    return exchanges, got[3]
+
+
+def test_random_trees_on_three_ranks():
+    exchanges, tokens = zip(*fork(3, random_trees), strict=True)
+    assert sum(exchanges) > 10
+    assert len(set(tokens)) == 1

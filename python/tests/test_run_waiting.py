@@ -87,7 +87,8 @@ def test_a_rank_waits_only_once_it_stands_still_in_one_call(tmp_path):
 def test_a_group_that_only_its_members_make(tmp_path):
     text = script("if rank < 2: dist.new_group([0, 1])\n    dist.new_group()")
     output, summary = run(tmp_path, text, "--hang-timeout=5s", status=124)
-    assert summary["culprit"] == {"rank": 2, "where": "train.py:8"}, output
+    # Rank 2 may connect to the others' group of the same number, and then go on to the next line.
+    assert summary["culprit"] in [{"rank": 2, "where": f"train.py:{n}"} for n in (8, 9)], output
     assert "hint: every rank must call new_group for every group" in output
 
 

@@ -611,7 +611,7 @@ def test_a_worker_that_dies_is_an_error():
         take(load(Dying(), num_workers=1))
 
 
-def test_the_layout_is_proved_again_when_a_longer_sample_comes():
+def test_the_layout_is_checked_again_when_a_longer_sample_comes():
     """This model computes a sample differently once the batch has a position past 32."""
     rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
     model = make_model(max_position_embeddings=32, rope_scaling=rope, initializer_range=0.5)
@@ -623,6 +623,9 @@ def test_the_layout_is_proved_again_when_a_longer_sample_comes():
     assert take(load(stream(short[0]), 128, model=model, window=1))
     long = {"input_ids": list(range(90)), "labels": list(range(90))}
     loader = load(stream(long), 128, model=model, window=1)
+    assert take(loader)
+    assert loader.layout == "padded"
+    loader = load(stream(long), 128, model=model, window=1, layout="packed")
     assert take(loader, 1)
     with pytest.raises(RuntimeError, match="cannot be packed"):
         take(loader)

@@ -123,9 +123,10 @@ def test_evaluation_needs_no_collator_and_heeds_the_masks(tmp_path):
     )
 
 
-def test_trls_default_length_cuts_nothing(tmp_path):
+def test_trls_default_length_cuts_nothing_and_a_line_says_so(tmp_path, caplog):
     rows = rows_of(1500, 9)
     assert_step(step(tmp_path, rows, "sft", max_tokens=2000), rows)
+    assert "not cut at 1,024 tokens" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -150,3 +151,37 @@ def test_trl_may_train_on_prompts_too(tmp_path):
         {**row, "completion_mask": [0] * (len(row["input_ids"]) - 2) + [1, 1]} for row in rows
     ]
     assert_step(step(tmp_path, stored, "sft", {"completion_only_loss": False}), rows)
+
+
+@pytest.mark.parametrize("packing", [{"packing": True, "max_length": 90}, {"padding_free": True}])
+def test_trls_own_packed_batches_are_evaluated_as_trl_would(tmp_path, packing):
+    rows = Dataset.from_list([{"input_ids": row["input_ids"]} for row in rows_of()])
+    arguments = {"max_length": None} | packing | ONE_STEP | {"learning_rate": 0.0}
+    trainer = make_trainer("sft", tmp_path, rows, None, 100, arguments, eval_dataset=rows)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] == before
+
+
+def test_evaluation_pads_on_the_tokenizers_side(tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.padding_side = "left"
+    trainer = make_trainer("trainer", tmp_path, processing_class=tokenizer)
+    (batch,) = trainer.get_eval_dataloader([{"input_ids": [5, 6]}, {"input_ids": [7, 8, 9]}])
+    assert batch["input_ids"].tolist() == [[0, 5, 6], [7, 8, 9]]
+    assert batch["attention_mask"].tolist() == [[0, 1, 1], [1, 1, 1]]
+    assert batch["labels"].tolist() == [[-100, -100, 6], [-100, 8, 9]]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"align": 8}, {"layout": "padded"}, {"share_prefixes": True}]
+)
+def test_logged_tokens_are_those_of_the_samples(tmp_path, options):
+    """The end-of-text token is the pad token, and the step has filler."""
+    rows = [{"input_ids": [5, 6, 7, *row["input_ids"], 0]} for row in rows_of(7, 40, 12, 9)]
+    arguments = ONE_STEP | {"include_num_input_tokens_seen": "non_padding", "logging_steps": 1}
+    packing = options | {"group_size": 2} if "share_prefixes" in options else options
+    trainer = make_trainer("sft", tmp_path, rows, None, 100, arguments, packing_kwargs=packing)
+    trainer.train()
+    logged = trainer.state.log_history[0]
+    assert logged["num_tokens"] == logged["num_input_tokens_seen"] == 68 + 4 * 4

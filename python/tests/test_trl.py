@@ -2,6 +2,7 @@
 
 import random
 import tempfile
+from functools import partial
 
 import pytest
 import torch
@@ -10,12 +11,19 @@ from datasets import Dataset
 from peft import LoraConfig
 from safetensors.torch import save_model
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
+from trl.trainer.utils import add_fused_lm_head
 
 import lockstep
+from calls import counting, forked_rows, labelled, padded
 from forked import fork, join_as_launched
 from lockstep._packing.fitting import Fitting
-from support import VOCABULARY, make_model, weights
+from support import VOCABULARY, gradients, make_model, weights
 
 COMMON = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "max_steps": 3, "bf16": False}
 COMMON |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": True}
@@ -248,9 +256,75 @@ def test_a_rollout_over_the_budget_does_not_end_the_run():
 
 
 @pytest.mark.parametrize(("check_isolation", "proofs"), [(True, 1), (False, 0)])
-def test_dpo_proves_its_layout_once(tmp_path, monkeypatch, check_isolation, proofs):
+def test_dpo_checks_its_layout_once(tmp_path, monkeypatch, check_isolation, proofs):
     calls, choose = [], Fitting.choose
     monkeypatch.setattr(Fitting, "choose", lambda *a: calls.append(a) or choose(*a))
     ours = {"max_tokens": 4096, "packing_kwargs": {"check_isolation": check_isolation}}
     train("DPO", True, str(tmp_path), ours=ours, max_steps=6)
     assert len(calls) == proofs
+
+
+def test_a_rollout_that_outgrows_long_rope_takes_trls_own_step(monkeypatch, caplog):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 24}
+    rope.update(short_factor=[1.0] * 8, long_factor=[4.0] * 8)
+    settings = {"original_max_position_embeddings": 24, "rope_parameters": rope}
+    model = make_model("phi3", initializer_range=0.2, **settings)
+    monkeypatch.setitem(globals(), "make_model", lambda *_, **__: model)
+
+    def with_a_late_long_rollout(kind):
+        def roll_out(prompts, trainer):
+            late = trainer.state.global_step == 1
+            answers = [
+                [3 + n] * (30 if late and n == 0 else 3 + n % 4) for n in range(len(prompts))
+            ]
+            ids, scores = (
+                trainer.processing_class(prompts).input_ids,
+                [[0.0] * len(a) for a in answers],
+            )
+            return {"prompt_ids": ids, "completion_ids": answers, "logprobs": scores}
+
+        return partial(kind, rollout_func=roll_out)
+
+    assert_same(both("GRPO", extend=with_a_late_long_rollout, beta=0.1))
+    assert "some steps run TRL's own batches" in caplog.text
+
+
+@pytest.mark.parametrize("method", ["KTO", "Reward"])
+def test_packed_trainer_in_a_trainer_that_it_does_not_know(tmp_path, caplog, method):
+    rows = texts("prompt", "chosen", "rejected")
+    if method == "KTO":
+        rows = rows.rename_column("chosen", "completion").remove_columns("rejected")
+        rows = rows.add_column("label", [n % 2 == 0 for n in range(len(rows))])
+    plain, found = getattr(trl, f"{method}Trainer"), []
+    for kind in plain, partial(type("Packed", (lockstep.PackedTrainer, plain), {}), max_tokens=64):
+        models = [make_model(initializer_range=0.2, num_labels=1) for _ in range(2)]
+        if method == "Reward":
+            models = [AutoModelForSequenceClassification.from_config(models[0].config)]
+        args = getattr(trl, f"{method}Config")(tmp_path, **COMMON)
+        trainer = kind(*models, args=args, train_dataset=rows, processing_class=tokenizer())
+        before = weights(trainer.model)
+        with counting(trainer.model) as tokens:
+            trainer.train()
+        found.append(((weights(trainer.model) - before).tolist(), trainer.state.log_history[:-1]))
+        found.append(tokens[-1])
+    assert_same(found[::2])
+    assert found[3] < 0.8 * found[1]
+    assert "Trainer's own micro-batches run over pack_model" in caplog.text
+
+
+@pytest.mark.parametrize("rows", [forked_rows(), [forked_rows()[0]]])
+def test_pack_model_has_the_fused_head_score_only_labels(rows):
+    batch, found = labelled(padded(rows)), []
+    batch["labels"][:, :6] = -100
+    for pack in lockstep.pack_model, lambda model: model:
+        model = pack(make_model("mixtral", vocab_size=150, output_router_logits=True))
+        add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
+        model(**batch, fused_lm_head=True)  # which runs the check
+        with FlopCounterMode(display=False) as counter:
+            output = model(**batch, fused_lm_head=True)
+        output.loss.backward()
+        flops = counter.get_flop_counts()
+        in_head = sum(flops["Global"].values()) - sum(flops["MixtralForCausalLM.model"].values())
+        found.append((dict(output), gradients(model), in_head))
+    torch.testing.assert_close(found[0][:2], found[1][:2])
+    assert found[0][2] == 2 * 32 * 150 * (batch["labels"] != -100).sum() < found[1][2]

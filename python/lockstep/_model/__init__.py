@@ -1,1 +1,1 @@
-"""What Lockstep knows of a model, and does to it: attention, loss, proof and cost."""
+"""What Lockstep knows of a model, and does to it: attention, loss, checks and cost."""

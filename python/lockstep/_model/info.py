@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 _STATEFUL_LAYERS = ("Mixer", "Conv1d", "DeltaNet", "Rglru", "RwkvSelfAttention", "LSTM", "GRU")
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 
 class ModelInfo:
@@ -87,6 +88,15 @@ class ModelInfo:
         """The most tokens in a sample that the model was made for."""
         unused = getattr(self._position_table, "padding_idx", None)  # RoBERTa counts on from it
         return self._positions - (0 if unused is None else unused + 1) or None
+
+    @property
+    def rope_limit(self) -> int | None:
+        """The length past which a batch's highest position sets all its rotary frequencies."""
+        rope = [getattr(self.config, name, None) for name in ("rope_parameters", "rope_scaling")]
+        if not any(kind in str(rope) for kind in ("longrope", "dynamic")):
+            return None
+        listed = (r.get(_ORIGINAL_CONTEXT) for r in rope if r and "longrope" in str(r))
+        return getattr(self.config, _ORIGINAL_CONTEXT, None) or next(listed, None) or self.context
 
     @property
     def has_position_table(self) -> bool:

@@ -39,7 +39,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
     This changes no weights, and may be used in the middle of a call of the model.
     """
     modes = [(module, module.training) for module in model.modules()]
-    restorers = [_save_state(module) for module in model.modules() if module._buffers]
+    restorers = [_save_state(module) for module in model.modules()]
     try:
         with same_draws(gpus_of(model)):
             yield
@@ -79,7 +79,7 @@ def _autocast_for(model: ModelInfo) -> contextlib.AbstractContextManager[Any]:
 
 
 def _save_state(module: nn.Module) -> Callable[[], None]:
-    """Return a function that puts back a module's buffers, and the numbers that go with them.
+    """Return a function that puts back a module's buffers, and its attributes that are numbers.
 
     Batch normalization updates its buffers in place. Dynamic RoPE replaces its own, and remembers
     the length that they are for.
@@ -92,8 +92,8 @@ def _save_state(module: nn.Module) -> Callable[[], None]:
     def restore() -> None:
         module._buffers.update(buffers)
         vars(module).update(numbers)
-        with torch.inference_mode(any(map(Tensor.is_inference, small))):
-            for buffer, copy in zip(small, copies, strict=True):
+        for buffer, copy in zip(small, copies, strict=True):
+            with torch.inference_mode(buffer.is_inference()):
                 buffer.data.copy_(copy)
 
     return restore

@@ -15,7 +15,7 @@ from lockstep._model.sandbox import same_draws
 from lockstep._packing.collator import PackedCollator
 from lockstep._packing.columns import left_out, refuse_to_lose, refuse_unmarked_padding
 from lockstep._packing.epoch import Piece
-from lockstep._packing.fitting import Choice, Fitting, telling_rows
+from lockstep._packing.fitting import Choice, Fitting, InexactError, announce, telling_rows
 from lockstep._packing.format import Layout
 from lockstep._packing.measure import measure_cost
 from lockstep._packing.mistakes import Vocabulary, refuse_useless_labels, working_collator
@@ -37,7 +37,7 @@ class Adapter:
     ) -> None:
         self.models, self.source, self.sampler, self.collate = models, source, sampler, collate
         self._checks = checks
-        self._proved_on: list[Any] | None = None
+        self._checked_on: list[Any] | None = None
         self._had_adapters = self._adapters()
         self._extended: dict[str, Any] = {}  # the fields of Fitting that a stream has outgrown
 
@@ -86,11 +86,11 @@ class Adapter:
                 self.collate = working_collator(self.collate, tried, self.source.has_labels)
 
     def choose_layout(self, wanted: Layout | None, device: torch.device | None) -> Choice:
-        """Plan with a layout that is proved exact. If the model cannot run yet, the proof waits."""
+        """Plan with a layout that passes the check. If the model cannot run yet, that waits."""
         self._find_labels_of_collator()
         if self._checks and all(model.runs_on(device) for model in self.models):
             choice = self._fitting().choose(wanted)
-            self._proved_on = self._circumstances()
+            self._checked_on = self._circumstances()
         else:
             choice = self._fitting().assume(wanted)
         with choice.explaining(), self.source.naming_rows():
@@ -98,22 +98,44 @@ class Adapter:
         return choice
 
     def check(self) -> None:
-        """Prove the layout, unless that was done on the models as they are now."""
+        """Check the layout, unless that was done on the models as they are now."""
         if self._adapters() != self._had_adapters:
             raise RuntimeError(
                 "the model was given adapters after the loader had checked it\n"
                 "hint: make the loader last, and pass it the model that get_peft_model returns"
             )
-        if self._checks and self.models and self._proved_on != self._circumstances():
+        if self._checks and self.models and self._checked_on != self._circumstances():
             if whole := self._fitting().choose(self._job.settings.layout).whole:
-                raise RuntimeError(
+                raise InexactError(
                     f"samples must stay whole, since {whole}\n"
                     "hint: leave out share_prefixes and context_parallel"
                 )
-            self._proved_on = self._circumstances()
+            self._checked_on = self._circumstances()
+
+    def check_or_fall_back(self, wanted: Layout | None) -> bool:
+        """Check a stream's next window. Report whether a slower layout had to be planned for it."""
+        try:
+            self.check()
+        except InexactError:
+            if wanted:
+                raise
+            fitting = self._fitting()
+            try:
+                choice = fitting.choose(None)
+            except InexactError as error:
+                if self._job.groups is not None and not self._job.settings.divide_groups:
+                    raise
+                choice = fitting.one_by_one(error)
+            if all(getattr(self._job.settings, k) == v for k, v in choice.settings.items()):
+                raise
+            self.sampler.replan(**choice.settings)
+            if self.sampler.rank == 0:
+                announce(choice, ())
+            return True
+        return False
 
     def extend(self, rows: list[Row], job: Job) -> None:
-        """Have the next check prove the layout again, if a stream's window goes beyond the last."""
+        """Have the next check run again, if a stream's window goes beyond the last."""
         if not self.models:
             return
         old, lengths, takes = self._fitting(), served_lengths(job), self.source.format.takes
@@ -130,7 +152,7 @@ class Adapter:
         if news or (tokens, farthest) != (old.tokens, old.farthest):
             rows = sorted(old.rows + news, key=lambda row: len(row["input_ids"]))
             self._extended = {"rows": rows, "tokens": tokens, "farthest": farthest}
-            self._proved_on = None
+            self._checked_on = None
 
     def replace_models(self, models: list[ModelInfo]) -> None:
         self.models = models

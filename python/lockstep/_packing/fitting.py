@@ -1,4 +1,4 @@
-"""Fits batches to a model: chooses their layout, proves it, and says what each batch weighs."""
+"""Fits batches to a model: chooses their layout, checks it, and says what each batch weighs."""
 
 import contextlib
 import logging
@@ -133,8 +133,8 @@ class Fitting:
     farthest: int | None = None
 
     def choose(self, wanted: Layout | None) -> Choice:
-        """Return a layout in which all the models are proved exact, or raise an InexactError."""
-        return self._with_segments(self._choose(wanted), prove=True)
+        """Return a layout in which all the models pass the check, or raise an InexactError."""
+        return self._with_segments(self._choose(wanted), checks=True)
 
     def one_by_one(self, error: InexactError) -> Choice:
         """Return the slowest choice, for a model that has failed the others with an error."""
@@ -168,22 +168,22 @@ class Fitting:
             choice = Choice("packed", "the model has not been run, and nothing speaks against it")
         for model in self.models:
             self._prepare(model, choice.layout)
-        return self._with_segments(choice, prove=False)
+        return self._with_segments(choice, checks=False)
 
-    def _with_segments(self, choice: Choice, prove: bool) -> Choice:
+    def _with_segments(self, choice: Choice, checks: bool) -> Choice:
         """Add any reason why samples cannot be shared or cut, if they are to be."""
         if not (self.shares or self.farthest):
             return choice
         if choice.layout == "padded":
             return replace(choice, whole=choice.reason)
         format = replace(self.format, layout="packed")
-        proof = SegmentCheck(Segmenting(self.collate), format, self.shares, self.farthest)
+        check = SegmentCheck(Segmenting(self.collate), format, self.shares, self.farthest)
         for model in self.models:
             cause = self._against_segments(model)
             if not cause:
                 undo = self._prepare_for_segments(model)
                 agree = first_of_all_ranks(self.group)
-                if prove and (fault := find_fault(model, self._trial("packed"), agree, proof)):
+                if checks and (fault := find_fault(model, self._trial("packed"), agree, check)):
                     undo()
                     cause = fault.cause
             if cause:
@@ -251,7 +251,7 @@ class Fitting:
         return None
 
     def _prepare(self, model: ModelInfo, layout: Layout) -> Callable[[], None]:
-        """Install the hooks. Return a function that turns off an attention that proves wrong."""
+        """Install the hooks. Return a function that turns off an attention that fails the check."""
         LossShare.of(model).labels = self.format.labels
         if layout == "padded" or model.core is None or model.attention not in _DENSE:
             return lambda: None

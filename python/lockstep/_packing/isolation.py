@@ -27,7 +27,7 @@ def check_isolation(
 ) -> None:
     """Raise a RuntimeError that names the cause unless the model keeps packed samples apart.
 
-    This is the proof that ``PackedLoader`` runs, for batches that you make yourself, so it puts
+    This is the check that ``PackedLoader`` runs, for batches that you make yourself, so it puts
     no hooks on the model. A sample's outputs must not depend on its neighbours or on its place,
     and a batch's loss must be its summed loss over ``num_items_in_batch``.
 

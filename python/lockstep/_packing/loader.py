@@ -33,7 +33,7 @@ from lockstep._packing.plan import Settings
 from lockstep._packing.progress import Progress, steps_from
 from lockstep._packing.sampler import LoaderSampler, PackedSampler
 from lockstep._packing.segmenting import Segmenting
-from lockstep._packing.sharing import Sharing, connect, exchange_group
+from lockstep._packing.sharing import Sharing, connect
 from lockstep._packing.source import Source
 from lockstep._packing.streams.division import Divided
 from lockstep._packing.streams.progress import StreamOptions, StreamProgress
@@ -59,7 +59,7 @@ class PackedLoader(DataLoader[Any]):
         model: The model that will be given the batches, wrapped or not, or a list of such
             models. None says that the caller keeps packed samples apart and weighs the loss.
         layout: "packed" or "padded", to have that one or an error.
-        check_isolation: If false, the layout is not proved by running the model.
+        check_isolation: If false, the layout is not checked by running the model.
         cost: What a sample costs. By default it comes from the model's config. "measured" fits
             it to some timed batches, and keeps it in the state.
         lengths: The token count of every row, or the column that holds it. By default they come
@@ -152,6 +152,7 @@ class PackedLoader(DataLoader[Any]):
             vars(self).update(dataset=dataset, sampler=self._stream, batch_sampler=None)
         self.device = None if device is None else torch.device(device)
         self._before_last_batch: Any = None
+        self._wanted_layout = layout
 
         self._adapter = Adapter(models, source, sampler, collate_fn, check_isolation)
         unused = self._adapter.account_for_columns()
@@ -267,7 +268,7 @@ class PackedLoader(DataLoader[Any]):
         self._before_last_batch = None
 
     def check(self, model: Models) -> None:
-        """Prove the layout on a model that has been wrapped, and now runs only as a whole.
+        """Check the layout on a model that has been wrapped, and now runs only as a whole.
 
         For a model that has only been moved or cast, the next pass does so by itself.
         """
@@ -302,7 +303,11 @@ class PackedLoader(DataLoader[Any]):
             collate = ours._lay_out if type(collate) is PackedCollator else collate  # read already
         for window in self._stream.windows(self._settings, self._source.format, columns):
             self._adapter.extend(window.telling, window.start.epoch.job)
-            self._adapter.check()
+            if self._adapter.check_or_fall_back(self._wanted_layout):
+                self._stream.load(self._stream.save(self._stream.reached))
+                self._stream.open()
+                yield from self._load()
+                return
             batches = DataLoader(
                 window.dataset,
                 batch_sampler=window.batches,
@@ -317,10 +322,12 @@ class PackedLoader(DataLoader[Any]):
     ) -> Iterator[tuple[list[Any], state.Position]]:
         for served, (number, after) in enumerate(steps_from(start)):
             asked = time.perf_counter()
-            step = list(itertools.islice(batches, self.gradient_accumulation_steps))
-            loading = time.perf_counter() - asked
-            self._weigh(step, start.epoch, number, dataset)
-            yield step if self.device is None else [self._to_device(b) for b in step], after
+            with torch.inference_mode(False):  # so that a batch can be trained on after scoring
+                step = list(itertools.islice(batches, self.gradient_accumulation_steps))
+                loading = time.perf_counter() - asked
+                self._weigh(step, start.epoch, number, dataset)
+                step = step if self.device is None else [self._to_device(b) for b in step]
+            yield step, after
             if served:  # the first waits for the workers to start
                 elapsed = time.perf_counter() - asked
                 meter.count_step(start.epoch, number, self._sampler.rank, loading, elapsed)
@@ -338,7 +345,7 @@ class PackedLoader(DataLoader[Any]):
                 "context_parallel needs to reach the other ranks\n"
                 "hint: pass process_group or device_mesh in place of num_replicas and rank"
             )
-        return exchange_group(self._group)
+        return _ranks.exchange_group(self._group)
 
     def _agree(self, more: Mapping[str, Any]) -> None:
         group = self._group

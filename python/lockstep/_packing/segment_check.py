@@ -47,10 +47,10 @@ class SegmentCheck:
     farthest: int | None
 
     def __call__(self, observer: Observer, trial: Trial) -> Iterator[Check]:
-        # In crumbs, every token is near a boundary, where a convolution or a shift would go wrong.
+        # In pieces of two, every token is at a boundary, where a convolution or a shift goes wrong.
         short = min(2 * RUN, observer.model.context or 2 * RUN)
-        crumbs = [(0, start, min(start + 2, short)) for start in range(0, short, 2)][::-1]
-        yield partial(self._check_outputs, observer, trial, short, crumbs)
+        pairs = [(0, start, min(start + 2, short)) for start in range(0, short, 2)][::-1]
+        yield partial(self._check_outputs, observer, trial, short, pairs)
         yield partial(self._check_loss, observer, trial, short)
 
         length = min(len(trial.rows[-1]["input_ids"]), trial.budget - min(RUN, trial.budget // 4))

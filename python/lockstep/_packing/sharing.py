@@ -11,7 +11,6 @@ from lockstep._packing.format import Format
 from lockstep._packing.plan import Job
 from lockstep._packing.prefixes import Prefixes
 from lockstep._packing.rows import Row
-from lockstep._ranks import exchange_group as exchange_group
 
 WHOLE_SAMPLES: dict[str, Any] = {"share_prefixes": False, "context_parallel": False}
 

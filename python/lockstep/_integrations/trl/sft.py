@@ -89,6 +89,7 @@ class SFTSupport:
         """Complete the loader's arguments."""
         if not getattr(self, "completion_only_loss", True):
             kwargs["ignore_columns"] = [*kwargs.get("ignore_columns", ()), "completion_mask"]
-        if self._lifted_limit:  # a long row was no error before, so it is none now
+        has_groups = kwargs.get("groups") is not None or kwargs.get("group_size")  # never truncated
+        if self._lifted_limit and not has_groups:  # A long row was no error in TRL either.
             kwargs.setdefault("too_long", "truncate")
         return kwargs

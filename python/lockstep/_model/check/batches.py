@@ -280,9 +280,7 @@ def _leak(model: ModelInfo, batch: Mapping[str, Any]) -> Fault:
 
 
 def _difference(model: ModelInfo, trial: Trial, wrong: list[bool]) -> Fault:
-    rope = [getattr(model.config, name, None) for name in ("rope_parameters", "rope_scaling")]
-    if any(kind in str(rope) for kind in ("longrope", "dynamic")):
-        limit = getattr(model.config, "original_max_position_embeddings", None) or model.context
+    if limit := model.rope_limit:
         return Fault(
             "chooses its rotary frequencies by the longest sample in a batch",
             f"keep samples within max_length={limit}, or pass max_samples=1",

@@ -72,6 +72,9 @@ def balance_ranks(
     offers = [each for each in gathered if each and offer and each.kind == offer.kind]
     if len(offers) < len(gathered):
         return None
+    # Tensor-parallel peers are given the same batch, and must also compute the same tokens.
+    if len({np.concatenate(each.samples).tobytes() for each in offers}) < len(offers):
+        return None
     samples = [sample for each in offers for sample in each.samples]
     everything = Tree.of(samples, shares=True, duplicates_apart=offers[0].is_random)
     goal = (1 - _WORTH_EXCHANGING) * max(each.cost for each in offers)

@@ -7,10 +7,12 @@ import numpy as np
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, quick to import
 
+from lockstep._model.info import is_pretrained
 from lockstep._model.targets import IGNORE_INDEX
 from lockstep._packing.calls.arguments import Arguments, has_cache
 from lockstep._packing.calls.backbone import Backbone
 from lockstep._packing.calls.batch import Flags
+from lockstep._packing.calls.fused_head import Labelled
 
 _NOTE = "lockstep_head"  # the attribute of the call's tokens, which the model passes on as they are
 
@@ -20,11 +22,28 @@ class _Note:
     labels: Any
     predicts_next: bool
     generates: bool
+    labelled: Labelled | None
 
 
-def note_head(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A hook before the whole model. torch.compile traces it, and so it leaves a cache alone."""
+def hook_head(model: nn.Module) -> None:
+    if _before_model not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_before_model, with_kwargs=True)
+        model.register_forward_hook(_after_model, with_kwargs=True, prepend=True)
+
+
+def _before_model(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """torch.compile traces this, so that it costs a call with a cache no graph break."""
     return None if has_cache(kwargs) else _with_note(model, args, kwargs)
+
+
+def _after_model(model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+    return _spread(kwargs, output) if "fused_lm_head" in kwargs and is_pretrained(model) else None
+
+
+@_disable_dynamo
+def _spread(kwargs: dict[str, Any], output: Any) -> Any:
+    note = _note_of(kwargs.get("input_ids"))
+    return note.labelled.spread(output) if note and note.labelled else None
 
 
 @_disable_dynamo
@@ -33,12 +52,13 @@ def _with_note(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     note = _Note(
         kwargs.get("labels") if shifted is None else shifted,
         predicts_next=shifted is None and model.can_generate(),
-        # Without a cache, generate differs from other callers only in these arguments.
-        generates=all(type(kwargs.get(n)) is t for n, t in _GENERATE.items())
-        and kwargs["logits_to_keep"] == 1,
+        generates=_is_from_generate(kwargs),
+        labelled=Labelled.of(kwargs) if is_pretrained(model) else None,
     )
     if note.labels is None and not note.generates:
         return None
+    if note.labelled:
+        kwargs = note.labelled.arguments(kwargs)
 
     def noted(tokens: Any) -> Any:
         if type(tokens) is Tensor:
@@ -49,18 +69,31 @@ def _with_note(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return (*map(noted, args[:1]), *args[1:]), kwargs | {n: noted(kwargs[n]) for n in names}
 
 
-_GENERATE = {"logits_to_keep": int, "use_cache": bool, "return_dict": bool}
+def _is_from_generate(kwargs: dict[str, Any]) -> bool:
+    """Without a cache, generate differs from other callers only in asking for the last logits."""
+    kept = kwargs.get("logits_to_keep")
+    return type(kept) is int and kept == 1 and kwargs.get("return_dict") is True
+
+
+def _note_of(tokens: Any) -> _Note | None:
+    return getattr(tokens, _NOTE, None)
+
+
+def labelled_in(tokens: Any) -> Labelled | None:
+    """Return the only tokens whose hidden states the head is to get, if it is not to get all."""
+    note = _note_of(tokens)
+    return note.labelled if note else None
 
 
 def generates(call: Arguments) -> bool:
-    note: _Note | None = getattr(call.tokens, _NOTE, None)
+    note = _note_of(call.tokens)
     return note is not None and note.generates
 
 
 def read_by_head(call: Arguments, backbone: Backbone) -> Flags:
     """Return the tokens whose outputs the model's own head is known to read."""
     read = np.zeros(call.tokens.shape[:2], bool)
-    note: _Note | None = getattr(call.tokens, _NOTE, None)
+    note = _note_of(call.tokens)
     if backbone.pools:
         pad_token = getattr(backbone.config, "pad_token_id", None)
         if "input_ids" in call.given and pad_token is not None:

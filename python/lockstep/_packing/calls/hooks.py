@@ -16,7 +16,8 @@ from lockstep._model.info import ModelInfo, is_pretrained
 from lockstep._packing.calls.arguments import CACHE_NAMES, Arguments, has_cache
 from lockstep._packing.calls.backbone import Backbone
 from lockstep._packing.calls.cache import DeferredCache
-from lockstep._packing.calls.head import generates, note_head
+from lockstep._packing.calls.fused_head import Labelled
+from lockstep._packing.calls.head import generates, hook_head, labelled_in
 from lockstep._packing.calls.packed import PackedCall
 from lockstep._packing.calls.planner import CallPlanner
 
@@ -33,6 +34,9 @@ def install(model: ModelInfo, group: "dist.ProcessGroup | None") -> str | None:
         else:
             hooks = CallHooks.of(core)
             hooks.group = group if group and group.size() > 1 else hooks.group
+    if hasattr(model.module, "get_base_model") and not reasons:
+        # PEFT calls the model's forward method, and so passes over the model's hooks.
+        hook_head(model.module)
     return next(iter(reasons), None)
 
 
@@ -49,7 +53,7 @@ class CallHooks:
         self.group: dist.ProcessGroup | None = None
         self._backbone = Backbone(model)
         self._planner = CallPlanner(self._backbone)
-        self._caller_uses_cache = False
+        self._modes_with_cache: set[bool] = set()  # with gradients or without
 
     @classmethod
     def of(cls, model: ModelInfo) -> "CallHooks":
@@ -60,7 +64,7 @@ class CallHooks:
             backbone.register_forward_pre_hook(hooks._before, with_kwargs=True)
             backbone.register_forward_hook(hooks._after, with_kwargs=True, prepend=True)
             if model.core is not backbone:
-                model.core.register_forward_pre_hook(note_head, with_kwargs=True)
+                hook_head(model.core)
         found: CallHooks = vars(backbone)["_lockstep_calls"]
         return found
 
@@ -75,7 +79,10 @@ class CallHooks:
 
     def _after(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         mask = kwargs.get("attention_mask")
-        return _unpack(mask, output) if isinstance(mask, LayoutMask) else None
+        if isinstance(mask, LayoutMask):
+            return _unpack(mask, output)
+        labelled = labelled_in(kwargs.get("input_ids"))
+        return labelled.pick(output) if labelled else None
 
     @_disable_dynamo
     def _pack(self, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -85,11 +92,15 @@ class CallHooks:
             return None
         if "input_ids" in call.given:
             call = replace(call, embedding=self._backbone.noisy_embedding())
-        if (packed := self._planner.plan(call, self.group)) is None:
+        returns_cache = self._backbone.returns_cache(call)
+        uses_cache = returns_cache and torch.is_grad_enabled() in self._modes_with_cache
+        if (packed := self._planner.plan(call, self.group, uses_cache)) is None:
             return None
         unpack: Callable[[Any], Any] = packed.unpack
-        if self._backbone.returns_cache(call):
+        if returns_cache:
             unpack = partial(_with_cache, packed, self._deferred_cache(call))
+        elif labelled := labelled_in(call.tokens):
+            unpack = partial(_only_labelled, packed, labelled)
         return (), self._backbone.arguments_of(packed, unpack)
 
     def _is_ours(self, call: Arguments) -> bool:
@@ -99,7 +110,7 @@ class CallHooks:
             return False
         if has_cache(given) or generates(call):
             return False
-        if ("use_cache" in given or self._caller_uses_cache) and self._backbone.returns_cache(call):
+        if "use_cache" in given and self._backbone.returns_cache(call):
             if torch.is_grad_enabled():
                 self._planner.explain("it uses a cache")
             return False
@@ -112,7 +123,7 @@ class CallHooks:
         dtype = torch.get_autocast_dtype(device)
 
         def compute() -> Any:
-            self._caller_uses_cache = True  # so that no later call is made twice
+            self._modes_with_cache.add(differentiates)  # so that no later call is made twice
             with torch.set_grad_enabled(differentiates), torch.autocast(device, dtype, casts):
                 output = self._backbone.module(**given | {"use_cache": True, "return_dict": True})
             return output[1]
@@ -123,6 +134,10 @@ class CallHooks:
 @_disable_dynamo
 def _unpack(mask: LayoutMask, output: Any) -> Any:
     return mask.row.unpack(output) if mask.row.unpack else None
+
+
+def _only_labelled(packed: PackedCall, labelled: Labelled, output: Any) -> Any:
+    return labelled.pick(packed.unpack(output))
 
 
 def _with_cache(packed: PackedCall, cache: DeferredCache, output: Any) -> Any:

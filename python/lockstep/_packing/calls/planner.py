@@ -44,13 +44,17 @@ class CallPlanner:
         self._to_save = min(_LEAST_SAVED + narrowness, _MOST_SAVED)
         self._said: set[str] = set()
 
-    def plan(self, call: Arguments, group: "dist.ProcessGroup | None") -> PackedCall | None:
+    def plan(
+        self, call: Arguments, group: "dist.ProcessGroup | None", uses_cache: bool
+    ) -> PackedCall | None:
         """Return the packed call, or None if the call is to run as it is."""
         sharded = _ranks.world() is not None and is_sharded(self._backbone.module)
         if not (sharded or group) and _is_nearly_full(call, self._to_save):
             return None
         try:
             own = self._plan_own(call, sharded, exchanges=group is not None)
+            if uses_cache:
+                raise UnpackableError("its caller uses the cache")
         except UnpackableError as error:
             self.explain(str(error))
             own = None

@@ -28,6 +28,7 @@ from lockstep import pack_model, pack_step, score
 from lockstep._integrations.setting import setting
 from lockstep._integrations.trl.trainers.scores import Call, Samples, Scores, lines_of, on_host
 from lockstep._integrations.trl.trainers.stand_in import differentiate, record, silenced
+from lockstep._model.info import ModelInfo
 from lockstep._packing.fitting import InexactError
 
 # How far two computations of one gradient may differ. They are the same float32 operations.
@@ -82,6 +83,7 @@ class ReplayingTrainer(Trainer):
         self._waiting: list[dict[str, Any]] = []
         self._has_fallen_back = False
         parallelism = getattr(self.accelerator, "parallelism_config", None)
+        self._refuse(self.get_tp_size() > 1, "tensor parallelism", "ranks exchange samples")
         for name in "tp_size", "cp_size", "sp_size":
             self._refuse(getattr(parallelism, name, 1) > 1, name, "ranks exchange samples")
         self._refuse(self.neftune_noise_alpha, "neftune_noise_alpha", "samples share tokens")
@@ -129,19 +131,23 @@ class ReplayingTrainer(Trainer):
 
         That may first happen far into a run, as when a rollout outgrows LongRoPE's first context.
         """
-        try:
-            return self._pack(samples)
-        except InexactError as error:
-            if not self._has_fallen_back:
-                self._has_fallen_back = True
-                for model in filter(None, (self.model, self.ref_model)):
-                    pack_model(model)
-                if self.is_world_process_zero():
-                    log.warning(
-                        "lockstep: some steps run TRL's own batches over pack_model, since %s",
-                        str(error).partition("\n")[0],
-                    )
-            return None
+        width = max(call.input_ids.shape[1] for call in samples.calls)
+        if width > (ModelInfo(self.model).rope_limit or width):
+            reason = "the model chooses its rotary frequencies by the width of TRL's batches"
+        else:
+            try:
+                return self._pack(samples)
+            except InexactError as error:
+                reason = str(error).partition("\n")[0]
+        if not self._has_fallen_back:
+            self._has_fallen_back = True
+            for model in filter(None, (self.model, self.ref_model)):
+                pack_model(model)
+            if self.is_world_process_zero():
+                log.warning(
+                    f"lockstep: some steps run TRL's own batches over pack_model, since {reason}"
+                )
+        return None
 
     def _take_own_step(self, model: Any, micro_batches: list[Any], count: Any) -> Tensor:
         total = torch.zeros((), device=self.args.device)
