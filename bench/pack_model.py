@@ -31,7 +31,7 @@ VOCABULARY, STEPS = 4096, 7
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "head_dim": 64}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
 DIVISORS = {"chat": 8, "agent": 16}  # of each message's length, to suit that width
-QUIET = {"save_strategy": "no", "report_to": [], "use_cpu": True, "bf16": False}
+QUIET: dict[str, Any] = {"save_strategy": "no", "report_to": [], "use_cpu": True, "bf16": False}
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

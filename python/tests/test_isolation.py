@@ -26,6 +26,8 @@ def test_passes_a_model_until_its_cache_is_on(family, dtype):
     model = make_model(family).to(dtype)
     check_isolation(model)
     check_isolation(model, PackedCollator(align=8))
+    if family == "gemma2" and kinds.VERSION_4:  # which makes no cache in training mode
+        return
     with pytest.raises(RuntimeError, match=r"see each other: with a cache.*\n.*use_cache=False"):
         check_isolation(model, collator_with(use_cache=None))
 

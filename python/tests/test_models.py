@@ -266,6 +266,12 @@ def test_an_attention_that_ignores_the_boundaries_gives_way_to_locksteps(monkeyp
     assert_same_gradient(trained(case.model, step), kinds.expected("llama"))
 
 
+def test_sparse_attention_is_padded_since_it_would_score_all_pairs():
+    sizes = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "num_key_value_heads": 4}
+    model = tiny("deepseek_v32", **sizes)
+    assert PackedLoader(texts(), BUDGET, model=model).layout == "padded"
+
+
 def test_a_layout_can_be_asked_for_but_not_forced():
     assert PackedLoader(texts(), BUDGET, model=tiny("llama"), layout="padded").layout == "padded"
     with pytest.raises(RuntimeError, match=r"cannot be packed, since Mamba.*\nhint"):

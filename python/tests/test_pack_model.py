@@ -106,7 +106,7 @@ def joined(rows, by):
     return batch
 
 
-@pytest.mark.parametrize("kind", ["llama", "token types"])
+@pytest.mark.parametrize("kind", ["llama"] if kinds.VERSION_4 else ["llama", "token types"])
 @pytest.mark.parametrize("by", ["positions", "bounds", "positions and bounds", "mask"])
 def test_a_batch_that_is_packed_already(kind, by):
     model, plain = pair(lambda: kinds.make(kind).model)

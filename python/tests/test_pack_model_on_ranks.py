@@ -1,6 +1,7 @@
 """pack_model on two real ranks, under DDP and FSDP, with and without an exchange of samples."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -34,7 +35,7 @@ def fsdp1(model):
     return fsdp.FullyShardedDataParallel(model, auto_wrap_policy=policy, **options)
 
 
-WRAPPERS = {"DDP": DistributedDataParallel}
+WRAPPERS = {"DDP": partial(DistributedDataParallel, find_unused_parameters=kinds.VERSION_4)}
 if torch.__version__ >= "2.8":  # before which FSDP needs a GPU
     WRAPPERS |= {"FSDP1": fsdp1, "FSDP2": fsdp2}
 MODELS = {
@@ -57,7 +58,7 @@ def train(rank, wrapper, kind, pack):
     """Return each step's outputs and tokens, and the trained weights."""
     torch.manual_seed(0)
     inner = pack(MODELS[kind]().train())
-    inner.gradient_checkpointing_enable()
+    inner.gradient_checkpointing_enable({"use_reentrant": False})
     model, steps = WRAPPERS[wrapper](inner), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for batch in batches_of(rank):

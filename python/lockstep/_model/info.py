@@ -68,10 +68,15 @@ class ModelInfo:
         if self.core is None:
             return True
         if self.core.base_model is self.core and not self.core.can_generate():  # it has no head
-            causal = any(getattr(layer, "is_causal", False) for layer in self.core.modules())
+            causal = self.has_causal_attention
         else:
             causal = self.core.can_generate()
         return causal and not self.encoder_decoder
+
+    @property
+    def has_causal_attention(self) -> bool:
+        """Whether it has a layer that tells transformers' attention functions that it is causal."""
+        return bool(self.core) and any(getattr(m, "is_causal", False) for m in self.core.modules())
 
     @property
     def attention(self) -> str | None:

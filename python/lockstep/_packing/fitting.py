@@ -245,6 +245,8 @@ class Fitting:
             if fault and trial.packed and model.core and model.attention not in _DENSE:
                 undo = _allow(model, "takes_samples")  # Lockstep's attention may yet be exact
                 fault = find_fault(model, trial, first_of_all_ranks(self.group))
+            if not fault and trial.packed and _attends_densely(model):
+                fault = Fault("would score all pairs of tokens in a packed batch")
             if fault:
                 undo()
                 return replace(fault, cause=f"{model.name} {fault.cause}")
@@ -256,6 +258,15 @@ class Fitting:
         if layout == "padded" or model.core is None or model.attention not in _DENSE:
             return lambda: None
         return _allow(model, "takes_samples")
+
+
+def _attends_densely(model: ModelInfo) -> bool:
+    """Report whether the layers have kept samples apart with masks that they made themselves."""
+    if not (model.has_causal_attention and model.attention in _DENSE):
+        return False
+    from lockstep._model.attention.hooks import AttentionHooks  # which needs transformers
+
+    return not AttentionHooks.of(model).was_used
 
 
 def _allow(model: ModelInfo, batches: str) -> Callable[[], None]:

@@ -19,11 +19,12 @@ class AttentionHooks:
     Attributes:
         takes_samples: Whether batches of whole samples get Lockstep's attention.
         takes_segments: Whether the model is known to be exact on shared or cut samples.
+        was_used: Whether any layer has run Lockstep's attention.
     """
 
     def __init__(self, model: ModelInfo) -> None:
         self._config, self._eager_sources = model.config, eager_sources(model.core)
-        self.takes_samples = self.takes_segments = False
+        self.takes_samples = self.takes_segments = self.was_used = False
 
     @classmethod
     def of(cls, model: ModelInfo) -> "AttentionHooks":
@@ -54,10 +55,15 @@ class AttentionHooks:
             samples = Samples(kwargs["cu_seq_lens_q"], kwargs["max_length_q"])
         else:
             return kwargs
-        row = PackedRow(samples, self._config._attn_implementation or "eager")
+        row = PackedRow(
+            samples, self._config._attn_implementation or "eager", on_use=self._note_use
+        )
         given = *args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")
         tokens = next(each for each in given if each is not None)
         return {**kwargs, "attention_mask": mask_for(row, tokens, self._eager_sources)}
+
+    def _note_use(self) -> None:
+        self.was_used = True
 
 
 def _is_packed(kwargs: dict[str, Any]) -> bool:

@@ -36,6 +36,8 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Take states of shape [1, heads, tokens, size], and return [1, tokens, heads, size]."""
     row, window = attention_mask.row, attention_mask.window
+    if row.on_use:
+        row.on_use()
     if row.unattending:
         query, key, value = (states[:, :, : -row.unattending] for states in (query, key, value))
     if isinstance(row.samples, Segments):

@@ -20,12 +20,14 @@ class PackedRow:
         implementation: The name of the attention that the model was loaded with.
         unattending: How many tokens follow the samples and attend to nothing, as padding does.
         unpack: Turns the call's outputs into the shape that the caller expects.
+        on_use: Is called whenever a layer's attention uses the layout.
     """
 
     samples: Samples | Segments
     implementation: str
     unattending: int = 0
     unpack: Callable[[Any], Any] | None = None
+    on_use: Callable[[], None] | None = None
 
 
 class LayoutMask(Tensor):

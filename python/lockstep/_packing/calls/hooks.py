@@ -26,10 +26,9 @@ def install(model: ModelInfo, group: "dist.ProcessGroup | None") -> str | None:
     """Put the hooks on each transformers model inside a model, or return why that is no use."""
     reasons = []
     for core in map(ModelInfo, _outermost(model.module)):
-        is_causal = any(getattr(module, "is_causal", False) for module in core.core.modules())
         if core.stateful_layers:
             reasons.append(f"carries state along the sequence, in {core.stateful_layers[0]}")
-        elif core.encoder_decoder or not is_causal:
+        elif core.encoder_decoder or not core.has_causal_attention:
             reasons.append("is no decoder whose attention goes through transformers' interface")
         else:
             hooks = CallHooks.of(core)
