@@ -44,6 +44,6 @@ class OwnBatches:
                 log.warning("lockstep: the model runs unpacked, since the loss reads its padding")
             return
         # A teacher or a reference is an attribute of the trainer, under a name of its choosing.
-        for model in vars(trainer).values():
-            if isinstance(model, nn.Module) and hasattr(model, "config"):
-                pack_model(model)
+        modules = (value for value in vars(trainer).values() if isinstance(value, nn.Module))
+        for model in dict.fromkeys(module for module in modules if hasattr(module, "config")):
+            pack_model(model)

@@ -1,7 +1,6 @@
 """The Trainer itself."""
 
 import contextlib
-import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -11,19 +10,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, seed_worker
 
 from lockstep import PackedCollator, Targets
 from lockstep._integrations.setting import setting
-from lockstep._integrations.transformers import overrides, own_loss
-from lockstep._integrations.transformers.checkpoints import (
-    LoaderRun,
-    has_loader_state,
-    read_checkpoint,
-)
+from lockstep._integrations.transformers import overrides
+from lockstep._integrations.transformers.checkpoints import LoaderRun, read_checkpoint
+from lockstep._integrations.transformers.choice import BatchChoice
 from lockstep._integrations.transformers.collators import (
     EachAlone,
     default_collator,
@@ -32,11 +27,8 @@ from lockstep._integrations.transformers.collators import (
 )
 from lockstep._integrations.transformers.epochs import StreamEpochs, TrainerLoader, TrainerStream
 from lockstep._integrations.transformers.neftune import noisy_embeddings
-from lockstep._integrations.transformers.own_batches import OwnBatches
 from lockstep._integrations.transformers.token_counts import tokens_in_step
 from lockstep._integrations.trl.sft import SFTSupport
-
-log = logging.getLogger("lockstep")
 
 
 class PackedTrainer(SFTSupport, Trainer):
@@ -74,8 +66,7 @@ class PackedTrainer(SFTSupport, Trainer):
         self._noise_alpha = self.neftune_noise_alpha
         self._run: LoaderRun | None = None
         self._saved: dict[str, Any] | None = None  # from the checkpoint that is being resumed
-        self._has_chosen = False  # between the loader's batches and Trainer's own
-        self._checked_loader: tuple[Any, TrainerLoader | TrainerStream] | None = None
+        self._choice: BatchChoice | None = None
         self._tokens_before_step, self._tokens_in_step = (0, 0), 0
         self._stream_epochs = StreamEpochs(self)
         self.add_callback(_Callback(self))
@@ -117,65 +108,19 @@ class PackedTrainer(SFTSupport, Trainer):
                 "hint: turn it off and lower max_tokens"
             )
 
-    def _choose_batches(self, checkpoint: Path | None = None) -> None:
-        """Decide, once, between the loader's batches and Trainer's own."""
-        resumes = checkpoint is not None and not self.args.ignore_data_skip
-        was_packed = checkpoint is not None and resumes and has_loader_state(checkpoint)
-        if self._has_chosen and not resumes:
-            return
-        own_batches = OwnBatches(self)
-        if resumes and not was_packed and self._own_loss:
-            reason: str | None = "the checkpoint was trained on those"
-        else:
-            reason = self._against_loader(own_batches)
-        if reason and was_packed:
-            raise ValueError(
-                f"{checkpoint} was trained on packed batches, but {reason}\n"
-                "hint: to go on as before, pass check_isolation=False; to change to Trainer's own "
-                "micro-batches, set ignore_data_skip=True"
-            )
-        self._has_chosen, self._own_batches = True, own_batches if reason else None
-        if reason and self.is_world_process_zero():
-            log.warning(
-                "lockstep: Trainer's own micro-batches run over pack_model, without max_tokens "
-                "or packing_kwargs, since %s",
-                reason,
-            )
-
-    def _against_loader(self, own_batches: OwnBatches) -> str | None:
-        """Return why the loader's batches might change what the training means, if they might."""
-        loss, dataset = self._own_loss, self.train_dataset
-        if loss and self.packing_kwargs.get("share_prefixes"):
-            return f"{loss} needs each sample's tokens side by side"
-        if not self.packing_kwargs["check_isolation"] or dataset is None:
-            return None
-        if method := overrides.own_batches(self):
-            return f"{method} chooses the batches"
-        if not loss:
-            return None
-        if isinstance(dataset, IterableDataset):
-            return f"{loss} cannot be checked without using up rows of the stream"
-        try:
-            with _holding_lines() as lines:  # which are untrue if the loader is not used
-                loader = self._new_loader()
-        except (ValueError, RuntimeError) as error:
-            return f"{loss} has rows that cannot be packed ({str(error).splitlines()[0]})"
-        with own_batches.watching():
-            found = own_loss.difference(self, loader._adapter, super().get_batch_samples)
-        if cause := next(filter(None, gather_object([found])), None):
-            return f"{loss} {cause}"
-        self._checked_loader = self.model, loader
-        for line in lines:
-            log.handle(line)
-        return None
+    def _choose_batches(self, checkpoint: Path | None = None) -> BatchChoice:
+        """Choose once, and again for each checkpoint whose position in the data is resumed."""
+        checkpoint = None if self.args.ignore_data_skip else checkpoint
+        if self._choice is None or checkpoint:
+            self._choice = BatchChoice(self, checkpoint, super().get_batch_samples)
+            self._own_batches = self._choice.own_batches
+        return self._choice
 
     def get_train_dataloader(self) -> Any:
-        self._choose_batches()
-        if self._own_batches:
+        if (choice := self._choose_batches()).own_batches:
             with self._keeping_masks():
                 return super().get_train_dataloader()
-        checked, self._checked_loader = self._checked_loader, None
-        return checked[1] if checked and checked[0] is self.model else self._new_loader()
+        return self._new_loader() if (loader := choice.take_loader()) is None else loader
 
     def _new_loader(self) -> TrainerLoader | TrainerStream:
         if self.train_dataset is None:
@@ -402,21 +347,6 @@ def _not_called(method: str) -> RuntimeError:
         f"Trainer did not call PackedTrainer's {method}, which training depends on\n"
         "hint: have an override of it call super(), or upgrade lockstep-torch"
     )
-
-
-@contextlib.contextmanager
-def _holding_lines() -> Iterator[list[logging.LogRecord]]:
-    lines: list[logging.LogRecord] = []
-
-    def hold(line: logging.LogRecord) -> bool:
-        lines.append(line)
-        return False
-
-    log.addFilter(hold)
-    try:
-        yield lines
-    finally:
-        log.removeFilter(hold)
 
 
 @contextlib.contextmanager

@@ -31,8 +31,8 @@ def attention_in_rectangles(call: AttentionCall) -> Tensor:
     own = eager_attention(call.layer) if call.needs_eager else registered_attention("sdpa")
 
     def take(states: Tensor, index: Tensor) -> Tensor:
-        taken = states[0].transpose(0, 1).index_select(0, index.flatten())
-        return taken.unflatten(0, index.shape).transpose(1, 2)
+        taken: Tensor = states[0].transpose(0, 1).index_select(0, index.flatten())
+        return taken.view(*index.shape, *taken.shape[1:]).transpose(1, 2)
 
     outputs = []
     for each in rectangles:
