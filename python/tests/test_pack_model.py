@@ -1,10 +1,12 @@
 """pack_model in one process, beside the plain model."""
 
 import copy
+import gc
 import importlib
 import io
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -13,6 +15,7 @@ import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 import kinds
 from calls import assert_same, counting, forked_rows, labelled, padded, results
@@ -155,8 +158,11 @@ def test_labels_that_are_predicted_from_padding(kind, side):
     assert (got[3] < want[3]) == (side == "left" and kind != "eager") or kinds.VERSION_4
 
 
-def test_a_loss_of_the_callers_own_that_reads_padding_is_refused():
-    loss = llamas()[0](**padded(ROWS)).logits.square().mean()
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_loss_of_the_callers_own_that_reads_padding_is_refused(frozen):
+    model = llamas()[0]
+    model.model.requires_grad_(not frozen)
+    loss = model(**padded(ROWS)).logits.square().mean()
     with pytest.raises(RuntimeError, match=r"outputs at padding.*\nhint: "):
         loss.backward()
 
@@ -362,6 +368,41 @@ def test_scoring_under_inference_mode_and_then_training_under_autocast():
         got, want = results(model, BATCH), results(plain, BATCH)
     assert_same(got, want, tolerance=0.03)
     assert got[3] == DISTINCT
+
+
+def test_a_call_keeps_nothing_alive():
+    model = llamas()[0]
+    gc.disable()
+    try:
+        states = weakref.ref(model.model(**padded(ROWS)).last_hidden_state)
+        assert states() is None
+    finally:
+        gc.enable()
+
+
+def test_a_first_call_under_checkpointing_and_one_under_torch_func():
+    model, plain = llamas()
+    checkpoint(lambda: model(**BATCH, use_cache=False).loss, use_reentrant=False).backward()
+    want = results(plain, BATCH)[2]
+    kinds.assert_same_gradient(gradient(model), want)
+    loss = torch.func.grad(
+        lambda weights: torch.func.functional_call(model, weights, (), BATCH).loss
+    )
+    found = loss(dict(model.named_parameters())).values()
+    kinds.assert_same_gradient(torch.cat([part.flatten() for part in found]), want)
+
+
+def test_a_question_answering_head_reads_padding():
+    model, plain = pair(lambda: tiny("llama", hf.AutoModelForQuestionAnswering))
+    batch = padded(ROWS) | dict.fromkeys(["start_positions", "end_positions"], torch.arange(6))
+    assert model(**batch).loss == plain(**batch).loss
+
+
+def test_an_adapter_that_is_still_zero_and_depends_on_absolute_positions():
+    config = peft.AdaptionPromptConfig(adapter_len=3, adapter_layers=2, task_type="CAUSAL_LM")
+    model, plain = pair(lambda: peft.get_peft_model(tiny("llama"), config))
+    batch = labelled(padded(ROWS, "left"))
+    assert_same(results(model, batch), results(plain, batch))
 
 
 def test_a_compiled_model():

@@ -61,12 +61,46 @@ def reads_padding(trainer, model, batch, count):
     return distils(trainer, model, batch, count, ...)
 
 
+def caps_columns(trainer, model, batch, count):
+    """No sample is this long, but a packed row is."""
+    return by_token(model(**batch).logits, batch)[:, :190].sum() / count
+
+
+def weighs_rare_rows(trainer, model, batch, count):
+    is_rare = (batch["input_ids"] == 1).any(1, keepdim=True)
+    return (by_token(model(**batch).logits, batch) * (1 + is_rare)).sum() / count
+
+
+def passes_the_count(trainer, model, batch, count):
+    return model(**batch, num_items_in_batch=count).loss
+
+
+def keeps_a_running_mean(trainer, *others):
+    loss = sample_mean(trainer, *others)
+    return loss / trainer.mean.lerp_(loss.detach(), 0.5).clone()
+
+
+def ramps_up_a_term_on_padding(trainer, model, batch, count):
+    trainer.ramp, ramp = trainer.ramp + 0.5, trainer.ramp
+    logits = model(**batch).logits
+    return by_token(logits, batch).sum() / count + ramp * logits.logsumexp(-1).square().mean()
+
+
+def reads_the_teachers_padding(trainer, model, batch, count):
+    with torch.no_grad():
+        confidence = trainer.teacher(**batch).logits.softmax(-1).amax(-1).mean()
+    return confidence * token_mean(trainer, model, batch, count)
+
+
+READ_PADDING = reads_padding, ramps_up_a_term_on_padding, reads_the_teachers_padding
+
+
 def train(directory, loss, packed, accumulation=1, checkpoint=None, arguments=(), **options):
     """Each step has all rows. Return the trainer, and the tokens in the model's last call."""
 
     class Own(hf.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            self.calls.append(self.state.global_step)
+            self.calls.append(len(self.calls))
             return loss(self, model, inputs, num_items_in_batch)
 
     class Packed(PackedTrainer, Own):
@@ -82,6 +116,7 @@ def train(directory, loss, packed, accumulation=1, checkpoint=None, arguments=()
         Packed(model, args, max_tokens=256, **options) if packed else Own(model, args, **options)
     )
     trainer.teacher, trainer.calls = make_model(initializer_range=0.2), []
+    trainer.mean, trainer.ramp = torch.ones(()), 0.0
     with counting(model) as tokens:
         trainer.train(checkpoint)
     return trainer, tokens[-1]
@@ -103,7 +138,11 @@ def assert_same_weights(got, want):
         (sample_mean, 1, False),
         (distils, 1, False),
         (distils_later, 1, False),
-        (reads_padding, 1, False),
+        (caps_columns, 1, False),
+        (weighs_rare_rows, 1, False),
+        (passes_the_count, 2, True),
+        (keeps_a_running_mean, 1, False),
+        *((loss, 1, False) for loss in READ_PADDING),
     ],
 )
 def test_the_update_is_trainers(tmp_path, caplog, loss, accumulation, gets_packed_batches):
@@ -111,7 +150,7 @@ def test_the_update_is_trainers(tmp_path, caplog, loss, accumulation, gets_packe
     assert_same_weights(weights(ours.model), weights(plain.model))
     assert ours.calls == plain.calls
     assert ("Trainer's own micro-batches" in caplog.text) != gets_packed_batches
-    assert (tokens < padded) != (loss is reads_padding) or gets_packed_batches
+    assert (tokens < padded) != (loss in READ_PADDING) or gets_packed_batches
 
 
 def on_a_rank(rank, directory):

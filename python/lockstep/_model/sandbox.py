@@ -65,6 +65,17 @@ def as_in_training(model: ModelInfo) -> Iterator[None]:
         forget_order_of_calls(model.module)
 
 
+@contextlib.contextmanager
+def own_autograd() -> Iterator[None]:
+    """Record a graph whatever the caller's mode, and hide it from activation checkpointing."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+    ):
+        yield
+
+
 def gpus_of(model: nn.Module) -> list[int]:
     return sorted({p.device.index for p in model.parameters() if p.is_cuda})
 

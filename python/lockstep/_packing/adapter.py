@@ -49,6 +49,12 @@ class Adapter:
     def layout(self) -> Layout:
         return self._job.settings.layout
 
+    @property
+    def most_tokens(self) -> int:
+        """The most tokens that a packed batch can have."""
+        fitting = self._fitting()
+        return min(fitting.budget, fitting.tokens)
+
     def sample_rows(self) -> list[Row]:
         """Return a few rows as they are served, from the shortest to the longest."""
         return self._fitting().rows

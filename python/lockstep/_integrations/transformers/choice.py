@@ -21,6 +21,7 @@ class BatchChoice:
 
     Attributes:
         own_batches: What runs Trainer's own micro-batches, if those were chosen.
+        loss_is_checked: Whether the loss was compared with itself on Trainer's own batches.
     """
 
     def __init__(self, trainer: Any, checkpoint: Path | None, count: Callable[..., Any]) -> None:
@@ -33,6 +34,7 @@ class BatchChoice:
         self._trainer, self._count = trainer, count
         self._loss = overrides.own_loss(trainer, trainer.compute_loss_func)
         self._model, self._loader = trainer.model, None
+        self.loss_is_checked = False
         own_batches = OwnBatches(trainer)
         was_packed = checkpoint is not None and has_loader_state(checkpoint)
         if checkpoint and self._loss and not was_packed:
@@ -75,8 +77,13 @@ class BatchChoice:
                 loader = trainer._new_loader()
         except (ValueError, RuntimeError) as error:
             return f"{loss} has rows that cannot be packed ({str(error).splitlines()[0]})"
-        with own_batches.watching():
-            found = own_loss.difference(trainer, loader._adapter, self._count)
+        try:
+            found = own_loss.difference(
+                trainer, loader._adapter, self._count, own_batches.stay_unpacked
+            )
+            self.loss_is_checked = True
+        except own_loss.ForPackedBatchesError:
+            found = None
         if cause := next(filter(None, gather_object([found])), None):
             return f"{loss} {cause}"
         self._loader = loader

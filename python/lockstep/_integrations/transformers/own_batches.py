@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from accelerate.utils import gather_object
-from torch import nn
 
 from lockstep import pack_model
+from lockstep._integrations.transformers.silent import modules_of
 from lockstep._packing.calls.padding import watching_padding
 
 log = logging.getLogger("lockstep")
@@ -27,15 +27,15 @@ class OwnBatches:
         if not self._is_watching:
             yield
             return
-        with self.watching():
+        with watching_padding(self._trainer.model, self.stay_unpacked):
             yield
         if self._trainer.accelerator.sync_gradients:
             self._is_watching = False
             self._pack_models()
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        """Note whether any loss that is differentiated meanwhile reads padding."""
-        return watching_padding(self._trainer.model, lambda: setattr(self, "_reads_padding", True))
+    def stay_unpacked(self) -> None:
+        """Note that the loss reads padding."""
+        self._reads_padding = True
 
     def _pack_models(self) -> None:
         trainer = self._trainer
@@ -43,7 +43,6 @@ class OwnBatches:
             if trainer.is_world_process_zero():
                 log.warning("lockstep: the model runs unpacked, since the loss reads its padding")
             return
-        # A teacher or a reference is an attribute of the trainer, under a name of its choosing.
-        modules = (value for value in vars(trainer).values() if isinstance(value, nn.Module))
-        for model in dict.fromkeys(module for module in modules if hasattr(module, "config")):
-            pack_model(model)
+        for model in modules_of(trainer):
+            if hasattr(model, "config"):
+                pack_model(model)

@@ -5,17 +5,19 @@ micro-batches, and once as PackedTrainer would. Any teacher or reference runs as
 """
 
 import contextlib
-import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lockstep import PackedCollator
+from lockstep._integrations.transformers.row_reductions import RowReductions
+from lockstep._integrations.transformers.silent import modules_of, silent_copy
 from lockstep._model.check.compare import (
     ATTEMPTS,
     in_one_line,
@@ -25,8 +27,9 @@ from lockstep._model.check.compare import (
 from lockstep._model.check.conditions import Conditions, Measured
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import IGNORE_INDEX, LOOP_KEYS, PACKING_KEYS, Labels
-from lockstep._model.sandbox import as_in_training
+from lockstep._model.sandbox import as_in_training, untouched
 from lockstep._packing.adapter import Adapter
+from lockstep._packing.calls.padding import changing_padding
 from lockstep._packing.fitting import mark
 from lockstep._packing.rows import Row, Rows, attachments, cut
 
@@ -35,18 +38,24 @@ from lockstep._packing.rows import Row, Rows, attachments, cut
 _PROMPT, _LABELS, _PARTS = 128, 192, (1 / 8, 1, 1 / 3, 2 / 3)
 # The student is moved this far, since a distillation loss has no gradient while it is its teacher.
 _DISTORTION = 0.2
-_LATE_STEP = 100_000  # stands for the end of a run, since a loss may add a term after a warm-up
+_NEGLIGIBLE = 1e-6  # of a loss, between two runs that differ only at padding
+
+# Takes a step on a copy of the trainer, and yields the weight of each of its backward passes.
+Step = Callable[[Any], Iterator[float]]
 
 
-class _ForPackedBatchesError(Exception):
+class ForPackedBatchesError(Exception):
     """The loss reads a key that only the loader's batches have, and so was written for them."""
 
 
-def difference(trainer: Any, adapter: Adapter, count: Callable[..., Any]) -> str | None:
+def difference(
+    trainer: Any, adapter: Adapter, count: Callable[..., Any], reads_padding: Callable[[], None]
+) -> str | None:
     """Return why the trainer's loss must not get the loader's batches, or None if it may.
 
     Args:
         count: Trainer's own ``get_batch_samples``, which counts a step's labels.
+        reads_padding: Is called if the loss depends on any model's outputs at padding.
     """
     model = ModelInfo(trainer.model)
     if not model.runs_on(trainer.args.device):
@@ -55,12 +64,17 @@ def difference(trainer: Any, adapter: Adapter, count: Callable[..., Any]) -> str
     conditions.distortion = _DISTORTION
     gradients = [(weight, weight.grad) for weight in model.module.parameters()]
     try:
-        with as_in_training(model), conditions.applied():
+        with (
+            as_in_training(model),
+            untouched(nn.ModuleList(modules_of(trainer))),
+            conditions.applied(),
+        ):
             steps = _Steps(trainer, adapter, conditions, count)
-            return steps.difference(0) or steps.difference(_LATE_STEP)
-    except _ForPackedBatchesError:
-        return None
-    except torch.OutOfMemoryError:
+            if steps.reads_padding():
+                reads_padding()
+                return "reads the outputs at padding"
+            return steps.difference() or steps.difference_in_a_full_row()
+    except (ForPackedBatchesError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         return f"fails in the check ({in_one_line(error)})"
@@ -77,23 +91,53 @@ class _Steps:
     ) -> None:
         self._trainer, self._adapter, self._conditions = trainer, adapter, conditions
         self._count = count
+        self._switches: set[str] = set()
         self._ranks = trainer.args.world_size // trainer.get_tp_size()
         rows = itertools.cycle(reversed(adapter.sample_rows()))
         self._rows = [self._shortened(row, part) for row, part in zip(rows, _PARTS, strict=False)]
 
-    def difference(self, global_step: int) -> str | None:
+    def reads_padding(self) -> bool:
+        """Change every model's outputs at padding, and report whether the loss changes."""
+
+        def loss() -> float:
+            torch.manual_seed(0)  # for a collator or a teacher that draws random numbers
+            return float(self._loss(self._padded, switched_on=True))
+
+        before = loss()
+        with changing_padding(modules_of(self._trainer)):
+            return abs(loss() - before) > _NEGLIGIBLE * abs(before)
+
+    def difference(self) -> str | None:
         conditions = self._conditions
         for attempt in range(ATTEMPTS):
             conditions.salt = 2 * attempt
-            want = self._measure(self._padded, global_step)
-            got = self._measure(self._packed, global_step)
+            want = self._measure(self._padded)
+            if self._switches:
+                return f"reads {min(self._switches)}, and so may change after the check"
             if want.gradient is None or not want.gradient.norm() > 0:
                 return "gives no gradient that could be checked"
-            if same_value(conditions, got, want) and same_gradient(
-                conditions, got, want, lambda: self._measure(self._padded, global_step)
-            ):
+            got, again = self._measure(self._packed), partial(self._measure, self._padded)
+            if same_value(conditions, got, want) and same_gradient(conditions, got, want, again):
                 return None
         return "gives another gradient on packed batches"
+
+    def difference_in_a_full_row(self) -> str | None:
+        """Put a row at the end of a full batch, after rows that have no labels."""
+        adapter, row = self._adapter, self._rows[1]
+        copies = (adapter.most_tokens - 1) // len(row["input_ids"])
+        if adapter.layout != "packed" or copies < 1:
+            return None
+        unlabelled = {**row, "labels": np.full_like(row["labels"], IGNORE_INDEX)}
+        want = self._loss(partial(self._packed, parts=[[row]]))
+        with (watch := RowReductions((copies + 1) * len(row["input_ids"]))).watching():
+            got = self._loss(partial(self._packed, parts=[[unlabelled] * copies + [row]]))
+        if watch.found:
+            return f"takes a {watch.found} along each row, and a packed row holds many samples"
+        if not same_value(
+            self._conditions, Measured(float(got), None), Measured(float(want), None)
+        ):
+            return "depends on a token's place in its row"
+        return None
 
     def _shortened(self, row: Row, part: float) -> Row:
         format = self._adapter.source.format
@@ -107,18 +151,20 @@ class _Steps:
             row["labels"] = np.concatenate([[IGNORE_INDEX], row["labels"][1:]])
         return row
 
-    def _measure(self, step: Callable[[Any], Iterator[float]], global_step: int) -> Measured:
-        """Add up the losses that a step passes to ``accelerator.backward``, with its weights."""
-
-        def loss() -> Tensor:
-            silent, total = _silent_copy(self._trainer, global_step), torch.zeros(())
-            for weight in step(silent):
-                total = total + weight * sum(silent.accelerator.take_losses(), torch.zeros(()))
-            return total
-
-        measured = self._conditions.measure(lambda: self._conditions.run(loss))
+    def _measure(self, step: Step) -> Measured:
+        measured = self._conditions.measure(partial(self._loss, step))
         assert measured
         return measured
+
+    def _loss(self, step: Step, switched_on: bool = False) -> Tensor:
+        """Add up the losses that a step passes to ``accelerator.backward``, with its weights."""
+
+        def run() -> Tensor:
+            silent = silent_copy(self._trainer, self._switches, switched_on)
+            losses = (weight * silent.accelerator.take_loss() for weight in step(silent))
+            return sum(losses, torch.zeros(()))
+
+        return self._conditions.run(run)
 
     def _padded(self, silent: Any) -> Iterator[float]:
         """Take Trainer's own step. Two batches stand for several micro-batches, or ranks."""
@@ -141,19 +187,22 @@ class _Steps:
             try:
                 type(silent).training_step(silent, silent.model, dict(batch), count)
             except KeyError as error:
-                if error.args[:1] in [(key,) for key in (*PACKING_KEYS, *LOOP_KEYS)]:
-                    raise _ForPackedBatchesError from None
+                if error.args[:1] in [
+                    (key,) for key in (*PACKING_KEYS, *LOOP_KEYS, "num_items_in_batch")
+                ]:
+                    raise ForPackedBatchesError from None
                 raise
             yield 1 if accumulates else 1 / len(batches)
 
-    def _packed(self, silent: Any) -> Iterator[float]:
-        """Take PackedTrainer's step, in two batches that divide the rows in another way."""
+    def _packed(self, silent: Any, parts: list[list[Row]] | None = None) -> Iterator[float]:
+        """Take PackedTrainer's step, by default in two batches that divide the rows anew."""
         adapter = self._adapter
         format = replace(adapter.source.format, layout=adapter.layout)
-        parts = self._rows[:1], self._rows[1:]
+        parts = parts or [self._rows[:1], self._rows[1:]]
         batches = [dict(adapter.collate(Rows(map(dict, part), format))) for part in parts]
         counts = [format.labels.count(batch) for batch in batches]
         total = (sum(counts, torch.tensor(0)) * self._ranks).clamp(min=1)
+        silent._loss_is_checked = True
         for batch, count in zip(batches, counts, strict=True):
             batch["num_items_in_batch"] = total
             mark(batch, count / total, False, len(self._rows) * self._ranks)
@@ -167,43 +216,3 @@ def _as_stored(row: Row, has_labels: bool) -> Row:
     return {
         k: v.tolist() if isinstance(v, np.ndarray) and v.ndim == 1 else v for k, v in kept.items()
     }
-
-
-def _silent_copy(trainer: Any, global_step: int) -> Any:
-    """Return a copy of a trainer that logs nothing, updates nothing, and keeps its own metrics."""
-    silent = copy.copy(trainer)
-    vars(silent).update({name: _copied(value) for name, value in vars(trainer).items()})
-    last = trainer.args.max_steps if trainer.args.max_steps > 0 else _LATE_STEP
-    step = min(global_step, last - 1)
-    epoch = trainer.args.num_train_epochs * step / last
-    silent.state = replace(trainer.state, global_step=step, max_steps=last, epoch=epoch)
-    silent.accelerator, silent.log = _KeepsLosses(trainer.accelerator), lambda *_, **__: None
-    silent.current_gradient_accumulation_steps = 1
-    silent.optimizer = silent._noise_alpha = silent._own_batches = None
-    return silent
-
-
-def _copied(value: Any) -> Any:
-    """Copy the containers in which a loss may keep its metrics."""
-    if isinstance(value, dict):
-        value = copy.copy(value)
-        dict.update(value, {name: _copied(item) for name, item in value.items()})
-    return copy.copy(value) if isinstance(value, list | set) else value
-
-
-class _KeepsLosses:
-    """An accelerator that keeps each loss, in place of running its backward pass."""
-
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-        self._losses: list[Tensor] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._accelerator, name)
-
-    def backward(self, loss: Tensor, **_: Any) -> None:
-        self._losses.append(loss.float().cpu())
-
-    def take_losses(self) -> list[Tensor]:
-        losses, self._losses = self._losses, []
-        return losses

@@ -67,6 +67,7 @@ class PackedTrainer(SFTSupport, Trainer):
         self._run: LoaderRun | None = None
         self._saved: dict[str, Any] | None = None  # from the checkpoint that is being resumed
         self._choice: BatchChoice | None = None
+        self._loss_is_checked = False
         self._tokens_before_step, self._tokens_in_step = (0, 0), 0
         self._stream_epochs = StreamEpochs(self)
         self.add_callback(_Callback(self))
@@ -114,6 +115,7 @@ class PackedTrainer(SFTSupport, Trainer):
         if self._choice is None or checkpoint:
             self._choice = BatchChoice(self, checkpoint, super().get_batch_samples)
             self._own_batches = self._choice.own_batches
+            self._loss_is_checked = self._choice.loss_is_checked
         return self._choice
 
     def get_train_dataloader(self) -> Any:
@@ -226,7 +228,10 @@ class PackedTrainer(SFTSupport, Trainer):
             noisy_embeddings(self.model, self._noise_alpha, inputs),
             self._with_sft_targets(inputs, targets) as inputs,
         ):
-            return super().training_step(model, {**inputs, "num_items_in_batch": count}, count)
+            inputs = {**inputs, "num_items_in_batch": count}
+            if self._loss_is_checked:  # Trainer's batches lack the key, so the loss may add it.
+                del inputs["num_items_in_batch"]
+            return super().training_step(model, inputs, count)
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any

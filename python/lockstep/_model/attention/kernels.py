@@ -15,6 +15,7 @@ from lockstep._model.attention.call import AttentionCall
 from lockstep._model.attention.merging import attend_in_parts
 from lockstep._model.attention.rectangles import attention_in_rectangles
 from lockstep._model.samples import Samples, Window
+from lockstep._model.sandbox import own_autograd
 from lockstep._model.segments import Keys
 from lockstep._upstream.transformers import registered_attention
 
@@ -153,12 +154,7 @@ def _passes_test(kernel: Kernel, call: AttentionCall) -> bool:
 
 def _test(kernel: Kernel, like: AttentionCall) -> str | None:
     """Compare a kernel with each sample alone, forward and backward, and return any fault."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        # Activation checkpointing must not count the test's tensors, since it runs only once.
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-    ):
+    with own_autograd():
         call = _small_call(like)
         want = _outputs_and_gradients(attend_by_sample, call)
         try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep._model.info import ModelInfo
-from lockstep._model.sandbox import gpus_of
+from lockstep._model.sandbox import gpus_of, own_autograd
 from lockstep._upstream.sharding import is_sharded
 
 Result = TypeVar("Result")
@@ -112,7 +112,7 @@ class Conditions:
             value = loss()
             return None if value is None else Measured(float(value), None)
         torch.clear_autocast_cache()  # whose casts of the weights would carry no gradient
-        with torch.inference_mode(False), torch.enable_grad():
+        with own_autograd():
             size = _TOKEN_CLASSES, _OFFSET_FEATURES
             offsets = self._offsets = torch.zeros(size, device="cpu", requires_grad=True)
             try:

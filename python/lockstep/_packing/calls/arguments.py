@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lockstep._model.loss import PACKING_KEYS
@@ -83,10 +84,12 @@ class Arguments:
 
     @property
     def is_well_formed(self) -> bool:
-        """Whether it has a batch of tokens. If not, the model gives its own error."""
+        """Whether it has a batch of tokens that can be read."""
         axes = 2 if "input_ids" in self.given else 3
         tokens = self.tokens
         is_batch = isinstance(tokens, Tensor) and tokens.ndim == axes and not tokens.is_meta
+        if torch._C._are_functorch_transforms_active():  # under which no tensor can be read
+            return False
         return is_batch and tokens.numel() > 0 and not self.given.keys() >= _TOKENS
 
     @property

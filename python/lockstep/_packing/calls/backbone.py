@@ -20,7 +20,6 @@ class Backbone:
         name: That of the whole model.
         parameters: The names of the arguments of its ``forward``, in order.
         computes_positions: Whether it takes any position, as RoPE does and a table does not.
-        pools: Whether the head reads one token of each row, the last that is not the pad token.
     """
 
     def __init__(self, model: ModelInfo) -> None:
@@ -28,7 +27,6 @@ class Backbone:
         self.name, self.config = type(model.core).__name__.removeprefix("FSDP"), model.config
         self.parameters = list(inspect.signature(type(self.module).forward).parameters)[1:]
         self.computes_positions, self.context = not model.has_position_table, model.context
-        self.pools = self.name.endswith("ForSequenceClassification")
         self._eager_sources = eager_sources(self.module)
 
     @property
@@ -64,6 +62,12 @@ class Backbone:
         """Report whether PEFT is handing the layers an adapter, or an offset, for each row."""
         hooks = (hook for m in self.module.modules() for hook in m._forward_pre_hooks.values())
         return any(isinstance(h, partial) and h.func.__module__.startswith("peft.") for h in hooks)
+
+    def active_adapters(self) -> str:
+        """Describe which of PEFT's adapters are in use."""
+        layers = (module for module in self.module.modules() if "_active_adapter" in vars(module))
+        layer = next(layers, None)
+        return "" if layer is None or layer.disable_adapters else str(layer.active_adapters)
 
     def noisy_embedding(self) -> nn.Module | None:
         """Return the embedding if it adds NEFTune's noise, which depends on the batch's width."""

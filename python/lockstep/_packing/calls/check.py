@@ -173,8 +173,9 @@ class Check:
 
         wrong = wrong_outputs(conditions, compare)
         faults |= {name for name, is_wrong in zip(names, wrong, strict=True) if is_wrong}
-        if self._differentiates and not self._has_same_gradient(call, mask):
-            faults.add("gradient")
+        if self._differentiates:
+            rows = {"gradient": slice(_LEFT[0]), "from zero": slice(_LEFT[0], None)}
+            faults |= {n for n in rows if not self._has_same_gradient(call, mask, rows[n])}
         return faults
 
     def _witnesses(self, samples: list[Any]) -> Sequence[Tensor]:
@@ -202,15 +203,18 @@ class Check:
             pairs.append(("far", (self._features(beside_far)[0], columns[0])))
         return pairs
 
-    def _has_same_gradient(self, call: Arguments, mask: Any) -> bool:
-        counted = self._on_device(mask[: _LEFT[0], :, None])
+    def _has_same_gradient(self, call: Arguments, mask: Any, rows: slice) -> bool:
+        counted = self._on_device(mask[rows, :, None])
 
         def loss(run: Callable[[Arguments], Any]) -> Tensor:
-            states: Tensor = run(call)[0][: _LEFT[0]].float()
+            states: Tensor = run(call)[0][rows].float()
             weights = torch.arange(states.numel(), device=states.device).view(states.shape).cos()
             return (states * weights * counted.to(states.device)).sum()
 
-        plain, packed = (partial(loss, run) for run in (self._plain, self._packed))
+        plain, packed = (
+            partial(loss, self._plain),
+            partial(loss, partial(self._packed, from_zero=True)),
+        )
         want, got = self._conditions.measure(plain), self._conditions.measure(packed)
         assert want
         assert got

@@ -16,18 +16,22 @@ _one_at_a_time = threading.Lock()
 
 
 class Checked:
-    """What is known of one model.
-
-    Attributes:
-        width: The widest batch in which only the distances between positions are known to matter.
-    """
+    """What is known of one model."""
 
     def __init__(self, backbone: Backbone) -> None:
         self._backbone = backbone
         self._findings: dict[tuple[Any, ...], Findings] = {}
         self._tokens = 0  # the longest row in which a sample's place is known not to matter
         self._is_final = False
-        self.width = 0
+        self._width = 0
+
+    @property
+    def width(self) -> int:
+        """The widest batch in which only the distances between positions are known to matter."""
+        is_relative = all(
+            found.counts_from_zero or found.fault for found in [*self._findings.values()]
+        )
+        return self._width if is_relative else 0
 
     def findings(self, call: Arguments, exchanges: bool, is_sharded: bool) -> Findings:
         """Return what the model allows in a call like this one."""
@@ -58,4 +62,4 @@ class Checked:
         self._is_final = is_sharded or not holds
         if holds:
             self._tokens = sys.maxsize if is_sharded else tokens
-            self.width = max(self.width, width * shifts)
+            self._width = max(self._width, width * shifts)

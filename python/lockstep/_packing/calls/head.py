@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, quick to import
 
 from lockstep._model.info import is_pretrained
 from lockstep._model.targets import IGNORE_INDEX
 from lockstep._packing.calls.arguments import Arguments, has_cache
-from lockstep._packing.calls.backbone import Backbone
 from lockstep._packing.calls.batch import Flags
 from lockstep._packing.calls.fused_head import Labelled
 
@@ -22,6 +22,7 @@ class _Note:
     labels: Any
     predicts_next: bool
     generates: bool
+    trains: bool
     labelled: Labelled | None
 
 
@@ -53,9 +54,10 @@ def _with_note(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs.get("labels") if shifted is None else shifted,
         predicts_next=shifted is None and model.can_generate(),
         generates=_is_from_generate(kwargs),
+        trains=torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()),
         labelled=Labelled.of(kwargs) if is_pretrained(model) else None,
     )
-    if note.labels is None and not note.generates:
+    if note.labels is None and not (note.generates or note.trains):
         return None
     if note.labelled:
         kwargs = note.labelled.arguments(kwargs)
@@ -85,17 +87,25 @@ def labelled_in(tokens: Any) -> Labelled | None:
     return note.labelled if note else None
 
 
+def trains_head(call: Arguments) -> bool:
+    """Report whether the model's outputs need a gradient, even if its backbone is frozen."""
+    note = _note_of(call.tokens)
+    return note is not None and note.trains
+
+
 def generates(call: Arguments) -> bool:
     note = _note_of(call.tokens)
     return note is not None and note.generates
 
 
-def read_by_head(call: Arguments, backbone: Backbone) -> Flags:
+def read_by_head(call: Arguments, model_name: str, config: Any) -> Flags:
     """Return the tokens whose outputs the model's own head is known to read."""
     read = np.zeros(call.tokens.shape[:2], bool)
     note = _note_of(call.tokens)
-    if backbone.pools:
-        pad_token = getattr(backbone.config, "pad_token_id", None)
+    if model_name.endswith("ForQuestionAnswering"):  # which takes a softmax over all tokens
+        read[:] = True
+    elif model_name.endswith("ForSequenceClassification"):
+        pad_token = getattr(config, "pad_token_id", None)
         if "input_ids" in call.given and pad_token is not None:
             is_token = (call.tokens != pad_token).cpu().numpy()
             read[np.arange(len(read)), (is_token * np.arange(read.shape[1])).argmax(axis=1)] = True

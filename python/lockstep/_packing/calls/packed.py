@@ -14,6 +14,7 @@ from lockstep._model.segments import Places, ranges
 from lockstep._packing.calls.arguments import Arguments
 from lockstep._packing.calls.balancing import Share
 from lockstep._packing.calls.batch import CallersBatch, Flags
+from lockstep._packing.calls.head import trains_head
 from lockstep._packing.calls.padding import on_reading, refuse_reading
 
 
@@ -116,22 +117,20 @@ class PackedCall:
 
     def unpack(self, output: Any) -> Any:
         """Give each tensor in the backbone's output the shape that the caller expects."""
-        unpacked: dict[int, Tensor] = {}  # The last hidden state is often there twice.
+        return self._unpack(output, {})
 
-        def each(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                if id(value) not in unpacked:
-                    unpacked[id(value)] = self._unpack_tensor(value)
-                return unpacked[id(value)]
-            if isinstance(value, Mapping):
-                return type(value)(**{name: each(item) for name, item in value.items()})
-            if isinstance(value, tuple | list):
-                return type(value)(map(each, value))
-            if value is not None:
-                raise NotImplementedError(f"it returns a {type(value).__name__}")
-            return None
-
-        return each(output)
+    def _unpack(self, value: Any, done: dict[int, Tensor]) -> Any:
+        if isinstance(value, Tensor):
+            if id(value) not in done:  # The last hidden state is often there twice.
+                done[id(value)] = self._unpack_tensor(value)
+            return done[id(value)]
+        if isinstance(value, Mapping):
+            return type(value)(**{name: self._unpack(item, done) for name, item in value.items()})
+        if isinstance(value, tuple | list):
+            return type(value)(self._unpack(item, done) for item in value)
+        if value is not None:
+            raise NotImplementedError(f"it returns a {type(value).__name__}")
+        return None
 
     def _unpack_tensor(self, tensor: Tensor) -> Tensor:
         tokens = self._row.shape[1]
@@ -145,6 +144,8 @@ class PackedCall:
         # Unlike indexing, this has a backward pass that is quick and gives the same sums each time.
         states = nn.functional.embedding(sources.flatten() if is_flat else sources, states)
         if self._skipped is not None:
+            if trains_head(self._call):  # Only the gradient can show whether padding is read.
+                states.requires_grad_()
             on_reading(states, self._skipped, refuse_reading)
         features = tensor.shape[1 if is_flat else 2 :]
         return states if len(features) == 1 else states.view(*states.shape[:-1], *features)

@@ -1,7 +1,9 @@
 """Notices when a loss reads the outputs at padding, which a packed call does not compute."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,22 +33,35 @@ def refuse_reading() -> None:
     raise RuntimeError(
         "the loss depends on the model's outputs at padding, which pack_model does not compute\n"
         "hint: leave the tokens whose attention_mask is 0 out of the loss, as a label of -100 "
-        "does; to train on them, leave out pack_model"
+        "does; to train on them, use neither pack_model nor PackedTrainer, which calls it"
     )
 
 
-@contextlib.contextmanager
-def watching_padding(model: nn.Module, action: Callable[[], None]) -> Iterator[None]:
+def watching_padding(model: nn.Module, action: Callable[[], None]) -> AbstractContextManager[None]:
     """Call ``action`` if the loss reads padding, in a model that has not been packed."""
+    # Even rounding counts, which is all that a teacher leaves while it equals its student.
+    return _at_padding([model], partial(on_reading, action=action, negligible=0))
 
+
+def changing_padding(models: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """Give some models' last hidden states other values at padding, in calls without gradients."""
+
+    def change(states: Tensor, padding: Tensor) -> None:
+        states[padding.to(states.device)] *= -2
+
+    return _at_padding(models, change)
+
+
+@contextlib.contextmanager
+def _at_padding(
+    models: Iterable[nn.Module], action: Callable[[Tensor, Tensor], None]
+) -> Iterator[None]:
     def after(module: nn.Module, args: Any, kwargs: Mapping[str, Any], output: Any) -> None:
         mask = kwargs.get("attention_mask", args[1] if len(args) > 1 else None)
         if isinstance(mask, Tensor) and mask.shape == output[0].shape[:2]:
-            # Even rounding counts, which is all that a teacher leaves while it equals its student.
-            on_reading(output[0], mask == 0, action, negligible=0)
+            action(output[0], mask == 0)
 
-    info = ModelInfo(model)
     with contextlib.ExitStack() as hooks:
-        if info.core:
-            hooks.enter_context(info.backbone.register_forward_hook(after, with_kwargs=True))
+        for backbone in {info.backbone for info in map(ModelInfo, models) if info.core}:
+            hooks.enter_context(backbone.register_forward_hook(after, with_kwargs=True))
         yield

@@ -115,17 +115,24 @@ class CallPlanner:
         from_zero = findings.counts_from_zero and may_shift
         keeps_farthest = self._backbone.computes_positions
         numbered = Numbered.of(batch, from_zero, findings.left_padding, keeps_farthest)
-        if (read_by_head(call, self._backbone) & numbered.skipped).any():
+        if (
+            read_by_head(call, self._backbone.name, self._backbone.config) & numbered.skipped
+        ).any():
             raise UnpackableError("its labels or its head read the outputs at padding")
         return numbered
 
     def _share_of_ranks(
         self, call: Arguments, own: _Own | None, sharded: bool, group: dist.ProcessGroup
     ) -> Share | None:
-        offer = None
+        offer, backbone = None, self._backbone
         if own and own.findings.exchanges and call.packs_ids:
             offer = Offer(
-                (call.kind, torch.is_grad_enabled(), self._backbone.module.training),
+                (
+                    call.kind,
+                    torch.is_grad_enabled(),
+                    backbone.module.training,
+                    backbone.active_adapters(),
+                ),
                 [sample.astype(np.int32) for sample in own.numbered.samples],
                 cost_of(own.tree, self._cost),
                 self._checked.room(call, 0, sharded),
