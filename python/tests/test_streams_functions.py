@@ -8,6 +8,7 @@ import queue
 import random
 import re
 import sqlite3
+import sys
 from collections import Counter
 
 import datasets
@@ -191,6 +192,70 @@ def test_state_cannot_be_rebuilt_in_a_repeated_mixture():
     again.load_state_dict(loader.state_dict())
     with pytest.raises(ValueError, match="cannot be rebuilt"):
         take(again, 1)
+
+
+def importing_a_name(stored):
+    from deduplication import is_new as keep
+
+    return keep(number_of(stored))
+
+
+def importing_a_module(stored):
+    import deduplication
+
+    return deduplication.is_new(number_of(stored))
+
+
+def with_cached_set(cache, make):
+    get_seen = cache(make)
+    return lambda stored: not (number_of(stored) in get_seen() or get_seen().add(number_of(stored)))
+
+
+class WithCachedProperty:
+    @functools.cached_property
+    def bloom(self):
+        return Bloom()
+
+    def __call__(self, stored):
+        return not self.bloom.add(number_of(stored))
+
+
+def in_batches(keep):
+    return lambda batch: [keep({"input_ids": ids}) for ids in batch["input_ids"]]
+
+
+INDIRECT = {
+    "imported name": lambda: importing_a_name,
+    "imported module": lambda: importing_a_module,
+    "cache": lambda: with_cached_set(functools.cache, lambda: {-1}),
+    "lru_cache": lambda: with_cached_set(functools.lru_cache(1), lambda: {-1}),
+    "batched": lambda: in_batches(with_cached_set(functools.cache, lambda: set())),
+    "cached_property": WithCachedProperty,
+}
+
+
+@pytest.mark.parametrize("kind", INDIRECT)
+def test_state_is_found_behind_an_import_or_a_cache(tmp_path, monkeypatch, kind):
+    source = "SEEN = set()\ndef is_new(key): return not (key in SEEN or SEEN.add(key))"
+    (tmp_path / "deduplication.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "deduplication", raising=False)
+    stream = in_memory(TWICE, 5).filter(INDIRECT[kind](), batched=kind == "batched")
+    assert counted(take(load(stream, num_workers=2))) == every_token(Counting(250))
+
+
+@pytest.mark.filterwarnings("error:.* keeps state in")
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache(4)])
+def test_cached_results_that_are_only_read_are_not_state(cache):
+    banned, cached_row = cache(lambda: {-1, -2}), cache(lambda number: row(number))
+
+    def keep(stored):
+        import json
+
+        return json.loads(f"{number_of(stored)}") not in banned()
+
+    stream = in_memory(range(200), 4).filter(keep).map(lambda r: cached_row(number_of(r)))
+    assert counted(take(load(stream, num_workers=2))) == every_token(Counting(200))
 
 
 SEEN = set()

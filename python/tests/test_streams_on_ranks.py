@@ -1,6 +1,7 @@
 """Streams on real ranks."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -10,6 +11,7 @@ import warnings
 from collections import Counter
 
 import datasets
+import pyarrow.compute as pc
 import pytest
 import torch
 import torch.distributed as dist
@@ -183,6 +185,60 @@ def test_an_error_is_one_on_all_ranks(results, name, message):
     for errors in results[2]:
         assert errors[name].startswith("ValueError")
         assert message in errors[name]
+
+
+def built_by_rank(rank, paths):
+    """Return streams that give each of two ranks its own half of rows 0 to 99."""
+
+    def files(**options):
+        stream = datasets.load_dataset(
+            "parquet", data_files=paths, split="train", streaming=True, **options
+        )
+        return stream.map(streams.tokenize)
+
+    whole, texts = in_memory(range(100), 2), [f"{n}" for n in range(rank, 100, 2)]
+    half = whole.skip(rank * 50).take(50)
+    odd, even = (lambda r: number_of(r) % 2 == 1), (lambda r: number_of(r) % 2 == 0)
+    return {
+        "skip's n": half,
+        "different steps": whole.skip(50) if rank else whole.take(50),
+        "load_dataset's filters": files(filters=[("text", "in", texts)]),
+        "values of load_dataset's filters": files(filters=pc.field("text").isin(texts)),
+        "depends on rank": whole.take(50).map(lambda r: streams.row(number_of(r) * 2 + rank)),
+        "depends on the code of": whole.filter(odd if rank else even),
+        "depends on rows": drained(half),
+    }
+
+
+def two_ranks(rank, paths):
+    warnings.simplefilter("ignore")
+    halves = built_by_rank(rank, paths[0])
+    errors = {name: error_of(lambda half=half: load(half)) for name, half in halves.items()}
+    served = {name: take(load(half, divided=True)) for name, half in halves.items()}
+
+    texts = [f"{n}" for n in range(100)]
+    options = {"data_files": paths[rank], "split": "train", "streaming": True}
+    for name, filters in {
+        "equal lists": [("text", "in", texts[::-1] if rank else texts)],
+        "equal expressions": pc.field("text").isin(texts),
+    }.items():
+        equal = datasets.load_dataset("parquet", filters=filters, **options).skip(0).take(100)
+        equal = equal.map(streams.tokenize)
+        if rank == 0:
+            next(iter(equal))
+        ids = itertools.count()
+        served[name] = take(load(equal.map(lambda _, ids=ids: {"id": next(ids)})))
+    return errors, served
+
+
+def test_streams_that_ranks_build_differently_need_divided_and_equal_ones_do_not(tmp_path):
+    copies = [streams.write_shards(tmp_path / node, [60, 40]) for node in "ab"]
+    errors, served = zip(*fork(2, two_ranks, copies), strict=True)
+    for message, error in itertools.chain(*(each.items() for each in errors)):
+        assert message in error
+        assert "divided=True" in error
+    for name in served[0]:
+        assert counted(*(runs[name] for runs in served)) == every_token(Counting(100)), name
 
 
 def pairs():

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from lockstep._packing.streams.channel import Channel
 from lockstep._packing.streams.identity import Identity, short_hash
-from lockstep._packing.streams.shards import Stream
+from lockstep._packing.streams.shards import Definition, Stream
 from lockstep._packing.streams.usercode import Snapshot
 
 Divided = bool | Literal["ranks", "workers"] | None
@@ -95,6 +95,7 @@ class _View(NamedTuple):
     Attributes:
         shards: Those of each source.
         selectors: What the functions that could divide the stream can reach, if that matters.
+        definition: The steps that the stream was built with, if they matter.
     """
 
     shards: list[list[Identity]]
@@ -102,6 +103,7 @@ class _View(NamedTuple):
     seeds: tuple[int, ...]
     share: tuple[int, int] | None
     selectors: Snapshot | None
+    definition: Definition
 
     @classmethod
     def of(cls, stream: Stream, inspects: bool) -> "_View":
@@ -110,7 +112,8 @@ class _View(NamedTuple):
             [[shard.base_name for shard in source.shards] for source in stream.sources],
             stream.seeds,
             stream.share,
-            stream.selectors.snapshot() if inspects else None,
+            stream.selectors.snapshot(with_code=True) if inspects else None,
+            stream.definition if inspects else (),
         )
 
     @property
@@ -149,6 +152,7 @@ def _parts(views: list[_View], divided: Divided) -> list[list[int]]:
             f"hint: give every rank the same files, in the same order{unless}"
         )
     for part in parts:
+        _refuse_different_steps({rank: views[rank].definition for rank in part})
         _refuse_selecting_by_rank([views[rank].selectors for rank in part], len(parts) == 1)
     return parts
 
@@ -170,6 +174,23 @@ def _are_files(views: list[_View]) -> bool:
     return len(set(origins)) == len(origins) and not remote_copies
 
 
+def _refuse_different_steps(definitions: dict[int, Definition]) -> None:
+    """Refuse ranks that have the same shards but build different streams from them."""
+    (first, ours), *others = definitions.items()
+    for rank, theirs in others:
+        if ours == theirs:
+            continue
+        what = "different steps"
+        if [kind for kind, _ in ours] == [kind for kind, _ in theirs]:
+            pairs = zip(ours, theirs, strict=True)
+            names = (name for (_, a), (_, b) in pairs for name, _ in a.items() ^ b.items())
+            what = f"different values of {min(names)}"
+        raise ValueError(
+            f"ranks {first} and {rank} build the stream from the same shards with {what}, so it "
+            f"may already be divided\n{_WHOLE_OR_OWN}"
+        )
+
+
 def _refuse_selecting_by_rank(snapshots: list[Snapshot | None], only_part: bool) -> None:
     """Refuse functions that may give the ranks of one part different rows of the same shard."""
     first, *others = snapshots
@@ -178,7 +199,8 @@ def _refuse_selecting_by_rank(snapshots: list[Snapshot | None], only_part: bool)
     differences = (first.differences(other) for other in others if other)
     names = first.rank_lookups.union(first.iterators, *differences)
     if names:
+        name = min(names, key=lambda name: (" " in name, name))  # a variable is the best clue
         raise ValueError(
-            f"a filter, batched map or generator of the stream depends on {min(names)}, which "
+            f"a filter, map or generator of the stream depends on {name}, which "
             f"may differ between ranks, so it may already divide the stream\n{_WHOLE_OR_OWN}"
         )

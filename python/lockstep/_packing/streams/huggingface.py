@@ -21,10 +21,12 @@ import pyarrow as pa
 from datasets.packaged_modules.generator.generator import Generator
 
 from lockstep._packing.rows import UNDERSTOOD
+from lockstep._packing.streams.definition import builder_of, describe_step, options_of
 from lockstep._packing.streams.identity import Identity, identify
 from lockstep._packing.streams.shards import (
     NO_ROW,
     Block,
+    Definition,
     Functions,
     Iterated,
     Mark,
@@ -61,9 +63,10 @@ def take_apart(dataset: Any, ranks: int, alone: bool) -> Stream:
         )
     root = dataset._ex_iterable
     nodes = list(_walk(root))
-    selectors = [node for node in nodes if _kind(node) in _LEAVES or not _keeps_count(node)]
     stream = _divide(dataset, ranks, alone)
-    return replace(stream, code=_code_of(nodes), selectors=_code_of(selectors))
+    code = _code_of(nodes)
+    selectors = replace(code, functions=[*code.functions, *_readers_of(nodes)])
+    return replace(stream, code=code, selectors=selectors, definition=_definition(nodes))
 
 
 def _divide(dataset: Any, ranks: int, alone: bool) -> Stream:
@@ -254,6 +257,26 @@ def _code_of(nodes: Iterable[Node]) -> UserCode:
     return UserCode(list(functions.values()), _contents)
 
 
+def _readers_of(nodes: Iterable[Node]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield the methods of the user's own builders, and functions such as CSV's ``skiprows``."""
+    for node in nodes:
+        yield from ((option, {}) for option in options_of(node).values() if callable(option))
+        if (builder := builder_of(node)) and not type(builder).__module__.startswith("datasets."):
+            yield getattr(node, "generate_tables_fn", None) or node.generate_examples_fn, {}
+
+
+def _definition(nodes: Iterable[Node]) -> Definition:
+    steps = []
+    for node in nodes:
+        settings = describe_step(node)
+        if (builder := builder_of(node)) and not isinstance(builder, Generator):
+            lists = _lists(node)
+            shared = {name: value for name, value in node.kwargs.items() if name not in lists}
+            settings["the builder's gen_kwargs"] = identify([[shared]], _describe)[0].origin
+        steps.append((f"{_kind(node)} of {len(_children(node))}", settings))
+    return steps
+
+
 def _contents(value: Any) -> Any:
     """Return what decides the rows of a dataset that one of the user's functions refers to."""
     if isinstance(value, datasets.Dataset):
@@ -264,7 +287,7 @@ def _contents(value: Any) -> Any:
         return None
     nodes = list(_walk(value._ex_iterable))
     lists = [_lists(node) for node in nodes if _kind(node) in _LEAVES]
-    return repr(value._distributed), lists, _code_of(nodes).functions
+    return repr(value._distributed), lists, repr(_definition(nodes)), _code_of(nodes).functions
 
 
 def _store(name: str, leaf: Node, index: int | None) -> Store:

@@ -141,8 +141,17 @@ class Reader:
         before = code.snapshot()
         rows: list[Any] = []
         opened = 0
+        is_first = True
+
+        def check_and_watch(row: Any, place: str) -> Any:
+            """Note what the functions cached for the first row, in case later rows change it."""
+            nonlocal before, is_first
+            if is_first:
+                before, is_first = before.with_results_of(code.snapshot()), False
+            return check(row, place)
+
         for shard in self.stream.sources[source].shards:
-            rows += self._peek_at(shard, opened, check, _PEEKED - len(rows))
+            rows += self._peek_at(shard, opened, check_and_watch, _PEEKED - len(rows))
             opened += 1
             if len(rows) == _PEEKED:
                 break
@@ -172,7 +181,11 @@ class Reader:
 
     def changed(self) -> set[str]:
         """Return the variables that the user's functions were not expected to change, but have."""
-        return self._at_start.differences(self._code.snapshot()) if self._at_start else set()
+        if self._at_start is None:
+            return set()
+        now = self._code.snapshot()
+        self._at_start = self._at_start.with_results_of(now)
+        return self._at_start.differences(now)
 
     def close(self) -> None:
         self._cursors.clear()

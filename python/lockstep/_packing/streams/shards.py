@@ -26,6 +26,7 @@ _SCALARS = int, float, str, np.generic
 _OTHER_BUFFERS = list, deque, bytearray, array.array
 
 Block = Sequence[Any]
+Definition = Sequence[tuple[str, dict[str, str]]]
 Ending = Literal["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"]
 
 
@@ -104,7 +105,8 @@ class Stream:
         pytorch: The dataset, if it is opaque. It may then divide itself among workers.
         share: The rank and the world size of a ``split_dataset_by_node`` that was not undone.
         code: All of the user's functions.
-        selectors: Those of them that choose which rows there are.
+        selectors: Those functions, and any that a source reads its files with.
+        definition: For each step, its kind and a hash of each of its settings.
     """
 
     sources: list[Source]
@@ -115,6 +117,7 @@ class Stream:
     share: tuple[int, int] | None = None
     code: UserCode = field(default_factory=UserCode)
     selectors: UserCode = field(default_factory=UserCode)
+    definition: Definition = ()
 
     @classmethod
     def of_pytorch(cls, dataset: Any) -> "Stream":

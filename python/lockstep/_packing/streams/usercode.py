@@ -6,8 +6,11 @@ ranks may be dividing the stream itself.
 """
 
 import array
+import datetime
+import decimal
 import dis
 import functools
+import importlib.util
 import inspect
 import io
 import itertools
@@ -26,11 +29,17 @@ import numpy as np
 import torch
 import xxhash
 
+from lockstep._packing.streams import indirect
+
 _MOST_VALUES = 20_000  # visited in one inspection, the nearest first
 _MOST_ITEMS = 500  # visited in one container; a larger one is sampled and summed
+_MOST_RESULTS = 16  # visited in one cache, the oldest first
+_MOST_RESULT_VALUES = 2_000  # visited in one cached result
 _LONGEST_CALL = 64  # in instructions
 
 _SCALARS = (bool, int, float, complex, str, bytes, range, slice, os.PathLike, np.generic)
+_QUANTITIES = (datetime.date, datetime.timedelta, decimal.Decimal)
+_CACHED_FUNCTION = type(functools.cache(print))
 _COLLECTIONS = (list, tuple, deque, set, frozenset, dict)
 # The model draws from these too, so a change in them says nothing about the stream.
 _GLOBAL_GENERATORS = {id(vars(random)["_inst"]), id(vars(np.random.mtrand)["_rand"])}
@@ -60,14 +69,23 @@ class Snapshot(NamedTuple):
         hashes: For each variable or attribute that the functions read, a hash of its value.
         iterators: The variables that hold an iterator, such as a database cursor.
         rank_lookups: The names by which the functions ask for their rank.
+        cached: For the name and the key of each cached result, a hash of the result. A new result
+            is no difference, but a result that has been changed since it was cached is one.
     """
 
     hashes: dict[str, int]
     iterators: set[str]
     rank_lookups: set[str]
+    cached: dict[tuple[str, int], int]
 
     def differences(self, other: "Snapshot") -> set[str]:
-        return {name for name, _ in self.hashes.items() ^ other.hashes.items()}
+        names = {name for name, _ in self.hashes.items() ^ other.hashes.items()}
+        shared = self.cached.keys() & other.cached.keys()
+        return names | {key[0] for key in shared if self.cached[key] != other.cached[key]}
+
+    def with_results_of(self, later: "Snapshot") -> "Snapshot":
+        """Add the results that have been cached since, so that a change in them can be found."""
+        return self._replace(cached={k: self.cached.get(k, v) for k, v in later.cached.items()})
 
 
 @dataclass(frozen=True)
@@ -82,15 +100,18 @@ class UserCode:
     functions: Sequence[tuple[Any, dict[str, Any]]] = ()
     contents: Callable[[Any], Any] | None = None
 
-    def snapshot(self) -> Snapshot:
-        return _Inspection(self).run()
+    def snapshot(self, with_code: bool = False) -> Snapshot:
+        """Inspect the functions. ``with_code`` also hashes their code, which ranks compare."""
+        return _Inspection(self, with_code).run()
 
 
 class _Inspection:
     """A breadth-first search that follows only the variables and attributes that code reads."""
 
-    def __init__(self, code: UserCode) -> None:
-        self._contents = code.contents
+    def __init__(self, code: UserCode, with_code: bool = False) -> None:
+        self._contents, self._with_code = code.contents, with_code
+        self._caches = 0  # a count that tells apart cached functions with the same name
+        self._results: dict[tuple[str, int], Any] = {}
         self._queue: list[tuple[str, Any]] = []
         for function, arguments in code.functions:
             self._queue.extend([("the function", function), *arguments.items()])
@@ -103,7 +124,18 @@ class _Inspection:
         self._rank_lookups: set[str] = set()
 
     def run(self) -> Snapshot:
-        room = _MOST_VALUES
+        hashes = self._search(_MOST_VALUES)
+        cached = {key: self._hash_apart(result) for key, result in self._results.items()}
+        return Snapshot(hashes, self._iterators, self._rank_lookups, cached)
+
+    def _hash_apart(self, result: Any) -> int:
+        """Hash a cached result in a search of its own, which leaves the other hashes alone."""
+        inspection = _Inspection(UserCode(contents=self._contents))
+        inspection._packages, inspection._names = self._packages, set(self._names)
+        inspection._queue.append(("", result))
+        return _hash(sorted(inspection._search(_MOST_RESULT_VALUES).items()))
+
+    def _search(self, room: int) -> dict[str, int]:
         while self._queue and room > 0:
             level, self._queue = self._queue[:room], []
             room -= len(level)
@@ -112,8 +144,7 @@ class _Inspection:
             items, self._queue = self._queue, []
             self._follow_attributes()
             self._queue += items
-        hashes = {name: hashed.intdigest() for name, hashed in self._hashes.items()}
-        return Snapshot(hashes, self._iterators, self._rank_lookups)
+        return {name: hashed.intdigest() for name, hashed in self._hashes.items()}
 
     def _record(self, name: str, value: Any) -> None:
         self._hashes[name].update(ascii(value).encode())
@@ -122,7 +153,7 @@ class _Inspection:
         # None leaves no trace, so that loading a tokenizer on first use is not taken for state.
         if value is None or id(value) in _GLOBAL_GENERATORS:
             return
-        if isinstance(value, _SCALARS):
+        if isinstance(value, _SCALARS + _QUANTITIES):
             self._record(name, hex(value) if isinstance(value, int) else value)
         elif id(value) not in self._visited:
             self._visited[id(value)] = value
@@ -134,9 +165,19 @@ class _Inspection:
             return [contents]
         if _CACHING.match(_module_of(type(value))) and not self._is_users(type(value)):
             return []
+        if self._with_code and isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+            code = getattr(value, "__code__", None)
+            self._record(f"the code of {value.__qualname__}", code and _text_of(code))
         match value:
             case types.FunctionType():
                 self._read_function(value)
+            case _ if isinstance(value, _CACHED_FUNCTION):
+                return self._read_cache(value)
+            case itertools.count():
+                self._record(name, value)
+            case re.Pattern():
+                # Alternatives that were joined from a set have another order in each process.
+                self._record(name, sorted(value.pattern))
             case types.MethodType():
                 return [value.__self__, value.__func__]
             case types.BuiltinMethodType() | types.MethodWrapperType():
@@ -217,6 +258,21 @@ class _Inspection:
             return []
         return [getattr(value, "__dict__", None) or None]
 
+    def _read_cache(self, function: Any) -> Sequence[Any]:
+        """Note the results of a cached function, which its callers may change."""
+        if self._is_users(function) or indirect.returns_empty_container(function.__wrapped__):
+            name = f"the result of {getattr(function, '__qualname__', 'a cached function')}"
+            self._caches += 1
+            for key, result in indirect.cached_results(function, _MOST_RESULTS):
+                self._note_result((name, _hash((self._caches, key))), result, function.__wrapped__)
+        return [vars(function)]
+
+    def _note_result(self, key: tuple[str, int], result: Any, function: Any) -> None:
+        if not indirect.returns_empty_container(function):
+            self._results[key] = result
+        elif result:  # so the result has been changed, even if this is the first look at it
+            self._queue.append((key[0], result))
+
     def _read_function(self, function: types.FunctionType) -> None:
         code = function.__code__
         names, rank_lookups = _names_read(code)
@@ -233,6 +289,9 @@ class _Inspection:
             variables = {
                 name: scope[name] for name in _globals_of(code) if name in scope
             } | variables
+            for each in _with_nested(code):
+                imported = indirect.imported_variables(_instructions(each), scope, self._follows)
+                self._queue.extend((name, value) for name, value in imported if name in names)
         self._queue.extend((name, variables[name]) for name in sorted(names & variables.keys()))
         if vars(function):  # which can hold state, as in ``function.seen``
             self._owners.append((function, set()))
@@ -247,8 +306,11 @@ class _Inspection:
         """Yield an attribute, and those of the classes that ``super()`` could reach."""
         classes = (owner if isinstance(owner, type) else type(owner)).__mro__
         inherited = [vars(each)[name] for each in classes if name in vars(each)]
-        if any(isinstance(value, functools.cached_property) for value in inherited):
-            return
+        for value in inherited:
+            if isinstance(value, functools.cached_property):
+                if not isinstance(owner, type) and name in getattr(owner, "__dict__", ()):
+                    self._note_result((name, id(owner)), vars(owner)[name], value.func)
+                return
         for value in inspect.getattr_static(owner, name, None), *inherited:
             if isinstance(value, types.MemberDescriptorType) and not isinstance(owner, type):
                 value = getattr(owner, name, None)
@@ -260,12 +322,30 @@ class _Inspection:
             if not is_method or self._is_users(value):
                 yield value
 
+    def _follows(self, module: str) -> bool:
+        """Report whether a module that a function imports is the user's, without importing it."""
+        package = module.partition(".")[0]
+        if _CACHING.match(module) or _SETTINGS.match(module):
+            return False
+        return package in self._packages or not _is_installed(package)
+
     def _is_users(self, definition: Any) -> bool:
         """Report whether a function, class or module is the user's, rather than a library's."""
         module = _module_of(definition)
         if _CACHING.match(module) and _is_installed(module):
             return False
         return module.partition(".")[0] in self._packages or not _is_installed(module)
+
+
+def _hash(value: Any) -> int:
+    return xxhash.xxh3_64_intdigest(ascii(value).encode())
+
+
+def _text_of(constant: Any) -> Any:
+    """Return what code does, without its file's path or the order of its sets."""
+    if isinstance(constant, types.CodeType):
+        return constant.co_code, constant.co_names, [_text_of(c) for c in constant.co_consts]
+    return sorted(map(ascii, constant)) if isinstance(constant, frozenset) else constant
 
 
 def _module_of(definition: Any) -> str:
@@ -287,7 +367,12 @@ def _is_installed(module: str) -> bool:
     package = module.partition(".")[0]
     if package == "__main__":
         return False
-    file = str(getattr(sys.modules.get(package), "__file__", ""))
+    loaded = sys.modules.get(package)
+    spec = getattr(loaded, "__spec__", None)
+    if loaded is None and package.isidentifier():
+        spec = importlib.util.find_spec(package)
+    places = [spec.origin, *(spec.submodule_search_locations or [])] if spec else []
+    file = str(next(filter(None, [getattr(loaded, "__file__", None), *places]), ""))
     libraries = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
     return package in sys.stdlib_module_names or file.startswith(libraries) or "-packages" in file
 
