@@ -7,7 +7,6 @@ import (
 	"math"
 	"net"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -79,20 +78,6 @@ func (t *torchrunFlags) settleRendezvous(flags *pflag.FlagSet, patience *cluster
 		}
 	}
 	return nil
-}
-
-// describeProgram returns what the launchers of a job without --rdzv-id must agree on: their Slurm job
-// and their command. A script stands in the command by its content, because nodes may keep one script
-// at different paths, and different jobs often keep theirs at the same path.
-func describeProgram(command []string) string {
-	words := slices.Clone(command)
-	if len(words) > 1 && words[0] == "python" {
-		if info, err := os.Stat(words[1]); err == nil && info.Mode().IsRegular() {
-			content, _ := os.ReadFile(words[1]) // the ranks report a script that cannot be read
-			words[1] = string(content)
-		}
-	}
-	return fmt.Sprintf("%q %q", os.Getenv("SLURM_JOB_ID"), words)
 }
 
 func splitEndpoint(endpoint string, defaultPort int) (host string, port int, err error) {

@@ -161,7 +161,7 @@ func (t *torchrunFlags) job(cmd *cobra.Command, args []string, engine cluster.En
 		script.CPUsPerProc = &t.each.CPUs
 	}
 	if t.rendezvous != nil && !t.named {
-		t.rendezvous.Program = describeProgram(script.Command)
+		t.rendezvous.Program = describeProgram(cmd.Context(), script.Command)
 	}
 	job, err := script.Job(cmd.Context(), engine)
 	job.MasterAddr, job.Rendezvous = t.masterAddr, t.rendezvous
