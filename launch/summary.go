@@ -1,14 +1,17 @@
 package launch
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/lockstep/lockstep/launch/internal/waiting"
 )
 
-// A Summary says how a job's last attempt went. Its times leave out start-up.
+// A Summary says how a job's last attempt went. Its times leave out start-up, and any time
+// for which the whole job was suspended.
 type Summary struct {
 	// Culprit is nil unless a rank is why the job failed.
 	Culprit *Culprit `json:"culprit"`
@@ -32,11 +35,12 @@ type Culprit struct {
 
 // A RankSummary is one rank's waiting.
 type RankSummary struct {
-	Rank          int     `json:"rank"`
-	Node          string  `json:"node"`
-	WaitedSeconds float64 `json:"waited_seconds"`
-	WaitedFor     *int    `json:"waited_for"` // the rank that it waited for most
-	Timeline      []uint8 `json:"-"`          // the percentage of each bin that it waited
+	Rank           int     `json:"rank"`
+	Node           string  `json:"node"`
+	WaitedSeconds  float64 `json:"waited_seconds"`
+	WaitedFor      *int    `json:"waited_for"`      // the rank that it waited for most
+	AwaitedSeconds float64 `json:"awaited_seconds"` // the sum of the other ranks' waits for this rank
+	Timeline       []uint8 `json:"-"`               // the percentage of each bin that it waited
 }
 
 func orNil[T comparable](value, none T) *T {
@@ -52,7 +56,7 @@ func (a *attempt) summarize() *Summary {
 	t := a.watch.Tally()
 	s := &Summary{Slowest: orNil(t.Slowest, -1), Cause: t.Cause, Attempts: a.world.attempt + 1, Seconds: milliseconds(t.Seconds), BinSeconds: t.BinSeconds}
 	for i, r := range t.Ranks {
-		s.Ranks = append(s.Ranks, RankSummary{i, a.ranks[i].worker.Node.Name, milliseconds(r.Waited), orNil(r.For, -1), r.Percent})
+		s.Ranks = append(s.Ranks, RankSummary{i, a.ranks[i].worker.Node.Name, milliseconds(r.Waited), orNil(r.For, -1), milliseconds(r.Awaited), r.Percent})
 	}
 	if f, failed := errors.AsType[*Failure](a.verdict); failed && f.lost != nil {
 		s.Culprit = &Culprit{Rank: f.lost.global}
@@ -81,7 +85,7 @@ func (s *Summary) Findings() (lines []string) {
 		others := (s.Waited()*n - slow.WaitedSeconds/s.Seconds) / max(n-1, 1)
 		lines = append(lines, fmt.Sprintf("rank %d on %s was the slowest: the others waited for %.0f%% of %.1f s", slow.Rank, slow.Node, 100*others, s.Seconds))
 	case s.Waited() > 2*waiting.Matters:
-		lines = append(lines, fmt.Sprintf("the ranks waited for %.0f%% of %.1f s, and no one rank kept them waiting", 100*s.Waited(), s.Seconds))
+		lines = append(lines, fmt.Sprintf("the ranks waited for %.0f%% of %.1f s, and %s", 100*s.Waited(), s.Seconds, s.mostAwaited()))
 	default:
 		return nil
 	}
@@ -89,6 +93,21 @@ func (s *Summary) Findings() (lines []string) {
 		lines = append(lines, cause)
 	}
 	return lines
+}
+
+// mostAwaited says how much of the waiting was for one rank. A rank can cause all of the waiting
+// without being the slowest, by coming late only once or twice.
+func (s *Summary) mostAwaited() string {
+	var all float64
+	for _, r := range s.Ranks {
+		all += r.WaitedSeconds
+	}
+	most := slices.MaxFunc(s.Ranks, func(a, b RankSummary) int { return cmp.Compare(a.AwaitedSeconds, b.AwaitedSeconds) })
+	percent := min(100*most.AwaitedSeconds/all, 100)
+	if percent > 50 {
+		return fmt.Sprintf("%.0f%% of that waiting was for rank %d on %s", percent, most.Rank, most.Node)
+	}
+	return fmt.Sprintf("at most %.0f%% of that waiting was for any one rank", math.Ceil(percent))
 }
 
 var causes = map[string]string{

@@ -147,6 +147,12 @@ def test_a_straggler_is_found_through_another_group(tmp_path):
     assert "Timeline by rank" in (tmp_path / "run.html").read_text()
 
 
+def test_time_for_which_all_ranks_are_suspended_is_left_out(tmp_path):
+    suspend = "os.system(f'kill -STOP {os.getpid()}; sleep 4; kill -CONT {os.getpid()}')"
+    _, summary = run(tmp_path, script(f"if step == 10: {suspend}"), status=0)
+    assert summary["seconds"] < 2
+
+
 LOADER = """\
 import os, time, torch.distributed as dist, lockstep
 dist.init_process_group("gloo")

@@ -24,10 +24,14 @@ var (
 	recorders string
 	//go:embed python/threads.py
 	threads string
+	//go:embed python/pauses.py
+	pauses string
 )
 
 // Files go in a directory at the head of a rank's PYTHONPATH, beside two named pipes.
-var Files = map[string]string{"sitecustomize.py": sitecustomize, "observer.py": observer, "recorders.py": recorders, "threads.py": threads}
+var Files = map[string]string{
+	"sitecustomize.py": sitecustomize, "observer.py": observer, "recorders.py": recorders, "threads.py": threads, "pauses.py": pauses,
+}
 
 // The pipes. A rank writes its stack to the second when it gets SIGURG, or crashes.
 const (

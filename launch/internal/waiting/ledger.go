@@ -28,6 +28,10 @@ type ledger struct {
 	accounts   []account
 	start, end int64
 	binWidth   int64
+
+	suspended spans       // the times at which the whole job was; start, end and the bins leave them out
+	held      [][]arrival // finished collectives that wait to be settled
+	holdUntil int64       // or 0
 }
 
 type account struct {
@@ -37,6 +41,7 @@ type account struct {
 	caused  int64    // the others' mean wait, in the collectives that it came to last
 	largest [2]int64 // parts of that, which may be a checkpoint or an evaluation
 	bins    [Bins]int64
+	pauses  spans // in which the rank was suspended
 }
 
 func newLedger(ranks int) ledger {
@@ -67,7 +72,11 @@ func (l *ledger) add(group string, members int, seq int64, a arrival) {
 		return
 	}
 	if open[seq] = append(open[seq], a); len(open[seq]) == members {
-		l.settle(open[seq])
+		if l.holdUntil == 0 {
+			l.settle(open[seq])
+		} else {
+			l.held = append(l.held, open[seq])
+		}
 		delete(open, seq)
 	} else if len(open) > 4*recorderSize {
 		maps.DeleteFunc(open, func(other int64, _ []arrival) bool { return other < seq-2*recorderSize || other > seq+recorderSize })
@@ -77,7 +86,8 @@ func (l *ledger) add(group string, members int, seq int64, a arrival) {
 // settle charges each rank's wait to the one that came last.
 //
 // A collective ends for all at once, so where durations are known, their differences are the
-// waits, whatever the nodes' clocks say. A rank that made its next call meanwhile was not held up.
+// waits, whatever the nodes' clocks say. A rank that made its next call meanwhile was not held up,
+// and a rank does not wait while it is suspended.
 func (l *ledger) settle(arrivals []arrival) {
 	last := slices.MaxFunc(arrivals, func(a, b arrival) int { return cmp.Compare(a.called, b.called) })
 	shortest := slices.MinFunc(arrivals, func(a, b arrival) int { return cmp.Compare(a.took, b.took) })
@@ -85,9 +95,10 @@ func (l *ledger) settle(arrivals []arrival) {
 		last = shortest
 	}
 	if l.start == 0 {
-		l.start = slices.MinFunc(arrivals, func(a, b arrival) int { return cmp.Compare(a.called, b.called) }).called
+		l.start = l.jobTime(slices.MinFunc(arrivals, func(a, b arrival) int { return cmp.Compare(a.called, b.called) }).called)
 	}
-	l.extend(last.called)
+	end := l.jobTime(last.called)
+	l.extend(end)
 
 	var sum int64
 	for _, a := range arrivals {
@@ -99,12 +110,13 @@ func (l *ledger) settle(arrivals []arrival) {
 		if account.calls++; wait <= 0 || 0 <= a.until && a.until < wait {
 			continue
 		}
+		wait -= account.pauses.within(last.called-wait, last.called)
 		if account.forWhom == nil {
 			account.forWhom = map[int]int64{}
 		}
 		sum, account.waited = sum+wait, account.waited+wait
 		account.forWhom[last.rank] += wait
-		from, to := max(last.called-wait-l.start, 0), last.called-l.start
+		from, to := max(end-wait-l.start, 0), end-l.start
 		for bin := from / l.binWidth; bin < Bins && bin*l.binWidth < to; bin++ {
 			account.bins[bin] += min(to, (bin+1)*l.binWidth) - max(from, bin*l.binWidth)
 		}

@@ -18,6 +18,7 @@ type note struct {
 	Pending   []call     // those that it may be waiting in, oldest first
 	Handling  *exception // in a finally or except block
 	Loader    *Loader
+	Pauses    spans // in which the rank was suspended, since its last note
 
 	// These say why some process groups cannot be watched.
 	Renumbered bool     // the script's world has other ranks than the launcher's

@@ -9,7 +9,7 @@ import (
 // Matters is the share of the time from which waiting is worth a word.
 const Matters = 0.05
 
-// A Tally is the waiting of an attempt so far, without its start-up.
+// A Tally is the waiting of an attempt so far, without its start-up and its suspensions.
 type Tally struct {
 	Seconds, BinSeconds float64
 	Ranks               []RankTally
@@ -20,6 +20,7 @@ type Tally struct {
 // A RankTally is one rank's.
 type RankTally struct {
 	Waited  float64
+	Awaited float64 // the sum of the other ranks' waits for this rank
 	For     int     // the rank that it waited for most, or -1
 	Percent []uint8 // of each bin that it waited
 }
@@ -30,6 +31,7 @@ func seconds(microseconds int64) float64 { return float64(microseconds) / 1e6 }
 func (w *Watch) Tally() Tally {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	w.settleHeld()
 	l := &w.ledger
 	length := max(l.end-l.start, 0)
 	t := Tally{Seconds: seconds(length), BinSeconds: seconds(l.binWidth), Slowest: l.slowest()}
@@ -42,6 +44,11 @@ func (w *Watch) Tally() Tally {
 			r.Percent = append(r.Percent, uint8(min(100, max(0, 100*a.bins[bin]/min(l.binWidth, length-bin*l.binWidth)))))
 		}
 		t.Ranks = append(t.Ranks, r)
+	}
+	for _, a := range l.accounts {
+		for rank, waited := range a.forWhom {
+			t.Ranks[rank].Awaited += seconds(waited)
+		}
 	}
 	t.Cause = w.cause(t)
 	return t

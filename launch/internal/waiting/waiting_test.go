@@ -142,10 +142,39 @@ func TestWaitsAreAddedUp(t *testing.T) {
 	}
 }
 
+// Rank 0 waits for rank 1 from second 1 to second 11. Rank 2 is in another group, and reports last.
+func TestASuspensionOfTheWholeJobIsLeftOut(t *testing.T) {
+	const second = 1_000_000
+	pause := spans{{2 * second, 10 * second}}
+	for name, c := range map[string]struct {
+		pauses          [3]spans
+		finished        bool // rank 2, before the pause
+		seconds, waited float64
+	}{
+		"all ranks":           {[3]spans{pause, pause, pause}, false, 2, 2},
+		"all that still run":  {[3]spans{pause, pause, nil}, true, 2, 2},
+		"only the late rank":  {[3]spans{nil, pause, nil}, false, 10, 10},
+		"only the two's node": {[3]spans{pause, pause, nil}, false, 10, 2},
+	} {
+		w := watchOf(3)
+		w.take(2, note{Sent: second, Final: c.finished}, second)
+		for rank, called := range []int64{second, 11 * second} {
+			done := map[string][][4]int64{"g": {{1, called, 11*second - called, -1}}}
+			w.take(rank, note{Sent: 12 * second, Groups: map[string][]int{"g": {0, 1}}, Done: done, Pauses: c.pauses[rank]}, 12*second)
+		}
+		if !c.finished {
+			w.take(2, note{Sent: 12 * second, Pauses: c.pauses[2]}, 12*second)
+		}
+		if got := w.Tally(); got.Seconds != c.seconds || got.Ranks[0].Waited != c.waited || got.Ranks[1].Awaited != c.waited {
+			t.Errorf("%s: rank 0 waited %v of %v s, want %v of %v", name, got.Ranks[0].Waited, got.Seconds, c.waited, c.seconds)
+		}
+	}
+}
+
 // A rank's program can write anything to its pipes.
 func FuzzHear(f *testing.F) {
 	seed, _ := json.Marshal(note{
-		Groups: map[string][]int{"g": {0, 1}}, Done: map[string][][4]int64{"g": {{1, 5, 9, -1}}}, Loader: &Loader{1, 5, 2, 3, 4},
+		Groups: map[string][]int{"g": {0, 1}}, Done: map[string][][4]int64{"g": {{1, 5, 9, -1}}}, Loader: &Loader{1, 5, 2, 3, 4}, Pauses: spans{{6, 8}},
 		Pending: []call{{Group: "g", P2P: true, Peer: 1, Seconds: 5}, {Call: newGroup, Members: []int{0, 1}}}, Stack: stack{{"<a>", "f", 1}},
 		Handling: &exception{"ValueError", stack{{"a.py", "f", 2}}},
 	})

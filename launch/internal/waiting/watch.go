@@ -94,6 +94,9 @@ func (w *Watch) take(rank int, n note, now int64) {
 	}
 	maps.Copy(r.arrived, n.Arrived)
 	offset := w.ledger.clockOffset(r.node, now-n.Sent)
+	for _, pause := range n.Pauses {
+		w.ledger.pause(rank, span{pause[0] + offset, pause[1] + offset}, now)
+	}
 	for _, group := range slices.Sorted(maps.Keys(n.Done)) {
 		for _, d := range n.Done[group] {
 			w.ledger.add(group, len(w.groups[group]), d[0], arrival{rank, d[1] + offset, d[2], d[3]})
@@ -101,6 +104,9 @@ func (w *Watch) take(rank int, n note, now int64) {
 	}
 	n.Groups, n.Arrived, n.Done = nil, nil, nil
 	r.last, r.heard, r.silence = n, true, 0
+	if now >= w.ledger.holdUntil {
+		w.settleHeld()
+	}
 }
 
 func (w *Watch) inWorld(ranks []int) bool {

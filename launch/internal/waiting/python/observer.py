@@ -19,6 +19,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from .pauses import NAP, Pauses
 from .recorders import Note, Recorders
 from .threads import Thread, Threads, frames_of, raised_at
 
@@ -37,6 +38,7 @@ class Observer:
         self.renumbered = False  # the script has made a world with other numbers
         self.lock, self.stopped = _thread.allocate_lock(), False
         self.recorders, self.threads = Recorders(), Threads()
+        self.pauses = Pauses()
         self.status: Any = None
         self.read_status: Any = None
         self.idle = 0  # beats since the status changed
@@ -44,13 +46,19 @@ class Observer:
 
     def run(self) -> None:
         """Beat on the clock's seconds, so that all ranks are stopped at once and not in turn."""
+        second = time.time() // BEAT
         while True:
-            time.sleep(BEAT - time.time() % BEAT)
+            time.sleep(NAP - time.time() % NAP)
             with self.lock:
                 if self.stopped:
                     return
                 with suppress(Exception):  # no failure of ours may stop training
-                    self.beat(final=False)
+                    self.pauses.check()
+                    if time.time() // BEAT != second:
+                        try:
+                            self.beat(final=False)
+                        finally:
+                            second = time.time() // BEAT
 
     def stop(self) -> None:
         if os.getpid() == self.process:
@@ -80,9 +88,10 @@ class Observer:
         meter = sys.modules.get("lockstep._packing.meter")
         note.update(loader=getattr(meter, "totals", None), directory=os.getcwd())
         note.update(renumbered=self.renumbered, unrecorded=sorted(self.recorders.unrecorded))
-        note.update(joined=joined, sent=time.time_ns() // 1000)
+        note.update(joined=joined, pauses=self.pauses.take(), sent=time.time_ns() // 1000)
         with open(self.notes, "wb", closefd=False) as pipe:
             pipe.write(json.dumps(note, separators=(",", ":")).encode() + b"\n")
+        self.pauses.restart()  # a full pipe holds up this thread alone
 
     def read(self, note: Note[str, Any], final: bool) -> None:
         """Read the recorders if there is news, and either it is time or the rank has gone quiet."""
