@@ -97,6 +97,61 @@ def test_a_receiver_with_adapters_gets_them_unmerged():
     torch.testing.assert_close(engine.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+def with_two_adapters(**lora):
+    config = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False, **lora)
+    model = peft.get_peft_model(make_model(), config)
+    model.add_adapter("second", copy.deepcopy(config))
+    return model
+
+
+def between_peft_models(rank):
+    tokens = torch.arange(9)[None]
+    for form in (lambda m: m, lambda m: m.state_dict(), lambda m: m.state_dict):
+        model, engine = with_two_adapters(), with_two_adapters()
+        own, argument = [(model, "send"), (engine, "receive")][rank]
+        sync, tuner = WeightSync(**{argument: form(own)}), own.base_model
+        for changing_rank in (0, 1):
+            for cause, change, undo in [
+                ("has its adapter merged", "merge_adapter", "unmerge_adapter"),
+                ("no adapter in", "disable_adapter_layers", "enable_adapter_layers"),
+                ("adapter 'second'", "second", "default"),
+            ]:
+
+                def apply(step, tuner=tuner, changes=rank == changing_rank):
+                    if changes:
+                        getattr(tuner, step, lambda: tuner.set_adapter(step))()
+
+                apply(change)
+                if rank == 1:
+                    engine.lm_head.weight.detach().zero_()
+                for _ in range(2):
+                    with pytest.raises(RuntimeError, match=cause):
+                        sync.run()
+                assert rank == 0 or not engine.lm_head.weight.any()
+                apply(undo)
+                sync.run(verify=True)
+                assert own(tokens).logits.any()
+
+
+def test_peft_models_that_apply_their_adapters_differently_are_refused_at_each_run():
+    assert fork(2, between_peft_models) == [None] * 2
+
+
+@pytest.mark.parametrize("form", [lambda model: model, peft.get_peft_model_state_dict])
+def test_another_scaling_is_refused(form):
+    model, engine = with_two_adapters(), with_two_adapters(lora_alpha=32)
+    with pytest.raises(RuntimeError, match=r"scaling 4 in send=.*scaling 16 in receive="):
+        WeightSync(send=form(model), receive=form(engine)).run()
+
+
+def test_dicts_may_send_an_adapter_to_one_of_another_name():
+    model, engine, tokens = with_two_adapters(), with_two_adapters(), torch.arange(9)[None]
+    engine.set_adapter("second")
+    received = peft.get_peft_model_state_dict(engine, adapter_name="second")
+    WeightSync(send=peft.get_peft_model_state_dict(model), receive=received).run()
+    torch.testing.assert_close(engine(tokens).logits, model(tokens).logits)
+
+
 def test_a_function_that_unmerges_again_must_return_copies():
     model, engine = adapted("all linear")
 
@@ -116,7 +171,8 @@ def test_a_function_that_unmerges_again_must_return_copies():
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[]), "is not plain LoRA"),
+        (peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[]), "only plain LoRA"),
+        (peft.LoraConfig(target_modules=["embed_tokens"], use_dora=True), "DoRA on a linear layer"),
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "a learned prompt"),
         (peft.LoraConfig(trainable_token_indices=[1]), "cannot be merged"),
     ],

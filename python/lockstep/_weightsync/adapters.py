@@ -42,7 +42,7 @@ def is_adapter(module: Module) -> bool:
 
 def refuse_unmerged(layers: Iterable[Module]) -> None:
     """Raise if weights that were read from a dict are those beneath an adapter."""
-    if any(is_adapter(layer) and _pending(layer) for layer in layers):
+    if any(is_adapter(layer) and pending(layer) for layer in layers):
         raise ValueError(
             "send= has the base weights of a PEFT model, without its adapter, as happens if a "
             "function merges and unmerges it\nhint: pass the PEFT model itself as send="
@@ -90,7 +90,7 @@ def _unwrapped(name: str, kept: Mapping[str, str]) -> str | None:
     return name
 
 
-def _pending(layer: Any) -> list[str]:
+def pending(layer: Any) -> list[str]:
     """Return the adapters that a layer adds to its weights when it computes."""
     if layer.disable_adapters or layer.merged:
         return []
@@ -107,14 +107,19 @@ def _changes(path: str, layer: Any, weights: Mapping[str, Weight]) -> Iterator[_
         base, inner = f"{base}.base_layer", inner.base_layer
     name, bias = f"{base}.{getattr(layer, 'parameter_name', 'weight')}", f"{base}.bias"
 
-    pending = _pending(layer) if name in weights else []
-    for adapter in pending:
+    active = pending(layer) if name in weights else []
+    for adapter in active:
         known = isinstance(layer, lora.Linear | lora.Embedding | lora.ParamWrapper)
         variant = layer.lora_variant.get(adapter) if known else layer
-        dora = type(variant) is DoraLinearVariant and len(pending) == 1
+        dora = type(variant) is DoraLinearVariant
+        if dora and len(active) > 1:
+            raise ValueError(f"{path}: DoRA cannot be merged here with a second adapter\n{_HINT}")
         if variant is not None and not dora:
             kind = f"{type(variant).__module__}.{type(variant).__name__}"
-            raise ValueError(f"{path}: {kind} is not plain LoRA, or a single DoRA\n{_HINT}")
+            raise ValueError(
+                f"{path}: {kind} cannot be merged here; only plain LoRA can, and DoRA on a linear "
+                f"layer\n{_HINT}"
+            )
         change = _Change(name, _factors(layer, adapter))
         if dora:
             norms = _whole(layer.lora_magnitude_vector[adapter].weight)

@@ -19,7 +19,8 @@ from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Module
 
-from lockstep._weightsync import zero
+from lockstep._weightsync import adapter_settings, zero
+from lockstep._weightsync.adapter_settings import Layer
 from lockstep._weightsync.pieces import is_plain, storage_of
 from lockstep.layouts import Slice
 
@@ -63,6 +64,7 @@ class Owners:
         self.parents = weakref.WeakSet(
             m for m in modules if owning & {*map(id, m._modules.values())}
         )
+        self._adapted = weakref.WeakSet(filter(adapter_settings.has_settings, modules))
         if argument == "receive":
             refuse_vllm(owner.module() for owner in self._owners)
         self._stamp: list[tuple[int, int]] | None = None
@@ -82,6 +84,25 @@ class Owners:
                     f"the state dict in {self._argument}= is stale: its model has replaced "
                     f"{stored[owner.storage]}, as moving, casting or offloading it does\n{_HINT}"
                 )
+
+    def adapted_layers(self, state: Mapping[str, Any]) -> dict[str, Layer]:
+        """Return the PEFT layers whose adapters are in the dict, by their paths in the dict."""
+        names: dict[Any, list[str]] = {}
+        for name, value in state.items() if self._adapted else ():
+            for address in filter(None, map(_address, _tensors(value))):
+                names.setdefault(address, []).append(name)
+        layers = {}
+        for module in self._adapted:
+            renamed: dict[str, str] = {}
+            for own_name, parameter in module.named_parameters():
+                child, *inner = own_name.split(".")  # such as lora_A.default.weight
+                for name in names.get(_address(parameter), []) if child != "base_layer" else ():
+                    path, found, rest = name.rpartition(f".{child}")
+                    if found:
+                        layers[path] = Layer(module, renamed)
+                    if found and inner and f".{inner[0]}." not in f"{rest}.":
+                        renamed.setdefault(inner[0], rest.removesuffix(".weight").lstrip("."))
+        return layers
 
     def warn_if_unchanged(self, state: Mapping[str, Any]) -> None:
         tensors = [] if self._owners else [t for value in state.values() for t in _tensors(value)]
@@ -150,6 +171,13 @@ def _stored(state: Mapping[str, Any]) -> dict[StorageWeakRef, str]:
         for tensor in _tensors(value)
         if (storage := _storage(tensor))
     }
+
+
+def _address(tensor: Any) -> tuple[StorageWeakRef, int] | None:
+    """Tell apart even the parameters that share one flat buffer."""
+    storage = _storage(tensor)
+    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return None if storage is None else (storage, int(local.storage_offset()))
 
 
 def _storage(tensor: Any) -> StorageWeakRef | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lockstep._weightsync import adapters, interrupts
+from lockstep._weightsync import adapter_settings, adapters, interrupts
 from lockstep._weightsync.link import decide
 from lockstep._weightsync.loader import Loader
 from lockstep._weightsync.pieces import Pieces
@@ -42,6 +42,8 @@ class RankSync:
         # The receivers decide how the senders' weights are read.
         takes_adapters, sent.renames = self._any(wants)
         sent.merges, received.renames = not takes_adapters, sent.renames
+        sent.reads_settings = received.reads_settings = takes_adapters
+        self._agreed: list[adapter_settings.Settings] = [{}, {}]  # at the last comparison
         decide(self._transport, describe)
         self.session = Session(
             self._transport, sent.layout, self._loader or received.layout, options
@@ -50,13 +52,19 @@ class RankSync:
     def run(self, verify: bool) -> None:
         pieces: list[Pieces] = []
 
-        def prepare() -> tuple[bool]:
+        def settings() -> list[adapter_settings.Settings]:
+            return [self._sent.settings, self._received.settings]
+
+        def prepare() -> tuple[bool, bool]:
             pieces.extend([self._sent.read(), self._received.read()])
             self.session.check(pieces[0])
-            return (verify,)
+            return verify, settings() != self._agreed
 
         with interrupts.postponed():
-            (verifying,) = self._any(prepare)
+            verifying, settings_changed = self._any(prepare)
+            if settings_changed:
+                decide(self._transport, settings, adapter_settings.compare)
+                self._agreed = settings()
             self.session.run(pieces[0], pieces[1], verifying)
             decide(self._transport, lambda: self._loader and self._loader.finish())
 

@@ -106,9 +106,9 @@ class WeightSync:
         Raises:
             ConnectionError: If a rank or a server has died or is late, naming it. The other
                 servers have been synced. Ranks may have a mix of old and new weights.
-            RuntimeError: On every rank, if a state dict has gone stale or changed its layout, or a
-                weight has NaN or overflows, in which case nothing was written; or if verifying
-                finds a difference.
+            RuntimeError: On every rank, if a state dict has gone stale or changed its layout, a
+                weight has NaN or overflows, or two PEFT models would apply their adapters
+                differently, in which case nothing was written; or if verifying finds a difference.
         """
         self._runs += 1
         verify = bool(verify or self._verify)

@@ -10,7 +10,8 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from lockstep._weightsync import adapters, zero
+from lockstep._weightsync import adapter_settings, adapters, zero
+from lockstep._weightsync.adapter_settings import Layer, Settings
 from lockstep._weightsync.layout import Layout
 from lockstep._weightsync.owners import Owners, refuse_vllm
 from lockstep._weightsync.pieces import Pieces, Weight, storage_of
@@ -36,12 +37,15 @@ class Weights:
         merges: Whether to read a PEFT model with its adapters merged.
         renames: Whether to read a transformers model as its checkpoint has it.
         layout: What ``describe`` found, and every run must find again.
+        reads_settings: Whether adapters travel unmerged, so that their settings must agree.
+        settings: The adapters' settings that the last ``read`` found.
     """
 
     def __init__(self, argument: str, source: Source | None, ignore: Sequence[str]) -> None:
         source = _unwrapped(source)
         self.model = source if isinstance(source, Module) else None
-        self.merges = self.renames = False
+        self.merges = self.renames = self.reads_settings = False
+        self.settings: Settings = {}
         self.layout = Layout()
         self._argument, self.source, self._ignore = argument, source, ignore
         self._owners: Owners | None = None
@@ -75,7 +79,18 @@ class Weights:
                 "changed its shape, dtype or sharding since the plan was made\n"
                 "hint: make a new WeightSync on every rank"
             )
+        if self.reads_settings:
+            layers = self._adapted_layers(state)
+            self.settings = adapter_settings.read(self._argument, layers, self.layout.entries)
         return pieces
+
+    def _adapted_layers(self, state: Mapping[str, Any]) -> dict[str, Layer]:
+        if self.model is not None:
+            modules = self.model.named_modules(remove_duplicate=False)
+            layers = {path: Layer(m) for path, m in modules if adapter_settings.has_settings(m)}
+        else:
+            layers = self._owners.adapted_layers(state) if self._owners else {}
+        return {_WRAPPERS.sub("", path).rstrip("."): layer for path, layer in layers.items()}
 
     def _state(self) -> Mapping[str, Any]:
         if self.model is not None:
