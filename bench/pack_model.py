@@ -1,6 +1,6 @@
 """Measured time of stock trainers and plain loops, with and without pack_model.
 
-Every process has one CPU thread. The first step, in which the model is checked, is timed apart.
+The first step, in which the model is checked, is timed apart.
 """
 
 import argparse
@@ -154,11 +154,13 @@ def little_to_gain() -> None:
 def real_model(messages: Path) -> None:
     """Fine-tune a real model with SFTTrainer, and lay the two loss curves side by side."""
     rows = datasets.load_dataset("json", data_files=str(messages), split="train")
+    rows = rows.filter(lambda row: sum(len(m["content"]) for m in row["messages"]) <= 1600)
+    torch.set_num_threads(2)
     plain: Any = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
     runs = []
     for model in lockstep.pack_model(copy.deepcopy(plain)), plain:
         with tempfile.TemporaryDirectory() as scratch:
-            settings: dict[str, Any] = {"max_steps": 12, "logging_steps": 1, "max_length": 512}
+            settings: dict[str, Any] = {"max_steps": 10, "logging_steps": 1}
             trainer = trl.SFTTrainer(  # type: ignore[attr-defined]
                 model,
                 trl.SFTConfig(scratch, learning_rate=1e-4, **settings | QUIET),  # type: ignore[attr-defined]

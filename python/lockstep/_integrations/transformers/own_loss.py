@@ -132,7 +132,7 @@ class _Steps:
         with (watch := RowReductions((copies + 1) * len(row["input_ids"]))).watching():
             got = self._loss(partial(self._packed, parts=[[unlabelled] * copies + [row]]))
         if watch.found:
-            return f"takes a {watch.found} along each row, and a packed row holds many samples"
+            return f"calls {watch.found} along each row, and a packed row holds many samples"
         if not same_value(
             self._conditions, Measured(float(got), None), Measured(float(want), None)
         ):

@@ -7,6 +7,7 @@ from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, qui
 
 from lockstep._model.attention.layer import mask_for
 from lockstep._model.attention.masks import PackedRow
+from lockstep._model.check.conditions import is_checking
 from lockstep._model.info import ModelInfo, is_pretrained
 from lockstep._model.samples import Samples
 from lockstep._model.segments import SEGMENT_KEYS, Segments, segments_in
@@ -60,6 +61,9 @@ class AttentionHooks:
         )
         given = *args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")
         tokens = next(each for each in given if each is not None)
+        # A user's loss may have cut the batch. On a GPU, a kernel would then end the process.
+        if is_checking() and isinstance(samples, Samples) and samples.bounds[-1] != tokens.shape[1]:
+            raise ValueError("the batch's tokens do not end where its cu_seq_lens_q does")
         return {**kwargs, "attention_mask": mask_for(row, tokens, self._eager_sources)}
 
     def _note_use(self) -> None:
