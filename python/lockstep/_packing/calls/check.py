@@ -211,10 +211,8 @@ class Check:
             weights = torch.arange(states.numel(), device=states.device).view(states.shape).cos()
             return (states * weights * counted.to(states.device)).sum()
 
-        plain, packed = (
-            partial(loss, self._plain),
-            partial(loss, partial(self._packed, from_zero=True)),
-        )
+        plain = partial(loss, self._plain)
+        packed = partial(loss, partial(self._packed, from_zero=True))
         want, got = self._conditions.measure(plain), self._conditions.measure(packed)
         assert want
         assert got

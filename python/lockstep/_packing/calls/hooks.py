@@ -30,6 +30,8 @@ def install(model: ModelInfo, group: "dist.ProcessGroup | None") -> str | None:
             reasons.append(f"carries state along the sequence, in {core.stateful_layers[0]}")
         elif core.encoder_decoder or not core.has_causal_attention:
             reasons.append("is no decoder whose attention goes through transformers' interface")
+        elif not _names_its_embedding(core):
+            reasons.append("has no get_input_embeddings, which the check needs")
         else:
             hooks = CallHooks.of(core)
             hooks.group = group if group and group.size() > 1 else hooks.group
@@ -37,6 +39,13 @@ def install(model: ModelInfo, group: "dist.ProcessGroup | None") -> str | None:
         # PEFT calls the model's forward method, and so passes over the model's hooks.
         hook_head(model.module)
     return next(iter(reasons), None)
+
+
+def _names_its_embedding(model: ModelInfo) -> bool:
+    try:
+        return isinstance(model.backbone.get_input_embeddings(), nn.Module)
+    except NotImplementedError:
+        return False
 
 
 def _outermost(module: nn.Module) -> list[nn.Module]:
@@ -144,5 +153,5 @@ def _with_cache(packed: PackedCall, cache: DeferredCache, output: Any) -> Any:
     output = packed.unpack(output)
     if isinstance(output, tuple):
         return output[0], cache, *output[1:]
-    (name,) = (field.name for field in fields(output) if field.name in CACHE_NAMES)
-    return type(output)(**output, **{name: cache})
+    caches = {field.name: cache for field in fields(output) if field.name in CACHE_NAMES}
+    return type(output)(**output, **caches)
