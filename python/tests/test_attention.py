@@ -100,6 +100,14 @@ def test_segments_in_any_order_equal_their_sample(length, cuts, window, implemen
     assert_same(got[:, places], dense(*inputs, [length], window), inputs)
 
 
+def test_a_layer_that_is_not_causal_gets_no_causal_kernel():
+    lengths, inputs = list(range(5, 15)), states(95)
+    attend(*inputs, lengths)  # which lets the kernel for short samples pass its test
+    samples = zip(*(s.split(lengths, 2) for s in inputs), strict=True)
+    alone = [attend(*sample, [sample[0].shape[2]], is_causal=False) for sample in samples]
+    assert_same(attend(*inputs, lengths, is_causal=False), torch.cat(alone, dim=1), inputs)
+
+
 def test_a_model_does_no_work_across_samples_or_outside_a_window():
     def flops(lengths, **settings):
         model = tiny("mistral", attn_implementation="eager", **settings)

@@ -49,6 +49,11 @@ class AttentionCall:
         return self.options.get("scaling")
 
     @property
+    def is_causal(self) -> bool:
+        told = self.options.get("is_causal")
+        return bool(getattr(self.layer, "is_causal", True) if told is None else told)
+
+    @property
     def needs_eager(self) -> bool:
         """Whether sdpa, which has neither soft caps nor sinks, might give another result."""
         if self.implementation in ("sdpa", "eager"):

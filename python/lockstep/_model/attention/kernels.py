@@ -43,7 +43,7 @@ def choose_kernel(call: AttentionCall) -> Kernel:
         (_fits_rectangles, attention_in_rectangles),
         (_fits_parts, attention_in_parts),
     ):
-        if fits(call) and _passes_test(kernel, call):
+        if call.is_causal and fits(call) and _passes_test(kernel, call):
             return kernel
     return attend_by_sample
 
