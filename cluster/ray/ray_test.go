@@ -184,8 +184,17 @@ func TestWaitingClaims(t *testing.T) {
 	// One that vanishes leaves that to the shim.
 	members, err := d.members(ctx)
 	must(t, err)
-	if m, _ := members.named(busy); m.Free.GPUs != 0 || m.Free.CPUs != 2 {
-		t.Errorf("%s has %v free", busy, m.Free)
+	// Ray reports what is in use only every few seconds.
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(time.Second) {
+		m, _ := members.named(busy)
+		if m.Free.GPUs == 0 && m.Free.CPUs == 2 {
+			break
+		}
+		if time.Now().After(deadline) {
+			t.Fatalf("%s has %v free", busy, m.Free)
+		}
+		members, err = d.members(ctx)
+		must(t, err)
 	}
 	request, err := encodeClaim(claim, members, false)
 	must(t, err)
