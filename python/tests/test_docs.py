@@ -1,4 +1,7 @@
-"""Runs the manual's examples on small stand-ins for the user's data and model."""
+"""Checks the manual's links, and runs its examples on small stand-ins for data and models.
+
+The tutorials need no stand-ins, and test_tutorials.py runs them.
+"""
 
 import json
 import lzma
@@ -18,27 +21,25 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 import lockstep
 from forked import fork
 from lockstep._planner.binary import find_binary
+from manual import GUIDES, ROOT, TUTORIALS, read_blocks
 from support import make_model, make_rows
-
-ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 
 
 def blocks(page, *languages):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
-    return [text for language, text in found if language in languages]
+    found = read_blocks((ROOT / page).read_text())
+    return [block.text for block in found if block.info in languages]
 
 
 def pages_with(*languages):
-    return [page for page in PAGES if blocks(page, *languages)]
+    return [page for page in GUIDES if blocks(page, *languages)]
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*GUIDES, *TUTORIALS, "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text())
     for path, anchor in links:
         target = (ROOT / page).parent / path if path else ROOT / page
-        assert target.exists()
+        assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
@@ -106,7 +107,7 @@ def commands(page):
         yield from re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.M)
 
 
-@pytest.mark.parametrize(("line", "shown"), [pair for page in PAGES for pair in commands(page)])
+@pytest.mark.parametrize(("line", "shown"), [pair for page in GUIDES for pair in commands(page)])
 def test_a_command_works_as_shown(project, line, shown):
     if "xzcat" in line and not shutil.which("xzcat"):
         pytest.skip("needs xz")
@@ -234,7 +235,7 @@ func main() {}
 
 def test_the_go_compiles(tmp_path):
     program = GO_PROGRAM
-    for block in (block for page in PAGES for block in blocks(page, "go")):
+    for block in (block for page in GUIDES for block in blocks(page, "go")):
         defined = ", ".join(re.findall(r"^([\w, ]+) :=", block, re.M))
         body = block.replace("{ ... }", "{ panic(0) }")
         program += f"func _() {{\n{body}_ = []any{{{defined}}}\n}}\n"
