@@ -10,7 +10,7 @@ import (
 	"syscall"
 
 	"github.com/lockstep/lockstep/cluster/internal/agent"
-	"github.com/lockstep/lockstep/internal/awake"
+	"github.com/lockstep/lockstep/internal/suspendaware"
 )
 
 // ErrClosed is the error of a call on a job that has been closed.
@@ -89,8 +89,8 @@ func (l *link) lose(err error) {
 	switch err = agent.Cause(err); {
 	case err == nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET):
 		err = errHungUp
-	case errors.Is(err, awake.ErrSilent):
-		err = awake.ErrSilent
+	case errors.Is(err, suspendaware.ErrIdleTimeout):
+		err = suspendaware.ErrIdleTimeout
 	}
 	l.end(&LostError{l.node.Name, err})
 }

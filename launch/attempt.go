@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lockstep/lockstep/cluster"
-	"github.com/lockstep/lockstep/internal/awake"
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/suspendaware"
 	"github.com/lockstep/lockstep/launch/internal/waiting"
 )
 
@@ -96,7 +96,7 @@ func (l *launcher) attempt(ctx context.Context, number int) error {
 }
 
 func (a *attempt) supervise(ended <-chan *rank, more <-chan struct{}) {
-	abandoned, tick := a.console.Abandoned(), awake.After(a.lifetime, waiting.TickInterval)
+	abandoned, tick := a.console.Abandoned(), suspendaware.After(a.lifetime, waiting.TickInterval)
 	for running := len(a.ranks); running > 0; {
 		select {
 		case r := <-ended:
@@ -110,7 +110,7 @@ func (a *attempt) supervise(ended <-chan *rank, more <-chan struct{}) {
 		case <-a.echoOver:
 			a.fail(a.blameBehind(a.echo))
 		case <-tick:
-			tick = awake.After(a.lifetime, waiting.TickInterval)
+			tick = suspendaware.After(a.lifetime, waiting.TickInterval)
 			a.warnOfUnwatched()
 			a.checkHang()
 			a.checkStall()
@@ -146,7 +146,7 @@ func (a *attempt) onEnd(r *rank) {
 	case !isEcho(r):
 		a.fail(a.blame(r))
 	case a.echo == nil:
-		a.echo, a.echoOver = r, awake.After(a.lifetime, echoPatience)
+		a.echo, a.echoOver = r, suspendaware.After(a.lifetime, echoPatience)
 	}
 }
 
@@ -183,7 +183,7 @@ func (a *attempt) stop(verdict error, grace time.Duration) {
 	if failure, ok := errors.AsType[*Failure](verdict); ok {
 		failure.text = append(failure.text, a.watch.Exceptions()...)
 	}
-	a.verdict, a.graceOver, a.echoOver = verdict, awake.After(a.lifetime, grace), nil
+	a.verdict, a.graceOver, a.echoOver = verdict, suspendaware.After(a.lifetime, grace), nil
 }
 
 func (a *attempt) onSignal(signal syscall.Signal) {

@@ -14,9 +14,9 @@ import (
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
-	"github.com/lockstep/lockstep/internal/awake"
 	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/internal/label"
+	"github.com/lockstep/lockstep/internal/suspendaware"
 	"github.com/lockstep/lockstep/launch/internal/meeting"
 )
 
@@ -179,7 +179,7 @@ func (h *host) gather(ctx context.Context, again bool) error {
 		lastCall = joinPause
 	}
 	timeout := cmp.Or(h.patience.Timeout, defaultTimeout)
-	deadline, slow := awake.After(ctx, timeout), time.After(5*time.Second)
+	deadline, slow := suspendaware.After(ctx, timeout), time.After(5*time.Second)
 	var closing <-chan time.Time
 	for closed := false; ; {
 		h.mu.Lock()

@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lockstep/lockstep/cluster"
-	"github.com/lockstep/lockstep/internal/awake"
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/suspendaware"
 	"github.com/lockstep/lockstep/launch/internal/meeting"
 )
 
@@ -89,7 +89,7 @@ var refusalFixes = map[meeting.Refusal]string{
 func (m *member) join(ctx context.Context, identity *meeting.Identity, nonce string) (err error) {
 	endpoint, timeout := m.Rendezvous.endpoint(), cmp.Or(m.patience.Timeout, defaultTimeout)
 	const fix = "start the launcher on that node with this endpoint and not localhost, and check that no other job uses the port, and no other launcher this {NodeRank}"
-	deadline := awake.After(ctx, timeout)
+	deadline := suspendaware.After(ctx, timeout)
 	for start, told := time.Now(), false; ; {
 		if m.conn, err = meeting.Dial[message](ctx, endpoint, identity, m.lostAfter()); err == nil {
 			break
@@ -286,7 +286,7 @@ func (m *member) onSignal(signal syscall.Signal) {
 	switch finished := m.hasFinished(); {
 	case finished && m.isHost && signal == syscall.SIGTERM && m.postponed == nil:
 		m.console.Printf("this node has finished, so the ranks on other nodes have %v before they get SIGTERM", m.Grace)
-		m.postponed = awake.After(m.lifetime, m.Grace)
+		m.postponed = suspendaware.After(m.lifetime, m.Grace)
 	case m.isHost, !finished && !isNotice(signal):
 		m.conn.Send(message{Kind: kindSignalled, Signal: signal})
 	}
@@ -318,7 +318,7 @@ func (m *member) reportPostponed() {
 
 func (m *member) leave(why error, signal syscall.Signal) {
 	if m.leaving == nil {
-		m.leaving, m.stopping, m.graceOver = why, true, awake.After(m.lifetime, m.Grace)
+		m.leaving, m.stopping, m.graceOver = why, true, suspendaware.After(m.lifetime, m.Grace)
 	}
 	for _, r := range m.running {
 		if !r.told {

@@ -15,7 +15,7 @@ import (
 
 	"connectrpc.com/connect"
 
-	"github.com/lockstep/lockstep/internal/awake"
+	"github.com/lockstep/lockstep/internal/suspendaware"
 )
 
 // A Dialer opens the connection to a URL's host and port.
@@ -30,7 +30,7 @@ func NewClient(id *Identity, dial Dialer, lostAfter time.Duration) *http.Client 
 			if err != nil {
 				return nil, err
 			}
-			return awake.Watch(conn, lostAfter), nil
+			return suspendaware.WithIdleTimeout(conn, lostAfter), nil
 		},
 		MaxConnsPerHost:     1,
 		TLSHandshakeTimeout: lostAfter,
@@ -69,7 +69,7 @@ func (l watchedListener) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return awake.Watch(conn, l.lostAfter), nil
+	return suspendaware.WithIdleTimeout(conn, l.lostAfter), nil
 }
 
 // onlyHTTP2 is encrypted unless there is no identity, as between an agent and its child.
@@ -80,7 +80,7 @@ func onlyHTTP2(id *Identity) *http.Protocols {
 	return &p
 }
 
-// http2Config pings a silent peer, unless lostAfter is zero. It leaves giving up to [awake.Watch],
+// http2Config pings a silent peer, unless lostAfter is zero. It leaves giving up to [suspendaware.WithIdleTimeout],
 // since the timeout of a ping would expire while a job is suspended.
 func http2Config(lostAfter time.Duration) *http.HTTP2Config {
 	const never = 100 * 365 * 24 * time.Hour

@@ -15,7 +15,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/lockstep/lockstep/internal/awake"
+	"github.com/lockstep/lockstep/internal/suspendaware"
 )
 
 const (
@@ -42,7 +42,7 @@ func Serve[M any](listener net.Listener, id *Identity, lostAfter time.Duration, 
 			continue
 		}
 		go func() {
-			if c, err := open[M](context.Background(), tls.Server(awake.Watch(conn, lostAfter), id.config), id, true, lostAfter); err == nil {
+			if c, err := open[M](context.Background(), tls.Server(suspendaware.WithIdleTimeout(conn, lostAfter), id.config), id, true, lostAfter); err == nil {
 				meet(c)
 			}
 		}()
@@ -56,7 +56,7 @@ func Dial[M any](ctx context.Context, address string, id *Identity, lostAfter ti
 	if err != nil {
 		return nil, err
 	}
-	c, err := open[M](ctx, tls.Client(awake.Watch(conn, lostAfter), id.config), id, false, lostAfter)
+	c, err := open[M](ctx, tls.Client(suspendaware.WithIdleTimeout(conn, lostAfter), id.config), id, false, lostAfter)
 	if err != nil && !errors.As(err, new(Refusal)) {
 		err = ErrNoLauncher
 	}
@@ -115,8 +115,8 @@ func (c *Conn[M]) read(messages chan<- M) error {
 		}
 		messages <- message
 	}
-	if errors.Is(lines.Err(), awake.ErrSilent) {
-		return awake.ErrSilent
+	if errors.Is(lines.Err(), suspendaware.ErrIdleTimeout) {
+		return suspendaware.ErrIdleTimeout
 	}
 	return errClosed
 }

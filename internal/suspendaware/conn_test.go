@@ -1,4 +1,4 @@
-package awake
+package suspendaware
 
 import (
 	"errors"
@@ -18,7 +18,7 @@ func TestAConnectionLastsUntilItsOtherEndFallsSilent(t *testing.T) {
 				_, _ = theirs.Write([]byte("."))
 			}
 		}()
-		if got, err := io.ReadAll(Watch(ours, 30*time.Second)); string(got) != "....." || !errors.Is(err, ErrSilent) {
+		if got, err := io.ReadAll(WithIdleTimeout(ours, 30*time.Second)); string(got) != "....." || !errors.Is(err, ErrIdleTimeout) {
 			t.Errorf("got %q and %v", got, err)
 		}
 	})
