@@ -13,7 +13,7 @@ export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 # A shared cache hands back other clones' paths, and loses the nolint comments of deleted ones.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 
-.PHONY: build demo demo-rl dist test test-oldest test-sharded test-gpu test-vllm test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm clean
+.PHONY: build demo demo-rl dist docs test test-oldest test-sharded test-gpu test-vllm test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
@@ -31,6 +31,11 @@ dist-%: export GOARCH = $(word 2,$(subst -, ,$*))
 dist-%: | $(VENV)/pip
 	CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags='-s -w' -o dist/lockstep-$* ./cmd/lockstep
 	$(VENV)/pip wheel --quiet --no-deps --wheel-dir dist .
+
+# Builds the manual as a site in build/docs. A warning, such as a broken link, fails the build.
+docs: .venv/.docs
+	rm -rf build/docs
+	$(VENV)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/docs
 
 test: build .venv/.dev
 	GORACE=atexit_sleep_ms=0 go test -race -vet=off ./... # make lint vets
@@ -101,7 +106,7 @@ bench: build .venv/.bench
 	for name in balance pack_model lengths launch watch spread segments regrouping streams schedule reshard weight_sync offload offload_experts offload_plan; do $(VENV)/python bench/$$name.py || exit; done
 
 clean:
-	rm -rf .venv .venv-oldest .venv-ray .venv-vllm bin dist python/lockstep/bin
+	rm -rf .venv .venv-oldest .venv-ray .venv-vllm bin build dist python/lockstep/bin
 
 $(VENV)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,13 +1,12 @@
 """Opens the pages of ``--report`` in Chromium."""
 
 import json
-import shutil
 import subprocess
 
 import numpy as np
 import pytest
-from selenium import webdriver
 
+from chromium import open_chromium
 from lockstep._planner.binary import find_binary
 
 HOSTILE = [
@@ -29,18 +28,7 @@ LLAMA = {
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        pytest.skip("needs Chromium: apt-get install chromium chromium-driver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    for flag in ("headless", "no-sandbox", "disable-dev-shm-usage", "window-size=1200,900"):
-        options.add_argument(f"--{flag}")
-    # A request is logged, but neither a page's nor Chromium's own can reach a host.
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        chrome.get("about:blank")
+    with open_chromium() as chrome:
         yield chrome
 
 
