@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lockstep import collective as collective
     from lockstep import layouts as layouts
+    from lockstep._distributed.roles import role_mesh as role_mesh
     from lockstep._integrations.multipack import (
         MultipackDistributedBatchSampler as MultipackDistributedBatchSampler,
     )
@@ -45,7 +46,6 @@ if TYPE_CHECKING:
     from lockstep._packing.loader import PackedLoader as PackedLoader
     from lockstep._packing.sampler import PackedSampler as PackedSampler
     from lockstep._packing.step import pack_step as pack_step
-    from lockstep._roles import role_mesh as role_mesh
     from lockstep._weightsync import WeightSync as WeightSync
 
     __version__: str
@@ -73,7 +73,7 @@ else:
         "offload_pretrained": "_offload",
         "pack_model": "_packing.calls",
         "pack_step": "_packing.step",
-        "role_mesh": "_roles",
+        "role_mesh": "_distributed.roles",
         "save_offload_plan": "_offload",
         "score": "_offload",
     }

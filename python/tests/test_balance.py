@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import lockstep
 from forked import error_of
+from lockstep._distributed.roles import backend_for
 from lockstep._planner.connection import KEPT
-from lockstep._roles import backend_for
 
 
 @given(

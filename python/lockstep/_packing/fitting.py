@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lockstep import _ranks
+from lockstep import _distributed
 from lockstep._model.check.batches import UNSHIFTED, Trial, find_fault
 from lockstep._model.check.compare import Fault
 from lockstep._model.check.observer import Collate
@@ -280,7 +280,7 @@ def _allow(model: ModelInfo, batches: str) -> Callable[[], None]:
 
 
 def first_of_all_ranks(group: "dist.ProcessGroup | None") -> Callable[[Fault | None], Fault | None]:
-    return lambda fault: next(filter(None, _ranks.gather(fault, group)), None)
+    return lambda fault: next(filter(None, _distributed.gather(fault, group)), None)
 
 
 def cutter(format: Format) -> Callable[[Row, int], Row]:

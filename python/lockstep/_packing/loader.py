@@ -12,7 +12,7 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch.utils.data import DataLoader, IterableDataset
 
-from lockstep import _ranks
+from lockstep import _distributed
 from lockstep._model.cost import Cost
 from lockstep._packing import meter, state
 from lockstep._packing.adapter import Adapter
@@ -335,7 +335,7 @@ class PackedLoader(DataLoader[Any]):
     @property
     def _group(self) -> "dist.ProcessGroup | None":
         """The other ranks, if there are any and they can be reached."""
-        return _ranks.reachable(self._sampler.group, self.num_replicas)
+        return _distributed.reachable(self._sampler.group, self.num_replicas)
 
     def _exchange_group(self) -> "dist.ProcessGroup | None":
         if not self._settings.context_parallel:
@@ -345,15 +345,15 @@ class PackedLoader(DataLoader[Any]):
                 "context_parallel needs to reach the other ranks\n"
                 "hint: pass process_group or device_mesh in place of num_replicas and rank"
             )
-        return _ranks.exchange_group(self._group)
+        return _distributed.exchange_group(self._group)
 
     def _agree(self, more: Mapping[str, Any]) -> None:
         group = self._group
         if group is None:
             return
-        with _ranks.agreement(group) as facts:
+        with _distributed.agreement(group) as facts:
             facts.update(self._sampler._facts() | dict(more))
-        ranks = _ranks.gather(self._sampler.rank, group)
+        ranks = _distributed.gather(self._sampler.rank, group)
         if len(set(ranks)) < len(ranks):
             raise ValueError(
                 f"some processes were given the same rank: {ranks}\n"
@@ -368,7 +368,7 @@ class PackedLoader(DataLoader[Any]):
         labels, fillers = self._source.format.labels, epoch.fillers(number, own_rank)
         counts = [int(labels.count(b)) * (not f) for f, b in zip(fillers, step, strict=True)]
         if group := self._group:
-            total = _ranks.total(sum(counts), group)
+            total = _distributed.total(sum(counts), group)
         else:  # with no way to ask the other ranks, read their batches
             ranks = set(range(self.num_replicas)) - {own_rank}
             others = (b for rank in ranks for b in epoch.batches(number, rank) if not b.filler)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from lockstep import _ranks
+from lockstep import _distributed
 from lockstep._model.cost import Cost
 from lockstep._model.info import ModelInfo
 from lockstep._model.timing import time_batches
@@ -41,5 +41,5 @@ def measure_cost(
             counts = {"loss_share": torch.tensor(1.0), "num_items_in_batch": torch.tensor(size)}
             batches.append({**collate([row] * copies), **counts})
             shapes.append([size] * copies)
-    seconds = np.median(_ranks.gather(time_batches(model, batches), group), axis=0)
+    seconds = np.median(_distributed.gather(time_batches(model, batches), group), axis=0)
     return settings.cost.fit(shapes, seconds)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DistributedSampler, Sampler
 
+from lockstep._distributed import agreement, find_ranks
 from lockstep._model.cost import Cost
 from lockstep._packing import state
 from lockstep._packing.arguments import (
@@ -29,7 +30,6 @@ from lockstep._packing.progress import Progress, steps_from
 from lockstep._packing.sharing import Sharing
 from lockstep._packing.state import Position
 from lockstep._packing.stretches import Stretches
-from lockstep._ranks import agreement, find_ranks
 
 
 class PackedSampler(Sampler[PackedBatch]):

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from lockstep._distributed import agreement, exchange_group, find_ranks, total
 from lockstep._model.cost import Cost
 from lockstep._model.info import ModelInfo
 from lockstep._model.samples import for_any_mode
@@ -39,7 +40,6 @@ from lockstep._packing.format import Format, Layout, format_for
 from lockstep._packing.rows import Row, attachments, has, read_row, samples_of
 from lockstep._packing.segmenting import Segmenting
 from lockstep._packing.sharing import Sharing, connect
-from lockstep._ranks import agreement, exchange_group, find_ranks, total
 
 
 @for_any_mode

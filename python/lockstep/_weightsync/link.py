@@ -6,10 +6,34 @@ from typing import Any
 
 import torch
 
+from lockstep._distributed.communicator import Communicator, Message
 from lockstep._weightsync.transport import Transport
 
-_KINDS = {kind.__name__: kind for kind in (ValueError, ConnectionError, RuntimeError)}
-"""The exceptions that keep their type on other ranks. The rest become the last."""
+
+class _Coordinator(Communicator):
+    shared_errors = BaseException
+
+    def __init__(self, transport: Transport) -> None:
+        self.rank, self.size, self._transport = transport.rank, transport.size, transport
+
+    @property
+    def name(self) -> str:
+        return self._transport.title or super().name
+
+    def _collect(self, report: Message) -> list[Message] | None:
+        with self._transport.guard():
+            if self.rank > 0:
+                _send(self._transport, {0: report})
+                return None
+            return [json.loads(json.dumps(report)), *_receive(self._transport, range(1, self.size))]
+
+    def _distribute(self, replies: list[Message] | None) -> Message:
+        with self._transport.guard():
+            if replies is None:
+                return _receive(self._transport, [0])[0]
+            _send(self._transport, dict(enumerate(replies[1:], 1)))
+            own: Message = json.loads(json.dumps(replies[0]))
+            return own
 
 
 def decide(
@@ -21,33 +45,7 @@ def decide(
 
     If either function raises anywhere, every rank raises, and the transport stays usable.
     """
-    cause: BaseException | None = None
-    try:
-        mine = _success(report())
-    except BaseException as error:
-        cause, mine = error, _failure(error, f"on {transport.title or f'rank {transport.rank}'}: ")
-
-    with transport.guard():
-        if transport.rank > 0:
-            _send(transport, {0: mine})
-            (answer,) = _receive(transport, [0])
-        else:
-            reports = [json.loads(json.dumps(mine)), *_receive(transport, range(1, transport.size))]
-            answers = [each for each in reports if "error" in each][:1] * transport.size
-            try:
-                answers = answers or [*map(_success, judge([r.get("value") for r in reports]))]
-            except BaseException as error:
-                cause, answers = error, [_failure(error)] * transport.size
-            _send(transport, dict(enumerate(answers[1:], 1)))
-            answer = json.loads(json.dumps(answers[0]))
-    if cause is not None:
-        try:
-            raise cause
-        finally:
-            del cause  # A cycle through this frame would keep a deleted WeightSync alive.
-    if "error" in answer:
-        raise _KINDS[answer["error"]](answer["message"])
-    return answer.get("value")
+    return _Coordinator(transport).coordinate(report, judge)
 
 
 def announce(transport: Transport, first: Callable[[], Any]) -> Any:
@@ -63,23 +61,7 @@ def gather(transport: Transport, value: Any) -> list[Any] | None:
     return answer
 
 
-def _success(value: Any) -> dict[str, Any]:
-    return {} if value is None else {"value": value}
-
-
-def _failure(error: BaseException, where: str = "") -> dict[str, Any]:
-    if isinstance(error, KeyboardInterrupt):
-        return {
-            "error": "RuntimeError",
-            "message": f"{where or 'on rank 0: '}Ctrl-C ended the sync",
-        }
-    for name, kind in _KINDS.items():
-        if isinstance(error, kind):
-            return {"error": name, "message": f"{where}{error}"}
-    return {"error": "RuntimeError", "message": f"{where}{type(error).__name__}: {error}"}
-
-
-def _send(transport: Transport, messages: Mapping[int, dict[str, Any]]) -> None:
+def _send(transport: Transport, messages: Mapping[int, Message]) -> None:
     """Send sizes, then texts. An empty message, which is the usual one, is just a size of 0."""
     texts = {peer: json.dumps(message).encode() for peer, message in messages.items() if message}
     sizes = torch.tensor([[len(texts.get(peer, b""))] for peer in messages], dtype=torch.int64)
@@ -91,7 +73,7 @@ def _send(transport: Transport, messages: Mapping[int, dict[str, Any]]) -> None:
     )
 
 
-def _receive(transport: Transport, peers: Sequence[int]) -> list[dict[str, Any]]:
+def _receive(transport: Transport, peers: Sequence[int]) -> list[Message]:
     sizes = torch.zeros(len(peers), 1, dtype=torch.int64, device=transport.device)
     transport.exchange([], list(zip(peers, sizes.view(torch.uint8), strict=True)))
     bodies = {

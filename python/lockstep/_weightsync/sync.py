@@ -7,7 +7,7 @@ from typing import SupportsFloat, SupportsIndex
 
 import torch.distributed as dist
 
-from lockstep._ranks import world
+from lockstep._distributed import world
 from lockstep._weightsync.loader import Loader
 from lockstep._weightsync.ranks import RankSync
 from lockstep._weightsync.session import Options

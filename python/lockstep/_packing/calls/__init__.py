@@ -16,7 +16,7 @@ from typing import TypeVar
 import torch.distributed as dist
 from torch import nn
 
-from lockstep import _ranks
+from lockstep import _distributed
 from lockstep._model.info import ModelInfo
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,13 +39,13 @@ def pack_model(model: Model, *, process_group: "dist.ProcessGroup | None" = None
     """
     info = ModelInfo(model)
     if process_group is not None:
-        _ranks.find_ranks(None, None, process_group, None)  # which refuses a stranger's group
+        _distributed.find_ranks(None, None, process_group, None)  # which refuses a stranger's group
     if info.core is None:
         reason: str | None = "holds no transformers model"
     else:
         from lockstep._packing.calls.hooks import install  # which needs transformers
 
         reason = install(info, process_group)
-    if reason and _ranks.is_first():
+    if reason and _distributed.is_first():
         log.warning("lockstep: %s runs unpacked, since it %s", info.name, reason)
     return model

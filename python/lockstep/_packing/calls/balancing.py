@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch.distributed as dist
 
-from lockstep import _ranks
+from lockstep import _distributed
 from lockstep._model.cost import Cost
 from lockstep._model.exchange import Exchange
 from lockstep._model.segments import Places, ranges
@@ -68,7 +68,7 @@ def balance_ranks(
     Args:
         has_room: Reports whether this rank can compute so many tokens, which may take a check.
     """
-    gathered: list[Offer | None] = _ranks.gather(offer, group)
+    gathered: list[Offer | None] = _distributed.gather(offer, group)
     offers = [each for each in gathered if each and offer and each.kind == offer.kind]
     if len(offers) < len(gathered):
         return None
@@ -84,7 +84,7 @@ def balance_ranks(
     if not trees or max(cost_of(tree, cost) for tree in trees) > goal:
         return None
     fits = all(tree.size <= each.room for tree, each in zip(trees, offers, strict=True))
-    if not (fits or all(_ranks.gather(has_room(trees[dist.get_rank(group)].size), group))):
+    if not (fits or all(_distributed.gather(has_room(trees[dist.get_rank(group)].size), group))):
         return None
     return _route(trees, [len(each.samples) for each in offers], group)
 

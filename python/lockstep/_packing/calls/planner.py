@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from lockstep import _ranks
+from lockstep import _distributed
 from lockstep._model.cost import Cost
 from lockstep._packing.calls.arguments import Arguments, UnpackableError
 from lockstep._packing.calls.backbone import Backbone
@@ -48,7 +48,7 @@ class CallPlanner:
         self, call: Arguments, group: "dist.ProcessGroup | None", uses_cache: bool
     ) -> PackedCall | None:
         """Return the packed call, or None if the call is to run as it is."""
-        sharded = _ranks.world() is not None and is_sharded(self._backbone.module)
+        sharded = _distributed.world() is not None and is_sharded(self._backbone.module)
         if not (sharded or group) and _is_nearly_full(call, self._to_save):
             return None
         try:
@@ -96,7 +96,7 @@ class CallPlanner:
         if backbone.has_arguments_by_row():
             raise UnpackableError("its adapter has arguments for each row")
         findings = self._checked.findings(call, exchanges, sharded)
-        if findings.fault and _ranks.is_first():
+        if findings.fault and _distributed.is_first():
             self._say_once(f"{backbone.name} runs unpacked, since it {findings.fault}")
         if findings.runs and (sharded or not findings.fault):
             self._checked.room(call, tokens, sharded)
@@ -142,7 +142,7 @@ class CallPlanner:
         def has_room(tokens: int) -> bool:
             return tokens <= self._checked.room(call, tokens, sharded)
 
-        return balance_ranks(offer, _ranks.exchange_group(group), self._cost, has_room)
+        return balance_ranks(offer, _distributed.exchange_group(group), self._cost, has_room)
 
     def _say_once(self, line: str) -> None:
         if line not in self._said:

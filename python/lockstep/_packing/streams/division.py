@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from lockstep._packing.streams.channel import Channel
+from lockstep._distributed import Channel
 from lockstep._packing.streams.identity import Identity, short_hash
 from lockstep._packing.streams.shards import Definition, Stream
 from lockstep._packing.streams.usercode import Snapshot

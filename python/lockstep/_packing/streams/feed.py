@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from lockstep._distributed import Channel
 from lockstep._packing import state
 from lockstep._packing.arrays import Ints
 from lockstep._packing.dataset import PackedDataset
 from lockstep._packing.epoch import Epoch, PackedBatch, Piece
 from lockstep._packing.rows import Row
 from lockstep._packing.state import Position
-from lockstep._packing.streams.channel import Channel
 from lockstep._packing.streams.cursor import Cursor
 from lockstep._packing.streams.mixer import Mixer
 from lockstep._packing.streams.pins import Pins

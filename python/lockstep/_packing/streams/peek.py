@@ -7,7 +7,7 @@ functions twice. Those first calls also show whether the functions have state.
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep._packing.streams.channel import Channel
+from lockstep._distributed import Channel
 from lockstep._packing.streams.division import Division
 from lockstep._packing.streams.pins import Pins
 from lockstep._packing.streams.reader import Check, Peeked

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from lockstep import _ranks
+from lockstep import _distributed
+from lockstep._distributed import Channel
 from lockstep._model.info import ModelInfo
 from lockstep._packing import state
 from lockstep._packing.arguments import as_limit
@@ -18,7 +19,6 @@ from lockstep._packing.plan import Settings
 from lockstep._packing.rows import read_row
 from lockstep._packing.state import Position
 from lockstep._packing.streams.ahead import Ahead
-from lockstep._packing.streams.channel import Channel
 from lockstep._packing.streams.cursor import Cursor
 from lockstep._packing.streams.division import Divided, by_rank, divide, open_stream
 from lockstep._packing.streams.feed import Feed, Window
@@ -85,15 +85,15 @@ class StreamProgress:
         arguments: StreamOptions,
     ) -> None:
         window, divided, stateful, group_size, checks, options = vars(arguments).values()
-        ranks, self._rank, group = _ranks.find_ranks(*map(planning.get, _RANKS))
-        group = self._group = _ranks.reachable(group, ranks)
+        ranks, self._rank, group = _distributed.find_ranks(*map(planning.get, _RANKS))
+        group = self._group = _distributed.reachable(group, ranks)
         self._vocabulary = Vocabulary.of(models) if checks else None
         self._format = format_for(models, [], ignored)
         self._own = {
             "too_long": str(planning.get("too_long", "error")),
             "drop_last": bool(planning.get("drop_last")),
         }
-        with _ranks.agreement(group) as facts:
+        with _distributed.agreement(group) as facts:
             self._window = as_limit("window", window)
             self._group_size = as_limit("group_size", group_size)
             alone = ranks > 1 and not group
@@ -215,7 +215,7 @@ class StreamProgress:
             own = len(self._dataset)
         except (TypeError, NotImplementedError):
             own = None
-        lengths = _ranks.gather(own, self._group) if self._group else [own]
+        lengths = _distributed.gather(own, self._group) if self._group else [own]
         parts = [lengths[hosts[0]] for hosts in self._division.hosts]
         return None if None in parts else sum(filter(None, parts))
 

@@ -18,7 +18,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from lockstep._ranks import gpu_name, have_own_gpus, store_of
+from lockstep._distributed.groups import gpu_name, have_own_gpus
+from lockstep._upstream.torch.distributed import store_of
 from lockstep._weightsync.link import announce
 from lockstep._weightsync.transport import Messages, Transport, name_ranks
 from lockstep._weightsync.transport.rollcall import RollCall

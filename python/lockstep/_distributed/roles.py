@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from lockstep._ranks import gather, gpu_name, have_own_gpus, world
+from lockstep._distributed.collectives import gather
+from lockstep._distributed.groups import gpu_name, have_own_gpus
+from lockstep._distributed.ranks import world
 
 
 class _Seat(NamedTuple):
