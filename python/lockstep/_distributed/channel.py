@@ -36,6 +36,9 @@ class Channel(Communicator):
             self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
             _connections[name] = self._gloo
             Finalize(self, _connections.pop, (name,))  # A forked process skips finalizers.
+            # Wait until all ranks are connected. A rank that dropped the channel sooner, because
+            # of an error, would make a slower rank fail to connect and hide that error.
+            self.exchange([None] * self.size)
 
     def exchange(self, values: Sequence[T]) -> list[T]:
         """Send ``values[r]`` to each rank r, and return what each rank has sent to this rank."""
