@@ -11,12 +11,12 @@ import numpy as np
 from common import Batches, Case
 from pack_quality import score, trl_batches
 
-from lockstep._packing.arguments import DEFAULT_COST
-from lockstep._packing.plan import Settings
-from lockstep._packing.streams.mixer import Run
-from lockstep._packing.streams.reader import ShardId
-from lockstep._packing.streams.samples import NOTE
-from lockstep._packing.streams.window import Lineup, Sizing, plan_window
+from lockstep._data.arguments import DEFAULT_COST
+from lockstep._data.plans.plan import Settings
+from lockstep._data.streams.mixer import Run
+from lockstep._data.streams.reader import ShardId
+from lockstep._data.streams.samples import NOTE
+from lockstep._data.streams.window import Lineup, Sizing, plan_window
 
 
 def stream_batches(case: Case) -> Batches:

@@ -12,9 +12,9 @@ import kinds
 import lockstep
 from calls import attend_in_layer, forked_rows, labelled, padded
 from device import DEVICE, ON_GPU
+from lockstep._data.plans.placement import NO_FILLER, Sample, place
 from lockstep._model.attention import kernels
 from lockstep._model.samples import Samples, Window
-from lockstep._packing.placement import NO_FILLER, Sample, place
 
 LENGTHS = [1, 700, 33, 128, 2, 257]
 SCALE = 0.1

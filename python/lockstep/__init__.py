@@ -22,6 +22,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lockstep import collective as collective
     from lockstep import layouts as layouts
+    from lockstep._data.balance import balance as balance
+    from lockstep._data.batches.collator import PackedCollator as PackedCollator
+    from lockstep._data.loader import PackedLoader as PackedLoader
+    from lockstep._data.model_check.isolation import check_isolation as check_isolation
+    from lockstep._data.plans.window import PackedBatch as PackedBatch
+    from lockstep._data.plans.window import Piece as Piece
+    from lockstep._data.rows.dataset import PackedDataset as PackedDataset
+    from lockstep._data.sampler import PackedSampler as PackedSampler
+    from lockstep._data.step import pack_step as pack_step
     from lockstep._distributed.roles import role_mesh as role_mesh
     from lockstep._integrations.multipack import (
         MultipackDistributedBatchSampler as MultipackDistributedBatchSampler,
@@ -36,16 +45,7 @@ if TYPE_CHECKING:
     from lockstep._offload import offload_pretrained as offload_pretrained
     from lockstep._offload import save_offload_plan as save_offload_plan
     from lockstep._offload import score as score
-    from lockstep._packing.balance import balance as balance
-    from lockstep._packing.calls import pack_model as pack_model
-    from lockstep._packing.collator import PackedCollator as PackedCollator
-    from lockstep._packing.dataset import PackedDataset as PackedDataset
-    from lockstep._packing.epoch import PackedBatch as PackedBatch
-    from lockstep._packing.epoch import Piece as Piece
-    from lockstep._packing.isolation import check_isolation as check_isolation
-    from lockstep._packing.loader import PackedLoader as PackedLoader
-    from lockstep._packing.sampler import PackedSampler as PackedSampler
-    from lockstep._packing.step import pack_step as pack_step
+    from lockstep._pack_model import pack_model as pack_model
     from lockstep._weightsync import WeightSync as WeightSync
 
     __version__: str
@@ -55,25 +55,25 @@ else:
     _MODULES = {
         "Cost": "_model.cost",
         "MultipackDistributedBatchSampler": "_integrations.multipack",
-        "PackedBatch": "_packing.epoch",
-        "PackedCollator": "_packing.collator",
+        "PackedBatch": "_data.plans.window",
+        "PackedCollator": "_data.batches.collator",
         "PackedDPOTrainer": "_integrations.trl.trainers.dpo",
-        "PackedDataset": "_packing.dataset",
+        "PackedDataset": "_data.rows.dataset",
         "PackedGRPOTrainer": "_integrations.trl.trainers.grpo",
-        "PackedLoader": "_packing.loader",
-        "PackedSampler": "_packing.sampler",
+        "PackedLoader": "_data.loader",
+        "PackedSampler": "_data.sampler",
         "PackedTrainer": "_integrations.transformers",
-        "Piece": "_packing.epoch",
+        "Piece": "_data.plans.window",
         "Targets": "_model.targets",
         "WeightSync": "_weightsync",
-        "balance": "_packing.balance",
-        "check_isolation": "_packing.isolation",
+        "balance": "_data.balance",
+        "check_isolation": "_data.model_check.isolation",
         "log_probs": "_model.log_probs",
         "offload": "_offload",
         "offload_pretrained": "_offload",
-        "pack_model": "_packing.calls",
-        "pack_step": "_packing.step",
         "role_mesh": "_distributed.roles",
+        "pack_model": "_pack_model",
+        "pack_step": "_data.step",
         "save_offload_plan": "_offload",
         "score": "_offload",
     }

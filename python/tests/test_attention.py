@@ -13,10 +13,10 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 from calls import attend_in_layer
 from kinds import texts, tiny
 from lockstep import PackedLoader
+from lockstep._data.plans.placement import NO_FILLER, Sample, place
 from lockstep._model.attention import by_sample, kernels, merging
 from lockstep._model.attention.call import AttentionCall
 from lockstep._model.samples import Samples, Window
-from lockstep._packing.placement import NO_FILLER, Sample, place
 
 LAYER = LlamaAttention(LlamaConfig(hidden_size=32, num_attention_heads=4, num_key_value_heads=2), 0)
 

@@ -15,14 +15,14 @@ import kinds
 import lockstep
 from forked import error_of, fork, join_as_launched
 from kinds import assert_same_gradient, gradient
+from lockstep._data.batches.collator import PackedCollator
+from lockstep._data.batches.segmenting import Segmenting
+from lockstep._data.plans.placement import NO_FILLER, Sample, place
+from lockstep._data.plans.prefixes import Prefixes
+from lockstep._data.rows.format import Format
+from lockstep._data.rows.read import Rows, read_row
 from lockstep._distributed import exchange_group
 from lockstep._model.exchange import Exchange
-from lockstep._packing.collator import PackedCollator
-from lockstep._packing.format import Format
-from lockstep._packing.placement import NO_FILLER, Sample, place
-from lockstep._packing.prefixes import Prefixes
-from lockstep._packing.rows import Rows, read_row
-from lockstep._packing.segmenting import Segmenting
 from support import backward_unpacked, make_model, make_rows, weights
 from trees import by_sample, log_probs_alone, make_trees
 

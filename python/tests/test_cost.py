@@ -6,7 +6,7 @@ from transformers import MambaConfig
 
 from kinds import BUDGET, texts, tiny
 from lockstep import Cost, PackedLoader, PackedSampler
-from lockstep._packing import measure
+from lockstep._data.model_check import measure
 from support import all_ranks, make_lengths
 
 

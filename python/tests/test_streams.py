@@ -34,7 +34,7 @@ def files(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("lockstep._packing.streams.huggingface._BLOCK", 20)
+    monkeypatch.setattr("lockstep._data.streams.huggingface._BLOCK", 20)
 
 
 def generate(shards):
@@ -251,7 +251,7 @@ def test_an_endless_stream_is_read_little_ahead_and_no_sample_waits():
 
 def test_rows_that_suddenly_grow_are_not_read_far_ahead(monkeypatch):
     for module in "reader", "mixer":
-        monkeypatch.setattr(f"lockstep._packing.streams.{module}.MOST_BYTES", 50_000)
+        monkeypatch.setattr(f"lockstep._data.streams.{module}.MOST_BYTES", 50_000)
 
     class Growing(IterableDataset):
         def __iter__(self):
@@ -262,7 +262,7 @@ def test_rows_that_suddenly_grow_are_not_read_far_ahead(monkeypatch):
     next(batch for batch in loader if batch["max_length_q"] == 900)
     assert stream.read < 3100
     mixture = two_sources(probabilities=[0.75, 0.25], seed=0)
-    monkeypatch.setattr("lockstep._packing.streams.mixer.MOST_BYTES", 1000)
+    monkeypatch.setattr("lockstep._data.streams.mixer.MOST_BYTES", 1000)
     assert len(set(numbers_in(take(load(mixture))))) == pytest.approx(240, abs=12)
 
 

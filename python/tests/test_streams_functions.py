@@ -21,7 +21,7 @@ from tokenizers import Tokenizer, models
 from torch.utils.data import IterableDataset, get_worker_info
 from transformers import PreTrainedTokenizerFast
 
-from lockstep._packing.streams.usercode import UserCode
+from lockstep._data.streams.usercode import UserCode
 from streams import (
     PLACES,
     Counting,
@@ -45,7 +45,7 @@ TWICE = [*range(200), *range(50, 250)]
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("lockstep._packing.streams.huggingface._BLOCK", 20)
+    monkeypatch.setattr("lockstep._data.streams.huggingface._BLOCK", 20)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

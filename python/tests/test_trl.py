@@ -22,7 +22,7 @@ from trl.trainer.utils import add_fused_lm_head
 import lockstep
 from calls import counting, forked_rows, labelled, padded
 from forked import fork, join_as_launched
-from lockstep._packing.fitting import Fitting
+from lockstep._data.model_check.layouts import Fitting
 from support import VOCABULARY, gradients, make_model, weights
 
 COMMON = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "max_steps": 3, "bf16": False}

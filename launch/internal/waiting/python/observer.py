@@ -85,7 +85,7 @@ class Observer:
         else:
             with suppress(Exception):
                 self.describe_threads(note)
-        meter = sys.modules.get("lockstep._packing.meter")
+        meter = sys.modules.get("lockstep._data.meter")
         note.update(loader=getattr(meter, "totals", None), directory=os.getcwd())
         note.update(renumbered=self.renumbered, unrecorded=sorted(self.recorders.unrecorded))
         note.update(joined=joined, pauses=self.pauses.take(), sent=time.time_ns() // 1000)

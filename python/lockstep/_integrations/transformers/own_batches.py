@@ -9,7 +9,7 @@ from accelerate.utils import gather_object
 
 from lockstep import pack_model
 from lockstep._integrations.transformers.silent import modules_of
-from lockstep._packing.calls.padding import watching_padding
+from lockstep._pack_model.padding import watching_padding
 
 log = logging.getLogger("lockstep")
 

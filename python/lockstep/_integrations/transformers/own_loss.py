@@ -16,6 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from lockstep import PackedCollator
+from lockstep._data.adapter import Adapter
+from lockstep._data.model_check.layouts import mark
+from lockstep._data.rows.read import Row, Rows, attachments, cut
 from lockstep._integrations.transformers.row_reductions import RowReductions
 from lockstep._integrations.transformers.silent import modules_of, silent_copy
 from lockstep._model.check.compare import (
@@ -28,10 +31,7 @@ from lockstep._model.check.conditions import Conditions, Measured
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import IGNORE_INDEX, LOOP_KEYS, PACKING_KEYS, Labels
 from lockstep._model.sandbox import as_in_training, untouched
-from lockstep._packing.adapter import Adapter
-from lockstep._packing.calls.padding import changing_padding
-from lockstep._packing.fitting import mark
-from lockstep._packing.rows import Row, Rows, attachments, cut
+from lockstep._pack_model.padding import changing_padding
 
 # The rows keep so many tokens before their first label, and these parts of so many from there on.
 # A loss that weighs samples in another way than by their labels then gives another gradient.

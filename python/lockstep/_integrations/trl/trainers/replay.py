@@ -25,11 +25,11 @@ from torch import Tensor
 from transformers import Trainer
 
 from lockstep import pack_model, pack_step, score
+from lockstep._errors import InexactError
 from lockstep._integrations.setting import setting
 from lockstep._integrations.trl.trainers.scores import Call, Samples, Scores, lines_of, on_host
 from lockstep._integrations.trl.trainers.stand_in import differentiate, record, silenced
 from lockstep._model.info import ModelInfo
-from lockstep._packing.fitting import InexactError
 
 # How far two computations of one gradient may differ. They are the same float32 operations.
 _TOLERANCE = 1e-3

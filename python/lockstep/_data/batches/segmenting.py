@@ -1,0 +1,65 @@
+"""Turns a packed batch of whole samples into one that computes only its segments."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep._data.plans.placement import Placement
+from lockstep._data.rows.read import Row, Rows
+from lockstep._model.check.observer import Collate
+from lockstep._model.loss import PACKING_KEYS
+from lockstep._model.segments import SEGMENT_KEYS
+
+_BOUNDARIES = set(PACKING_KEYS) - {"seq_idx"}
+
+
+@dataclass(frozen=True)
+class Segmenting:
+    """Wraps a collator, which need know nothing of segments."""
+
+    collate: Collate
+
+    def __call__(self, rows: list[Row]) -> Any:
+        if not (isinstance(rows, Rows) and (placement := rows.placement)):
+            return self.collate(rows)
+        tokens = sum(len(row["input_ids"]) for row in rows)
+        own, guests = rows[: placement.owned], rows[placement.owned :]
+        parts = [self.collate(Rows(some, rows.format)) for some in (own, guests) if some]
+        if sum(part["input_ids"].numel() for part in parts) != tokens:
+            raise _changed("changes the length of a sample")
+
+        batch = dict(parts[0]) if own else _without_samples(parts[0])
+        taken = {name for part in parts for name in part if rows.format.takes(name)}
+        for name in {"input_ids", "position_ids", *taken}:
+            values = [part.get(name, torch.zeros_like(part["input_ids"])) for part in parts]
+            batch[name] = _line(torch.cat(values, dim=1)[0], placement)[None]
+        batch.update(dict.fromkeys(SEGMENT_KEYS, placement.segments))
+        return {name: value for name, value in batch.items() if name not in _BOUNDARIES}
+
+
+def _line(values: Tensor, placement: Placement) -> Tensor:
+    places, values = torch.from_numpy(placement.places), values[placement.origins]
+    line = values.new_empty(int(places.max()) + 1).index_copy(0, places, values)
+    if not torch.equal(line[places], values):
+        raise _changed("gives samples different tokens where they were planned to share them")
+    return line
+
+
+def _without_samples(batch: dict[str, Any]) -> dict[str, Any]:
+    """Return a batch's columns with no sample in them."""
+
+    def emptied(value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.ndim):
+            return value
+        return value[:, :0] if value.shape[:2] == batch["input_ids"].shape else value[:0]
+
+    return {name: emptied(value) for name, value in batch.items()}
+
+
+def _changed(how: str) -> ValueError:
+    return ValueError(
+        f"the dataset or collate_fn {how}\n"
+        "hint: with share_prefixes or context_parallel, a row must have the same tokens each time"
+    )

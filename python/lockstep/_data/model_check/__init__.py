@@ -1,0 +1,1 @@
+"""A stage of the path from rows to batches."""

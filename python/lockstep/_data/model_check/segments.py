@@ -1,0 +1,124 @@
+"""Checks that a model which can be packed also gives the right outputs in segments.
+
+The segments all lie in one batch, out of order. Fetching only moves keys and values, so a model
+that finds its ancestors there finds them on other ranks too.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from lockstep._data.batches.segmenting import Segmenting
+from lockstep._data.plans.placement import NO_FILLER, Sample, place
+from lockstep._data.rows.format import Format
+from lockstep._data.rows.read import Row, Rows, keep_tokens
+from lockstep._model.check.batches import LONGEST_EAGER, Check, Trial, check_outputs
+from lockstep._model.check.compare import (
+    RUN,
+    Fault,
+    Pair,
+    random_tokens,
+    same_gradient,
+    same_value,
+    wrong_outputs,
+)
+from lockstep._model.check.observer import Batch, Observer, Span
+
+_AUXILIARY = 0.1  # how much of a loss may be a router's, which sees a shared token only once
+
+Pieces = list[tuple[int, int, int]]  # of rows: their number, start and stop
+
+
+@dataclass(frozen=True)
+class SegmentCheck:
+    """The checks for ``find_fault``.
+
+    Attributes:
+        shares: Whether prefixes are to be shared.
+        farthest: The length of the longest sample, if samples are to be cut.
+    """
+
+    collate: Segmenting
+    format: Format
+    shares: bool
+    farthest: int | None
+
+    def __call__(self, observer: Observer, trial: Trial) -> Iterator[Check]:
+        # In pieces of two, every token is at a boundary, where a convolution or a shift goes wrong.
+        short = min(2 * RUN, observer.model.context or 2 * RUN)
+        pairs = [(0, start, min(start + 2, short)) for start in range(0, short, 2)][::-1]
+        yield partial(self._check_outputs, observer, trial, short, pairs)
+        yield partial(self._check_loss, observer, trial, short)
+
+        length = min(len(trial.rows[-1]["input_ids"]), trial.budget - min(RUN, trial.budget // 4))
+        if observer.model.attention == "eager":
+            length = min(length, LONGEST_EAGER)
+        length = max(length, short)
+        yield partial(self._check_outputs, observer, trial, length, self._tree(length))
+        if self.farthest:
+            yield partial(self._check_far, observer, trial, min(RUN, self.farthest))
+
+    def _tree(self, length: int) -> Pieces:
+        """Cut a row in three, and where prefixes are shared, branch off near its end."""
+        one, two, fork = length // 3, 2 * length // 3, length - min(RUN, length // 4)
+        branches = [(1, fork, length)] if self.shares else []
+        return [(0, two, length), (0, 0, one), *branches, (0, one, two)]
+
+    def _row(self, observer: Observer, trial: Trial, length: int, seed: int) -> Row:
+        """Return random tokens, with the other columns of a real row."""
+        real = trial.rows[-1]
+        row = keep_tokens(real, np.arange(length) % len(real["input_ids"]), self.format)
+        tokens = random_tokens(observer.conditions, length, seed)
+        kept = {k: v for k, v in row.items() if k not in ("position_ids", "seq_lengths")}
+        return {**kept, "input_ids": tokens, "labels": tokens}
+
+    def _lay_out(
+        self, observer: Observer, trial: Trial, length: int, pieces: Pieces
+    ) -> tuple[list[Row], Batch, torch.Tensor]:
+        """Return rows, their batch, and where each of their tokens is in its line."""
+        rows = [self._row(observer, trial, length, 0)]
+        for fork in (start for number, start, _ in pieces if number):
+            rows.append(self._row(observer, trial, length, 1))
+            rows[1]["input_ids"][:fork] = rows[0]["input_ids"][:fork]
+        _, placement = place([[(Sample(NO_FILLER, 0, n), a, b) for n, a, b in pieces]], 0)
+        assert placement
+        batch = self.collate(Rows(map(dict, rows), self.format, placement))
+        return rows, batch, torch.from_numpy(placement.places).view(len(rows), length)
+
+    def _check_outputs(
+        self, observer: Observer, trial: Trial, length: int, pieces: Pieces
+    ) -> Fault | None:
+        rows, batch, places = self._lay_out(observer, trial, length, pieces)
+
+        def run() -> list[Pair]:
+            together = observer.outputs(batch, [Span(0, 0, length, own) for own in places])
+            alone = [observer.outputs(*observer.collate([row], packed=True))[0] for row in rows]
+            return list(zip(together, alone, strict=True))
+
+        if any(wrong_outputs(observer.conditions, run)):
+            return Fault("gives a sample other outputs when its tokens lie apart")
+        return None
+
+    def _check_loss(self, observer: Observer, trial: Trial, length: int) -> Fault | None:
+        rows, batch, _ = self._lay_out(observer, trial, length, self._tree(length))
+        whole = partial(observer.loss, observer.collate(rows, packed=True)[0], 3 * length)
+        got, want, conditions = observer.loss(batch, 3 * length), whole(), observer.conditions
+        if want is None:
+            return None
+        if observer.has_other_losses and self.shares:
+            if got and abs(got.value - want.value) <= _AUXILIARY * abs(want.value):
+                return None
+        elif got and same_value(conditions, got, want):
+            right = same_gradient(conditions, got, want, whole)
+            return None if right else Fault("gives another gradient when tokens lie apart")
+        return Fault("has a loss that takes each token's label from the next place")
+
+    def _check_far(self, observer: Observer, trial: Trial, length: int) -> Fault | None:
+        """A rank that holds a sample's first tokens does not see how long it is."""
+        assert self.farthest
+        near = self._row(observer, trial, length, 0)
+        far = {**near, "position_ids": np.arange(self.farthest - length, self.farthest)}
+        return check_outputs(observer, trial, [near, far], [0])

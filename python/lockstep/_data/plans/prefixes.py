@@ -1,0 +1,84 @@
+"""Finds the tokens that the samples of a group have in common."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lockstep._data.arrays import Ints, to_numpy
+from lockstep._data.rows.format import Format
+from lockstep._data.rows.read import Row, has, is_per_token
+
+
+@dataclass(frozen=True, eq=False)
+class Prefixes:
+    """The prefix trees of all groups.
+
+    Once a group is sorted by its tokens, no earlier row has more in common with a row than the one
+    right before it. So one number a row describes the tree, and that of any run of its rows.
+
+    Attributes:
+        order: The rows, by group and then by their tokens.
+        shared: For each of those, the leading tokens that it has in common with the one before.
+    """
+
+    order: Ints
+    shared: Ints
+
+    @classmethod
+    def find(
+        cls, groups: Ints | None, read: Callable[[list[int]], Sequence[Row]], format: Format
+    ) -> "Prefixes":
+        if groups is None:
+            raise ValueError(
+                "share_prefixes needs to know which rows to compare\n"
+                "hint: pass group_size, or groups with a key for each prompt"
+            )
+        _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
+        order = np.argsort(firsts[numbers], kind="stable").astype(np.int32)
+        shared = np.zeros_like(order)
+        for start, stop in pairwise(np.cumsum([0, *np.bincount(numbers)[firsts.argsort()]])):
+            rows = order[start:stop]
+            ranking, shared[start:stop] = prefix_tree(_inputs(read(rows.tolist()), format))
+            order[start:stop] = rows[ranking]
+        return cls(order, shared)
+
+    def among(self, rows: Ints) -> "Prefixes":
+        """Return the trees of only some rows, which are numbered by their place in that list."""
+        numbers = np.full(len(self.order), -1, np.int32)
+        numbers[rows] = np.arange(len(rows))
+        (kept,) = np.nonzero(numbers[self.order] >= 0)
+        shared = np.minimum.reduceat(self.shared[: kept[-1] + 1], np.r_[0, kept[:-1] + 1])
+        return Prefixes(numbers[self.order[kept]], shared)
+
+
+def prefix_tree(samples: Sequence[NDArray[Any]]) -> tuple[list[int], list[int]]:
+    """Sort samples, given as their inputs by token, and count the tokens that neighbours share."""
+    ranking = sorted(range(len(samples)), key=lambda i: samples[i].tobytes())
+    return ranking, [0, *(_common(samples[a], samples[b]) for a, b in pairwise(ranking))]
+
+
+def _inputs(rows: Sequence[Row], format: Format) -> list[NDArray[np.float64]]:
+    """Return all that the model is given for each token. Tokens are the same only if that is."""
+    names = {
+        name
+        for row in rows
+        for name in row
+        if has(row, name)
+        and (name == "position_ids" or (format.takes(name) and is_per_token(row, name, format)))
+    }
+
+    def column(row: Row, name: str) -> NDArray[np.float64]:
+        count = np.arange(len(row["input_ids"]))
+        lacking = count if name == "position_ids" else 0 * count
+        return np.asarray(to_numpy(row[name]) if has(row, name) else lacking, np.float64)
+
+    return [np.stack([column(r, name) for name in ["input_ids", *sorted(names)]], 1) for r in rows]
+
+
+def _common(first: NDArray[Any], second: NDArray[Any]) -> int:
+    length = min(len(first), len(second))
+    return int(np.append((first[:length] != second[:length]).any(axis=1), True).argmax())

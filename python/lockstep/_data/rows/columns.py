@@ -1,0 +1,100 @@
+"""Accounts for the columns that a batch would leave out, so that none is lost unnoticed."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lockstep._data.arrays import to_numpy
+from lockstep._data.rows.format import Format
+from lockstep._data.rows.read import UNDERSTOOD, Row, has, is_per_token
+
+# What tokenizers add for each token, which says nothing of how to train on it.
+_BY_PRODUCTS = {"special_tokens_mask", "offset_mapping", "word_ids"}
+_BOUNDARIES = "could say where a row's samples begin"
+
+
+def left_out(rows: Sequence[Row], format: Format, kept: Collection[str]) -> dict[str, str | None]:
+    """Return the columns that are not for a batch, each with a reason to think that it matters.
+
+    Text, identifiers and the like have none.
+    """
+    names = {name for row in rows for name in row if has(row, name)}
+    names -= UNDERSTOOD | format.unused | set(kept)
+    return {
+        name: _meaning(name, [row for row in rows if has(row, name)], format)
+        for name in sorted(names, key=str)
+        if not format.takes(name)
+    }
+
+
+def refuse_to_lose(columns: Mapping[str, str | None], format: Format) -> None:
+    for name, meaning in columns.items():
+        if meaning:
+            first = "" if format.inputs is not None else "if the model takes it, pass model; "
+            if meaning == _BOUNDARIES:
+                first = "if it does, put the samples' lengths in a column seq_lengths; "
+            raise ValueError(
+                f"the column {name!r} {meaning}, but batches would leave it out\n"
+                f"hint: {first}to get it in each batch, list it in columns; "
+                "to train without it, list it in ignore_columns"
+            )
+
+
+def refuse_unmarked_padding(rows: Sequence[Row], pad_token_id: int | None) -> None:
+    """Refuse rows that were padded to one length, with nothing to keep the padding untrained."""
+    tokens = [row["input_ids"] for row in rows if not has(row, "attention_mask")]
+    if len({len(ids) for ids in tokens}) != 1:
+        return
+    pads = [ids == pad_token_id for ids in tokens]
+    if sum((is_pad[-3:].all() or is_pad[:3].all()) and not is_pad.all() for is_pad in pads) > 1:
+        raise ValueError(
+            f"rows are padded with token {pad_token_id}, but have no attention_mask, so the model "
+            "would be trained on padding\nhint: tokenize without padding, or keep attention_mask"
+        )
+
+
+def _meaning(name: str, rows: list[Row], format: Format) -> str | None:
+    axes = _axes(rows[0][name])
+    if not axes or name in _BY_PRODUCTS:
+        return None
+    if name.endswith("token_type_ids") and (
+        format.inputs is not None or not any(np.any(np.asarray(row[name])) for row in rows)
+    ):
+        return None
+    if all(is_per_token(row, name, format) for row in rows):
+        return "has a number for each token"
+    if all(_could_be_boundaries(row[name], len(row["input_ids"])) for row in rows):
+        return _BOUNDARIES
+    return "looks like an input of a model" if axes > 1 and format.inputs is None else None
+
+
+def _could_be_boundaries(value: Any, tokens: int) -> bool:
+    """Report whether a value could list a row's samples: as lengths, offsets or spans."""
+    try:
+        numbers = to_numpy(value)
+    except (TypeError, ValueError):  # ragged
+        return False
+    if numbers.dtype.kind not in "iu" or not numbers.size or numbers.ndim not in (1, 2):
+        return False
+    # A list may be filled up with 0 or -1, or by repeating its end.
+    listed = np.trim_zeros(numbers.ravel().clip(min=0), "b")
+    if not listed.size or listed.sum() == tokens:
+        return True
+    steps = np.diff(np.append(0, listed))
+    may_repeat = numbers.shape[1:] == (2,) or listed[0] == 0
+    ascends = (steps >= 0).all() if may_repeat else (steps > 0).all()
+    # The last offset may count padding, which has been removed from the row.
+    return bool(ascends and listed[: -1 if listed[0] == 0 else None].max(initial=0) <= tokens)
+
+
+def _axes(value: Any) -> int:
+    """Count the axes of an array of numbers. Anything else has none."""
+    axes = 0
+    while isinstance(value, list | tuple) and value:
+        value, axes = value[0], axes + 1
+    if isinstance(value, np.ndarray | np.generic):
+        return axes + value.ndim if value.dtype.kind in "biuf" else 0
+    if hasattr(value, "detach"):
+        return axes + int(value.ndim)
+    return axes if isinstance(value, int | float) else 0

@@ -1,0 +1,62 @@
+"""Serves the rows that a batch names."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from lockstep._data.plans.window import PackedBatch, Piece
+from lockstep._data.rows.format import Format
+from lockstep._data.rows.read import Row, Rows, cut, read_row
+from lockstep._model.loss import IGNORE_INDEX
+
+
+class PackedDataset(Dataset[dict[str, Any]]):
+    """Wraps a dataset so that it serves a ``PackedSampler``'s batches correctly.
+
+    A row is a sequence of token ids, or a mapping with ``input_ids``. It comes out as a dict
+    with ``input_ids`` and ``labels`` as arrays, and its other columns. Padding is removed by
+    ``attention_mask``, loss masks are applied to the labels, a ``Piece`` is cut from every
+    column that has one value a token, and all labels of filler are -100.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self._format = Format()
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int | Piece) -> dict[str, Any]:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, batch: list[int | Piece]) -> list[dict[str, Any]]:
+        numbers = [entry.row if isinstance(entry, Piece) else entry for entry in batch]
+        rows, format = self._read(numbers), self._format
+
+        if isinstance(batch, PackedBatch):
+            format = replace(format, align=batch.align, layout=batch.layout)
+            for number, row, planned in zip(numbers, rows, batch.lengths, strict=True):
+                if len(row["input_ids"]) != planned:
+                    raise ValueError(
+                        f"row {number} has {len(row['input_ids']):,} tokens, "
+                        f"but was planned with {planned:,}\n"
+                        "hint: lengths must count each row's tokens without padding, in the "
+                        "dataset's order, and a row must keep its length"
+                    )
+                if batch.filler and "labels" in row and format.labels.by_token:
+                    row["labels"] = np.full(planned, IGNORE_INDEX)
+        for i, entry in enumerate(batch):
+            if isinstance(entry, Piece):
+                rows[i] = cut(rows[i], entry.start, entry.stop, f"row {entry.row}", format)
+        return Rows(rows, format, batch._placement if isinstance(batch, PackedBatch) else None)
+
+    def _read(self, numbers: list[int]) -> list[Row]:
+        if fetch := getattr(self.dataset, "__getitems__", None):
+            fetched = fetch(numbers)
+        else:
+            fetched = [self.dataset[number] for number in numbers]
+        return [
+            read_row(row, f"row {n}", self._format) for n, row in zip(numbers, fetched, strict=True)
+        ]

@@ -1,0 +1,166 @@
+"""Reads lengths and columns from a whole dataset: through Arrow where it can, else by row."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lockstep._data.arrays import Ints, as_lengths, checksum, to_numpy
+from lockstep._data.rows.format import Format
+from lockstep._data.rows.read import (
+    OFFSETS,
+    Row,
+    has,
+    may_hold_several,
+    read_row,
+    restarts,
+    sample_starts,
+)
+
+_PROBES = 32
+_BOUNDARIES = {"attention_mask", "position_ids", "seq_lengths", *OFFSETS}
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a dataset holds.
+
+    Attributes:
+        lengths: Each row's token count, without padding.
+        starts: For each row that is already several samples, where they begin.
+        examples: For each column, a row that has it.
+    """
+
+    lengths: Ints
+    starts: dict[int, Ints] = field(default_factory=dict)
+    examples: dict[str, int] = field(default_factory=dict)
+
+
+def survey(dataset: Any, some: dict[int, Row], format: Format, given: ArrayLike | None) -> Survey:
+    """Look over a dataset, of which ``some`` rows have been read.
+
+    ``given`` lengths are trusted, unless the rows seem to be packed.
+    """
+    examples = {k: n for n, row in some.items() for k in row if has(row, k)}
+    lengths = None if given is None else as_lengths(given)
+    if lengths is not None and len(lengths) != len(dataset):
+        raise ValueError(f"lengths has {len(lengths):,} values for {len(dataset):,} rows")
+    if any(len(sample_starts(row, f"row {n}")) > 1 for n, row in some.items()):
+        return _read_every_row(dataset, format)
+    if lengths is not None:
+        return Survey(lengths, examples=examples)
+    if not _is_arrow(dataset):
+        return _read_every_row(dataset, format)
+
+    served = set(dataset.format["columns"]) - format.ignored
+    chunks = {name: dataset.data[name].chunks for name in served}
+    if any(_has_several(name, chunk) for name in served & _BOUNDARIES for chunk in chunks[name]):
+        return _read_every_row(dataset, format)
+    name, count = "input_ids", _list_lengths
+    if "attention_mask" in examples:
+        name, count = "attention_mask", _attended
+    found = _in_order(dataset, np.concatenate([count(chunk) for chunk in chunks[name]]))
+    if found.min() < 0:
+        raise ValueError(f"row {found.argmin()}: {name} is null\nhint: filter out such rows")
+    for name in served - examples.keys():  # such as the images that only a few rows have
+        present = _in_order(dataset, np.concatenate([_present(chunk) for chunk in chunks[name]]))
+        examples.update({name: int(present.argmax())} if present.any() else {})
+    return Survey(as_lengths(found), examples=examples)
+
+
+def spread(rows: int) -> range:
+    """Return the numbers of a few rows from all over a dataset."""
+    return range(0, rows, max(rows // _PROBES, 1))
+
+
+def _read_every_row(dataset: Any, format: Format) -> Survey:
+    found = Survey(np.zeros(len(dataset), np.int32))
+    for number in range(len(dataset)):
+        row = read_row(dataset[number], place := f"row {number}", format)
+        found.lengths[number] = len(row["input_ids"])
+        if may_hold_several(row) and len(starts := sample_starts(row, place)) > 1:
+            found.starts[number] = starts
+        found.examples.update((name, number) for name in row if has(row, name))
+    return found
+
+
+def read_column(dataset: Any, name: str) -> NDArray[Any]:
+    """Return a column that has one value a row."""
+    if _is_arrow(dataset):
+        names = dataset.column_names
+        if name in names:
+            return _in_order(dataset, dataset.data[name].to_numpy())
+    else:
+        first = dataset[0]
+        names = list(first) if isinstance(first, Mapping) else []
+        if name in names:
+            return np.array([to_numpy(dataset[i][name]).tolist() for i in range(len(dataset))])
+    raise ValueError(f"the dataset has no column {name!r}, only {names}")
+
+
+def token_checksum(dataset: Any, some: dict[int, Row]) -> str | None:
+    """Tell datasets of equal lengths apart by the tokens of a few rows.
+
+    Returns None for one that computes its rows, since it may draw them at random.
+    """
+    if not (_is_arrow(dataset) or isinstance(dataset, list | tuple) or hasattr(dataset, "ndim")):
+        return None
+    return checksum(*(np.ascontiguousarray(row["input_ids"]) for row in some.values()))
+
+
+def _is_arrow(dataset: Any) -> bool:
+    """Report whether this is a Hugging Face Dataset that serves its rows as they are stored."""
+    kind = getattr(sys.modules.get("datasets"), "Dataset", None)  # without importing it
+    return kind is not None and isinstance(dataset, kind) and dataset.format["type"] != "custom"
+
+
+def _in_order(dataset: Any, stored: NDArray[Any]) -> NDArray[Any]:
+    """Apply select, filter and shuffle, which leave the table alone and keep a list of indices.
+
+    The public way to follow them, the "arrow" format, slices the table row by row in Python.
+    """
+    return stored if dataset._indices is None else stored[dataset._indices.column(0).to_numpy()]
+
+
+def _list_lengths(chunk: Any) -> Ints:
+    """Return the length of each list in an Arrow array, or -1 for null, from offsets alone."""
+    import pyarrow.compute as pc
+
+    return np.asarray(pc.list_value_length(chunk).fill_null(-1))
+
+
+def _present(chunk: Any) -> NDArray[np.bool_]:
+    import pyarrow as pa
+
+    is_list = pa.types.is_list(chunk.type) or pa.types.is_large_list(chunk.type)
+    return _list_lengths(chunk) > 0 if is_list else np.asarray(chunk.is_valid())
+
+
+def _attended(chunk: Any) -> Ints:
+    """Count the set values in each of an Arrow array's masks, or -1 for null."""
+    lengths = _list_lengths(chunk)
+    values = chunk.flatten().to_numpy(zero_copy_only=False)
+    if values.all():
+        return lengths
+    counts, filled = lengths.copy(), lengths > 0
+    starts = np.cumsum(lengths[filled]) - lengths[filled]
+    counts[filled] = np.add.reduceat(values != 0, starts, dtype=counts.dtype)
+    return counts
+
+
+def _has_several(name: str, chunk: Any) -> bool:
+    """Report whether a column says of any row of an Arrow array that it is several samples."""
+    lengths = np.maximum(_list_lengths(chunk), 0)
+    if name == "seq_lengths":
+        return bool((lengths > 1).any())
+    values = chunk.flatten().to_numpy(zero_copy_only=False)
+    if name in OFFSETS:
+        return bool(values.max(initial=0) > 0)
+    if name == "attention_mask":
+        return bool(values.max(initial=0) > 1)
+    begins = restarts(values)
+    begins[np.cumsum(lengths[lengths > 0])[:-1] - 1] = False  # those of rows
+    return bool(begins.any())
