@@ -111,7 +111,7 @@ class Owners:
             warnings.warn(
                 "the tensors in send= share memory with no model and have not changed since the "
                 f"last run, so the same weights are sent again\n{_HINT}",
-                stacklevel=8,
+                stacklevel=9,
             )
         self._stamp = stamp
 
