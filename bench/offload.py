@@ -55,7 +55,7 @@ def decode(model: Any, tokens: int) -> Any:
     return model.generate(PROMPT, min_new_tokens=tokens, max_new_tokens=tokens, pad_token_id=0)
 
 
-class Cache:
+class PageCache:
     """Keeps a checkpoint in the page cache, or drops it before each call of the model.
 
     Dropping stands in for a machine with no memory to spare. It leaves alone the pages that are
@@ -66,7 +66,7 @@ class Cache:
         self.directory = directory
         self.cold = True
         os.sync()  # dirty pages cannot be dropped
-        self.dropping = 0.0
+        self.seconds_dropping = 0.0
         model.register_forward_pre_hook(lambda *_: self.drop() if self.cold else None)
 
     def drop(self) -> None:
@@ -74,7 +74,7 @@ class Cache:
         for path in self.files():
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        self.dropping += time.perf_counter() - began
+        self.seconds_dropping += time.perf_counter() - began
 
     def warm(self) -> None:
         self.cold = False
@@ -88,12 +88,13 @@ class Cache:
         return [*self.directory.glob("*.safetensors"), *self.directory.glob("offload/*")]
 
     def clock(self) -> float:
-        return time.perf_counter() - self.dropping
+        """Return the time in seconds, leaving out the time spent on dropping the cache."""
+        return time.perf_counter() - self.seconds_dropping
 
 
 @contextlib.contextmanager
-def clocked(model: Any, cache: Cache, times: list[float]) -> Iterator[None]:
-    """Add the times between the ends of calls. The first had a head start, so is left out."""
+def timing_calls(model: Any, cache: PageCache, times: list[float]) -> Iterator[None]:
+    """Append each call's duration to ``times``, except the first, whose loads were prefetched."""
     ends: list[float] = []
     with model.register_forward_hook(lambda *_: ends.append(cache.clock())):
         yield
@@ -108,8 +109,8 @@ def speed(scratch: Path, share: int, budget: int, tokens: int, rounds: int) -> l
         "decoding, a token": lambda model: decode(model, 4),
     }
     models = {name: load(name, scratch / name, budget) for name in CONTENDERS}
-    caches = {name: Cache(models[name], scratch / name) for name in CONTENDERS}
-    for _ in range(4):  # recording, planning, and the one try of the page cache
+    caches = {name: PageCache(models[name], scratch / name) for name in CONTENDERS}
+    for _ in range(4):  # These calls record, plan, and try the page cache once.
         theirs, ours = (model(ids).logits for model in models.values())
         assert torch.equal(theirs, ours)
 
@@ -121,9 +122,9 @@ def speed(scratch: Path, share: int, budget: int, tokens: int, rounds: int) -> l
         for label, work in works.items():
             times: dict[str, list[float]] = {name: [] for name in CONTENDERS}
             for _, name in itertools.product(range(rounds), CONTENDERS):
-                with clocked(models[name], caches[name], times[name]):
+                with timing_calls(models[name], caches[name], times[name]):
                     work(models[name])
-                time.sleep(0.1)  # lets a prefetch end before the other's turn
+                time.sleep(0.1)  # Let a prefetch end before the other contender's turn.
             slow, fast = (statistics.median(times[name]) for name in CONTENDERS)
             milliseconds = [f"{seconds * 1000:.0f} ms" for seconds in (slow, fast)]
             rows.append([f"{share}%", state, label, *milliseconds, f"{slow / fast:.2f}"])
@@ -135,7 +136,7 @@ def scoring(scratch: Path, share: int, budget: int, rounds: int) -> list[object]
     """Eight short batches, cold. Each model's cache is dropped whenever a batch starts."""
     batches = [{"input_ids": torch.randint(8192, (1, 8)), "use_cache": False} for _ in range(8)]
     models = {name: load(name, scratch / name, budget) for name in CONTENDERS}
-    caches = {name: Cache(models[name], scratch / name) for name in CONTENDERS}
+    caches = {name: PageCache(models[name], scratch / name) for name in CONTENDERS}
     stats = models["lockstep"].offload_stats
     for _ in range(4):
         before = stats.bytes_read
@@ -148,7 +149,7 @@ def scoring(scratch: Path, share: int, budget: int, rounds: int) -> list[object]
         logits = []
         for name, model in models.items():
             began = caches[name].clock()
-            outputs = lockstep.score(model, batches)  # which runs accelerate's in turn
+            outputs = lockstep.score(model, batches)  # accelerate's model runs them in turn.
             times[name].append(caches[name].clock() - began)
             logits.append(torch.cat([output.logits for output in outputs]))
         assert torch.equal(*logits)
@@ -158,7 +159,7 @@ def scoring(scratch: Path, share: int, budget: int, rounds: int) -> list[object]
     return [f"{share}%", *milliseconds, f"{slow / fast:.2f}", f"{passes:.2f}"]
 
 
-def status(field: str) -> int:
+def process_bytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
@@ -167,13 +168,13 @@ def peak_memory(contender: str, scratch: Path, budget: int) -> int:
     decode(load(contender, scratch / "small", 2**30), 2)  # brings in the libraries' own pages
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = status("VmRSS")
+    before = process_bytes("VmRSS")
     model = load(contender, scratch / contender, budget)
-    cache = Cache(model, scratch / contender)
+    cache = PageCache(model, scratch / contender)
     decode(model, 4)
     cache.warm()
     decode(model, 3)
-    return status("VmHWM") - before
+    return process_bytes("VmHWM") - before
 
 
 def main() -> None:
@@ -193,7 +194,9 @@ def main() -> None:
         scratch = Path(directory)
         build(layers=1).save_pretrained(scratch / "small")
         build(layers=8).save_pretrained(scratch / "lockstep")
-        shutil.copytree(scratch / "lockstep", scratch / "accelerate")  # a page cache each
+        shutil.copytree(
+            scratch / "lockstep", scratch / "accelerate"
+        )  # Each has its own cached pages.
         size = (scratch / "lockstep/model.safetensors").stat().st_size
         budgets = {share: size * share // 100 for share in args.shares}
 

@@ -19,14 +19,15 @@ import torch
 import transformers
 from common import BINARY, print_table
 from huggingface_hub import snapshot_download
-from offload import CONTENDERS, Cache, clocked, decode, load, peak_memory
+from offload import CONTENDERS, PageCache, decode, load, peak_memory, timing_calls
 
-from lockstep._offload.experts import Seats
-from lockstep._offload.forecast import Forecast
+from lockstep._offload.placement.experts import ExpertSlots
+from lockstep._offload.placement.reuse import ReusePredictor
 
 Routing = list[tuple[int, list[int]]]
-"""Each visit's layer and chosen experts."""
+"""For each call of a layer of experts, the layer's index and the experts that were chosen."""
 Expert = tuple[int, int]
+"""A layer's index and an expert's index."""
 
 PROMPTS = [
     "Give me a recipe for lentil soup.",
@@ -70,7 +71,7 @@ def expert_modules(model: Any) -> list[Any]:
 
 def speed(scratch: Path, budget: int, tokens: int) -> Iterator[list[object]]:
     models = {name: load(name, scratch / name, budget) for name in CONTENDERS}
-    caches = {name: Cache(models[name], scratch / name) for name in CONTENDERS}
+    caches = {name: PageCache(models[name], scratch / name) for name in CONTENDERS}
     ours = models["lockstep"]
     stacks = [p for module in expert_modules(ours) for p in module.parameters()]
     chosen = ours.config.num_experts_per_tok * sum(stack[0].nbytes for stack in stacks)
@@ -88,7 +89,7 @@ def speed(scratch: Path, budget: int, tokens: int) -> Iterator[list[object]]:
             prompt, outputs = prompt_for(scratch / "lockstep", text), []
             counts.clear()
             for name, model in models.items():
-                with clocked(model, caches[name], times[name]):
+                with timing_calls(model, caches[name], times[name]):
                     outputs.append(sample(model, prompt, tokens))
             assert torch.equal(*outputs)
             read += [later - earlier for earlier, later in itertools.pairwise(counts)]
@@ -103,7 +104,7 @@ def speed(scratch: Path, budget: int, tokens: int) -> Iterator[list[object]]:
         ]
 
 
-def record(directory: Path) -> Routing:
+def record_routing(directory: Path) -> Routing:
     model = transformers.AutoModelForCausalLM.from_pretrained(directory)
     routing: Routing = []
     for layer, module in enumerate(expert_modules(model)):
@@ -115,20 +116,21 @@ def record(directory: Path) -> Routing:
     return routing
 
 
-def forecast_hits(routing: Routing, shape: tuple[int, int], slots: int) -> int:
-    forecast = Forecast(*shape)
-    seats, hits = Seats(forecast, slots), 0
+def lockstep_hits(routing: Routing, shape: tuple[int, int], slots: int) -> int:
+    """Replay Lockstep's cache, and count the chosen experts that it already held."""
+    predictor = ReusePredictor(*shape)
+    cache, hits = ExpertSlots(predictor, slots), 0
     for layer, chosen in routing:
         if layer == 0:
-            forecast.begin_call()
-        forecast.note(layer, chosen)
-        hits += len(seats.of(layer).keys() & chosen)
-        seats.take(layer, chosen)
+            predictor.begin_call()
+        predictor.record(layer, chosen)
+        hits += len(cache.assigned(layer).keys() & chosen)
+        cache.assign(layer, chosen)
     return hits
 
 
-def hits_keeping(routing: Routing, slots: int, worth: Callable[[int, Expert], float]) -> int:
-    """Replay a cache that evicts what was given the least worth at its last use."""
+def hits_by_priority(routing: Routing, slots: int, priority: Callable[[int, Expert], float]) -> int:
+    """Replay a cache that evicts the expert that got the lowest priority at its last use."""
     held: dict[Expert, float] = {}
     hits = 0
     for time, (layer, chosen) in enumerate(routing):
@@ -136,11 +138,12 @@ def hits_keeping(routing: Routing, slots: int, worth: Callable[[int, Expert], fl
         hits += sum(held.pop(expert, None) is not None for expert in needed)
         for expert in sorted(held, key=held.__getitem__)[: max(0, len(held) + len(needed) - slots)]:
             del held[expert]
-        held.update({expert: worth(time, expert) for expert in needed})
+        held.update({expert: priority(time, expert) for expert in needed})
     return hits
 
 
-def rules(routing: Routing, share: float) -> list[object]:
+def hit_rates(routing: Routing, share: float) -> list[object]:
+    """Return each eviction rule's hit rate, for a cache that holds a share of all experts."""
     shape = routing[-1][0] + 1, max(max(chosen) for _, chosen in routing) + 1
     slots = round(shape[0] * shape[1] * share)
     uses: dict[Expert, list[int]] = defaultdict(list)
@@ -159,10 +162,10 @@ def rules(routing: Routing, share: float) -> list[object]:
         return counts[expert]
 
     hits = [
-        hits_keeping(routing, slots, lambda time, _: time),
-        hits_keeping(routing, slots, frequency),
-        forecast_hits(routing, shape, slots),
-        hits_keeping(routing, slots, lambda time, expert: -following[time, expert]),
+        hits_by_priority(routing, slots, lambda time, _: time),
+        hits_by_priority(routing, slots, frequency),
+        lockstep_hits(routing, shape, slots),
+        hits_by_priority(routing, slots, lambda time, expert: -following[time, expert]),
     ]
     return [f"{share:.1%}", *(f"{count / len(following):.0%}" for count in hits)]
 
@@ -196,9 +199,11 @@ def main() -> None:
             header = [f"{name}, peak of budget" for name in CONTENDERS]
             print_table(header, [[f"{peak / budget:.0%}" for peak in peaks]])
         if args.only in (None, "rules") and args.model:
-            routing = record(scratch / "lockstep")
+            routing = record_routing(scratch / "lockstep")
             header = ["Experts held", "Recency", "Frequency", "Lockstep", "Belady's bound"]
-            print_table(header, (rules(routing, share) for share in (1 / 16, 1 / 6, 1 / 3, 1 / 2)))
+            print_table(
+                header, (hit_rates(routing, share) for share in (1 / 16, 1 / 6, 1 / 3, 1 / 2))
+            )
 
 
 if __name__ == "__main__":

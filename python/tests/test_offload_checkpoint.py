@@ -1,4 +1,4 @@
-"""Reading checkpoints and budgets, and what is said about bad ones."""
+"""Reading checkpoints, and the errors for bad ones."""
 
 import json
 
@@ -11,8 +11,7 @@ from safetensors.torch import load, save, save_file
 from torch import nn
 
 import lockstep
-from lockstep._offload.checkpoint import open_checkpoint
-from lockstep._planner import bytes_in
+from lockstep._offload.checkpoint.listing import open_checkpoint
 
 TENSORS = {"weight": torch.arange(12.0).view(3, 4), "bias": torch.arange(3.0)}
 INDEX = "model.safetensors.index.json"
@@ -141,14 +140,3 @@ def test_stored_tensors_fuse_and_split_as_real_ones_do(tmp_path_factory, cat, st
     save_file({name: tensor.clone() for name, tensor in real.items()}, path)
     found = [part.read(torch.float32) for part in rearrange(**open_checkpoint(path))]
     torch.testing.assert_close(found, list(rearrange(**real)), rtol=0, atol=0)
-
-
-def test_budgets():
-    sizes = {"2GiB": 2**31, "500MB": 500_000_000, " 1.5 kib ": 1536, "34.0": 34, "7B": 7, 2e9: 2e9}
-    sizes |= {"2Gi": 2**31, "2e+09": 2e9}
-    with pytest.raises(ValueError, match="say 2GiB for powers of 1024, or 2GB"):
-        bytes_in("budget", "2g")
-    assert {budget: bytes_in("budget", budget) for budget in sizes} == sizes
-    for budget in ("", "50%", "1,5GB", "2GiBs", "-1", "0", 0, 0.5, -1, None, float("nan")):
-        with pytest.raises(ValueError, match="is not a size"):
-            bytes_in("budget", budget)

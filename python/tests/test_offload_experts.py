@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import peft
 import pytest
 import torch
 import transformers
@@ -11,11 +12,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import lockstep
-from lockstep._offload.experts import Seats
-from lockstep._offload.forecast import Forecast
+from lockstep._offload.placement.experts import ExpertSlots
+from lockstep._offload.placement.reuse import ReusePredictor
+from offloading import IDS, drop_from_cache, generate, interrupted, size, train, with_lora
 from support import VOCABULARY, make_model
-from test_offload import drop_from_cache, interrupted
-from test_offload_models import IDS, generate, size, train, with_lora
 
 EXPERTS, CHOSEN, LAYERS = 16, 2, 3
 LONG = torch.randint(VOCABULARY, (4, 60), generator=torch.Generator().manual_seed(0))
@@ -70,8 +70,6 @@ def test_results_and_gradients_are_equal_in_less_than_a_stack(pair, family, impl
         assert torch.equal(offloaded(LONG).logits, model(LONG).logits)
 
     def adapted(model):
-        import peft
-
         torch.manual_seed(1)
         config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
         return peft.get_peft_model(model.train(), config)
@@ -143,7 +141,7 @@ def test_ctrl_c_at_any_point_leaves_the_model_correct(pair):
     model, offloaded = pair("mixtral", "150KB", {"num_hidden_layers": 2})
     with torch.no_grad():
         expected = model(IDS[:1, :2]).logits
-        for _ in interrupted(lambda: offloaded(IDS), "experts|forecast|routing"):
+        for _ in interrupted(lambda: offloaded(IDS), "experts|reuse|routing"):
             assert torch.equal(offloaded(IDS[:1, :2]).logits, expected)
 
 
@@ -192,13 +190,13 @@ visits = st.tuples(st.integers(0, 2), st.lists(st.integers(0, 5), unique=True), 
 @settings(max_examples=100)
 @given(st.lists(visits, max_size=20))
 def test_chosen_experts_get_distinct_slots_and_keep_those_they_had(visits):
-    forecast = Forecast(3, 6)
-    seats = Seats(forecast, 1)
+    predictor = ReusePredictor(3, 6)
+    cache = ExpertSlots(predictor, 1)
     for layer, chosen, count in visits:
-        seats.resize(count)
-        forecast.note(layer, chosen)
-        had, chosen = seats.of(layer), chosen[:count]
-        slots = dict(zip(chosen, seats.take(layer, chosen), strict=True))
+        cache.resize(count)
+        predictor.record(layer, chosen)
+        had, chosen = cache.assigned(layer), chosen[:count]
+        slots = dict(zip(chosen, cache.assign(layer, chosen), strict=True))
         assert len(set(slots.values()) & set(range(count))) == len(chosen)
         assert all(had.get(expert, slot) == slot for expert, slot in slots.items())
-        assert slots.items() <= seats.of(layer).items()
+        assert slots.items() <= cache.assigned(layer).items()

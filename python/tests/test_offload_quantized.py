@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import lockstep
+from offloading import IDS, generate, train
 from support import make_model
-from test_offload_models import IDS, generate, train
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "num_hidden_layers": 4}
 BLOCK = 32
@@ -25,9 +25,12 @@ def in_four_bits(directory, family, dtype, **options):
     return directory
 
 
-def in_fp8(directory, family, block=BLOCK, **options):
+def in_fp8(directory, family, block=BLOCK, exponents=None, **options):
+    """Save a model in block FP8. With a dtype as ``exponents``, its scales are powers of two."""
     model = make_model(family, **SIZES | options).bfloat16()
     model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [block, block]}
+    if exponents:
+        model.config.quantization_config["scale_fmt"] = "ue8m0"
     model.save_pretrained(directory)
     tensors = load_file(directory / "model.safetensors")
     for name, weight in list(tensors.items()):
@@ -35,6 +38,9 @@ def in_fp8(directory, family, block=BLOCK, **options):
             grid = [-(-side // block) for side in weight.shape]
             tensors[name] = (weight * 1000).to(torch.float8_e4m3fn)
             tensors[f"{name}_scale_inv"] = (1 + torch.rand(grid)) / 1000
+            if exponents:
+                powers = torch.randint(-11, -8, grid).exp2().to(torch.float8_e8m0fnu)
+                tensors[f"{name}_scale_inv"] = powers.view(exponents)
     save_file(tensors, directory / "model.safetensors", {"format": "pt"})
     return directory
 
@@ -95,6 +101,13 @@ def test_fp8_gives_equal_results_and_stays_narrow(tmp_path, family):
     assert torch.equal(generate(offloaded, 3), generate(model, 3))
     assert 0 < read_by_a_call(offloaded) < (tmp_path / "model.safetensors").stat().st_size
     assert torch.equal(gradients(offloaded), gradients(model))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("exponents", [torch.float8_e8m0fnu, torch.uint8], ids=str)
+def test_fp8_scales_may_be_powers_of_two(tmp_path, family, exponents):
+    model, offloaded = load_both(in_fp8(tmp_path, family, exponents=exponents), "60KB")
+    assert torch.equal(generate(offloaded, 3), generate(model, 3))
 
 
 def test_the_last_block_of_fp8_may_be_short_unless_it_is_fused(tmp_path):

@@ -1,5 +1,6 @@
-"""Many batches for the loads of one."""
+"""Scoring several batches, which share each load of an offloaded weight."""
 
+import contextvars
 import threading
 from contextlib import nullcontext
 
@@ -8,17 +9,26 @@ import torch
 import transformers
 
 import lockstep
+from offloading import (
+    ALL,
+    BUDGET,
+    IDS,
+    Blocks,
+    X,
+    bytes_read,
+    in_memory,
+    on_meta,
+    planned,
+    save,
+    with_lora,
+)
 from support import make_model, make_rows
-from test_offload import ALL, BUDGET, Blocks, X, bytes_read, in_memory, on_meta, save
-from test_offload_models import IDS, with_lora
 
 
 @pytest.fixture
 def blocks(tmp_path):
     file = save(tmp_path / "model.safetensors")
-    offloaded = lockstep.offload(on_meta(), file, budget=BUDGET)
-    offloaded(), offloaded()
-    return in_memory(file), offloaded
+    return in_memory(file), planned(file)
 
 
 @pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode, lambda: torch.autocast("cpu")])
@@ -70,6 +80,40 @@ def test_a_model_that_keeps_a_batch_on_itself_gets_them_in_turn(tmp_path):
     for _ in range(2):
         expected = map(in_memory(file, Stashing), batches)
         assert all(map(torch.equal, lockstep.score(offloaded, batches), expected))
+
+
+@pytest.mark.parametrize("where", ["", "blocks.3", "blocks.7.2"])
+def test_a_hook_that_lasts_for_one_call_sees_no_other_batch(blocks, where):
+    def scaled(model, factor):
+        with model.get_submodule(where).register_forward_hook(lambda _, __, y: y * factor):
+            return model()
+
+    expected, found = (lockstep.score(model, [2, 3, 4], scaled) for model in blocks)
+    assert all(map(torch.equal, found, expected))
+
+
+def test_a_parameter_that_is_swapped_for_one_call_reaches_no_other_batch(blocks):
+    def swapped(model, bias):
+        return torch.func.functional_call(model, {"blocks.7.2.bias": bias}, ())
+
+    expected, found = (lockstep.score(model, X.unbind(), swapped) for model in blocks)
+    assert all(map(torch.equal, found, expected))
+
+
+def test_a_hook_that_stays_reads_each_batchs_context_and_costs_no_load(blocks):
+    factor = contextvars.ContextVar("factor", default=1)
+
+    def scaled(model, value):
+        factor.set(value)
+        return model()
+
+    model, offloaded = blocks
+    for each in blocks:
+        each.blocks[3].register_forward_hook(lambda _, __, y: y * factor.get())
+    one, before = bytes_read(offloaded, ALL), offloaded.offload_stats.bytes_read
+    found = lockstep.score(offloaded, [2, 3, 4], scaled)
+    assert offloaded.offload_stats.bytes_read - before == one
+    assert all(map(torch.equal, found, [scaled(model, value) for value in (2, 3, 4)]))
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

@@ -1,4 +1,4 @@
-"""Saves what the planner saw of a model, and what it made of it."""
+"""Saves the trace of an offloaded model, and an HTML report of its plan."""
 
 import os
 import tempfile
@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 
-from lockstep._offload.plan import describe
-from lockstep._offload.tensor import OffloadedTensor
+from lockstep._offload.placement.plan import trace_as_json
+from lockstep._offload.tensor.offloaded import find_streamer
 from lockstep._planner import ask
 
-_BANDWIDTH = 2 * 10**9  # the planner's default, which the page states
+# The report states the bandwidth behind its modelled time. This is the default of the command.
+_BYTES_PER_SECOND = 2 * 10**9
 
 
 def save_offload_plan(
@@ -19,31 +20,43 @@ def save_offload_plan(
     trace: str | os.PathLike[str] | None = None,
     report: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Save the plan that an offloaded model follows now.
+    """Save the trace that an offloaded model's current plan is for, a report of the plan, or both.
+
+    A model has a plan from its second call on, unless all its weights fit in the budget. The
+    experts of a mixture-of-experts model are not planned, so neither file shows them.
 
     Args:
-        trace: Where to write the order of its reads, which ``lockstep offload`` takes.
+        model: A model that ``offload`` or ``offload_pretrained`` returned.
+        trace: Where to write, as JSON, the order in which the model reads its weights. The
+            command ``lockstep offload`` takes this file.
         report: Where to write an HTML page that pictures the plan.
+
+    Raises:
+        TypeError: If neither ``trace`` nor ``report`` is given.
+        ValueError: If the model has no plan.
     """
     if trace is None and report is None:
         raise TypeError("there is nowhere to save the plan\nhint: give trace, report or both")
-    weight = next((p for p in model.parameters() if isinstance(p, OffloadedTensor)), None)
-    if weight is None or (plan := weight._streamer.plan) is None:
+    streamer = find_streamer(model)
+    if streamer is None or (plan := streamer.plan) is None:
         raise ValueError(
             "the model has no plan\n"
             "hint: offload it with a budget below its size, and call it twice"
         )
-    problem = describe(plan.trace).encode()
+    content = trace_as_json(plan.trace).encode()
     if report is not None:
-        options = {"Budget": plan.budget, "Align": plan.align, "Report": type(model).__name__}
-        options["Bandwidth"] = _BANDWIDTH
-        _save(report, ask("offload", options, [problem]).output)
+        options = {
+            "Budget": plan.budget,
+            "Align": plan.align,
+            "Bandwidth": _BYTES_PER_SECOND,
+            "Report": type(model).__name__,
+        }
+        _write_atomically(report, ask("offload", options, [content]).output)
     if trace is not None:
-        _save(trace, problem)
+        _write_atomically(trace, content)
 
 
-def _save(name: str | os.PathLike[str], content: bytes) -> None:
-    """Write a file whole or not at all."""
+def _write_atomically(name: str | os.PathLike[str], content: bytes) -> None:
     path = Path(name).expanduser()
     with tempfile.TemporaryDirectory(dir=path.parent) as directory:
         draft = Path(directory, path.name)

@@ -1,37 +1,56 @@
-"""Gets each step's weights into memory."""
+"""Gets the weights of each operator into memory, within the budget."""
 
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import torch
 
-from lockstep._offload import convoy
-from lockstep._offload.arena import Arena
-from lockstep._offload.calls import Calls
-from lockstep._offload.experts import ExpertCache
-from lockstep._offload.file import Leases
-from lockstep._offload.follower import Follower
-from lockstep._offload.memory import Memory
-from lockstep._offload.plan import Plan
-from lockstep._offload.weight import Contents, OffloadStats, Step, Trace, Weight, size_of
+from lockstep._offload.checkpoint.file import Leases
+from lockstep._offload.memory.arena import Arena
+from lockstep._offload.memory.devices import Memory
+from lockstep._offload.placement.calls import CallCounter
+from lockstep._offload.placement.experts import ExpertCache
+from lockstep._offload.placement.plan import Plan
+from lockstep._offload.placement.tracker import PlanTracker
+from lockstep._offload.scoring.interleave import wait_for_turn
+from lockstep._offload.weight import ModelWeights, OffloadStats, Step, Trace, Weight, size_of
 
 Result = TypeVar("Result")
 
-_SILENCE = 10.0  # seconds after which a first call reports its progress
-_LARGE_TABLE = 16  # a table is read by rows if it would take more than the arena divided by this
-_EXPERTS_SHARE = 8  # experts get at least the arena divided by this, if the largest step allows
+# A first call prints its progress each time that it has waited this long for the disk.
+_PROGRESS_INTERVAL_SECONDS = 10.0
+# An embedding table is read by rows if it would occupy more than this share of the arena.
+_LARGE_TABLE_SHARE = 1 / 16
+# The cache of experts gets at least this share of the arena, if the largest step leaves that much.
+_MIN_EXPERTS_SHARE = 1 / 8
+# An error about the budget names this many weights of a step, and counts the others.
+_NAMES_IN_ERROR = 3
 
 
 class Streamer:
-    """Serves one model's weights from ``budget`` bytes, of which ``reserved`` are taken."""
+    """Serves the weights of one model to its operators.
+
+    The lower part of the arena holds the weights of steps, as the current plan lays them out. If
+    the model has experts, the upper part is their cache. Threads may share a streamer, and then
+    run their operators one at a time.
+
+    Args:
+        weights: The model's weights.
+        memory: The kind of memory that the arena is in.
+        device: Where the model runs.
+        budget: The user's budget, in bytes.
+        reserved: How many bytes of the budget go to buffers and scales, outside the arena.
+
+    Raises:
+        ValueError: If the budget cannot hold the largest weight that must be loaded whole.
+    """
 
     def __init__(
         self,
-        contents: Contents,
+        weights: ModelWeights,
         memory: type[Memory],
         device: torch.device,
         budget: int,
@@ -39,145 +58,197 @@ class Streamer:
     ) -> None:
         self.device = device
         self.stats = OffloadStats()
-        self.calls = Calls()
+        self.calls = CallCounter()
         self._budget, self._reserved, self._align = budget, reserved, memory.ALIGN
-        whole, tables, layers = contents
-        weights = [*whole, *tables, *(stack for layer in layers for stack in layer.stacks)]
-        self._stored = sum(weight.stored.nbytes for weight in weights)
-        certain = [(weight,) for weight in whole] + [e for layer in layers for e in layer.experts]
-        self._require_room(max(certain, key=size_of, default=()))
-        everything = size_of(weights)
-        size = max(1, min(everything, budget - reserved) // memory.ALIGN) * memory.ALIGN
-        self._all_fit = size == everything
+
+        dense, tables, layers = weights
+        # The real steps are not known before the first call, but none is smaller than these.
+        smallest_steps: list[Step] = [(weight,) for weight in dense]
+        smallest_steps += [slices for layer in layers for slices in layer.experts]
+        self._require_room(max(smallest_steps, key=size_of, default=()))
+
+        everything = [*dense, *tables, *(stack for layer in layers for stack in layer.stacks)]
+        self._checkpoint_bytes = sum(weight.stored.nbytes for weight in everything)
+        size = max(1, min(size_of(everything), budget - reserved) // memory.ALIGN) * memory.ALIGN
+        self._everything_fits = size == size_of(everything)
         self._arena = Arena(memory(size, device), size, self.stats)
-        self._experts = ExpertCache(layers, self._arena) if layers and not self._all_fit else None
-        self._unplanned = size  # the room for steps until there is a plan
-        if self._experts:
-            held = [*whole, *(table for table in tables if not self.reads_by_rows(table))]
-            self._unplanned = self._room_beside(self._experts, [(weight,) for weight in held])
-        self._follower = Follower(self._plan)
-        self._lock = threading.RLock()  # which knows its owner
+
+        self._experts: ExpertCache | None = None
+        self._room_without_plan = size
+        if layers and not self._everything_fits:
+            self._experts = ExpertCache(layers, self._arena)
+            whole = [*dense, *(table for table in tables if not self.reads_by_rows(table))]
+            self._room_without_plan = self._room_beside(self._experts, [(w,) for w in whole])
+
+        self._tracker = PlanTracker(self._make_plan)
+        self._lock = threading.RLock()
+        self._in_operator = False
         self._calls_seen = 0
-        self._reported = 0.0
+        self._stalled_at_last_report = 0.0
 
     @property
     def plan(self) -> Plan | None:
-        return self._follower.plan
+        """The plan that the model follows now, if it has one."""
+        return self._tracker.plan
 
     def run(self, step: Step, compute: Callable[[list[torch.Tensor]], Result]) -> Result:
-        """Call ``compute`` with the step's weights, of which it must keep nothing."""
-        again = convoy.wait_for_turn(step)
-        with self._turn(), Leases() as leases:
-            if not again or not all(map(self._arena.holds, step)):
+        """Load a step's weights, and return the result of calling ``compute`` with them.
+
+        The tensors point into the arena, so ``compute`` must not keep them or any view of them.
+        """
+        # Under score, another batch may have just run this step. The trace has the step only once.
+        is_repeat = wait_for_turn(step)
+
+        def run_step(leases: Leases) -> Result:
+            if not is_repeat or not all(map(self._arena.holds, step)):
                 self._place(step)
-            return compute([weight.decode(self._arena.get(weight, leases)) for weight in step])
+            return compute([self._values_of(weight, leases) for weight in step])
+
+        return self._exclusively(run_step)
 
     def reads_by_experts(self, weight: Weight) -> bool:
+        """Report whether a weight is a stack that is loaded one expert at a time."""
         return self._experts is not None and weight in self._experts
 
     def run_experts(
         self, stack: Weight, chosen: Sequence[int], compute: Callable[[int, torch.Tensor], object]
     ) -> None:
-        """Call ``compute`` with each chosen expert and its part of a stack. This is no step."""
-        assert self._experts
-        with self._turn(), Leases() as leases:
-            self._notice_call()
-            self._experts.start_at(self._room())
-            for expert, part in self._experts.serve(stack, chosen):
-                compute(expert, part.decode(self._arena.get(part, leases)))
+        """Call ``compute`` with the number of each chosen expert and its slice of a stack.
 
-    def has_room_for(self, weight: Weight) -> bool:
+        These reads are not recorded in the trace, because the next call will choose other experts.
+        """
+
+        def run_each(leases: Leases) -> None:
+            assert self._experts
+            self._notice_new_call()
+            self._experts.use_arena_from(self._room_for_steps())
+            for expert, weight in self._experts.load(stack, chosen):
+                compute(expert, self._values_of(weight, leases))
+
+        self._exclusively(run_each)
+
+    def loads_whole(self, weight: Weight) -> bool:
+        """Report whether a weight fits in the arena, and is not loaded one expert at a time."""
         return weight.slot_size <= self._arena.size and not self.reads_by_experts(weight)
 
-    def read(self, weight: Weight) -> torch.Tensor:
-        """Return a weight in new memory, without loading it into the arena. This is no step."""
+    def read_copy(self, weight: Weight) -> torch.Tensor:
+        """Read a weight into new memory, outside the arena, the budget and the trace."""
         self.stats.bytes_read += weight.stored.nbytes
-        return weight.decode(weight.stored.read(weight.dtype).to(self.device))
+        return weight.dequantize(weight.stored.read(weight.dtype).to(self.device))
 
     def reads_by_rows(self, table: Weight) -> bool:
-        large = table.slot_size * _LARGE_TABLE > self._arena.size
-        return large and not self._all_fit and table.scales is None
+        """Report whether a lookup in an embedding table should read only the rows that it needs."""
+        is_large = table.slot_size > self._arena.size * _LARGE_TABLE_SHARE
+        return is_large and not self._everything_fits and table.scales is None
 
     def look_up(self, table: Weight, indices: torch.Tensor) -> torch.Tensor:
-        """Return ``table[indices]`` without loading the table. This is no step."""
-        with self._turn(), Leases() as leases:
-            if self._arena.holds(table):
+        """Return ``table[indices]`` without loading the table or recording a step."""
+
+        def gather(leases: Leases) -> torch.Tensor:
+            if self._arena.holds(table):  # For example, the table is tied to the output head.
                 return torch.embedding(self._arena.get(table, leases), indices)
             unique, inverse = torch.unique(indices, return_inverse=True)
-            numbers, count = unique.tolist(), table.stored.shape[0]
-            if wrong := [n for n in numbers[:1] + numbers[-1:] if not 0 <= n < count]:
-                raise IndexError(f"{table.name} has {count:,} rows, and no row {wrong[0]:,}")
-            began = time.perf_counter()
-            rows = table.stored.rows(numbers)
-            for run in rows.runs[1:]:
-                run.file.announce(run.start, run.nbytes)
-            values = rows.read(table.dtype).to(self.device)
-            self.stats.bytes_read += rows.nbytes
-            self.stats.seconds_stalled += time.perf_counter() - began
-            return torch.embedding(values, inverse)
+            return torch.embedding(self._read_rows(table, unique.tolist()), inverse)
 
-    def _turn(self) -> AbstractContextManager[bool]:
-        """Return the lock. A step within a step would wait for ever, or evict what is in use."""
-        if self._lock._is_owned():  # type: ignore[attr-defined]
-            raise RuntimeError(
-                "an operator on offloaded weights reads another that is not among its arguments\n"
-                "hint: pass the operator every weight that it needs"
-            )
-        return self._lock
+        return self._exclusively(gather)
 
-    def _require_room(self, step: Step) -> None:
-        needed = size_of(step) + self._reserved
-        if step and needed > self._budget:
-            names = " and ".join(weight.name for weight in step[:3])
-            more = f" and {len(step) - 3} more" if len(step) > 3 else ""
-            if self._reserved:
-                more += f", beside {self._reserved:,} bytes of buffers and scales"
-            raise ValueError(
-                f"a budget of {self._budget:,} bytes cannot hold {names}{more}\n"
-                f"hint: raise budget to at least {needed:,}"
-            )
+    def _read_rows(self, table: Weight, ascending: list[int]) -> torch.Tensor:
+        count = table.stored.shape[0]
+        if wrong := [row for row in ascending[:1] + ascending[-1:] if not 0 <= row < count]:
+            raise IndexError(f"{table.name} has {count:,} rows, and no row {wrong[0]:,}")
+        began = time.perf_counter()
+        rows = table.stored.rows(ascending)
+        for extent in rows.extents[1:]:
+            extent.file.prefetch(extent.start, extent.nbytes)
+        values = rows.read(table.dtype).to(self.device)
+        self.stats.bytes_read += rows.nbytes
+        self.stats.seconds_stalled += time.perf_counter() - began
+        return values
 
-    def _notice_call(self) -> None:
-        if self._calls_seen != self.calls.count:
-            self._calls_seen = self.calls.count
-            self._follower.end_trace()
-            if self._experts:
-                self._experts.forecast.begin_call()
+    def _values_of(self, weight: Weight, leases: Leases) -> torch.Tensor:
+        return weight.dequantize(self._arena.get(weight, leases))
+
+    def _exclusively(self, operator: Callable[[Leases], Result]) -> Result:
+        """Run an operator while no other operator can load or evict anything.
+
+        This takes a function, because Ctrl-C inside a context manager could leave the lock held.
+        """
+        with self._lock:
+            if self._in_operator:  # The inner operator could evict what the outer one is reading.
+                raise RuntimeError(
+                    "an operator on offloaded weights reads another that is not among its "
+                    "arguments\nhint: pass the operator every weight that it needs"
+                )
+            try:
+                self._in_operator = True
+                with Leases() as leases:
+                    return operator(leases)
+            finally:
+                self._in_operator = False
 
     def _place(self, step: Step) -> None:
+        """Record a step, and start to load its weights and any that the plan prefetches."""
         self._require_room(step)
-        self._notice_call()
-        placements = None if self._all_fit else self._follower.advance(step)
+        self._notice_new_call()
+        placements = None if self._everything_fits else self._tracker.advance(step)
         if placements is not None:
             for placement in placements:
                 self._arena.place(placement)
         elif not all(map(self._arena.holds, step)):
             self.stats.unplanned_steps += 1
             self._report_progress()
-            self._arena.place_on_demand(step, self._room())
+            self._arena.place_on_demand(step, self._room_for_steps())
 
-    def _room(self) -> int:
-        """Return how much of the arena is for steps. The rest is for experts."""
-        return self.plan.budget if self.plan else self._unplanned
+    def _require_room(self, step: Step) -> None:
+        needed = size_of(step) + self._reserved
+        if not step or needed <= self._budget:
+            return
+        contents = " and ".join(weight.name for weight in step[:_NAMES_IN_ERROR])
+        if len(step) > _NAMES_IN_ERROR:
+            contents += f" and {len(step) - _NAMES_IN_ERROR} more"
+        if self._reserved:
+            contents += f", beside {self._reserved:,} bytes of buffers and scales"
+        raise ValueError(
+            f"a budget of {self._budget:,} bytes cannot hold {contents}\n"
+            f"hint: raise budget to at least {needed:,}"
+        )
+
+    def _notice_new_call(self) -> None:
+        """End the current trace if the model has been called again since the last operator."""
+        if self._calls_seen != self.calls.count:
+            self._calls_seen = self.calls.count
+            self._tracker.end_trace()
+            if self._experts:
+                self._experts.begin_call()
+
+    def _room_for_steps(self) -> int:
+        """Return how many bytes at the start of the arena are for steps, and not for experts."""
+        return self.plan.budget if self.plan else self._room_without_plan
 
     def _room_beside(self, experts: ExpertCache, steps: Sequence[Step]) -> int:
-        """Steps come first, since every call reads their weights and only some read an expert."""
-        least = max(experts.slot_size, self._arena.size // _EXPERTS_SHARE)
-        most = (self._arena.size - least) // self._align * self._align
-        wanted = size_of({weight for step in steps for weight in step})
-        return max(min(wanted, most), 0, *map(size_of, steps))
+        """Return how many bytes of the arena the steps get if they share it with experts.
 
-    def _plan(self, trace: Trace) -> Plan:
-        experts = self._experts
-        room = self._room_beside(experts, trace) if experts and experts.used else self._arena.size
+        Steps have priority, because every call reads their weights and only some read an expert.
+        """
+        for_experts = max(experts.slot_size, int(self._arena.size * _MIN_EXPERTS_SHARE))
+        available = (self._arena.size - for_experts) // self._align * self._align
+        wanted = size_of({weight for step in steps for weight in step})
+        largest_step = max(map(size_of, steps), default=0)
+        return max(min(wanted, available), largest_step)
+
+    def _make_plan(self, trace: Trace) -> Plan:
+        room = self._arena.size
+        if self._experts and self._experts.was_used:
+            room = self._room_beside(self._experts, trace)
         plan = Plan(trace, room, self._align)
         self.stats.plans += 1
         return plan
 
     def _report_progress(self) -> None:
-        """Break the silence of a first call, which reads the whole checkpoint."""
+        """Show that a slow first call, which reads the whole checkpoint, has not hung."""
         stalled, read = self.stats.seconds_stalled, self.stats.bytes_read
-        if stalled - self._reported >= _SILENCE and read < self._stored:
-            self._reported = stalled
-            progress = f"{read / 1e9:.1f} of {self._stored / 1e9:.1f} GB"
+        is_due = stalled - self._stalled_at_last_report >= _PROGRESS_INTERVAL_SECONDS
+        if is_due and read < self._checkpoint_bytes:
+            self._stalled_at_last_report = stalled
+            progress = f"{read / 1e9:.1f} of {self._checkpoint_bytes / 1e9:.1f} GB"
             print(f"lockstep: the model's first call has read {progress}", file=sys.stderr)

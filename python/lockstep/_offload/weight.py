@@ -1,4 +1,4 @@
-"""The types that the parts of offloading share."""
+"""The data types that all parts of offloading share."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,50 +6,80 @@ from typing import NamedTuple
 
 import torch
 
-from lockstep._offload.fp8 import Scales
-from lockstep._offload.stored import Stored
+from lockstep._offload.checkpoint.fp8 import BlockScales
+from lockstep._offload.checkpoint.stored import StoredTensor
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A parameter that stays in the checkpoint. ``dtype`` is what it has in the arena."""
+    """A parameter that stays in the checkpoint until an operator reads it.
+
+    Attributes:
+        name: The parameter's name in the model. Tied parameters share one ``Weight``.
+        stored: Where the weight's bytes lie in the checkpoint.
+        dtype: The dtype that the weight has in the arena.
+        slot_size: How many bytes of the arena the weight occupies, with room for alignment.
+        scales: The scales that dequantize the weight, if it is stored in block FP8.
+    """
 
     name: str
-    stored: Stored
+    stored: StoredTensor
     dtype: torch.dtype
     slot_size: int
-    scales: Scales | None = None
+    scales: BlockScales | None = None
 
-    def decode(self, held: torch.Tensor) -> torch.Tensor:
-        """Return the values that the model computes with."""
-        return held if self.scales is None else self.scales.apply(held)
+    def dequantize(self, loaded: torch.Tensor) -> torch.Tensor:
+        """Turn the tensor that was loaded into the values that the model computes with."""
+        return loaded if self.scales is None else self.scales.dequantize(loaded)
 
 
-class Layer(NamedTuple):
-    """A module's stacks, and for each of its experts a part of each, with a first size of 1."""
+class ExpertLayer(NamedTuple):
+    """The weights of one module of experts.
+
+    Attributes:
+        stacks: The module's stacks, such as ``gate_up_proj`` and ``down_proj``.
+        experts: For each expert, its slice of each stack. A slice's first dimension has size 1.
+    """
 
     stacks: tuple[Weight, ...]
     experts: list[tuple[Weight, ...]]
 
 
-class Contents(NamedTuple):
-    """A model's weights: those that are read whole, lookup tables, and stacks."""
+class ModelWeights(NamedTuple):
+    """A model's weights, grouped by how much of each an operator reads.
 
-    whole: list[Weight]
+    Attributes:
+        dense: The weights that operators read whole.
+        tables: The embedding tables, of which a lookup reads only some rows.
+        expert_layers: The layers of experts, of which a batch reads only the chosen experts.
+    """
+
+    dense: list[Weight]
     tables: list[Weight]
-    layers: list[Layer]
+    expert_layers: list[ExpertLayer]
 
 
 Step = tuple[Weight, ...]
+"""The weights that one operator reads."""
+
 Trace = tuple[Step, ...]
+"""The steps of one call of the model, in order."""
 
 
 def size_of(weights: Iterable[Weight]) -> int:
+    """Return how many bytes of the arena the weights occupy together."""
     return sum(weight.slot_size for weight in weights)
 
 
 class Placement(NamedTuple):
-    """A weight and the offset of its slot. It is ``transient`` if it will not stay there."""
+    """A request to have a weight in a certain slot.
+
+    Attributes:
+        weight: The weight to load.
+        offset: Where the slot starts in the arena, in bytes.
+        transient: Whether the weight is expected to be evicted again. A transient weight may be
+            mapped from the page cache instead of being copied.
+    """
 
     weight: Weight
     offset: int
@@ -58,13 +88,17 @@ class Placement(NamedTuple):
 
 @dataclass
 class OffloadStats:
-    """What an offloaded model has done so far."""
+    """Running totals for an offloaded model, which has them as ``model.offload_stats``.
+
+    Attributes:
+        bytes_read: How many bytes have been fetched from the checkpoint.
+        seconds_stalled: How long the model has waited for those bytes.
+        unplanned_steps: How many operators had to load a weight on demand, because no plan
+            included them. The first call consists of such operators.
+        plans: How many plans have been made.
+    """
 
     bytes_read: int = 0
-    """Bytes fetched from the checkpoint."""
     seconds_stalled: float = 0.0
-    """Time that the model has waited for them."""
     unplanned_steps: int = 0
-    """Operators that were not in the plan, and had to load a weight on demand."""
     plans: int = 0
-    """Plans made."""

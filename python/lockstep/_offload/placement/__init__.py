@@ -1,0 +1,1 @@
+"""Decides which weight should be in which slot of the arena, and when. Moves no bytes."""

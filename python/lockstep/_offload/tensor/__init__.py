@@ -1,0 +1,1 @@
+"""The tensor subclass that replaces a parameter, and how it runs operators."""

@@ -1,0 +1,70 @@
+"""Undocumented attributes of bitsandbytes' 4-bit layers and weights. Tested with 0.51.
+
+An offloaded weight cannot be a real ``Params4bit``, which owns its memory. It gets the attributes
+that bitsandbytes and PEFT read from one instead.
+"""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lockstep._upstream import require
+
+ABSMAX = "absmax"
+"""The field of a quantization state that holds one scale for every few dozen values."""
+
+
+def is_four_bit_layer(module: torch.nn.Module) -> bool:
+    """Report whether a module is a 4-bit linear layer, without importing bitsandbytes."""
+    library = sys.modules.get("bitsandbytes")
+    return library is not None and isinstance(module, library.nn.Linear4bit)
+
+
+def state_without_absmax(fields: Mapping[str, torch.Tensor], device: torch.device) -> Any:
+    """Return the ``QuantState`` that a checkpoint's fields describe, with an empty ``absmax``."""
+    from bitsandbytes.functional import QuantState
+
+    state = QuantState.from_dict({**fields, ABSMAX: torch.empty(0)}, device)
+    require(state, ABSMAX)
+    return state
+
+
+def make_weight(packed: torch.Tensor, state: Any) -> torch.Tensor:
+    """Return a real ``Params4bit`` that holds values which are already quantized."""
+    from bitsandbytes.nn.modules import Params4bit
+
+    weight: torch.Tensor = Params4bit(packed, **_weight_attributes(state, packed.dtype))
+    return weight
+
+
+def attach_state(layer: Any, state: Any) -> None:
+    """Give a layer and its weight the attributes that they have once bitsandbytes loaded them."""
+    attributes = _weight_attributes(state, layer.weight.dtype)
+    require(make_weight(torch.empty(0, dtype=layer.weight.dtype), state), *attributes)
+    require(layer, "quant_state")
+    layer.quant_state = state
+    vars(layer.weight).update(attributes)
+
+
+def may_repack(layer: Any) -> bool:
+    """Report whether a layer on the CPU repacks its weight in place, for AVX-512 BF16 kernels."""
+    require(layer, "support_avx512bf16_for_cpu")
+    return bool(layer.support_avx512bf16_for_cpu)
+
+
+def will_repack(layer: Any, x: torch.Tensor) -> bool:
+    """Report whether a layer on the CPU repacks its weight when it is called with this input."""
+    return may_repack(layer) and not layer.training and not x.requires_grad
+
+
+def _weight_attributes(state: Any, storage: torch.dtype) -> dict[str, Any]:
+    return {
+        "quant_state": state,
+        "blocksize": state.blocksize,
+        "compress_statistics": state.nested,
+        "quant_type": state.quant_type,
+        "quant_storage": storage,
+        "bnb_quantized": True,
+    }

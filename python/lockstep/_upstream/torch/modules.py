@@ -1,0 +1,58 @@
+"""Private names of ``nn.Module`` and of DDP. Tested with torch 2.6 and 2.16."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from lockstep._upstream import require
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def member_tables(module: nn.Module) -> list[Mapping[str, Any]]:
+    """Return the live dictionaries of a module's own parameters, buffers and children.
+
+    The public iterators build a name for each entry, which is too slow to do at every operator.
+    """
+    return [module._parameters, module._buffers, module._modules]
+
+
+def hook_tables(module: nn.Module) -> list[Mapping[int, Any]]:
+    """Return the live dictionaries of a module's forward hooks, which have no public list."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def with_parameter(module: Module, name: str, value: Tensor) -> Module:
+    """Return a shallow copy of a module in which one parameter is replaced.
+
+    ``torch.func.functional_call`` would change the module itself, which other threads may be using.
+    """
+    twin = copy.copy(module)
+    tables: Any = twin
+    tables._parameters = {**module._parameters, name: value}
+    return twin
+
+
+def exclude_from_ddp(names_in: Callable[[nn.Module], Iterable[str]]) -> None:
+    """Make every DDP that is built from now on ignore some parameters of the module that it wraps.
+
+    DDP reads the names to ignore from the outermost module, which may not exist yet: PEFT wraps a
+    model after it is offloaded. The names are therefore added when DDP stores its module, which it
+    does before it broadcasts any parameter.
+
+    Args:
+        names_in: Returns the names of the parameters to ignore, given the wrapped module.
+    """
+
+    def on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
+        is_wrapping = isinstance(parent, DistributedDataParallel) and name == "module"
+        if is_wrapping and (names := set(names_in(child))):
+            require(parent, "parameters_to_ignore")
+            ddp: Any = parent
+            ddp.parameters_to_ignore.update(names)
+
+    register_module_module_registration_hook(on_registration)
