@@ -45,6 +45,19 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+def test_the_table_of_tested_releases_has_every_pinned_release():
+    page = (ROOT / "docs/development.md").read_text()
+    rows = re.findall(r"^\| `([\w-]+)` (.*)", page, re.M)
+    listed = {(name, release) for name, row in rows for release in re.findall(r"[\d.]+", row)}
+    files = "python/oldest.txt", "Makefile", "testbed/install", "testbed/vllm/packages.txt"
+    names = "torch|transformers|accelerate|trl|numpy|safetensors|ray|vllm"
+    pin = re.compile(rf"(?:^|')({names})(?:\[\w+\])?==(\d+\.\d+)", re.M)
+    for file in files:
+        pinned = set(pin.findall((ROOT / file).read_text()))
+        assert pinned, file
+        assert pinned <= listed, file
+
+
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     """Return a directory with every file that an example names."""
