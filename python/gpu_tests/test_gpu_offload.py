@@ -19,12 +19,13 @@ class Offload(unittest.TestCase):
             model.save_pretrained(directory)
             offloaded = lockstep.offload_pretrained(directory, budget=size // 3, device=DEVICE)
             model.to(DEVICE).eval()
-            for length in 9, 300, 9, 300:  # a load that overtook a kernel would show in a long one
+            # A long batch has slow kernels, so a load that overwrote a slot too early would show.
+            for length in 9, 300, 9, 300:
                 tokens = torch.randint(200, (4, length), device=DEVICE)
                 assert torch.equal(offloaded(tokens).logits, model(tokens).logits)
             assert offloaded.offload_stats.bytes_read > size // 2
 
-    def test_experts_and_batches_side_by_side(self):
+    def test_scores_through_experts_are_those_of_the_whole_model(self):
         torch.manual_seed(0)
         model = kinds.tiny("mixtral", hidden_size=256, intermediate_size=512, num_hidden_layers=4)
         size = sum(p.nbytes for p in model.parameters())

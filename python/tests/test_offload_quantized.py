@@ -2,6 +2,7 @@
 
 import copy
 
+import bitsandbytes
 import peft
 import pytest
 import torch
@@ -93,6 +94,19 @@ def test_qlora_gradients_are_equal(tmp_path, family, dtype, options, use_dora):
         p.requires_grad or type(p) is not torch.nn.Parameter or p.dim() == 1
         for p in models[1].parameters()
     )
+
+
+def test_a_renamed_attribute_of_bitsandbytes_is_an_error(tmp_path, monkeypatch):
+    build = bitsandbytes.nn.Linear4bit.__init__
+
+    def build_without_the_attribute(layer, *args, **kwargs):
+        build(layer, *args, **kwargs)
+        del layer.support_avx512bf16_for_cpu
+
+    in_four_bits(tmp_path, "llama", torch.float32)
+    monkeypatch.setattr(bitsandbytes.nn.Linear4bit, "__init__", build_without_the_attribute)
+    with pytest.raises(RuntimeError, match="Linear4bit has no support_avx512bf16_for_cpu"):
+        lockstep.offload_pretrained(tmp_path, budget="80KB")
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
