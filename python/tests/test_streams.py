@@ -34,7 +34,8 @@ def files(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("lockstep._data.streams.huggingface._BLOCK", 20)
+    for m in "functions", "structure":
+        monkeypatch.setattr(f"lockstep._data.streams.huggingface.{m}.MIN_BLOCK_ROWS", 20)
 
 
 def generate(shards):

@@ -45,7 +45,8 @@ TWICE = [*range(200), *range(50, 250)]
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("lockstep._data.streams.huggingface._BLOCK", 20)
+    for m in "functions", "structure":
+        monkeypatch.setattr(f"lockstep._data.streams.huggingface.{m}.MIN_BLOCK_ROWS", 20)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -183,7 +183,7 @@ def test_each_row_is_tokenized_once_and_each_rank_does_about_its_share(results):
 )
 def test_an_error_is_one_on_all_ranks(results, name, message):
     for errors in results[2]:
-        assert errors[name].startswith("ValueError")
+        assert errors[name].startswith(("ValueError", "InputError"))
         assert message in errors[name]
 
 

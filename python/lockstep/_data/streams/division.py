@@ -12,11 +12,12 @@ from lockstep._data.streams.identity import Identity, short_hash
 from lockstep._data.streams.shards import Definition, Stream
 from lockstep._data.streams.usercode import Snapshot
 from lockstep._distributed import Channel
+from lockstep._errors import InputError
 
 Divided = bool | Literal["ranks", "workers"] | None
 
 _WHOLE_OR_OWN = (
-    "hint: pass divided=False if every rank would get all rows, or divided=True if each rank gets "
+    "pass divided=False if every rank would get all rows, or divided=True if each rank gets "
     "rows of its own"
 )
 
@@ -51,7 +52,9 @@ def open_stream(dataset: Any, ranks: int, alone: bool) -> Stream:
 def by_rank(divided: Divided) -> bool:
     """Report whether the user says that each rank gets rows of its own."""
     if not (divided is None or isinstance(divided, bool) or divided in ("ranks", "workers")):
-        raise ValueError(f"divided is {divided!r}\nhint: pass False, 'ranks', 'workers' or True")
+        raise InputError(
+            f"divided is {divided!r}", "pass False, 'ranks', 'workers' or True", ["divided"]
+        )
     return divided in (True, "ranks")
 
 
@@ -60,20 +63,23 @@ def divide(
 ) -> Division:
     """Return the division among so many ranks, which have so many workers each."""
     if by_rank(divided) and channel.size != ranks:
-        raise ValueError(
-            f"divided={divided!r} needs to reach the other ranks\n"
-            "hint: pass process_group or device_mesh in place of num_replicas and rank"
+        raise InputError(
+            f"divided={divided!r} needs to reach the other ranks",
+            "pass process_group or device_mesh in place of num_replicas and rank",
+            ["process_group", "device_mesh", "num_replicas", "rank"],
         )
     if stream.pytorch is not None and divided is None and ranks > 1:
-        raise ValueError(
+        raise InputError(
             f"{type(stream.pytorch).__name__} is a PyTorch stream, so it cannot be known whether "
-            "it divides itself\nhint: pass divided=False if every rank and worker would get all "
-            "rows, divided='ranks' if each rank gets rows of its own, divided='workers' if it "
-            "divides itself by get_worker_info(), or divided=True if it does both"
+            "it divides itself",
+            "pass divided=False if every rank and worker would get all rows, divided='ranks' if "
+            "each rank gets rows of its own, divided='workers' if it divides itself by "
+            "get_worker_info(), or divided=True if it does both",
+            ["divided"],
         )
     views = channel.gather(lambda: _View.of(stream, inspects=divided is None and ranks > 1))
     if len({len(view.shards) for view in views}) > 1:
-        raise ValueError("ranks mix different numbers of sources\nhint: give all the same mixture")
+        raise InputError("ranks mix different numbers of sources", "give all the same mixture")
     hosts = [[rank] for rank in range(ranks)] if by_rank(divided) else _parts(views, divided)
 
     parts = [views[part[0]] for part in hosts]
@@ -112,7 +118,7 @@ class _View(NamedTuple):
             [[shard.base_name for shard in source.shards] for source in stream.sources],
             stream.seeds,
             stream.share,
-            stream.selectors.snapshot(with_code=True) if inspects else None,
+            stream.selectors.snapshot(across_ranks=True) if inspects else None,
             stream.definition if inspects else (),
         )
 
@@ -129,9 +135,10 @@ def _parts(views: list[_View], divided: Divided) -> list[list[int]]:
     """Group the ranks that see the same rows, refusing any that see them in different ways."""
     unless = "; if each rank has data of its own, pass divided=True"
     if len({view.seeds for view in views}) > 1:
-        raise ValueError(
-            "ranks shuffle or mix the stream with different seeds, so they cannot agree on it\n"
-            f"hint: give shuffle and interleave_datasets the same seed on all ranks{unless}"
+        raise InputError(
+            "ranks shuffle or mix the stream with different seeds, so they cannot agree on it",
+            f"give shuffle and interleave_datasets the same seed on all ranks{unless}",
+            ["divided"],
         )
     groups: dict[Any, list[int]] = {}
     for rank, view in enumerate(views):
@@ -143,13 +150,16 @@ def _parts(views: list[_View], divided: Divided) -> list[list[int]]:
     if len(parts) > 1 and not (_are_shares(distinct) or (divided is None and _are_files(distinct))):
         first, other = parts[0][0], parts[1][0]
         if views[first].contents == views[other].contents:
-            raise ValueError(
+            raise InputError(
                 f"ranks {first} and {other} have similar shards from different places, so it "
-                f"cannot be known whether they have the same rows\n{_WHOLE_OR_OWN}"
+                f"cannot be known whether they have the same rows",
+                _WHOLE_OR_OWN,
+                ["divided"],
             )
-        raise ValueError(
-            f"ranks {first} and {other} disagree on the stream's shards\n"
-            f"hint: give every rank the same files, in the same order{unless}"
+        raise InputError(
+            f"ranks {first} and {other} disagree on the stream's shards",
+            f"give every rank the same files, in the same order{unless}",
+            ["divided"],
         )
     for part in parts:
         _refuse_different_steps({rank: views[rank].definition for rank in part})
@@ -185,9 +195,11 @@ def _refuse_different_steps(definitions: dict[int, Definition]) -> None:
             pairs = zip(ours, theirs, strict=True)
             names = (name for (_, a), (_, b) in pairs for name, _ in a.items() ^ b.items())
             what = f"different values of {min(names)}"
-        raise ValueError(
+        raise InputError(
             f"ranks {first} and {rank} build the stream from the same shards with {what}, so it "
-            f"may already be divided\n{_WHOLE_OR_OWN}"
+            f"may already be divided",
+            _WHOLE_OR_OWN,
+            ["divided"],
         )
 
 
@@ -200,7 +212,9 @@ def _refuse_selecting_by_rank(snapshots: list[Snapshot | None], only_part: bool)
     names = first.rank_lookups.union(first.iterators, *differences)
     if names:
         name = min(names, key=lambda name: (" " in name, name))  # a variable is the best clue
-        raise ValueError(
+        raise InputError(
             f"a filter, map or generator of the stream depends on {name}, which "
-            f"may differ between ranks, so it may already divide the stream\n{_WHOLE_OR_OWN}"
+            f"may differ between ranks, so it may already divide the stream",
+            _WHOLE_OR_OWN,
+            ["divided"],
         )

@@ -14,6 +14,7 @@ from lockstep._data.streams.pins import Pins
 from lockstep._data.streams.reader import MOST_BYTES, Request, Reread, Rows, ShardId, checksum_of
 from lockstep._data.streams.samples import NOTE, Notes
 from lockstep._data.streams.shards import Mark, Stream
+from lockstep._errors import InputError
 
 Read = Callable[[Mapping[ShardId, Request]], dict[ShardId, Rows]]
 
@@ -167,10 +168,12 @@ class Mixer:
         """Rebuild the functions' state by giving them the epoch's rows again, in the same order."""
         account = self.account
         if account.cycle > account.ended:
-            raise ValueError(
+            raise InputError(
                 "the stream's functions have state, which cannot be rebuilt once a mixture has "
-                "been repeated\nhint: if their state is only a cache, pass stateful=False; "
-                "otherwise start without the loader's state"
+                "been repeated",
+                "if their state is only a cache, pass stateful=False; otherwise start without the "
+                "loader's state",
+                ["stateful"],
             )
         found: dict[ShardId, Rows] = {}
         for source, counts in enumerate(account.counts):

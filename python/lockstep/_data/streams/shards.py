@@ -150,7 +150,7 @@ class Iterated:
             replay(itertools.islice(rows, start.stored), self._name, start.stored, "row")
         while block := _take(rows, size):
             yield block, state
-            state = _as_position(dataset.state_dict()) if self._can_seek else None
+            state = state_as_json(dataset.state_dict()) if self._can_seek else None
 
 
 class _PyTorch(Iterated):
@@ -200,7 +200,7 @@ def _take(rows: Iterable[Any], count: int) -> list[Any]:
     return taken
 
 
-def _as_position(state: Any) -> str | None:
+def state_as_json(state: Any) -> str | None:
     with contextlib.suppress(TypeError):
         if len(text := json.dumps(state)) <= _LONGEST_STATE and json.loads(text) == state:
             return text

@@ -1,8 +1,10 @@
 """What ``get_worker_info()`` returns in a worker that reads a PyTorch stream."""
 
-import sys
 import warnings
 from typing import Any
+
+from lockstep._errors import InputError
+from lockstep._upstream.torch.workers import set_worker_info
 
 
 class WorkerInfo:
@@ -38,7 +40,7 @@ class WorkerInfo:
     def install(self, dataset: Any) -> None:
         """Have ``get_worker_info()`` return this object in this process."""
         self._dataset = dataset
-        vars(sys.modules["torch.utils.data._utils.worker"])["_worker_info"] = self
+        set_worker_info(self)
 
     def check_use(self) -> None:
         """Refuse a dataset that may be leaving rows to workers which do not exist."""
@@ -46,10 +48,12 @@ class WorkerInfo:
             return
         name = type(self._dataset).__name__
         if "num_workers" not in self._asked:
-            raise ValueError(
+            raise InputError(
                 f"{name} depends on which worker reads it, so it cannot be known whether it "
-                "divides itself\nhint: pass divided='workers' if each worker gets rows of its own, "
-                "or divided=False if each would get all rows"
+                "divides itself",
+                "pass divided='workers' if each worker gets rows of its own, or divided=False if "
+                "each would get all rows",
+                ["divided"],
             )
         self._unsure = False
         warnings.warn(

@@ -34,6 +34,8 @@ from lockstep._data.streams.reader import (
 from lockstep._data.streams.samples import Checks
 from lockstep._data.streams.shards import Stream
 from lockstep._data.streams.worker_info import WorkerInfo
+from lockstep._errors import HintedError
+from lockstep._upstream import UpstreamChanged
 
 _POLL = 0.1  # seconds
 
@@ -51,6 +53,10 @@ class Options:
     def of(cls, arguments: Mapping[str, Any]) -> "Options":
         checked: DataLoader[Any] = DataLoader([], **arguments)  # type: ignore[arg-type]
         return cls(**{field.name: getattr(checked, field.name) for field in fields(cls)})
+
+
+class WorkerDied(HintedError, RuntimeError):
+    """A worker process ended while it was still needed."""
 
 
 class Doubts(NamedTuple):
@@ -224,9 +230,10 @@ class _Process:
             answer, error, trace = self.pipe.recv()
         except (EOFError, OSError):
             self.process.join()
-            raise RuntimeError(
-                f"a worker that read the stream ended with status {self.process.exitcode}\n"
-                "hint: if it ran out of memory, lower window or num_workers"
+            raise WorkerDied(
+                f"a worker that read the stream ended with status {self.process.exitcode}",
+                "if it ran out of memory, lower window or num_workers",
+                ["window", "num_workers"],
             ) from None
         if error:
             raise error from RuntimeError(f"in a worker:\n{trace}")
@@ -265,21 +272,28 @@ def _serve(
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the rank's to handle
     torch.set_num_threads(1)
     _seed(info.seed)
-    if stream.pytorch is not None:
-        info.install(stream.pytorch)
-    reader = Reader(stream, watches)
+    reader, is_set_up = Reader(stream, watches), False
     try:
         while True:
             method, arguments = pipe.recv()
             try:
-                if initialize:
-                    initialize(info.worker)
-                    initialize = None
+                if not is_set_up:  # here, so that the rank is told of any error
+                    if stream.pytorch is not None:
+                        info.install(stream.pytorch)
+                    if initialize:
+                        initialize(info.worker)
+                    is_set_up = True
                 answer = (_seed if method == "seed" else getattr(reader, method))(*arguments)
                 info.check_use()
                 pipe.send((answer, None, None))
             except Exception as error:
-                kind = ValueError if isinstance(error, ValueError) else RuntimeError
-                pipe.send((None, kind(str(error)), traceback.format_exc()))
+                pipe.send((None, _picklable(error), traceback.format_exc()))
     except (EOFError, OSError):
         return
+
+
+def _picklable(error: Exception) -> Exception:
+    """Return an error that can be sent to the rank. Lockstep's own errors keep their data."""
+    if isinstance(error, HintedError | UpstreamChanged):
+        return error
+    return (ValueError if isinstance(error, ValueError) else RuntimeError)(str(error))
