@@ -1,9 +1,9 @@
 package launch
 
 import (
-	"cmp"
 	"context"
 	"errors"
+	"os"
 	"slices"
 	"sync"
 	"syscall"
@@ -11,241 +11,240 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/label"
 	"github.com/lockstep/lockstep/internal/suspendaware"
+	"github.com/lockstep/lockstep/launch/internal/signals"
 	"github.com/lockstep/lockstep/launch/internal/waiting"
 )
 
-// echoPatience is how long an echo waits for the failure that caused it.
-const echoPatience = 5 * time.Second
+const (
+	// rootCauseTimeout is how long an attempt waits, after a secondary failure, for the failure that
+	// caused it. A rank that has raised an exception closes its sockets first, and Python may then take
+	// some seconds to exit.
+	rootCauseTimeout = 5 * time.Second
+	// announceStopAfter is how long ranks may take to stop after a failure before the launcher says that
+	// it is waiting for them. Ranks that do not handle SIGTERM stop sooner, and cause no message.
+	announceStopAfter = 2 * time.Second
+)
 
-// An attempt supervises one start of the ranks. A single goroutine takes each event in turn:
+// An attempt supervises one start of the ranks. A single goroutine handles each event in turn:
 //
-//	running ── a failure, a stall or a signal ──▶ stopping ── the grace period ──▶ killed
-//	   └── an echo ──▶ waiting for its cause ───────▲
+//	running ── a failure, a stall, a hang or a signal ──▶ stopping ── the grace period ──▶ killed
+//	   └── a secondary failure ──▶ waiting for its cause ────▲
 type attempt struct {
-	*launcher
-	*world
-	kill  context.CancelFunc
-	watch *waiting.Watch
+	job          Job
+	world        *world
+	nodes        nodeSet
+	console      *label.Console
+	signals      <-chan os.Signal
+	timeLimit    *timeLimit
+	warnedBefore map[string]bool // shared by all attempts of the job
 
-	verdict     error         // why it is stopping, once it is
-	echo        *rank         // the first
-	interrupted bool          // by SIGINT
-	spared      time.Time     // until when ranks may be saving after a notice
-	lastOutput  time.Time     // of any rank, as the last tick saw it
-	quiet       time.Duration // since that tick first saw it
-	noticed     bool          // the present long wait has been looked at
-	reported    []culprit
+	watcher   *waiting.Watcher
+	killRanks context.CancelFunc
+	lifetime  context.Context // ends when run returns, which releases the timers
 
-	// Each of these is nil unless it is due.
-	echoOver, graceOver <-chan struct{}
-	slow                <-chan time.Time
+	stopReason         error // nil while the attempt is running; otherwise it wraps a *Failure
+	firstSecondary     *rank // the first rank that had a secondary failure
+	gotSIGINT          bool
+	checkpointDeadline time.Time // until when ranks may be saving a checkpoint after SIGUSR1 or SIGUSR2
+
+	lastOutput time.Time     // when any rank last printed, as of the last tick
+	quietFor   time.Duration // the time since then, counted in ticks
+
+	waitDiagnosed    bool             // whether the current long wait has been diagnosed
+	reportedCulprits map[culprit]bool // those that a warning has named
+
+	// Each of these timers is nil unless it is running.
+	rootCauseOverdue, graceOver <-chan struct{}
+	announceStop                <-chan time.Time
 }
 
-// attempt runs all ranks once, and returns when all have ended.
-func (l *launcher) attempt(ctx context.Context, number int) error {
-	w := l.number(number, byNode(l.fleet.workers()))
-	w.masterAddr = cmp.Or(l.MasterAddr, w.ranks[0].worker.Node.Address)
-	err := l.unlessStopped(ctx, func(ctx context.Context) (err error) {
-		w.masterPort, err = l.fleet.reservePort(ctx, l.MasterPort)
-		return err
-	})
-	if _, lost := errors.AsType[*cluster.LostError](err); lost {
-		return blame(&rank{err: err}, "")
-	} else if err != nil {
-		return err
+// run starts all ranks, and returns when all have ended.
+func (a *attempt) run(ctx context.Context) (*Summary, error) {
+	lifetime, end := context.WithCancel(context.WithoutCancel(ctx))
+	defer end()
+	ranksCtx, killRanks := context.WithCancel(ctx)
+	defer killRanks()
+	var nodeNames []string
+	for _, r := range a.world.ranks {
+		nodeNames = append(nodeNames, r.worker.Node.Name)
 	}
+	a.lifetime, a.killRanks = lifetime, killRanks
+	a.watcher, a.reportedCulprits = waiting.NewWatcher(nodeNames), map[culprit]bool{}
 
-	alive, kill := context.WithCancel(ctx)
-	defer kill()
-	var nodes []string
-	for _, r := range w.ranks {
-		nodes = append(nodes, r.worker.Node.Name)
-	}
-	a := &attempt{launcher: l, world: w, kill: kill, watch: waiting.NewWatch(nodes)}
-	ended, more := make(chan *rank), make(chan struct{}, 1)
-	for _, r := range w.ranks {
-		r.hear = func(pipe string, data []byte) { a.watch.Hear(r.global, pipe, data) }
+	ended, moreNodes := make(chan *rank), make(chan struct{}, 1)
+	for _, r := range a.world.ranks {
+		r.onPipeData = func(pipe string, data []byte) { a.watcher.Receive(r.globalRank, pipe, data) }
 		go func() {
-			r.err = l.fleet.run(alive, w, r)
+			r.err = a.nodes.runRank(ranksCtx, a.world, r)
 			ended <- r
 		}()
 	}
-	var looking sync.WaitGroup
-	looking.Go(func() {
-		if l.elastic() && w.nodes < l.Nodes && l.fleet.awaitMore(alive) {
-			more <- struct{}{}
+	var lookingForNodes sync.WaitGroup
+	lookingForNodes.Go(func() {
+		if a.job.elastic() && a.world.nodeCount < a.job.Nodes && a.nodes.awaitMore(ranksCtx) {
+			moreNodes <- struct{}{}
 		}
 	})
-	a.supervise(ended, more)
-	kill()
-	looking.Wait()
-	a.warnOfUnwatched()
+	a.handleEvents(ended, moreNodes)
+	killRanks() // The ranks have ended, so this only ends the search for nodes.
+	lookingForNodes.Wait()
+	a.warnOfUnwatchedGroups()
 
-	lost := slices.ContainsFunc(w.ranks, func(r *rank) bool { return errors.As(r.err, new(*cluster.LostError)) })
-	if cause := l.fleet.cancelled(ctx, lost); cause != nil {
-		a.verdict = &Failure{Rank: -1, Code: codeSignal + int(syscall.SIGTERM), text: hint.Message(cause), wanted: true}
+	lostNode := slices.ContainsFunc(a.world.ranks, func(r *rank) bool { return isNodeLoss(r.err) })
+	if cause := a.nodes.cancellation(ctx, lostNode); cause != nil {
+		a.stopReason = &Failure{Rank: -1, Code: signals.ExitCode(syscall.SIGTERM), text: hint.Message(cause), noRestart: true}
 	}
-	l.summary = a.summarize()
+	summary := summarize(a.world, a.watcher.Totals(), a.stopReason)
 	if ctx.Err() != nil {
-		return context.Cause(ctx)
+		return summary, context.Cause(ctx)
 	}
-	return a.verdict
+	return summary, a.stopReason
 }
 
-func (a *attempt) supervise(ended <-chan *rank, more <-chan struct{}) {
-	abandoned, tick := a.console.Abandoned(), suspendaware.After(a.lifetime, waiting.TickInterval)
-	for running := len(a.ranks); running > 0; {
+// handleEvents returns once all ranks have ended.
+func (a *attempt) handleEvents(ended <-chan *rank, moreNodes <-chan struct{}) {
+	outputClosed, tick := a.console.Abandoned(), suspendaware.After(a.lifetime, waiting.TickInterval)
+	for running := len(a.world.ranks); running > 0; {
 		select {
 		case r := <-ended:
 			running--
-			a.onEnd(r)
+			a.onRankEnded(r)
 		case signal := <-a.signals:
-			a.onSignal(numberOf(signal))
-		case <-abandoned:
-			abandoned = nil
-			a.onAbandoned()
-		case <-a.echoOver:
-			a.fail(a.blameBehind(a.echo))
+			a.onSignal(signals.Number(signal))
+		case <-outputClosed:
+			outputClosed = nil
+			a.onOutputClosed()
+		case <-a.rootCauseOverdue:
+			a.fail(a.explainSecondaryFailure(a.firstSecondary))
 		case <-tick:
 			tick = suspendaware.After(a.lifetime, waiting.TickInterval)
-			a.warnOfUnwatched()
-			a.checkHang()
-			a.checkStall()
-		case why := <-a.fleet.leaving():
-			a.interrupt(why)
-		case <-more:
-			a.interrupt(&Failure{Rank: -1, Code: 1, grows: true, text: hint.Textf("stopping for more nodes to join")})
-		case <-a.timeUp:
-			a.onTimeUp()
-		case <-a.slow:
-			a.console.Printf("stopping after a failure: waiting up to %v for %s to stop", a.Grace, countRanks(running))
+			a.warnOfUnwatchedGroups()
+			a.checkForHang()
+			a.checkForStall()
+		case d := <-a.nodes.departures():
+			a.interrupt(&Failure{Rank: -1, Code: signals.ExitCode(d.Signal), text: hint.Textf("the launcher on %s was %s", d.NodeName, signals.StoppedBy(d.Signal))})
+		case <-moreNodes:
+			a.interrupt(&Failure{Rank: -1, Code: 1, text: hint.Textf("stopping for more nodes to join"), forMoreNodes: true})
+		case <-a.timeLimit.timer:
+			a.onTimeLimit()
+		case <-a.announceStop:
+			a.console.Printf("stopping after a failure: waiting up to %v for %s to stop", a.job.Grace, countRanks(running))
 		case <-a.graceOver:
 			a.graceOver = nil
-			a.console.Printf("warning: killing %s that did not stop within the grace period of %v", countRanks(running), a.Grace)
-			a.kill()
+			a.console.Printf("warning: killing %s that did not stop within the grace period of %v", countRanks(running), a.job.Grace)
+			a.killRanks()
 		}
 	}
-	if a.verdict == nil && a.echo != nil {
-		a.fail(a.blameBehind(a.echo))
+	if !a.isStopping() && a.firstSecondary != nil {
+		a.fail(a.explainSecondaryFailure(a.firstSecondary))
 	}
 }
 
-func (a *attempt) onEnd(r *rank) {
+func (a *attempt) isStopping() bool { return a.stopReason != nil }
+
+func (a *attempt) onRankEnded(r *rank) {
 	r.ended = true
-	a.watch.End(r.global, ending(r), isEcho(r))
-	if a.verdict == nil {
-		if signal := a.signalBehind(r); signal != 0 {
+	secondary := hadSecondaryFailure(r)
+	a.watcher.RecordExit(r.globalRank, r.describeExit(), secondary)
+	if exit := r.exitError(); exit != nil && !a.isStopping() {
+		if signal, ok := signals.AwaitOwnCopy(exit.Code, a.signals); ok {
 			a.onSignal(signal)
 		}
 	}
 	switch {
-	case r.err == nil || a.verdict != nil:
-	case !isEcho(r):
-		a.fail(a.blame(r))
-	case a.echo == nil:
-		a.echo, a.echoOver = r, suspendaware.After(a.lifetime, echoPatience)
+	case r.err == nil || a.isStopping():
+	case !secondary:
+		a.fail(rankFailure(r, a.watcher.Where(r.globalRank)))
+	case a.firstSecondary == nil:
+		a.firstSecondary, a.rootCauseOverdue = r, suspendaware.After(a.lifetime, rootCauseTimeout)
 	}
 }
 
-// fail stops the ranks, but lets them finish a checkpoint that a notice has asked for. A failure
-// that follows one is the ranks' way to leave, and no reason to restart.
+// fail stops the ranks because of a failure.
+//
+// A rank that exits with an error soon after SIGUSR1 or SIGUSR2 has probably saved a checkpoint and left
+// on purpose. The other ranks then get no signal, so that they can finish saving, and the job does not restart.
 func (a *attempt) fail(err error) {
-	saving := time.Until(a.spared)
-	if failure, _ := errors.AsType[*Failure](err); saving > 0 && failure.Rank >= 0 {
-		failure.wanted = true
-		a.stop(err, saving)
+	timeToSave := time.Until(a.checkpointDeadline)
+	if failure, _ := errors.AsType[*Failure](err); timeToSave > 0 && failure.Rank >= 0 {
+		failure.noRestart = true
+		a.beginStopping(err, timeToSave)
 	} else {
-		a.stop(err, a.Grace)
-		a.terminate()
+		a.beginStopping(err, a.job.Grace)
+		a.terminateRanks()
 	}
-	a.slow = time.After(2 * time.Second)
+	a.announceStop = time.After(announceStopAfter)
 }
 
-// interrupt stops ranks that have done nothing wrong.
-func (a *attempt) interrupt(why error) {
-	if a.verdict == nil {
-		a.stop(why, a.Grace)
-		a.terminate()
+// interrupt stops the ranks for a reason that is not their fault, unless they are stopping already.
+func (a *attempt) interrupt(reason error) {
+	if !a.isStopping() {
+		a.beginStopping(reason, a.job.Grace)
+		a.terminateRanks()
 	}
 }
 
-// terminate also wakes the ranks that are suspended, which would otherwise sit out the grace period.
-func (a *attempt) terminate() {
-	a.forward(syscall.SIGTERM)
-	a.forward(syscall.SIGCONT)
-}
-
-// stop settles the verdict. It adds the exceptions that ranks are handling, which they will not live to print.
-func (a *attempt) stop(verdict error, grace time.Duration) {
-	if failure, ok := errors.AsType[*Failure](verdict); ok {
-		failure.text = append(failure.text, a.watch.Exceptions()...)
+// beginStopping records why the attempt ends, and starts the grace period. It adds to the reason the
+// exceptions that ranks are still handling, because the ranks will be stopped before they print those.
+func (a *attempt) beginStopping(reason error, grace time.Duration) {
+	if failure, ok := errors.AsType[*Failure](reason); ok {
+		failure.text = append(failure.text, a.watcher.DescribeExceptions()...)
 	}
-	a.verdict, a.graceOver, a.echoOver = verdict, suspendaware.After(a.lifetime, grace), nil
+	a.stopReason, a.graceOver, a.rootCauseOverdue = reason, suspendaware.After(a.lifetime, grace), nil
 }
 
-func (a *attempt) onSignal(signal syscall.Signal) {
-	switch {
-	case isNotice(signal):
-		a.console.Printf("passing on %s", unix.SignalName(signal))
-		a.spared = time.Now().Add(a.Grace)
-	case signal == syscall.SIGINT && a.interrupted:
-		a.console.Printf("killing the ranks, on a second SIGINT")
-		a.kill()
-		return
-	case a.verdict == nil:
-		a.console.Printf("passing on %s; the ranks have %v to stop", unix.SignalName(signal), a.Grace)
-		a.stop(stoppedBy(signal), a.Grace)
-	default:
-		a.forgoRestart()
-	}
-	a.interrupted = a.interrupted || signal == syscall.SIGINT
-	a.forward(signal)
+// terminateRanks sends SIGTERM. It also sends SIGCONT, because a suspended rank could not act on
+// SIGTERM, and would use up the whole grace period.
+func (a *attempt) terminateRanks() {
+	a.signalRanks(syscall.SIGTERM)
+	a.signalRanks(syscall.SIGCONT)
 }
 
-// onTimeUp stops the job to be queued again, unless its time limit has moved meanwhile. Slurm moves
-// the limit when it is raised, and by the time for which the job was suspended.
-func (a *attempt) onTimeUp() {
-	ctx, cancel := context.WithTimeout(a.lifetime, requeueMargin/3)
-	defer cancel()
-	if a.watchTimeLimit(ctx) == nil {
-		return
-	}
-	a.timeUp, a.requeues = nil, true
-	a.interrupt(&Failure{Rank: -1, Code: codeStalled, text: hint.Textf("stopped before the time limit")})
-	a.forgoRestart()
-}
-
-// onAbandoned ends a job whose output has lost its reader, as a pipeline expects. Ranks that are
-// stopping already are left alone: Ctrl-C ends tee at once, while they still save a checkpoint.
-func (a *attempt) onAbandoned() {
-	a.interrupt(stoppedBy(syscall.SIGPIPE))
-	a.forgoRestart()
-}
-
-func (a *attempt) forgoRestart() {
-	failure, _ := errors.AsType[*Failure](a.verdict)
-	failure.wanted = true
-}
-
-func (a *attempt) forward(signal syscall.Signal) {
-	for _, r := range a.ranks {
+func (a *attempt) signalRanks(signal syscall.Signal) {
+	for _, r := range a.world.ranks {
 		r.signal(signal)
 	}
 }
 
-// checkStall fails the attempt if no rank has printed for the stall timeout. It counts ticks, so that
-// the time for which the job is suspended is left out.
-func (a *attempt) checkStall() {
-	a.quiet += waiting.TickInterval
-	for _, r := range a.ranks {
-		if written := r.lastUsed().written(); written.After(a.lastOutput) {
-			a.lastOutput, a.quiet = written, 0
-		}
+func (a *attempt) onSignal(signal syscall.Signal) {
+	switch {
+	case signals.IsUserDefined(signal):
+		a.console.Printf("passing on %s", unix.SignalName(signal))
+		a.checkpointDeadline = time.Now().Add(a.job.Grace)
+	case signal == syscall.SIGINT && a.gotSIGINT:
+		a.console.Printf("killing the ranks, on a second SIGINT")
+		a.killRanks()
+		return
+	case !a.isStopping():
+		a.console.Printf("passing on %s; the ranks have %v to stop", unix.SignalName(signal), a.job.Grace)
+		a.beginStopping(stoppedBy(signal), a.job.Grace)
+	default:
+		a.preventRestart()
 	}
-	if a.verdict == nil && a.StallTimeout > 0 && a.quiet >= a.StallTimeout {
-		a.fail(a.stalled())
+	a.gotSIGINT = a.gotSIGINT || signal == syscall.SIGINT
+	a.signalRanks(signal)
+}
+
+// onTimeLimit stops the job so that it can be queued again, unless the time limit has moved.
+func (a *attempt) onTimeLimit() {
+	if a.timeLimit.confirm(a.lifetime) {
+		a.interrupt(&Failure{Rank: -1, Code: timeoutExitCode, text: hint.Textf("stopped before the time limit")})
+		a.preventRestart()
 	}
+}
+
+// onOutputClosed ends a job whose output has lost its reader, as a shell's pipeline expects. Ranks that
+// are stopping already get no further signal: Ctrl-C ends tee at once, while the ranks may still be saving.
+func (a *attempt) onOutputClosed() {
+	a.interrupt(stoppedBy(syscall.SIGPIPE))
+	a.preventRestart()
+}
+
+// preventRestart makes an attempt that is stopping the job's last.
+func (a *attempt) preventRestart() {
+	failure, _ := errors.AsType[*Failure](a.stopReason)
+	failure.noRestart = true
 }

@@ -3,6 +3,7 @@ package launch
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
@@ -12,32 +13,36 @@ import (
 // A Job describes what to run.
 type Job struct {
 	Roles []Role
-	// Groups say which roles share a node or spread. The others take few nodes.
+	// Groups say which roles share a node, and which are spread over the nodes. Roles that are in no
+	// group take as few nodes as they can.
 	Groups []cluster.Group
 
-	// Nodes, if it is not zero, runs all the roles with their counts on each of so many nodes.
+	// Nodes, if it is not zero, is a number of nodes. Each of them runs every role, with the role's full count.
 	Nodes int
-	// MinNodes lets such a job start with fewer, and go on with those that remain after a loss.
+	// MinNodes, if it is below Nodes, lets the job start on fewer nodes, and continue on the remaining
+	// nodes after a loss.
 	MinNodes int
-	// Rendezvous says that each of those nodes has a launcher of its own, and where they meet.
+	// Rendezvous, if it is set, says that each node has a launcher of its own, and where the launchers meet.
 	Rendezvous *Rendezvous
 
 	// MasterAddr and MasterPort are where the ranks meet. The defaults are the address of rank
-	// 0's node and a free port there. The port of a Rendezvous also stands for a free one.
+	// 0's node and a free port there. A MasterPort that equals the port of the Rendezvous also
+	// means a free port.
 	MasterAddr string
 	MasterPort int
-	// ID names the job to its ranks and its log directory. The default is a random one.
+	// ID is given to the ranks as TORCHELASTIC_RUN_ID, and names the log directory. The default is random.
 	ID string
 
 	// MaxRestarts is how often all ranks start again after a failure.
 	MaxRestarts int
-	// Grace is the grace period. The default is 30 seconds.
+	// Grace is the time that ranks have between a signal to stop and SIGKILL. The default is 30 seconds.
 	Grace time.Duration
-	// StallTimeout, if it is not zero, fails an attempt when no rank has printed for so long.
+	// StallTimeout, if it is not zero, fails an attempt when no rank has printed for that long.
 	StallTimeout time.Duration
-	// HangTimeout, if it is not zero, fails an attempt when a collective has waited for so long.
+	// HangTimeout, if it is not zero, fails an attempt when a collective has waited for that long.
 	HangTimeout time.Duration
-	// NoWatch leaves the ranks' Python alone, so nothing is known of who waits.
+	// NoWatch keeps the launcher from starting its observer in the ranks' Python. The launcher then cannot
+	// tell which ranks are waiting, or for whom.
 	NoWatch bool
 
 	// Dir is where the ranks run. The default is where the engine starts its commands.
@@ -46,11 +51,12 @@ type Job struct {
 	Python string
 	// LogDir, if it is set, gets a directory for the job with two files for each rank and attempt.
 	LogDir string
-	// Hide keeps streams off the console, by local rank. [OtherRanks] stands for those not listed.
+	// Hide says, by local rank, which streams to keep off the console. The key [OtherRanks] stands for all
+	// ranks that are not listed.
 	Hide map[int]Streams
 }
 
-// A Role is a kind of rank.
+// A Role is a command, together with the number of ranks that run it and their resources.
 type Role struct {
 	Name      string // by default "default", as in torchrun
 	Command   []string
@@ -71,13 +77,16 @@ const (
 // OtherRanks is the key of the default in [Job.Hide].
 const OtherRanks = -1
 
+// These defaults are documented, and are the same as those of the command's flags.
 const (
-	defaultRole    = "default"
-	defaultGrace   = 30 * time.Second
-	defaultTimeout = 10 * time.Minute
+	defaultRole      = "default"
+	defaultGrace     = 30 * time.Second
+	defaultTimeout   = 10 * time.Minute
+	defaultLostAfter = 30 * time.Second
+	defaultLastCall  = 30 * time.Second
 )
 
-// validate checks what package cluster does not.
+// validate checks the parts of the job that package cluster does not check.
 func (j Job) validate() error {
 	for _, role := range j.Roles {
 		if len(role.Command) == 0 {
@@ -102,7 +111,8 @@ func (j Job) validate() error {
 	return nil
 }
 
-// request asks for the job's workers, on so many nodes if it counts them.
+// request asks for the job's workers on the given number of nodes, or on any number if that is 0. With a
+// rendezvous, each launcher asks only for its own node.
 func (j Job) request(nodes int) cluster.Request {
 	if j.Rendezvous != nil {
 		nodes = 1
@@ -117,9 +127,19 @@ func (j Job) request(nodes int) cluster.Request {
 	return r
 }
 
+// role returns the role with a name. In a rendezvous, another launcher may have roles that this one does
+// not know, and of those only the name is returned.
+func (j Job) role(name string) Role {
+	if i := slices.IndexFunc(j.Roles, func(r Role) bool { return r.Name == name }); i >= 0 {
+		return j.Roles[i]
+	}
+	return Role{Name: name}
+}
+
+// elastic reports whether the number of the job's nodes may vary.
 func (j Job) elastic() bool { return j.MinNodes > 0 && j.MinNodes < j.Nodes }
 
-func (j Job) hidden(localRank int) Streams {
+func (j Job) hiddenStreams(localRank int) Streams {
 	if streams, listed := j.Hide[localRank]; listed {
 		return streams
 	}

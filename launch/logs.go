@@ -13,7 +13,8 @@ import (
 	"github.com/lockstep/lockstep/internal/label"
 )
 
-// makeLogDirectory makes a directory in dir that no other run has, even one with the same id.
+// makeLogDirectory makes a new directory in dir for this run, which even a run with the same id does not
+// share. It returns "" if dir is "".
 func makeLogDirectory(dir, id string) (directory string, err error) {
 	if dir == "" {
 		return "", nil
@@ -32,14 +33,15 @@ func makeLogDirectory(dir, id string) (directory string, err error) {
 	return "", hint.With(fmt.Errorf("cannot keep logs: %w", err), "give {LogDir} a directory that you can write to")
 }
 
-// logDirectory is laid out as torchrun's is.
-func (l *launcher) logDirectory(w *world, p place) string {
-	return filepath.Join(l.logs, fmt.Sprintf("attempt_%d", w.attempt), strconv.Itoa(p.global))
+// rankLogDirectory returns the directory of one rank's logs. The layout is torchrun's.
+func rankLogDirectory(logDir string, w *world, r *rank) string {
+	return filepath.Join(logDir, fmt.Sprintf("attempt_%d", w.attempt), strconv.Itoa(r.globalRank))
 }
 
 func fileName(text string) string { return strings.ReplaceAll(text, "/", "_") }
 
-// A logFile warns of its first failure and then discards, since a full disk must not end training.
+// A logFile never returns an error, because a full disk must not end training. After its first failure,
+// it prints a warning and discards all further output.
 type logFile struct {
 	file    *os.File
 	console *label.Console
@@ -52,11 +54,11 @@ func openLog(directory, name string, console *label.Console) *logFile {
 	if err == nil {
 		log.file, err = os.Create(filepath.Join(directory, name))
 	}
-	log.check(err)
+	log.warnOnce(err)
 	return log
 }
 
-func (l *logFile) check(err error) {
+func (l *logFile) warnOnce(err error) {
 	if err != nil && !l.broken {
 		l.broken = true
 		l.console.Printf("warning: a log is incomplete: %v", err)
@@ -66,12 +68,12 @@ func (l *logFile) check(err error) {
 func (l *logFile) Write(p []byte) (int, error) {
 	if !l.broken {
 		_, err := l.file.Write(p)
-		l.check(err)
+		l.warnOnce(err)
 	}
 	return len(p), nil
 }
 
 func (l *logFile) Close() error {
-	l.check(l.file.Close())
+	l.warnOnce(l.file.Close())
 	return nil
 }

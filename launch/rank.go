@@ -1,81 +1,72 @@
 package launch
 
 import (
-	"context"
 	"errors"
-	"io"
 	"syscall"
 	"time"
 
 	"github.com/lockstep/lockstep/cluster"
-	"github.com/lockstep/lockstep/internal/label"
 )
+
+// signalBuffer is how many signals can wait to be sent to one rank.
+const signalBuffer = 8
 
 // A rank is one process of an attempt.
 type rank struct {
-	place
-	signals        chan syscall.Signal
+	position
+	signals        chan syscall.Signal // those that are still to be sent to the process
 	stdout, stderr tail
-	hear           func(pipe string, data []byte) // from its observer
+	onPipeData     func(pipe string, data []byte) // gets what the observer in the process writes
 
-	// These are set when it has ended.
 	ended bool
-	err   error
+	err   error // the result of running the rank; it may be read only once ended is set
 }
 
-func newRank(p place) *rank { return &rank{place: p, signals: make(chan syscall.Signal, 8)} }
+func newRank(p position) *rank {
+	return &rank{position: p, signals: make(chan syscall.Signal, signalBuffer)}
+}
 
-// signal never waits. A rank that has missed several signals is on a node that will be lost.
+// signal never blocks, and drops the signal if the buffer is full. That happens only if the rank's
+// node no longer answers, and such a node is about to be declared lost.
 func (r *rank) signal(signal syscall.Signal) {
-	offer(r.signals, signal)
-}
-
-// runRank runs a rank to its end, or kills it at ctx's.
-func (l *launcher) runRank(ctx context.Context, w *world, r *rank) error {
-	var closers []io.Closer
-	defer func() {
-		for _, c := range closers {
-			c.Close()
-		}
-	}()
-	output := func(t *tail, stream Streams, to label.Stream, file string) io.Writer {
-		writers := []io.Writer{t}
-		keep := func(w io.WriteCloser) { writers, closers = append(writers, w), append(closers, w) }
-		if l.hidden(r.local)&stream == 0 {
-			keep(l.console.Writer(to, r.label()))
-		}
-		if l.logs != "" {
-			keep(openLog(l.logDirectory(w, r.place), file, l.console))
-		}
-		return io.MultiWriter(writers...)
-	}
-
-	args, python := l.command(r.place)
-	return r.worker.Run(ctx, cluster.Command{
-		Args:    args,
-		Env:     l.environment(w, r.place),
-		Dir:     l.Dir,
-		Private: l.private(w, r),
-		Stdout:  output(&r.stdout, Stdout, label.Stdout, "stdout.log"),
-		Stderr:  output(&r.stderr, Stderr, label.Stderr, "stderr.log"),
-		Signals: r.signals,
-		// A DataLoader fails when its workers are signalled, which would spoil the checkpoint.
-		// Another command may be a script that wraps the trainer.
-		SignalGroup: !python,
-	})
-}
-
-// signalBehind waits a moment for the launcher's own copy of the signal that has killed a rank.
-// Slurm signals all of a job's processes at once, and that is no rank's failure.
-func (l *launcher) signalBehind(r *rank) syscall.Signal {
-	exit, exited := errors.AsType[*cluster.ExitError](r.err)
-	if !exited || exit.Code != codeSignal+int(syscall.SIGTERM) {
-		return 0
-	}
 	select {
-	case signal := <-l.signals:
-		return numberOf(signal)
-	case <-time.After(time.Second / 4):
-		return 0
+	case r.signals <- signal:
+	default:
 	}
+}
+
+// exitError returns how an ended rank's process failed. It returns nil if the process succeeded, or
+// if the process's own result is not known because its node was lost.
+func (r *rank) exitError() *cluster.ExitError {
+	exit, _ := errors.AsType[*cluster.ExitError](r.err)
+	return exit
+}
+
+// describeExit says in words how an ended rank has ended.
+func (r *rank) describeExit() string {
+	if r.err == nil {
+		return "exited with status 0"
+	} else if exit := r.exitError(); exit != nil {
+		return exit.Reason
+	}
+	return "was lost with its node"
+}
+
+// lastUsedStream returns the stream that the rank wrote to last.
+func (r *rank) lastUsedStream() *tail {
+	if r.stderr.lastWrite().After(r.stdout.lastWrite()) {
+		return &r.stderr
+	}
+	return &r.stdout
+}
+
+// lastLine returns the last line of the stream that the rank wrote to last, and the time of that write.
+// The line is empty if that stream has only blank lines.
+func (r *rank) lastLine() (line string, written time.Time) {
+	stream := r.lastUsedStream()
+	written = stream.lastWrite()
+	if lines := stream.lines(1); lines != nil {
+		line = lines[0]
+	}
+	return line, written
 }

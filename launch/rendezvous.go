@@ -1,165 +1,157 @@
 package launch
 
 import (
+	"cmp"
+	"context"
+	"encoding/json"
 	"errors"
-	"net"
-	"strconv"
-	"strings"
-	"syscall"
+	"fmt"
+	"io"
 	"time"
 
+	"github.com/lockstep/lockstep/cluster"
 	"github.com/lockstep/lockstep/internal/hint"
+	"github.com/lockstep/lockstep/internal/label"
+	"github.com/lockstep/lockstep/launch/internal/rendezvous"
 )
 
 // A Rendezvous makes a launcher one of several, each of which runs the job's roles on its own node.
-// They must have the same user, [Job.ID] and Program. The one at the endpoint hosts: it supervises all
-// ranks, under its own settings, and the job ends with it.
+// All of the launchers must have the same user, [Job.ID] and Program. The launcher at the endpoint is
+// the host. The host supervises all ranks under its own settings, and the job ends when the host does.
 type Rendezvous struct {
-	// Host and Port are the endpoint. The host holds the port until the job ends, so that no other
-	// job can have it, and the ranks meet at another.
+	// Host and Port are the endpoint, at which the launchers meet. The host holds the port until the job
+	// ends, so that no other job can take it. The ranks meet at another port.
 	Host string
 	Port int
-	// NodeRank is this node's place, or -1 for any.
+	// NodeRank is this node's place among the nodes, counted from 0, or -1 to take any place.
 	NodeRank int
-	// Program tells jobs apart whose ID nobody has chosen. It can be any text.
+	// Program tells jobs apart when nobody has chosen their ID. It can be any text.
 	Program string
-	// LastCall is how long MinNodes wait for more at the start. The default is 30 seconds.
+	// LastCall is how long the host waits for more nodes at the start, once it has [Job.MinNodes].
+	// The default is 30 seconds.
 	LastCall time.Duration
 }
 
-func (r *Rendezvous) endpoint() string { return net.JoinHostPort(r.Host, strconv.Itoa(r.Port)) }
-
-// listenAddress is on all interfaces unless the endpoint is loopback by its spelling. A node's own name
-// often resolves to loopback on that node alone, so what a name resolves to says nothing.
-func (r *Rendezvous) listenAddress() string {
-	if strings.EqualFold(r.Host, "localhost") || net.ParseIP(r.Host).IsLoopback() {
-		return r.endpoint()
+// runAsMember allocates this launcher's own node, joins the other launchers, and runs the node's ranks
+// as the host says. If this launcher turns out to be the host, it also supervises the job.
+func runAsMember(ctx context.Context, job Job, own *allocation, console *label.Console, options Options) (*Summary, error) {
+	if err := runInterruptibly(ctx, options.Signals, own.acquire); err != nil {
+		return nil, err
 	}
-	return ":" + strconv.Itoa(r.Port)
-}
-
-// A message passes between the host and a member, which is any launcher, the host's own included.
-// It holds numbers and text to print. A member takes no command, variable or path from it.
-type message struct {
-	Kind kind
-	Rank int `json:",omitempty"` // in the world
-
-	Hello   *hello         `json:",omitempty"`
-	Round   *round         `json:",omitempty"`
-	Signal  syscall.Signal `json:",omitempty"`
-	Number  int            `json:",omitempty"`
-	Text    string         `json:",omitempty"`
-	Data    []byte         `json:",omitempty"`
-	Tails   [2][]string    `json:",omitzero"`
-	Verdict *verdict       `json:",omitempty"`
-}
-
-type kind string
-
-// From a member.
-const (
-	kindHello     kind = "hello"     // Hello
-	kindPipe      kind = "pipe"      // a rank wrote Data to the pipe named Text
-	kindOutput    kind = "output"    // a rank's last lines are Tails
-	kindExit      kind = "exit"      // a rank ended with the code Number, for the reason Text
-	kindSignalled kind = "signalled" // the launcher got a Signal
-	kindReply     kind = "reply"     // to kindPort with a Number, or to kindClear
-)
-
-// From the host.
-const (
-	kindWelcome kind = "welcome" // Number is 1 for the host's own member
-	kindStart   kind = "start"   // a rank of a Round
-	kindSignal  kind = "signal"  // a rank
-	kindKill    kind = "kill"    // a rank
-	kindPort    kind = "port"    // reserve the port Number, or a free one for 0
-	kindClear   kind = "clear"   // kill what the ranks left
-	kindPrint   kind = "print"   // Text
-	kindEnd     kind = "end"     // Verdict
-)
-
-type hello struct {
-	Nonce           string // by which the host knows its own member
-	Node            string
-	Roles           []string // of its ranks
-	NodeRank        int
-	MinNodes, Nodes int
-}
-
-// A round is the numbering of an attempt.
-type round struct {
-	Attempt, Node, MasterPort int
-	Roles                     [][]string // of each node's ranks
-}
-
-// A verdict is how a job ended, or why a launcher is refused.
-type verdict struct {
-	Rank, Code int // as in a Failure; Code is 0 for success
-	Where      string
-	Text, Fix  []word
-	Summary    *Summary
-	Timelines  [][]uint8
-}
-
-// A word is a part of a [hint.Text].
-type word struct {
-	Text, Option string `json:",omitempty"`
-	Break        bool   `json:",omitempty"`
-}
-
-func newVerdict(err error, summary *Summary) *verdict {
-	v := &verdict{Rank: -1, Summary: summary}
+	var member *rendezvous.Member
+	var host *rendezvous.Host
+	err := runInterruptibly(ctx, options.Signals, func(ctx context.Context) (err error) {
+		member, host, err = rendezvous.Join(ctx, rendezvousConfig(job, own.workers(), console, options.Patience))
+		return err
+	})
+	// A signal can arrive just as Join succeeds, so there may be a host and a member despite an error.
+	if host != nil {
+		defer startHosting(ctx, job, host, options.Requeue)()
+	}
+	if member != nil {
+		defer member.Close()
+	}
 	if err != nil {
-		v.Code, v.Text, v.Fix = 1, toWords(hint.Message(err)), toWords(hint.Fix(err))
+		return nil, fromRendezvousError(err)
+	}
+	outcome, err := member.Run(ctx, ownNode{job, own}, options.Signals, console.Abandoned())
+	if err != nil {
+		return nil, fromRendezvousError(err)
+	}
+	return fromOutcome(outcome)
+}
+
+func rendezvousConfig(job Job, workers []*cluster.Worker, console *label.Console, patience cluster.Patience) rendezvous.Config {
+	config := rendezvous.Config{
+		Host:        job.Rendezvous.Host,
+		Port:        job.Rendezvous.Port,
+		JobID:       job.ID,
+		Program:     job.Rendezvous.Program,
+		MinNodes:    job.MinNodes,
+		MaxNodes:    job.Nodes,
+		NodeName:    workers[0].Node.Name,
+		NodeRank:    max(job.Rendezvous.NodeRank, rendezvous.AnyNodeRank),
+		JoinTimeout: cmp.Or(patience.Timeout, defaultTimeout),
+		LastCall:    cmp.Or(job.Rendezvous.LastCall, defaultLastCall),
+		LostAfter:   cmp.Or(patience.LostAfter, defaultLostAfter),
+		Grace:       job.Grace,
+		Printf:      console.Printf,
+	}
+	for _, w := range workers {
+		config.Roles = append(config.Roles, w.Role)
+	}
+	return config
+}
+
+// startHosting supervises the job in the background, and then tells the members how the job has ended.
+// The returned function waits for that, and first kills the job if it is still running.
+func startHosting(ctx context.Context, job Job, host *rendezvous.Host, requeuer cluster.Requeuer) (stop func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		console := label.NewConsole(io.Discard, host) // Every member prints the supervisor's messages.
+		summary, err := newSupervisor(job, memberNodes{host}, console, host.Signals(), requeuer).run(ctx)
+		_ = console.Close() // Writing to a host cannot fail.
+		host.Finish(toOutcome(summary, err))
+	}()
+	return func() {
+		cancel(errors.New("the launcher that hosts the job has failed"))
+		<-done
+	}
+}
+
+// A sentSummary is a summary as the host sends it. A Summary's own JSON leaves out the timelines.
+type sentSummary struct {
+	Summary   Summary
+	Timelines [][]uint8 // by rank
+}
+
+// toOutcome converts the supervisor's results to the form in which the host sends them.
+func toOutcome(summary *Summary, err error) (outcome rendezvous.Outcome) {
+	if err != nil {
+		outcome.Failure = rendezvous.NewFailure(err)
 	}
 	if f, ok := errors.AsType[*Failure](err); ok {
-		v.Rank, v.Code, v.Where = f.Rank, f.Code, f.Where
+		outcome.Failure.Code, outcome.Failure.Rank, outcome.Failure.Where = f.Code, f.Rank, f.Where
 	}
 	if summary != nil {
+		sent := sentSummary{Summary: *summary}
 		for _, r := range summary.Ranks {
-			v.Timelines = append(v.Timelines, r.Timeline)
+			sent.Timelines = append(sent.Timelines, r.Timeline)
 		}
+		outcome.Summary, _ = json.Marshal(sent) // It holds only text and finite numbers, so this cannot fail.
 	}
-	return v
+	return outcome
 }
 
-func (v *verdict) outcome() (*Summary, error) {
-	for i := 0; v.Summary != nil && i < min(len(v.Timelines), len(v.Summary.Ranks)); i++ {
-		v.Summary.Ranks[i].Timeline = v.Timelines[i]
+// fromOutcome is the inverse of toOutcome.
+func fromOutcome(outcome rendezvous.Outcome) (_ *Summary, err error) {
+	if outcome.Failure != nil {
+		err = fromRendezvousError(outcome.Failure)
 	}
-	if v.Code == 0 {
-		return v.Summary, nil
+	if outcome.Summary == nil {
+		return nil, err
 	}
-	var err error = &Failure{Rank: v.Rank, Code: v.Code, Where: v.Where, text: toText(v.Text)}
-	if v.Fix != nil {
-		err = hint.With(err, "%s", toText(v.Fix))
+	var sent sentSummary
+	if unreadable := json.Unmarshal(outcome.Summary, &sent); unreadable != nil {
+		return nil, errors.Join(err, fmt.Errorf("cannot read the host's summary: %w", unreadable))
 	}
-	return v.Summary, err
+	for i := range min(len(sent.Timelines), len(sent.Summary.Ranks)) {
+		sent.Summary.Ranks[i].Timeline = sent.Timelines[i]
+	}
+	return &sent.Summary, err
 }
 
-func toWords(text hint.Text) (words []word) {
-	for _, part := range text {
-		if option, ok := part.(hint.Option); ok {
-			words = append(words, word{Option: string(option)})
-		} else if part == hint.Break {
-			words = append(words, word{Break: true})
-		} else {
-			words = append(words, word{Text: hint.Text{part}.String()})
-		}
+// fromRendezvousError converts a failure of package rendezvous to a [*Failure]. It returns any other error as it is.
+func fromRendezvousError(err error) error {
+	f, ok := errors.AsType[*rendezvous.Failure](err)
+	if !ok {
+		return err
 	}
-	return words
-}
-
-func toText(words []word) (text hint.Text) {
-	for _, w := range words {
-		switch {
-		case w.Break:
-			text = append(text, hint.Break)
-		case w.Option != "":
-			text = append(text, hint.Option(w.Option))
-		default:
-			text = append(text, w.Text)
-		}
+	err = &Failure{Rank: f.Rank, Code: f.Code, Where: f.Where, text: hint.Text(f.Message)}
+	if f.Fix != nil {
+		err = hint.With(err, "%s", hint.Text(f.Fix))
 	}
-	return text
+	return err
 }

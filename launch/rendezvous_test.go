@@ -13,20 +13,20 @@ import (
 	"github.com/lockstep/lockstep/launch"
 )
 
-// meeting returns a job whose launchers meet at a free port of this machine.
-func meeting(t *testing.T, least, most int, script string) launch.Job {
+// rendezvousJob returns a job whose launchers meet at a free port of this machine.
+func rendezvousJob(t *testing.T, minNodes, maxNodes int, script string) launch.Job {
 	probe, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer probe.Close()
 	job := shell(2, `echo "try $TORCHELASTIC_RESTART_COUNT: $RANK/$WORLD_SIZE"; `+script)
-	job.MinNodes, job.Nodes, job.ID = least, most, t.Name()
+	job.MinNodes, job.Nodes, job.ID = minNodes, maxNodes, t.Name()
 	job.Rendezvous = &launch.Rendezvous{Host: "127.0.0.1", Port: probe.Addr().(*net.TCPAddr).Port, NodeRank: -1, LastCall: time.Millisecond}
 	return job
 }
 
-// launcher starts one on a copy of the job, at a node rank or -1.
+// launcher starts a launcher with a copy of the job. Its node rank may be -1 for any.
 func launcher(t *testing.T, job launch.Job, nodeRank int) *run {
 	rendezvous := *job.Rendezvous
 	rendezvous.NodeRank = nodeRank
@@ -36,7 +36,7 @@ func launcher(t *testing.T, job launch.Job, nodeRank int) *run {
 
 func TestLaunchersRestartTogetherAndAllReportTheFailure(t *testing.T) {
 	t.Parallel()
-	job := meeting(t, 2, 2, `[ $RANK = 3 ] || idle; sleep 0.5; echo oops >&2; exit 7`)
+	job := rendezvousJob(t, 2, 2, `[ $RANK = 3 ] || idle; sleep 0.5; echo oops >&2; exit 7`)
 	job.MaxRestarts = 1
 	second, first := launcher(t, job, 1), launcher(t, job, 0)
 	for _, r := range []*run{first, second} {
@@ -49,37 +49,37 @@ func TestLaunchersRestartTogetherAndAllReportTheFailure(t *testing.T) {
 
 func TestAWorldGrowsShrinksAndGrowsAgain(t *testing.T) {
 	t.Parallel()
-	job := meeting(t, 1, 2, `[ $TORCHELASTIC_RESTART_COUNT = 3 ] || idle`)
+	job := rendezvousJob(t, 1, 2, `[ $TORCHELASTIC_RESTART_COUNT = 3 ] || idle`)
 	host := launcher(t, job, -1)
 	host.await(1, "try 0: 1/2")
 
-	guest := launcher(t, job, -1)
-	guest.await(1, "try 1: 3/4")
-	guest.signals <- syscall.SIGTERM
-	guest.end(143, "stopped by SIGTERM")
+	member := launcher(t, job, -1)
+	member.await(1, "try 1: 3/4")
+	member.signals <- syscall.SIGTERM
+	member.end(143, "stopped by SIGTERM")
 	host.await(1, "try 2: 1/2")
 
-	guest = launcher(t, job, -1)
-	guest.end(0)
+	member = launcher(t, job, -1)
+	member.end(0)
 	host.end(0)
-	guest.want("try", "[2] try 3: 2/4", "[3] try 3: 3/4")
+	member.want("try", "[2] try 3: 2/4", "[3] try 3: 3/4")
 }
 
 func TestTheJobEndsWithItsHost(t *testing.T) {
 	t.Parallel()
-	job := meeting(t, 2, 2, `idle`)
+	job := rendezvousJob(t, 2, 2, `idle`)
 	job.MaxRestarts = 3
-	host, guest := launcher(t, job, 0), launcher(t, job, 1)
-	guest.await(2, "try 0")
+	host, member := launcher(t, job, 0), launcher(t, job, 1)
+	member.await(2, "try 0")
 	host.signals <- syscall.SIGTERM
-	guest.end(143, "stopped by SIGTERM")
+	member.end(143, "stopped by SIGTERM")
 	host.end(143)
 	host.want("restart")
 }
 
-func TestStrangersAreRefused(t *testing.T) {
+func TestLaunchersOfOtherJobsAreRefused(t *testing.T) {
 	t.Parallel()
-	job := meeting(t, 1, 3, `idle`)
+	job := rendezvousJob(t, 1, 3, `idle`)
 	host := launcher(t, job, -1)
 	host.await(2, "try 0")
 
@@ -100,7 +100,7 @@ func TestStrangersAreRefused(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	_, _ = conn.Write([]byte(`{"Kind":"signalled","Signal":15}` + "\n"))
+	_, _ = conn.Write([]byte(`{"Kind":"launcherSignalled","Body":{"Signal":15}}` + "\n"))
 	conn.Close()
 
 	host.signals <- syscall.SIGINT
@@ -110,11 +110,11 @@ func TestStrangersAreRefused(t *testing.T) {
 
 func TestAStaticJobKeepsItsPort(t *testing.T) {
 	t.Parallel()
-	job := meeting(t, 2, 2, `echo port $MASTER_PORT; await end`)
+	job := rendezvousJob(t, 2, 2, `echo port $MASTER_PORT; await end`)
 	job.MasterPort = job.Rendezvous.Port
-	host, guest := launcher(t, job, 0), launcher(t, job, 1)
+	host, member := launcher(t, job, 0), launcher(t, job, 1)
 	port := strings.TrimPrefix(host.await(2, "port")[0], "[0] port ")
-	if guest.await(2, "port "+port); port == strconv.Itoa(job.Rendezvous.Port) {
+	if member.await(2, "port "+port); port == strconv.Itoa(job.Rendezvous.Port) {
 		t.Errorf("the ranks meet at the endpoint's port %s", port)
 	}
 
@@ -124,15 +124,15 @@ func TestAStaticJobKeepsItsPort(t *testing.T) {
 	launcher(t, other, 1).refused("belongs to another job")
 	launcher(t, job, 0).refused("a job is already running")
 	host.release()
-	guest.release()
+	member.release()
 	host.end(0)
-	guest.end(0)
+	member.end(0)
 }
 
 func TestASpareLearnsNothingAndNeverSucceeds(t *testing.T) {
 	t.Parallel()
 	for code, ending := range []string{`exit 0`, `echo private >&2; exit 1`} {
-		job := meeting(t, 1, 1, `await end; `+ending)
+		job := rendezvousJob(t, 1, 1, `await end; `+ending)
 		job.MaxRestarts = 1
 		host := launcher(t, job, -1)
 		host.await(2, "try 0")
@@ -149,16 +149,16 @@ func TestASpareLearnsNothingAndNeverSucceeds(t *testing.T) {
 
 func TestASpareReplacesALostNodeInOneRestart(t *testing.T) {
 	t.Parallel()
-	for _, c := range []struct{ least, hostRank, guestRank int }{{1, -1, -1}, {2, -1, -1}, {2, 0, 1}} {
-		job := meeting(t, c.least, 2, `[ $TORCHELASTIC_RESTART_COUNT = 1 ] || idle`)
+	for _, c := range []struct{ minNodes, hostRank, memberRank int }{{1, -1, -1}, {2, -1, -1}, {2, 0, 1}} {
+		job := rendezvousJob(t, c.minNodes, 2, `[ $TORCHELASTIC_RESTART_COUNT = 1 ] || idle`)
 		job.MaxRestarts, job.Rendezvous.LastCall = 1, time.Minute
 		host := launcher(t, job, c.hostRank)
 		awaitHost(t, job)
-		guest := launcher(t, job, c.guestRank)
-		guest.await(2, "try 0")
-		spare := launcher(t, job, c.guestRank)
+		member := launcher(t, job, c.memberRank)
+		member.await(2, "try 0")
+		spare := launcher(t, job, c.memberRank)
 		spare.await(1, "waits as a spare")
-		guest.cancel()
+		member.cancel()
 		host.end(0)
 		spare.end(0)
 		host.want("try 1", "[0] try 1: 0/4", "[1] try 1: 1/4")
@@ -180,7 +180,7 @@ func awaitHost(t *testing.T, job launch.Job) {
 func TestSIGTERMToAFinishedNodeLetsTheOthersSave(t *testing.T) {
 	t.Parallel()
 	for finished := range 2 {
-		job := meeting(t, 2, 2, `[ $GROUP_RANK = `+strconv.Itoa(finished)+` ] || { await end; echo saved; }; printf ended`)
+		job := rendezvousJob(t, 2, 2, `[ $GROUP_RANK = `+strconv.Itoa(finished)+` ] || { await end; echo saved; }; printf ended`)
 		launchers := []*run{launcher(t, job, 0), launcher(t, job, 1)}
 		done, saving := launchers[finished], launchers[1-finished]
 		done.await(2, "ended") // a line without its end is printed when its rank has ended
@@ -201,7 +201,7 @@ func TestSIGTERMToAFinishedNodeLetsTheOthersSave(t *testing.T) {
 
 func TestTwoLaunchersWithOneNodeRank(t *testing.T) {
 	t.Parallel()
-	job := meeting(t, 2, 2, `idle`)
+	job := rendezvousJob(t, 2, 2, `idle`)
 	for _, r := range []*run{launcher(t, job, 0), launcher(t, job, 0)} {
 		r.end(1, "both have node rank 0")
 	}

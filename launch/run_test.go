@@ -42,7 +42,7 @@ type run struct {
 	err     error
 }
 
-// prelude gives scripts a way to wait for a file, and one to idle that lets traps run.
+// prelude defines two shell functions: await waits for a file, and idle waits for ever but lets traps run.
 const prelude = `await() { until [ -e "$DIR/$1" ]; do sleep 0.01; done; }; idle() { while :; do sleep 0.05; done 2>/dev/null; }; `
 
 func shell(count int, script string) launch.Job {
@@ -69,7 +69,7 @@ func (r *run) matching(text string) []string {
 	return slices.Sorted(slices.Values(slices.DeleteFunc(slices.Clone(r.seen), func(line string) bool { return !strings.Contains(line, text) })))
 }
 
-// await reads until so many lines hold a text.
+// await reads until the given number of lines hold a text.
 func (r *run) await(count int, text string) []string {
 	r.t.Helper()
 	for len(r.matching(text)) < count {
@@ -109,7 +109,7 @@ func (r *run) refused(text string) {
 	}
 }
 
-// release lets the ranks go on that await the file "end".
+// release creates the file "end", so that the ranks which await it continue.
 func (r *run) release() {
 	r.t.Helper()
 	if err := os.WriteFile(filepath.Join(r.dir, "end"), nil, 0o600); err != nil {
@@ -148,15 +148,15 @@ func TestTheFirstFailureIsBlamedAndTheRestStopped(t *testing.T) {
 	r.want("saved", "[0] saved", "[2] saved")
 }
 
-func TestAnEchoYieldsToItsCause(t *testing.T) {
+func TestTheCauseOfASecondaryFailureIsBlamed(t *testing.T) {
 	t.Parallel()
-	const echo = `echo 'RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4321' >&2`
+	const peerLost = `echo 'RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4321' >&2`
 	start(t, &local.Engine{}, shell(2, `
-		if [ $RANK = 0 ]; then `+echo+`; touch $DIR/gone; exit 1; fi
+		if [ $RANK = 0 ]; then `+peerLost+`; touch $DIR/gone; exit 1; fi
 		await gone; sleep 0.3; echo 'ValueError: bad batch' >&2; exit 5`)).end(5, "rank 1 on ", "bad batch")
 
-	// A rank that leaves early with success is no failure, so the echo is all that there is.
-	start(t, &local.Engine{}, shell(2, `[ $RANK = 1 ] || { `+echo+`; exit 4; }`)).end(4, "rank 0 on ", "closed by peer")
+	// A rank that leaves early with success is no failure, so only the secondary failure can be reported.
+	start(t, &local.Engine{}, shell(2, `[ $RANK = 1 ] || { `+peerLost+`; exit 4; }`)).end(4, "rank 0 on ", "closed by peer")
 }
 
 func TestDeathsAreNamed(t *testing.T) {
@@ -223,7 +223,7 @@ func TestACheckpointAfterSIGUSR1IsNeitherCutShortNorRestarted(t *testing.T) {
 func TestRestartsBeginWithNothingLeftOver(t *testing.T) {
 	t.Parallel()
 	job := shell(1, `
-		[ -e $DIR/daemon ] && kill -0 $(cat $DIR/daemon) 2>/dev/null && echo attempt haunted
+		[ -e $DIR/daemon ] && kill -0 $(cat $DIR/daemon) 2>/dev/null && echo attempt has a leftover process
 		echo attempt $TORCHELASTIC_RESTART_COUNT of $TORCHELASTIC_MAX_RESTARTS; echo port $MASTER_PORT
 		rm -f $DIR/daemon; perl -e 'setpgrp; open F, ">$ENV{DIR}/new"; print F $$; close F; rename "$ENV{DIR}/new", "$ENV{DIR}/daemon"; sleep 600' &
 		await daemon; [ $TORCHELASTIC_RESTART_COUNT = 2 ]`)
@@ -246,7 +246,7 @@ func TestRestartsBeginWithNothingLeftOver(t *testing.T) {
 
 func TestTwoJobsCannotHaveOnePort(t *testing.T) {
 	t.Parallel()
-	first := start(t, &local.Engine{}, shell(1, `echo port $MASTER_PORT; await end`)) // which has yet to bind it
+	first := start(t, &local.Engine{}, shell(1, `echo port $MASTER_PORT; await end`)) // Its rank never binds the port.
 	job := shell(1, `echo port $MASTER_PORT`)
 	job.MasterPort, _ = strconv.Atoi(strings.TrimPrefix(first.await(1, "port")[0], "[0] port "))
 	start(t, &local.Engine{}, job).refused("is in use by another job")
@@ -311,10 +311,10 @@ func TestAFloodDoesNotWaitForTheReader(t *testing.T) {
 	}
 }
 
-// A rack is pretend nodes, each of which is a local engine. Their agents can be killed.
-type rack []*local.Engine
+// A fakeCluster has several nodes, each of which is a local engine. Their agents can be killed.
+type fakeCluster []*local.Engine
 
-func (r rack) Nodes(context.Context) (nodes []cluster.Node, _ error) {
+func (r fakeCluster) Nodes(context.Context) (nodes []cluster.Node, _ error) {
 	for i := range r {
 		room := cluster.Resources{CPUs: 1}
 		nodes = append(nodes, cluster.Node{Name: fmt.Sprint("node", i), Address: fmt.Sprint("127.0.0.", i+1), Total: room, Free: room})
@@ -322,7 +322,7 @@ func (r rack) Nodes(context.Context) (nodes []cluster.Node, _ error) {
 	return nodes, nil
 }
 
-func (r rack) Allocate(ctx context.Context, claim cluster.Claim) (*cluster.Allocation, error) {
+func (r fakeCluster) Allocate(ctx context.Context, claim cluster.Claim) (*cluster.Allocation, error) {
 	nodes, _ := r.Nodes(ctx)
 	var parts []*cluster.Allocation
 	all := &cluster.Allocation{Release: func(ctx context.Context) (err error) {
@@ -349,7 +349,7 @@ func TestLosingANode(t *testing.T) {
 		[ $TORCHELASTIC_RESTART_COUNT = 1 ] || { echo agent $PPID; idle; }`)
 	loseTheFirst := func(least, most, restarts int) *run {
 		job.MinNodes, job.Nodes, job.MaxRestarts = least, most, restarts
-		r := start(t, rack{{}, {}}, job)
+		r := start(t, fakeCluster{{}, {}}, job)
 		pid, _ := strconv.Atoi(strings.TrimPrefix(r.await(4, "agent ")[0], "[0] agent "))
 		if pid <= 1 || syscall.Kill(pid, syscall.SIGKILL) != nil {
 			t.Fatalf("cannot kill the agent in %q", r.seen)
@@ -372,7 +372,7 @@ func TestASignalBetweenAttemptsPreventsTheRestart(t *testing.T) {
 	t.Parallel()
 	job := shell(1, `[ $RANK = 0 ] || { echo agent $PPID; idle; }; await frozen; exit 3`)
 	job.Nodes, job.MaxRestarts, job.Grace = 2, 1, 10*time.Millisecond
-	r := start(t, rack{{}, {}}, job)
+	r := start(t, fakeCluster{{}, {}}, job)
 	pid, _ := strconv.Atoi(strings.TrimPrefix(r.await(1, "agent ")[0], "[1] agent "))
 	if pid <= 1 || syscall.Kill(pid, syscall.SIGSTOP) != nil || os.WriteFile(filepath.Join(r.dir, "frozen"), nil, 0o600) != nil {
 		t.Fatalf("cannot freeze the agent in %q", r.seen)

@@ -27,7 +27,8 @@ type Script struct {
 	Nodes, MinNodes int
 }
 
-// Job sizes the script for an engine's nodes.
+// Job returns the job that runs the script. It chooses the number of ranks and their resources to suit the
+// engine's nodes.
 func (s Script) Job(ctx context.Context, engine cluster.Engine) (Job, error) {
 	nodes, err := engine.Nodes(ctx)
 	if err != nil {
@@ -38,23 +39,24 @@ func (s Script) Job(ctx context.Context, engine cluster.Engine) (Job, error) {
 	if _, ships := engine.(cluster.Shipper); ships {
 		role.Command = withRelativeScript(role.Command)
 	}
-	node := typical(nodes, s.MinNodes)
-	if node.GPUs == 0 && s.NprocPerNode != "cpu" && (s.GPUsPerProc == nil || *s.GPUsPerProc > 0 && !isCount(s.NprocPerNode)) {
-		if err := checkNoGPUsToCome(ctx, engine); err != nil {
+	node := typicalNode(nodes, s.MinNodes)
+	if node.GPUs == 0 && s.NprocPerNode != "cpu" && (s.GPUsPerProc == nil || *s.GPUsPerProc > 0 && !isPositiveNumber(s.NprocPerNode)) {
+		if err := checkClusterHasNoGPUs(ctx, engine); err != nil {
 			return Job{}, err
 		}
 	}
-	role.Count, role.Resources, err = s.size(node, traits)
+	role.Count, role.Resources, err = s.ranksPerNode(node, traits)
 	return Job{Roles: []Role{role}, Nodes: s.Nodes, MinNodes: s.MinNodes}, err
 }
 
-func isCount(text string) bool {
+func isPositiveNumber(text string) bool {
 	count, _ := strconv.Atoi(text)
 	return count > 0
 }
 
-// checkNoGPUsToCome keeps a job from becoming a CPU job because the GPU nodes are away.
-func checkNoGPUsToCome(ctx context.Context, engine cluster.Engine) error {
+// checkClusterHasNoGPUs is called when no node has a GPU. It fails if that may be temporary, so that a job
+// does not become a CPU job only because the GPU nodes are away.
+func checkClusterHasNoGPUs(ctx context.Context, engine cluster.Engine) error {
 	outlook, err := cluster.OutlookOf(ctx, engine)
 	switch {
 	case err != nil:
@@ -68,7 +70,8 @@ func checkNoGPUsToCome(ctx context.Context, engine cluster.Engine) error {
 	return nil
 }
 
-// withRelativeScript is for nodes that have the working directory under another path.
+// withRelativeScript makes the path of a command's script relative, if the script is inside the working
+// directory. The command then works on nodes that have a copy of that directory under another path.
 func withRelativeScript(command []string) []string {
 	command = slices.Clone(command)
 	here, _ := os.Getwd()
@@ -84,8 +87,9 @@ func withRelativeScript(command []string) []string {
 	return command
 }
 
-// typical returns what each of the best so many nodes has at least. If some have GPUs, only they count.
-func typical(nodes []cluster.Node, count int) cluster.Resources {
+// typicalNode takes the count largest nodes, and returns the resources that each of them has at least. If
+// some of those nodes have GPUs, the nodes without GPUs are ignored.
+func typicalNode(nodes []cluster.Node, count int) cluster.Resources {
 	nodes = slices.SortedFunc(slices.Values(nodes), func(a, b cluster.Node) int {
 		return cmp.Or(cmp.Compare(b.Total.GPUs, a.Total.GPUs), cmp.Compare(b.Total.CPUs, a.Total.CPUs))
 	})
@@ -99,9 +103,9 @@ func typical(nodes []cluster.Node, count int) cluster.Resources {
 	return least
 }
 
-// size returns how many ranks a node runs, and what each reserves. On one machine that is no GPU
-// unless it is asked for, as with torchrun.
-func (s Script) size(node cluster.Resources, traits cluster.Traits) (count int, each cluster.Resources, err error) {
+// ranksPerNode returns how many ranks a node runs, and the resources that each rank reserves. On a single
+// machine, a rank reserves no GPU unless the script asks for that, as with torchrun.
+func (s Script) ranksPerNode(node cluster.Resources, traits cluster.Traits) (count int, each cluster.Resources, err error) {
 	each.CPUs = *cmp.Or(s.CPUsPerProc, new(1.0))
 	if s.GPUsPerProc != nil {
 		each.GPUs = *s.GPUsPerProc
@@ -113,7 +117,7 @@ func (s Script) size(node cluster.Resources, traits cluster.Traits) (count int, 
 	case s.NprocPerNode == "gpu" && node.GPUs < 1:
 		return 0, each, hint.With(hint.Errorf("{NprocPerNode=gpu} found no GPU"), "give a number, or auto; 'lockstep nodes' lists what an engine has")
 	case s.NprocPerNode == "gpu" || s.NprocPerNode == "auto" && node.GPUs >= 1:
-		if share := cmp.Or(each.GPUs, 1); share < 1 { // which cannot lie across two GPUs
+		if share := cmp.Or(each.GPUs, 1); share < 1 { // One rank's share cannot be split over two GPUs.
 			count = int(node.GPUs) * int(1/share)
 		} else {
 			count = max(int(node.GPUs/share), 1)

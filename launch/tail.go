@@ -9,52 +9,55 @@ import (
 )
 
 const (
+	// tailBytes is how much of a stream is kept. That is several times the lines that a failure quotes.
 	tailBytes = 16 << 10
-	tailWidth = 1000 // the most that is quoted of a line
+	// maxQuotedLineBytes is the length above which the middle of a line is left out.
+	maxQuotedLineBytes = 1000
 )
 
-// A tail is the end of what a rank wrote to a stream.
+// A tail keeps the end of what a rank has written to a stream. It is safe for concurrent use.
 type tail struct {
-	mu   sync.Mutex
-	text []byte
-	when time.Time
+	mu      sync.Mutex
+	text    []byte
+	written time.Time
 }
 
 func (t *tail) Write(p []byte) (int, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.text, t.when = append(t.text, p[max(0, len(p)-tailBytes):]...), time.Now()
+	t.text, t.written = append(t.text, p[max(0, len(p)-tailBytes):]...), time.Now()
 	if len(t.text) > 2*tailBytes {
 		t.text = slices.Delete(t.text, 0, len(t.text)-tailBytes)
 	}
 	return len(p), nil
 }
 
-// set replaces the text with lines from another launcher, unless there are none.
-func (t *tail) set(lines []string) {
+// replace sets the text to lines that another launcher has sent. It does nothing if there are none.
+func (t *tail) replace(lines []string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if len(lines) > 0 {
-		t.text, t.when = []byte(strings.Join(lines, "\n")), time.Now()
+		t.text, t.written = []byte(strings.Join(lines, "\n")), time.Now()
 	}
 }
 
-// written returns the time of the last write.
-func (t *tail) written() time.Time {
+// lastWrite returns the time of the last write.
+func (t *tail) lastWrite() time.Time {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.when
+	return t.written
 }
 
-// lines returns up to n last lines that are not blank, and of a progress bar the last state.
+// lines returns the last n lines that are not blank, or nil if there are none. Of a line that has been
+// redrawn after a carriage return, as a progress bar is, it returns only the last state.
 func (t *tail) lines(n int) (lines []string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for line := range bytes.Lines(t.text) {
 		line = bytes.TrimRight(line, " \t\r\n")
 		line = line[bytes.LastIndexByte(line, '\r')+1:]
-		if len(line) > tailWidth {
-			line = slices.Concat(line[:tailWidth/2], []byte(" [...] "), line[len(line)-tailWidth/2:])
+		if len(line) > maxQuotedLineBytes {
+			line = slices.Concat(line[:maxQuotedLineBytes/2], []byte(" [...] "), line[len(line)-maxQuotedLineBytes/2:])
 		}
 		if len(line) > 0 {
 			lines = append(lines, strings.ToValidUTF8(string(line), "\uFFFD"))

@@ -9,67 +9,83 @@ import (
 	"github.com/lockstep/lockstep/cluster"
 )
 
-// A world is the numbering of one attempt's ranks.
+// A world is the ranks of one attempt, with their numbers and the address at which they meet.
 type world struct {
-	ranks       []*rank // those of this launcher
-	size, nodes int
-	roleSizes   map[string]int
+	ranks     []*rank // by global rank
+	nodeCount int
+	roleSizes map[string]int // the number of ranks, by the role's name
 
-	attempt    int
+	attempt    int // counted from 0
 	masterAddr string
 	masterPort int
 }
 
-// A place is a rank's position in its world.
-type place struct {
-	worker                  *cluster.Worker
-	role                    *Role
-	global, local, roleRank int
-	node, nodeSize          int
-	gpus                    []string // those that it sees
+// A position says where a rank is in its world.
+type position struct {
+	worker *cluster.Worker
+	role   Role
+
+	globalRank  int // among all ranks
+	localRank   int // among the ranks of its node
+	roleRank    int // among the ranks of its role
+	nodeRank    int // of its node, among the nodes
+	ranksOnNode int
+	visibleGPUs []string
 }
 
-// number makes a world of each node's workers.
-func (l *launcher) number(attempt int, nodes [][]*cluster.Worker) *world {
-	w := &world{attempt: attempt, roleSizes: map[string]int{}}
-	for _, workers := range nodes {
-		// While each rank has one GPU to itself, they all see these, so that LOCAL_RANK is the
-		// device's index and NCCL can use its fast paths. Any other rank sees only its own.
-		var shared []string
-		for _, worker := range workers {
-			if l.role(worker.Role).Resources.GPUs != 1 || slices.ContainsFunc(worker.GPUs, isMIG) {
-				break
+// newWorld makes a rank for each worker. It takes one list of workers for each node.
+func newWorld(job Job, attempt int, nodes [][]*cluster.Worker) *world {
+	w := &world{attempt: attempt, nodeCount: len(nodes), roleSizes: map[string]int{}}
+	for nodeRank, workers := range nodes {
+		shared := sharedGPUs(job, workers)
+		for localRank, worker := range workers {
+			p := position{
+				worker:      worker,
+				role:        job.role(worker.Role),
+				globalRank:  len(w.ranks),
+				localRank:   localRank,
+				roleRank:    w.roleSizes[worker.Role],
+				nodeRank:    nodeRank,
+				ranksOnNode: len(workers),
+				visibleGPUs: worker.GPUs,
 			}
-			shared = append(shared, worker.GPUs...)
-		}
-		for i, worker := range workers {
-			p := place{worker, l.role(worker.Role), w.size, i, w.roleSizes[worker.Role], w.nodes, len(workers), worker.GPUs}
-			if i < len(shared) {
-				p.gpus = shared
+			if localRank < len(shared) {
+				p.visibleGPUs = shared
 			}
 			w.ranks = append(w.ranks, newRank(p))
-			w.size++
 			w.roleSizes[worker.Role]++
 		}
-		w.nodes++
 	}
 	return w
 }
 
-// isMIG recognises a part of a GPU, of which a process can use only one.
+// sharedGPUs returns the GPUs of a node's first ranks, up to the first rank that does not have exactly
+// one whole GPU. Each of those ranks sees all of these GPUs, so that its LOCAL_RANK is the index of
+// its own device and NCCL can use its fast paths. Every later rank sees only its own GPUs.
+func sharedGPUs(job Job, workers []*cluster.Worker) (gpus []string) {
+	for _, worker := range workers {
+		if job.role(worker.Role).Resources.GPUs != 1 || slices.ContainsFunc(worker.GPUs, isMIG) {
+			break
+		}
+		gpus = append(gpus, worker.GPUs...)
+	}
+	return gpus
+}
+
+// isMIG reports whether an id names a partition of a GPU. A process can use only one such partition.
 func isMIG(id string) bool { return strings.HasPrefix(id, "MIG-") }
 
-// label is the short name before each of a rank's lines.
-func (p place) label() string {
+// label returns the short name that is printed before each line of the rank's output.
+func (p position) label() string {
 	if p.role.Name == "" {
-		return strconv.Itoa(p.global)
+		return strconv.Itoa(p.globalRank)
 	}
 	return fmt.Sprintf("%s %d", p.role.Name, p.roleRank)
 }
 
-func (p place) String() string {
+func (p position) String() string {
 	if p.role.Name == "" {
-		return fmt.Sprintf("rank %d on %s", p.global, p.worker.Node.Name)
+		return fmt.Sprintf("rank %d on %s", p.globalRank, p.worker.Node.Name)
 	}
-	return fmt.Sprintf("rank %d (%s) on %s", p.global, p.label(), p.worker.Node.Name)
+	return fmt.Sprintf("rank %d (%s) on %s", p.globalRank, p.label(), p.worker.Node.Name)
 }

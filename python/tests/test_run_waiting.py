@@ -44,7 +44,7 @@ def script(fault="pass", before="", timeout=300):
         ("raise ValueError", 1, 7, "failed first"),
     ],
 )
-def test_the_wait_is_followed_to_its_source(tmp_path, fault, status, line, words):
+def test_the_wait_is_followed_to_its_culprit(tmp_path, fault, status, line, words):
     text = script(f"if (rank, step) == (2, 9): {fault}")
     output, summary = run(tmp_path, text, "--hang-timeout=6s", status=status)
     assert summary["culprit"] == {"rank": 2, "where": line and f"train.py:{line}"}, output
@@ -124,6 +124,17 @@ def test_each_backend_has_its_recorder_read_or_is_said_to_have_none(tmp_path):
     assert output.count("cannot be watched") == output.count("cover the backend gloo") == 1
 
 
+def test_a_private_name_that_pytorch_has_lost_is_reported(tmp_path):
+    text = (
+        "import time, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "del dist.ProcessGroup._device_types\n"
+        "time.sleep(2)\n"
+    )
+    output, _ = run(tmp_path, text, "--nproc-per-node=1", status=0)
+    assert output.count("lacks a private name") == output.count("_device_types") == 1, output
+
+
 def test_a_rank_that_never_joins(tmp_path):
     text = script(before="if rank == 1: time.sleep(99)")
     output, summary = run(tmp_path, text, "--hang-timeout=6s", status=124)
@@ -171,7 +182,7 @@ time.sleep(0.5)
 
 
 @pytest.mark.parametrize("cause", ["loading", "batches", "machine"])
-def test_a_loader_tells_why(tmp_path, cause):
+def test_a_loaders_timings_show_the_cause(tmp_path, cause):
     text = LOADER.format(
         loading="pause()" if cause == "loading" else "",
         training="pause()" if cause == "machine" else "",

@@ -10,19 +10,21 @@ import (
 	"github.com/lockstep/lockstep/internal/hint"
 )
 
+// These limits keep a diagnosis to about one screen, however many ranks the job has.
 const (
-	maxParagraphs = 8
-	libraryFrames = 3 // shown inside the user's innermost
-	outerFrames   = 3 // and around it
+	maxParagraphs = 8 // each describes a set of ranks that are in the same state
+	maxRankRanges = 8 // in one list of ranks
+	innerFrames   = 3 // of a stack, from the innermost frame outwards
+	callerFrames  = 3 // of a stack, outside the innermost frame of the user's code
 )
 
-// Describe words a diagnosis, with the stacks that its silent ranks have sent since. It also
-// returns the line that the first culprit is on.
-func (w *Watch) Describe(d *Diagnosis) (text hint.Text, where string) {
+// Describe puts a diagnosis into words, with the stacks that its unresponsive ranks have sent since the
+// diagnosis was made. It also returns the line of code that the first culprit is on.
+func (w *Watcher) Describe(d *Diagnosis) (text hint.Text, where string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for _, i := range d.Silent {
-		d.ranks[i].dump, w.ranks[i].dump = w.ranks[i].dump, nil
+	for _, i := range d.Unresponsive {
+		d.ranks[i].stackDump, w.ranks[i].stackDump = w.ranks[i].stackDump, nil
 	}
 	text = hint.Textf("all ranks are in the same call, so the network or a GPU may be at fault")
 	if len(d.Culprits) > 0 {
@@ -30,66 +32,71 @@ func (w *Watch) Describe(d *Diagnosis) (text hint.Text, where string) {
 		if where = first.where(); len(d.Culprits) > 1 {
 			verb = "have"
 		}
-		if d.raised {
+		if d.faultIsException {
 			where = cmp.Or(first.last.Handling.Stack.where(first.last.Directory), where)
 		}
-		text = hint.Textf("%s%s %s %s", Ranks(d.Culprits), d.nodeOf(d.Culprits), verb, d.fault)
+		text = hint.Textf("%s%s %s %s", formatRanks(d.Culprits), d.describeNode(d.Culprits), verb, d.fault)
 	}
 
-	var order []string // of the paragraphs, each for the ranks that are alike
-	alike := map[string][]int{}
-	involved := slices.Concat(d.Culprits, slices.Sorted(maps.Keys(d.awaiting)))
-	for _, i := range slices.Concat(involved, slices.Concat(slices.Collect(maps.Values(d.awaiting))...)) {
-		if paragraph := strings.Join(d.paragraph(i), "\x00"); alike[paragraph] == nil {
-			order, alike[paragraph] = append(order, paragraph), []int{i}
-		} else if !slices.Contains(alike[paragraph], i) {
-			alike[paragraph] = append(alike[paragraph], i)
-		}
-	}
-	for _, paragraph := range order[:min(len(order), maxParagraphs)] {
-		lines := strings.Split(paragraph, "\x00")
-		text = append(text, hint.Break, "  "+Ranks(alike[paragraph])+": "+lines[0])
-		for _, line := range lines[1:] {
-			text = append(text, hint.Break, "      "+line)
-		}
-	}
-	if more := len(order) - maxParagraphs; more > 0 {
-		text = append(text, hint.Break, fmt.Sprintf("  and %d more stacks", more))
+	involved := slices.Concat(d.Culprits, slices.Sorted(maps.Keys(d.waitsFor)), d.awaitedRanks())
+	paragraphs, omitted := formatParagraphs(involved, d.describeRank)
+	text = append(text, paragraphs...)
+	if omitted > 0 {
+		text = append(text, hint.Break, fmt.Sprintf("  and %d more stacks", omitted))
 	}
 	return text, where
 }
 
-// Exceptions words the exceptions that ranks were still handling when they were last heard. Python
-// has not printed these, and never will if the ranks are stopped.
-func (w *Watch) Exceptions() (text hint.Text) {
+// DescribeExceptions lists the exceptions that ranks were still handling at their last report. Python has not
+// printed these exceptions, and it never will if the ranks are stopped.
+func (w *Watcher) DescribeExceptions() hint.Text {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	var order []string
-	alike := map[string][]int{}
-	for i := range w.ranks {
-		if last := &w.ranks[i].last; last.Handling != nil {
-			words := strings.TrimSpace(last.Handling.Text)
-			if where := last.Handling.Stack.where(last.Directory); where != "" {
-				words = "raised at " + where + ":\n" + words
-			}
-			if alike[words] = append(alike[words], i); len(alike[words]) == 1 {
-				order = append(order, words)
-			}
+	handling := w.selectRanks(w.allRanks, func(r *rank) bool { return r.last.Handling != nil })
+	text, _ := formatParagraphs(handling, func(i int) []string {
+		last := &w.ranks[i].last
+		message := strings.TrimSpace(last.Handling.Text)
+		if where := last.Handling.Stack.where(last.Directory); where != "" {
+			message = "raised at " + where + ":\n" + message
 		}
-	}
-	for _, words := range order[:min(len(order), maxParagraphs)] {
-		text = append(text, hint.Break, "  "+Ranks(alike[words])+": still handling an exception, ")
-		for i, line := range strings.Split(words, "\n") {
-			if i > 0 {
-				text = append(text, hint.Break, "      ")
-			}
-			text = append(text, line)
-		}
-	}
+		return strings.Split("still handling an exception, "+message, "\n")
+	})
 	return text
 }
 
-func (d *Diagnosis) nodeOf(ranks []int) string {
+// formatParagraphs prints the lines that describe each rank as an indented paragraph. Ranks with the same lines
+// share one paragraph. It also returns how many paragraphs it has left out.
+func formatParagraphs(ranks []int, describe func(rank int) []string) (text hint.Text, omitted int) {
+	type paragraph struct {
+		lines []string
+		ranks []int
+	}
+	var paragraphs []*paragraph
+	byLines, seen := map[string]*paragraph{}, map[int]bool{}
+	for _, i := range ranks {
+		if seen[i] {
+			continue
+		}
+		seen[i] = true
+		lines := describe(i)
+		key := strings.Join(lines, "\x00")
+		if byLines[key] == nil {
+			byLines[key] = &paragraph{lines: lines}
+			paragraphs = append(paragraphs, byLines[key])
+		}
+		byLines[key].ranks = append(byLines[key].ranks, i)
+	}
+	for _, p := range paragraphs[:min(len(paragraphs), maxParagraphs)] {
+		text = append(text, hint.Break, "  "+formatRanks(p.ranks)+": "+p.lines[0])
+		for _, line := range p.lines[1:] {
+			text = append(text, hint.Break, "      "+line)
+		}
+	}
+	return text, max(len(paragraphs)-maxParagraphs, 0)
+}
+
+// describeNode returns " on NODE" if all of the ranks are on one node, and otherwise "".
+func (d *Diagnosis) describeNode(ranks []int) string {
 	node := d.ranks[ranks[0]].node
 	if slices.ContainsFunc(ranks, func(i int) bool { return d.ranks[i].node != node }) {
 		return ""
@@ -97,72 +104,79 @@ func (d *Diagnosis) nodeOf(ranks []int) string {
 	return " on " + node
 }
 
-// paragraph says what a rank is doing, and then gives the frames near the user's innermost.
-func (d *Diagnosis) paragraph(i int) []string {
+// describeRank returns a line that says what a rank is doing. Unless the rank merely waits for others, more
+// lines follow with the most useful frames of its stack.
+func (d *Diagnosis) describeRank(i int) []string {
 	r := &d.ranks[i]
 	s := r.stack()
-	state := "running"
-	switch c, waits := r.waitsIn(); {
-	case r.ending != "":
-		state = r.ending
-	case r.silent() && s == nil:
-		state = "does not answer, so it is suspended or its node is frozen"
-	case r.silent():
-		state = "in native code that holds the interpreter lock"
-	case r.last.Final:
-		state = "exiting"
-	case !r.heard:
-		state = "has not imported torch"
-	case waits:
-		state = "waiting in " + c.Call
-		switch {
-		case c.Group != "" && !c.P2P:
-			state = fmt.Sprintf("%s, call %d of %s", strings.TrimSpace(state+" "+c.Arguments), c.Seq, c.Group)
-		case c.Call == newGroup && c.Members != nil:
-			state += fmt.Sprintf(" of %s, which is its group %d", Ranks(c.Members), c.Seq)
-		default:
-			state = strings.TrimSpace(state + " " + c.Arguments)
-		}
-		if missing := d.awaiting[i]; len(missing) > 0 {
-			state += ", for " + Ranks(missing)
-		}
-	}
-	lines, own := []string{state}, s.own()
-	if own >= 0 {
+	lines, userFrame := []string{d.describeState(i)}, s.innermostUserFrame()
+	if userFrame >= 0 {
 		lines[0] += ", at " + r.where()
 	}
-	if _, waits := d.awaiting[i]; waits && !slices.Contains(d.Culprits, i) {
+	if _, waits := d.waitsFor[i]; waits && !slices.Contains(d.Culprits, i) {
 		return lines
 	}
 	for n, f := range s {
-		if n < libraryFrames || own >= 0 && own <= n && n <= own+outerFrames {
-			lines = append(lines, f.place(r.last.Directory)+" in "+cmp.Or(f.Function, "?"))
+		if n < innerFrames || userFrame >= 0 && userFrame <= n && n <= userFrame+callerFrames {
+			lines = append(lines, f.location(r.last.Directory)+" in "+cmp.Or(f.Function, "?"))
 		}
 	}
 	return lines
 }
 
-// Ranks lists some, as in "ranks 0, 2-5".
-func Ranks(ranks []int) string {
-	const maxRuns = 8
+func (d *Diagnosis) describeState(i int) string {
+	r := &d.ranks[i]
+	c, blocked := r.blockingCall()
+	switch {
+	case r.hasExited():
+		return r.exit
+	case r.isUnresponsive() && r.stack() == nil:
+		return "does not answer, so it is suspended or its node is frozen"
+	case r.isUnresponsive():
+		return "in native code that holds the interpreter lock"
+	case r.last.Final:
+		return "exiting"
+	case !r.hasReported:
+		return "has not imported torch"
+	case !blocked:
+		return "running"
+	case len(d.waitsFor[i]) > 0:
+		return "waiting in " + describeCall(c) + ", for " + formatRanks(d.waitsFor[i])
+	}
+	return "waiting in " + describeCall(c)
+}
+
+func describeCall(c call) string {
+	withArguments := strings.TrimSpace(c.Name + " " + c.Arguments)
+	switch {
+	case c.Group != "" && !c.P2P:
+		return fmt.Sprintf("%s, call %d of %s", withArguments, c.Seq, c.Group)
+	case c.Name == newGroupCall && c.Members != nil:
+		return fmt.Sprintf("%s of %s, which is its group %d", c.Name, formatRanks(c.Members), c.Seq)
+	}
+	return withArguments
+}
+
+// formatRanks lists ranks in ranges, as in "ranks 0, 2-5".
+func formatRanks(ranks []int) string {
 	ranks = slices.Compact(slices.Sorted(slices.Values(ranks)))
 	if len(ranks) == 1 {
 		return fmt.Sprint("rank ", ranks[0])
 	}
-	var runs []string
+	var ranges []string
 	for rest := ranks; len(rest) > 0; {
-		if len(runs) == maxRuns {
-			return fmt.Sprintf("ranks %s and %d more", strings.Join(runs, ", "), len(rest))
+		if len(ranges) == maxRankRanges {
+			return fmt.Sprintf("ranks %s and %d more", strings.Join(ranges, ", "), len(rest))
 		}
 		n := 1
 		for n < len(rest) && rest[n] == rest[0]+n {
 			n++
 		}
-		run := fmt.Sprint(rest[0])
+		text := fmt.Sprint(rest[0])
 		if n > 1 {
-			run += fmt.Sprint("-", rest[n-1])
+			text += fmt.Sprint("-", rest[n-1])
 		}
-		runs, rest = append(runs, run), rest[n:]
+		ranges, rest = append(ranges, text), rest[n:]
 	}
-	return "ranks " + strings.Join(runs, ", ")
+	return "ranks " + strings.Join(ranges, ", ")
 }

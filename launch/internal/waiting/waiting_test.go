@@ -8,26 +8,26 @@ import (
 	"testing"
 )
 
-func watchOf(ranks int) *Watch { return NewWatch(slices.Repeat([]string{"node"}, ranks)) }
+func newTestWatcher(ranks int) *Watcher { return NewWatcher(slices.Repeat([]string{"node"}, ranks)) }
 
-// waitIn has a rank call a collective, having finished those before it.
-func (w *Watch) waitIn(rank int, group string, seq int64, members ...int) {
-	w.take(rank, note{
+// waitIn reports that a rank waits in a collective, and has finished all earlier ones.
+func (w *Watcher) waitIn(rank int, group string, seq int64, members ...int) {
+	w.addReport(rank, report{
 		Groups: map[string][]int{group: members}, Arrived: map[string]int64{group: seq},
-		Pending: []call{{Group: group, Seq: seq, Call: "all_reduce", Seconds: 9}},
+		Pending: []call{{Group: group, Seq: seq, Name: "all_reduce", Seconds: 9}},
 	}, 0)
 }
 
-// However long a chain of groups is, and in whatever order its ranks are, it leads to the one source.
-func TestChainsLeadToTheirSource(t *testing.T) {
+// However long a chain of groups is, and in whatever order its ranks are, the diagnosis finds the one rank that does not wait.
+func TestAChainOfWaitsLeadsToItsCulprit(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 1))
 	for range 200 {
 		chain := rng.Perm(2 + rng.IntN(20))
-		w := watchOf(len(chain))
+		w := newTestWatcher(len(chain))
 		for i, rank := range chain[1:] {
 			w.waitIn(rank, string(rune('a'+i)), 1, rank, chain[rng.IntN(i+1)])
 		}
-		w.take(chain[0], note{Directory: "/job", Stack: stack{{"/env/site-packages/x.py", "f", 1}, {"/job/train.py", "main", 8}}}, 0)
+		w.addReport(chain[0], report{Directory: "/job", Stack: stack{{"/env/site-packages/x.py", "f", 1}, {"/job/train.py", "main", 8}}}, 0)
 		start, _ := w.Tick()
 		d := w.Diagnose(start)
 		if _, where := w.Describe(d); !slices.Equal(d.Culprits, chain[:1]) || where != "train.py:8" {
@@ -36,8 +36,8 @@ func TestChainsLeadToTheirSource(t *testing.T) {
 	}
 }
 
-func TestLikeRanksAreMerged(t *testing.T) {
-	w := watchOf(1000)
+func TestRanksInTheSameStateShareAParagraph(t *testing.T) {
+	w := newTestWatcher(1000)
 	for rank := range 1000 {
 		if rank != 7 {
 			w.waitIn(rank, "the world", 3)
@@ -51,36 +51,36 @@ func TestLikeRanksAreMerged(t *testing.T) {
 	}
 }
 
-func TestOnlyACertainWaitIsHopeless(t *testing.T) {
+func TestACallNeedsAnExitedRankOnlyIfThatIsCertain(t *testing.T) {
 	const long = 60
 	for name, c := range map[string]struct {
-		call     call
-		hopeless bool
+		call call
+		want bool
 	}{
 		"a collective that it never made": {call{Group: "world", Seq: 2}, true},
 		"a collective that it made":       {call{Group: "world", Seq: 1}, false},
 		"a collective of a subgroup":      {call{Group: "pair", Seq: 1}, false},
 		"a receive from a live rank":      {call{Group: "world", P2P: true, Peer: 1}, false},
-		"a barrier of a subgroup":         {call{Call: "monitored_barrier", Members: []int{0, 1}}, false},
-		"a barrier with it":               {call{Call: "monitored_barrier", Members: []int{0, 2}}, true},
-		"a new group without it":          {call{Call: newGroup, Members: []int{0, 1}}, false},
-		"a call with unknown members":     {call{Call: "destroy_process_group"}, false},
+		"a barrier of a subgroup":         {call{Name: "monitored_barrier", Members: []int{0, 1}}, false},
+		"a barrier with it":               {call{Name: "monitored_barrier", Members: []int{0, 2}}, true},
+		"a new group without it":          {call{Name: newGroupCall, Members: []int{0, 1}}, false},
+		"a call with unknown members":     {call{Name: "destroy_process_group"}, false},
 	} {
-		w := watchOf(3)
+		w := newTestWatcher(3)
 		c.call.Seconds = long
-		w.take(0, note{Groups: map[string][]int{"world": nil, "pair": {0, 1}}, Pending: []call{c.call}}, 0)
-		w.take(1, note{}, 0)
-		w.take(2, note{Final: true, Arrived: map[string]int64{"world": 1}}, 0)
-		w.End(2, "exited with status 0", false)
-		if d := w.Diagnose(0); d.Hopeless != c.hopeless {
-			t.Errorf("rank 2 has finished, and rank 0 waits in %s: hopeless is %v", name, d.Hopeless)
+		w.addReport(0, report{Groups: map[string][]int{"world": nil, "pair": {0, 1}}, Pending: []call{c.call}}, 0)
+		w.addReport(1, report{}, 0)
+		w.addReport(2, report{Final: true, Arrived: map[string]int64{"world": 1}}, 0)
+		w.RecordExit(2, "exited with status 0", false)
+		if d := w.Diagnose(0); d.NeedsExitedRank != c.want {
+			t.Errorf("rank 2 has finished, and rank 0 waits in %s: NeedsExitedRank is %v", name, d.NeedsExitedRank)
 		}
 	}
 }
 
 func TestDeadlocksOfSendsAndReceives(t *testing.T) {
-	p2p := func(name string, peer int) call { return call{Group: "world", Call: name, P2P: true, Peer: peer} }
-	barrier := call{Group: "world", Call: "barrier", Seq: 1}
+	p2p := func(name string, peer int) call { return call{Group: "world", Name: name, P2P: true, Peer: peer} }
+	barrier := call{Group: "world", Name: "barrier", Seq: 1}
 	for _, c := range []struct {
 		calls []call
 		want  string
@@ -90,10 +90,10 @@ func TestDeadlocksOfSendsAndReceives(t *testing.T) {
 		{[]call{barrier, p2p("send", 2), p2p("send", 1), p2p("recv", 1)}, "ranks 1-2 on node have made sends or receives that wait for each other"},
 		{[]call{p2p("send", 1), p2p("recv", 0)}, "ranks 0-1 on node have made sends and receives that pair up"},
 	} {
-		w := watchOf(len(c.calls))
+		w := newTestWatcher(len(c.calls))
 		for rank, waitsIn := range c.calls {
 			waitsIn.Seconds = 9
-			w.take(rank, note{Groups: map[string][]int{"world": nil}, Pending: []call{waitsIn}}, 0)
+			w.addReport(rank, report{Groups: map[string][]int{"world": nil}, Pending: []call{waitsIn}}, 0)
 		}
 		if text, _ := w.Describe(w.Diagnose(0)); !strings.HasPrefix(text.String(), c.want) {
 			t.Errorf("want %q, got\n%s", c.want, text)
@@ -114,7 +114,7 @@ func TestWaitsAreAddedUp(t *testing.T) {
 		"two equally slow":  {func(n int64, rank int) int64 { return int64(rank/2)*30_000 + (n+int64(rank))%2 }, -1, true},
 		"each slow in turn": {func(n int64, rank int) int64 { return (n + int64(rank)) % 4 / 3 * 30_000 }, -1, true},
 	} {
-		w := NewWatch([]string{"a", "b", "c", "d"})
+		w := NewWatcher([]string{"a", "b", "c", "d"})
 		var want [ranks]float64
 		for n := int64(1); n <= steps; n++ {
 			var last int64
@@ -127,17 +127,17 @@ func TestWaitsAreAddedUp(t *testing.T) {
 					took = wait + 500
 				}
 				done := map[string][][4]int64{"g": {{n, n*step + c.lateBy(n, rank) + skew, took, -1}}}
-				w.take(rank, note{Sent: (n+1)*step + skew, Groups: map[string][]int{"g": nil}, Done: done}, (n+1)*step)
+				w.addReport(rank, report{Sent: (n+1)*step + skew, Groups: map[string][]int{"g": nil}, Done: done}, (n+1)*step)
 			}
 		}
-		tally := w.Tally()
-		for rank, r := range tally.Ranks {
-			if r.Waited < 0.999*want[rank] || r.Waited > 1.001*want[rank] || len(r.Percent) > Bins {
-				t.Errorf("%s: rank %d waited %v s in %d bins, want %v", name, rank, r.Waited, len(r.Percent), want[rank])
+		totals := w.Totals()
+		for rank, r := range totals.Ranks {
+			if r.WaitedSeconds < 0.999*want[rank] || r.WaitedSeconds > 1.001*want[rank] || len(r.Timeline) > maxBins {
+				t.Errorf("%s: rank %d waited %v s in %d bins, want %v", name, rank, r.WaitedSeconds, len(r.Timeline), want[rank])
 			}
 		}
-		if tally.Slowest != c.slowest || len(w.ledger.open["g"]) > 0 {
-			t.Errorf("%s: the slowest is %d, want %d; %d calls are open", name, tally.Slowest, c.slowest, len(w.ledger.open["g"]))
+		if totals.Slowest != c.slowest || len(w.counter.incomplete["g"]) > 0 {
+			t.Errorf("%s: the slowest is %d, want %d; %d collectives are incomplete", name, totals.Slowest, c.slowest, len(w.counter.incomplete["g"]))
 		}
 	}
 }
@@ -145,52 +145,52 @@ func TestWaitsAreAddedUp(t *testing.T) {
 // Rank 0 waits for rank 1 from second 1 to second 11. Rank 2 is in another group, and reports last.
 func TestASuspensionOfTheWholeJobIsLeftOut(t *testing.T) {
 	const second = 1_000_000
-	pause := spans{{2 * second, 10 * second}}
+	suspended := spans{{2 * second, 10 * second}}
 	for name, c := range map[string]struct {
-		pauses          [3]spans
-		finished        bool // rank 2, before the pause
+		suspensions     [3]spans
+		finished        bool // rank 2, before the suspension
 		seconds, waited float64
 	}{
-		"all ranks":           {[3]spans{pause, pause, pause}, false, 2, 2},
-		"all that still run":  {[3]spans{pause, pause, nil}, true, 2, 2},
-		"only the late rank":  {[3]spans{nil, pause, nil}, false, 10, 10},
-		"only the two's node": {[3]spans{pause, pause, nil}, false, 10, 2},
+		"all ranks":          {[3]spans{suspended, suspended, suspended}, false, 2, 2},
+		"all that still run": {[3]spans{suspended, suspended, nil}, true, 2, 2},
+		"only the late rank": {[3]spans{nil, suspended, nil}, false, 10, 10},
+		"only ranks 0 and 1": {[3]spans{suspended, suspended, nil}, false, 10, 2},
 	} {
-		w := watchOf(3)
-		w.take(2, note{Sent: second, Final: c.finished}, second)
+		w := newTestWatcher(3)
+		w.addReport(2, report{Sent: second, Final: c.finished}, second)
 		for rank, called := range []int64{second, 11 * second} {
 			done := map[string][][4]int64{"g": {{1, called, 11*second - called, -1}}}
-			w.take(rank, note{Sent: 12 * second, Groups: map[string][]int{"g": {0, 1}}, Done: done, Pauses: c.pauses[rank]}, 12*second)
+			w.addReport(rank, report{Sent: 12 * second, Groups: map[string][]int{"g": {0, 1}}, Done: done, Suspensions: c.suspensions[rank]}, 12*second)
 		}
 		if !c.finished {
-			w.take(2, note{Sent: 12 * second, Pauses: c.pauses[2]}, 12*second)
+			w.addReport(2, report{Sent: 12 * second, Suspensions: c.suspensions[2]}, 12*second)
 		}
-		if got := w.Tally(); got.Seconds != c.seconds || got.Ranks[0].Waited != c.waited || got.Ranks[1].Awaited != c.waited {
-			t.Errorf("%s: rank 0 waited %v of %v s, want %v of %v", name, got.Ranks[0].Waited, got.Seconds, c.waited, c.seconds)
+		if got := w.Totals(); got.Seconds != c.seconds || got.Ranks[0].WaitedSeconds != c.waited || got.Ranks[1].AwaitedSeconds != c.waited {
+			t.Errorf("%s: rank 0 waited %v of %v s, want %v of %v", name, got.Ranks[0].WaitedSeconds, got.Seconds, c.waited, c.seconds)
 		}
 	}
 }
 
 // A rank's program can write anything to its pipes.
-func FuzzHear(f *testing.F) {
-	seed, _ := json.Marshal(note{
-		Groups: map[string][]int{"g": {0, 1}}, Done: map[string][][4]int64{"g": {{1, 5, 9, -1}}}, Loader: &Loader{1, 5, 2, 3, 4}, Pauses: spans{{6, 8}},
-		Pending: []call{{Group: "g", P2P: true, Peer: 1, Seconds: 5}, {Call: newGroup, Members: []int{0, 1}}}, Stack: stack{{"<a>", "f", 1}},
+func FuzzReceive(f *testing.F) {
+	seed, _ := json.Marshal(report{
+		Groups: map[string][]int{"g": {0, 1}}, Done: map[string][][4]int64{"g": {{1, 5, 9, -1}}}, Loader: &loaderTotals{1, 5, 2, 3, 4}, Suspensions: spans{{6, 8}},
+		Pending: []call{{Group: "g", P2P: true, Peer: 1, Seconds: 5}, {Name: newGroupCall, Members: []int{0, 1}}}, Stack: stack{{"<a>", "f", 1}},
 		Handling: &exception{"ValueError", stack{{"a.py", "f", 2}}},
 	})
 	f.Add(string(seed), strings.Replace(string(seed), "5,9", "9,2", 1), "Stack (most recent call first):\n  File \"a.py\", line 3 in f\n")
 	f.Fuzz(func(t *testing.T, first, second, dump string) {
-		w := watchOf(2)
-		w.Hear(0, Notes, []byte(first+"\n"))
-		w.Hear(1, Notes, []byte(second+"\n"))
+		w := newTestWatcher(2)
+		w.Receive(0, ReportPipe, []byte(first+"\n"))
+		w.Receive(1, ReportPipe, []byte(second+"\n"))
 		for range 2 + len(dump)%4 {
 			w.Tick()
 		}
 		d := w.Diagnose(0)
-		w.Hear(0, Dumps, []byte(dump))
+		w.Receive(0, StackPipe, []byte(dump))
 		w.Describe(d)
-		w.Exceptions()
-		if slowest := w.Tally().Slowest; slowest < -1 || slowest > 1 || slices.ContainsFunc(d.Culprits, func(r int) bool { return r < 0 || r > 1 }) {
+		w.DescribeExceptions()
+		if slowest := w.Totals().Slowest; slowest < -1 || slowest > 1 || slices.ContainsFunc(d.Culprits, func(r int) bool { return r < 0 || r > 1 }) {
 			t.Errorf("the slowest is %d, and the culprits %v", slowest, d.Culprits)
 		}
 	})

@@ -220,7 +220,7 @@ func supervise(cmd *cobra.Command, engine cluster.Engine, job launch.Job, option
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
 	var summary *launch.Summary
-	options.Stdout, options.Stderr, options.Signals = cmd.OutOrStdout(), cmd.ErrOrStderr(), withoutEchoes(signals)
+	options.Stdout, options.Stderr, options.Signals = cmd.OutOrStdout(), cmd.ErrOrStderr(), withoutRepeats(signals)
 	options.Patience, options.Summary = announce(cmd, options.Patience), func(s *launch.Summary) { summary = s }
 	err := launch.Run(cmd.Context(), engine, job, options)
 	err = errors.Join(err, outputs.save(summary, err))
@@ -230,18 +230,18 @@ func supervise(cmd *cobra.Command, engine cluster.Engine, job launch.Job, option
 	return err
 }
 
-// echoWithin is less time than a person takes to press Ctrl-C twice on purpose.
-const echoWithin = 100 * time.Millisecond
+// repeatWithin is less time than a person takes to press Ctrl-C twice on purpose.
+const repeatWithin = 100 * time.Millisecond
 
-// withoutEchoes drops a signal that repeats the last at once. timeout sends one to its child and
-// one to its group, and a second SIGINT would kill the ranks as they save a checkpoint.
-func withoutEchoes(signals <-chan os.Signal) <-chan os.Signal {
+// withoutRepeats drops a signal that arrives twice in quick succession. The command timeout signals both
+// its child and its process group, and a second SIGINT would kill the ranks as they save a checkpoint.
+func withoutRepeats(signals <-chan os.Signal) <-chan os.Signal {
 	distinct := make(chan os.Signal, cap(signals))
 	go func() {
-		heard := map[os.Signal]time.Time{}
+		lastReceived := map[os.Signal]time.Time{}
 		for s := range signals {
-			if time.Since(heard[s]) > echoWithin && len(distinct) < cap(distinct) {
-				heard[s] = time.Now()
+			if time.Since(lastReceived[s]) > repeatWithin && len(distinct) < cap(distinct) {
+				lastReceived[s] = time.Now()
 				distinct <- s
 			}
 		}

@@ -1,6 +1,7 @@
 """Finds out whether a rank is waiting, or only has operations under way while it works.
 
-A recorder cannot tell the two apart: over gloo, an isend is unfinished until its wait is called.
+A flight recorder cannot tell the two apart. Over gloo, for example, an isend counts as unfinished
+until its wait is called. So the observer also looks at whether the rank's threads are moving.
 """
 
 from __future__ import annotations
@@ -11,94 +12,123 @@ import re
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
-from types import CodeType, FrameType
-from typing import Any
+from types import CodeType, FrameType, TracebackType
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    Position = list[tuple[CodeType, int]]  # the code and the line of each frame
+
+# These bound the size of a report. The launcher shows only a few frames of a stack.
 MAX_FRAMES = 40
-MAX_EXCEPTION = 2000  # characters
+MAX_EXCEPTION_CHARACTERS = 2000
+
 C10D_FILE = "torch/distributed/distributed_c10d.py"
-# The parts of PyTorch that wait for operations in native code.
-WAITING_CODE = re.compile(r"/torch/(distributed/|autograd/|nn/parallel/|futures/|_ops\.py)")
+# The files of PyTorch that call native code which waits for other ranks.
+WAITING_FILES = re.compile(r"/torch/(distributed/|autograd/|nn/parallel/|futures/|_ops\.py)")
+# The methods by which the user's own code waits for an asynchronous operation.
 WAITING_METHODS = {"wait", "is_completed"}
 
 
 @dataclass
-class Thread:
-    """Where a thread is. Holding one keeps the thread's local variables alive."""
+class ThreadState:
+    """Where a thread is now. This object keeps the thread's local variables alive.
+
+    Attributes:
+        ident: The thread's id.
+        stack: Each frame with its line, innermost first.
+        c10d_frame: The outermost frame that is in a function of torch.distributed, if there is one.
+        still_ticks: For how many of the observer's ticks the thread has not moved.
+    """
 
     ident: int
-    stack: list[tuple[FrameType, int]]  # innermost first
-    c10d: FrameType | None  # the outermost function of torch.distributed that it is in
-    beats: int  # for which it has not moved
+    stack: list[tuple[FrameType, int]]
+    c10d_frame: FrameType | None
+    still_ticks: int
 
-    def waits(self) -> bool:
-        """Return whether the thread's code says that it waits for other ranks."""
+    def is_in_waiting_code(self) -> bool:
+        """Return whether the thread is in code that waits for other ranks."""
         frame = self.stack[0][0]
-        if self.c10d or WAITING_CODE.search(frame.f_code.co_filename):
+        if self.c10d_frame or WAITING_FILES.search(frame.f_code.co_filename):
             return True
-        return bool(WAITING_METHODS & statement_at(frame.f_code, frame.f_lasti)[0])
+        methods, _ = names_in_statement(frame.f_code, frame.f_lasti)
+        return bool(WAITING_METHODS & methods)
 
-    def waits_for_a_thread(self) -> bool:
+    def is_waiting_for_a_thread(self) -> bool:
         return self.stack[0][0].f_code.co_filename == threading.__file__
 
-    def sleeps(self) -> bool:
+    def is_sleeping(self) -> bool:
         frame = self.stack[0][0]
-        return "sleep" in statement_at(frame.f_code, frame.f_lasti)[1]
+        _, names = names_in_statement(frame.f_code, frame.f_lasti)
+        return "sleep" in names
 
 
-class Threads:
-    """Follows the threads from beat to beat."""
+class ThreadTracker:
+    """Follows the rank's threads from one tick of the observer to the next."""
 
     def __init__(self) -> None:
-        self.main = threading.main_thread().ident or 0
-        self.positions: dict[int, tuple[Any, int]] = {}  # with their beats, by thread
-        self.exception = 0  # the id of the one that was being handled at the last beat
+        self.main_ident = threading.main_thread().ident or 0
+        # By thread, its position at the last tick and its still_ticks then.
+        self.positions: dict[int, tuple[Position, int]] = {}
+        self.last_exception_id = 0  # of the exception that was being handled at the last tick
 
-    def look(self) -> tuple[Thread, Thread]:
-        """Return the main thread, and the thread that speaks for the rank.
+    def sample(self) -> tuple[ThreadState, ThreadState]:
+        """Return the main thread, and the thread whose state is reported for the rank.
 
-        That is the main thread too, unless it stands still while another thread waits for ranks.
+        The second is the main thread too, unless the main thread stands still while another thread
+        waits for other ranks.
         """
-        frames, before, self.positions = sys._current_frames(), self.positions, {}
-        del frames[threading.get_ident()]  # or this frame and the dictionary would hold each other
-        main = self.follow(self.main, frames.pop(self.main), before)
-        if main.beats and not main.waits():
-            others = [self.follow(ident, frame, before) for ident, frame in frames.items()]
-            waiting = [thread for thread in others if thread.beats and thread.waits()]
-            return main, max(waiting, key=lambda thread: thread.beats, default=main)
+        frames, previous, self.positions = sys._current_frames(), self.positions, {}
+        # This frame and the dictionary would otherwise form a cycle, which keeps all frames alive.
+        del frames[threading.get_ident()]
+        main = self.update(self.main_ident, frames.pop(self.main_ident), previous)
+        if main.still_ticks and not main.is_in_waiting_code():
+            others = [self.update(ident, frame, previous) for ident, frame in frames.items()]
+            waiting = [
+                other for other in others if other.still_ticks and other.is_in_waiting_code()
+            ]
+            return main, max(waiting, key=lambda thread: thread.still_ticks, default=main)
         return main, main
 
-    def follow(self, ident: int, frame: FrameType, before: dict[int, tuple[Any, int]]) -> Thread:
+    def update(
+        self, ident: int, frame: FrameType, previous: dict[int, tuple[Position, int]]
+    ) -> ThreadState:
+        """Record a thread's position. Movement inside one torch.distributed call does not count."""
         stack = list(traceback.walk_stack(frame))
-        inside = [i for i, (f, _) in enumerate(stack) if f.f_code.co_filename.endswith(C10D_FILE)]
-        outer = stack[inside[-1] if inside else 0 :]
-        position = [(f.f_code, line) for f, line in outer]
-        last, beats = before.get(ident, (None, 0))
-        beats = beats + 1 if seen_before(outer[0][0]) and position == last else 0
-        self.positions[ident] = position, beats
-        return Thread(ident, stack, outer[0][0] if inside else None, beats)
+        in_c10d = [i for i, (f, _) in enumerate(stack) if f.f_code.co_filename.endswith(C10D_FILE)]
+        outer_stack = stack[in_c10d[-1] if in_c10d else 0 :]
+        call_frame = outer_stack[0][0]
+        position = [(f.f_code, line) for f, line in outer_stack]
+        last_position, still_ticks = previous.get(ident, (None, 0))
+        still_ticks = still_ticks + 1 if mark_frame(call_frame) and position == last_position else 0
+        self.positions[ident] = position, still_ticks
+        return ThreadState(ident, stack, call_frame if in_c10d else None, still_ticks)
 
-    def handled(self, thread: Thread) -> dict[str, Any] | None:
-        """Describe the exception that a thread has been handling since the last beat, if any.
+    def describe_handled_exception(self, thread: ThreadState) -> dict[str, Any] | None:
+        """Describe the exception that a thread has been handling since the last tick, if any.
 
-        Python prints an exception only once all finally blocks have run, and one may wait for ever.
+        Python prints an exception only after all finally blocks have run, and one of those blocks
+        may wait for ever.
         """
-        errors: dict[int, Any] = getattr(sys, "_current_exceptions", dict)()
-        error = errors.get(thread.ident)
-        error = error[1] if isinstance(error, tuple) else error  # until Python 3.11
-        last, self.exception = self.exception, id(error)
-        if error is None or id(error) != last:
+        if sys.version_info < (3, 10):  # noqa: UP036 (a rank's Python can be of any version)
+            return None
+        error: Any = sys._current_exceptions().get(thread.ident)
+        error = error[1] if isinstance(error, tuple) else error  # It is a tuple up to Python 3.11.
+        last_id, self.last_exception_id = self.last_exception_id, id(error)
+        if error is None or id(error) != last_id:
             return None
         text = "".join(traceback.format_exception_only(type(error), error))
-        return {"text": text[:MAX_EXCEPTION], "stack": raised_at(error.__traceback__)}
+        stack = describe_traceback(error.__traceback__)
+        return {"text": text[:MAX_EXCEPTION_CHARACTERS], "stack": stack}
 
 
-def seen_before(frame: FrameType) -> bool:
-    """Tell one long call from many short ones at the same line, by leaving a mark on the frame.
+def mark_frame(frame: FrameType) -> bool:
+    """Leave a mark on a frame, and return whether the frame had one already.
 
-    A reference to the frame would keep its tensors alive, and its id is soon used again. The mark
-    is a trace function, which Python calls only under a debugger. A debugger's own is left alone.
+    The mark tells one long call from many short calls on the same line. Keeping a reference to the
+    frame would keep its tensors alive, and the frame's id is soon reused. So the mark is a trace
+    function, which Python calls only under a debugger. A debugger's own trace function is kept.
     """
     if frame.f_trace is not None:
         return True
@@ -107,11 +137,11 @@ def seen_before(frame: FrameType) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def statement_at(code: CodeType, offset: int) -> tuple[set[str], set[str]]:
-    """Return the methods and all the names that the statement at an offset has looked up so far.
+def names_in_statement(code: CodeType, offset: int) -> tuple[set[str], set[str]]:
+    """Return the methods, and all names, that the statement at an offset has looked up so far.
 
-    A native function has no frame, so only the caller's code tells which one is running. The
-    condition of a loop counts as part of the loop's first statement.
+    A native function has no frame, so only its caller's bytecode shows which function is running.
+    The condition of a loop counts as part of the loop's first statement.
     """
     methods: set[str] = set()
     names: set[str] = set()
@@ -119,7 +149,7 @@ def statement_at(code: CodeType, offset: int) -> tuple[set[str], set[str]]:
         operation = instruction.opname
         if instruction.offset >= offset:
             break
-        if operation == "POP_TOP" or operation.startswith("STORE_"):
+        if operation == "POP_TOP" or operation.startswith("STORE_"):  # A statement ends here.
             methods, names = set(), set()
         elif operation in ("LOAD_METHOD", "LOAD_ATTR", "LOAD_GLOBAL", "LOAD_NAME"):
             names.add(instruction.argval)
@@ -128,14 +158,16 @@ def statement_at(code: CodeType, offset: int) -> tuple[set[str], set[str]]:
     return methods, names
 
 
-def frames_of(walk: Any) -> list[dict[str, Any]]:
-    """Describe a stack, and leave out the middle of a long one."""
+def describe_stack(stack: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:
+    """Convert a stack for a report, and leave out the middle of a long one."""
     frames = [
         {"file": frame.f_code.co_filename, "line": line, "function": frame.f_code.co_name}
-        for frame, line in walk
+        for frame, line in stack
     ]
-    return frames[: MAX_FRAMES // 2] + frames[MAX_FRAMES // 2 :][-MAX_FRAMES // 2 :]
+    half = MAX_FRAMES // 2
+    return frames[:half] + frames[half:][-half:]
 
 
-def raised_at(trace: Any) -> list[dict[str, Any]]:
-    return frames_of(traceback.walk_tb(trace))[::-1]
+def describe_traceback(trace: TracebackType | None) -> list[dict[str, Any]]:
+    """Convert a traceback for a report, with the innermost frame first."""
+    return describe_stack(traceback.walk_tb(trace))[::-1]

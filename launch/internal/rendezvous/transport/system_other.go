@@ -1,10 +1,10 @@
 //go:build !linux
 
-package meeting
+package transport
 
 import "net/netip"
 
 func onNetworkFileSystem(string) bool { return false }
 
-// socketOwner finds no owner here, so launchers that meet over loopback must share the secret.
+// socketOwner never finds an owner on this system, so launchers that connect over loopback must share the secret.
 func socketOwner(_, _ netip.AddrPort) (uid int, found bool) { return 0, false }

@@ -1,4 +1,4 @@
-package meeting
+package transport
 
 import (
 	"errors"
@@ -17,63 +17,64 @@ func newHome(t *testing.T) {
 	t.Setenv(SecretVariable, "")
 }
 
-// dial connects one identity to another over loopback, and returns what the dialer is told.
-func dial(t *testing.T, host, guest *Identity) error {
+// dial connects one identity to another over loopback, and returns the error that the client gets.
+func dial(t *testing.T, server, client *Identity) error {
 	listener, err := net.Listen("tcp", ":0")
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer listener.Close()
-	go Serve(listener, host, time.Minute, func(c *Conn[string]) { c.Send("welcome"); c.Close() })
+	go Serve(listener, server, time.Minute, func(c *Conn) { c.Send([]byte("welcome")); c.Close() })
 	_, port, _ := net.SplitHostPort(listener.Addr().String())
-	conn, err := Dial[string](t.Context(), "127.0.0.1:"+port, guest, time.Minute)
+	conn, err := Dial(t.Context(), "127.0.0.1:"+port, client, time.Minute)
 	if err == nil {
 		defer conn.Close()
-		if got := <-conn.Messages; got != "welcome" {
-			t.Errorf("got %q", got)
+		if got, err := conn.Receive(); string(got) != "welcome" {
+			t.Errorf("got %q, %v", got, err)
 		}
 	}
 	return err
 }
 
 func TestWhoMayConnect(t *testing.T) {
-	want := func(name string, host, guest *Identity, refusal error) {
+	want := func(name string, server, client *Identity, refusal error) {
 		t.Helper()
-		if there, back := dial(t, host, guest), dial(t, guest, host); !errors.Is(there, refusal) || !errors.Is(back, refusal) {
+		if there, back := dial(t, server, client), dial(t, client, server); !errors.Is(there, refusal) || !errors.Is(back, refusal) {
 			t.Errorf("%s: got %v and %v, want %v", name, there, back, refusal)
 		}
 	}
 	newHome(t)
-	own := NewIdentity("job", "train.py")
-	want("the same", own, NewIdentity("job", "train.py"), nil)
-	want("another id", own, NewIdentity("other", "train.py"), ErrOtherJob)
-	want("another program", own, NewIdentity("job", "other.py"), ErrOtherProgram)
+	own := NewIdentity(1, "job", "train.py")
+	want("the same", own, NewIdentity(1, "job", "train.py"), nil)
+	want("another id", own, NewIdentity(1, "other", "train.py"), ErrOtherJob)
+	want("another release", own, NewIdentity(2, "job", "train.py"), ErrOtherRelease)
+	want("another program", own, NewIdentity(1, "job", "other.py"), ErrOtherProgram)
 
 	newHome(t)
-	stranger := NewIdentity("job", "train.py")
+	stranger := NewIdentity(1, "job", "train.py")
 	if runtime.GOOS == "linux" {
 		want("another home", own, stranger, nil)
-		stranger.uid++ // so this process's sockets are not its own user's, whatever name they give
+		stranger.uid++ // The kernel now says that this process's sockets belong to another user.
 		want("another user", own, stranger, ErrOtherUser)
 	}
 
 	t.Setenv(SecretVariable, "given")
-	given := NewIdentity("job", "train.py")
+	given := NewIdentity(1, "job", "train.py")
 	want("a secret on one side", own, given, ErrOtherSecret)
-	stranger = NewIdentity("job", "train.py")
-	stranger.uid, stranger.user = stranger.uid+1, "colleague"
+	stranger = NewIdentity(1, "job", "train.py")
+	stranger.uid, stranger.userName = stranger.uid+1, "colleague"
 	want("another user with the secret", given, stranger, nil)
 }
 
 func TestALauncherOnAnotherMachineNeedsTheSecretWhereItIsShared(t *testing.T) {
 	newHome(t)
-	id := NewIdentity("job", "")
-	byName, bySecret := peer{sameName: true, sameProgram: true}, peer{sameSecret: true, sameProgram: true}
-	if a, b := id.judge(byName), id.judge(peer{sameProgram: true}); a != accepted || b != ErrOtherUser {
+	id := NewIdentity(1, "job", "")
+	byName, bySecret := peer{sameUserName: true, sameProgram: true}, peer{sameSecret: true, sameProgram: true}
+	if a, b := id.decide(byName), id.decide(peer{sameProgram: true}); a != accepted || b != ErrOtherUser {
 		t.Errorf("without a shared home, got %d and %d", a, b)
 	}
 	id.RequireSecret()
-	if a, b := id.judge(byName), id.judge(bySecret); a != ErrOtherSecret || b != accepted {
+	if a, b := id.decide(byName), id.decide(bySecret); a != ErrOtherSecret || b != accepted {
 		t.Errorf("with a shared home, got %d and %d", a, b)
 	}
 }

@@ -1,4 +1,4 @@
-package meeting
+package transport
 
 import (
 	"crypto/rand"
@@ -13,18 +13,20 @@ import (
 // SecretVariable names the environment variable in which a user can give a job's secret.
 const SecretVariable = "LOCKSTEP_SECRET"
 
-// A secret proves that two launchers are one user's.
+// A secret is a random text by which two launchers show each other that they have the same user.
 type secret struct {
-	value     string
-	given     bool // in the environment, so every launcher must have it
-	onNetwork bool // in a home directory on a network file system, which the other nodes mount too
+	value string
+	// fromEnvironment is true if the user has set [SecretVariable]. Every launcher must then have the value.
+	fromEnvironment bool
+	// onNetworkFileSystem is true if the secret's file is on a file system that other nodes mount too.
+	onNetworkFileSystem bool
 }
 
 // loadSecret returns the secret from the environment, or else the one in the user's configuration
-// directory. A user who can keep none there gets one that matches no other launcher's.
+// directory. If no secret can be stored there, it returns a random one that matches no other launcher's.
 func loadSecret() secret {
 	if value := os.Getenv(SecretVariable); value != "" {
-		return secret{value: value, given: true}
+		return secret{value: value, fromEnvironment: true}
 	}
 	if directory, err := os.UserConfigDir(); err == nil {
 		path := filepath.Join(directory, "lockstep", "secret")
@@ -33,13 +35,13 @@ func loadSecret() secret {
 			value, err = readPrivate(path)
 		}
 		if err == nil {
-			return secret{value: value, onNetwork: onNetworkFileSystem(path)}
+			return secret{value: value, onNetworkFileSystem: onNetworkFileSystem(path)}
 		}
 	}
 	return secret{value: rand.Text()}
 }
 
-// readPrivate reads a file that no other user can have written or read.
+// readPrivate reads a file, and fails if another user could have written or read it.
 func readPrivate(path string) (string, error) {
 	file, err := os.Open(path)
 	if err != nil {
@@ -57,22 +59,22 @@ func readPrivate(path string) (string, error) {
 	return string(text), err
 }
 
-// createSecret links a finished file into place. Of the launchers that do so at once, one succeeds,
-// and all then read its secret.
+// createSecret writes a temporary file and then links it into place. If several launchers do so at
+// once, only one link succeeds, and all launchers then read the same complete file.
 func createSecret(path string) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
-	draft, err := os.CreateTemp(filepath.Dir(path), "secret-")
+	temporary, err := os.CreateTemp(filepath.Dir(path), "secret-")
 	if err != nil {
 		return err
 	}
-	defer os.Remove(draft.Name())
-	_, err = draft.WriteString(rand.Text() + "\n")
-	if err = errors.Join(err, draft.Close()); err != nil {
+	defer os.Remove(temporary.Name())
+	_, err = temporary.WriteString(rand.Text() + "\n")
+	if err = errors.Join(err, temporary.Close()); err != nil {
 		return err
 	}
-	if err := os.Link(draft.Name(), path); !errors.Is(err, fs.ErrExist) {
+	if err := os.Link(temporary.Name(), path); !errors.Is(err, fs.ErrExist) {
 		return err
 	}
 	return nil

@@ -1,4 +1,4 @@
-package meeting
+package transport
 
 import (
 	"encoding/binary"
@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// networkFileSystems are the types, as statfs gives them, that clusters keep home directories on.
+// networkFileSystems are the types of file system, as statfs numbers them, on which clusters keep home directories.
 var networkFileSystems = []uint32{
 	unix.NFS_SUPER_MAGIC,
 	unix.CEPH_SUPER_MAGIC,
@@ -31,7 +31,7 @@ func onNetworkFileSystem(path string) bool {
 // is in this network namespace.
 func socketOwner(from, to netip.AddrPort) (uid int, found bool) {
 	for name, ipv6 := range map[string]bool{"tcp": false, "tcp6": true} {
-		table, _ := os.ReadFile("/proc/net/" + name) // without the table, the socket is not found
+		table, _ := os.ReadFile("/proc/net/" + name) // If the table cannot be read, the socket is not found.
 		if uid, found = findOwner(string(table), tableAddress(from, ipv6), tableAddress(to, ipv6)); found {
 			return uid, true
 		}
@@ -39,7 +39,7 @@ func socketOwner(from, to netip.AddrPort) (uid int, found bool) {
 	return 0, false
 }
 
-// tableAddress writes an address as the kernel's table does, in 32-bit words of the machine's order.
+// tableAddress formats an address as /proc/net/tcp does: as 32-bit words in the machine's byte order.
 func tableAddress(address netip.AddrPort, ipv6 bool) (text string) {
 	ip := address.Addr().Unmap().AsSlice()
 	if wide := address.Addr().As16(); ipv6 {
@@ -51,9 +51,10 @@ func tableAddress(address netip.AddrPort, ipv6 bool) (text string) {
 	return fmt.Sprintf("%s:%04X", text, address.Port())
 }
 
-// findOwner reads /proc/net/tcp. A socket that has been closed has no inode, and is listed as root's.
+// findOwner looks a socket up in the text of /proc/net/tcp. It skips sockets that have no inode:
+// those have been closed, and the kernel lists root as their owner.
 func findOwner(table, from, to string) (uid int, found bool) {
-	const local, remote, owner, inode = 1, 2, 7, 9 // the columns
+	const local, remote, owner, inode = 1, 2, 7, 9 // column numbers
 	for line := range strings.Lines(table) {
 		if row := strings.Fields(line); len(row) > inode && row[local] == from && row[remote] == to && row[inode] != "0" {
 			uid, err := strconv.Atoi(row[owner])
