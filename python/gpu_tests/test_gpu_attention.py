@@ -14,7 +14,7 @@ from calls import attend_in_layer, forked_rows, labelled, padded
 from device import DEVICE, ON_GPU
 from lockstep._data.plans.placement import NO_FILLER, Sample, place
 from lockstep._model.attention import kernels
-from lockstep._model.samples import Samples, Window
+from lockstep._model.samples import AttentionWindow, Samples
 
 LENGTHS = [1, 700, 33, 128, 2, 257]
 SCALE = 0.1
@@ -61,7 +61,7 @@ class Attention(unittest.TestCase):
                 full = [states.detach().float().requires_grad_() for states in half]
 
                 layer = SimpleNamespace(num_key_value_groups=shared, is_causal=True)
-                mask = window and Window(window, chunked=False)
+                mask = window and AttentionWindow(window, chunked=False)
                 got = attend_in_layer(layer, *half, samples, mask, "sdpa", scaling=SCALE)
                 each = zip(*(states.split(LENGTHS, 2) for states in full), strict=True)
                 want = torch.cat([alone(*sample, window or max(LENGTHS)) for sample in each], 1)
@@ -80,7 +80,7 @@ class Attention(unittest.TestCase):
 
                 layer = SimpleNamespace(num_key_value_groups=2, is_causal=True)
                 line = [states[:, :, places.argsort()] for states in half]
-                mask = window and Window(window, chunked=False)
+                mask = window and AttentionWindow(window, chunked=False)
                 got = attend_in_layer(layer, *line, placement.segments, mask, "sdpa", scaling=SCALE)
                 assert_close(got[:, places], half, alone(*full, window or 700), full)
 
@@ -93,7 +93,7 @@ class Attention(unittest.TestCase):
         layer = SimpleNamespace(num_key_value_groups=2, is_causal=True)
         for window in None, 3, 101:
             with self.subTest(window=window):
-                mask = window and Window(window, chunked=False)
+                mask = window and AttentionWindow(window, chunked=False)
                 got = attend_in_layer(
                     layer, *states, placement.segments, mask, "sdpa", scaling=SCALE
                 )

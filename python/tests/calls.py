@@ -12,7 +12,7 @@ _LAYERS = "DecoderLayer", "GPT2Block", "BloomBlock", "MambaBlock"
 
 
 def forked_rows(lengths=(40, 7, 33, 21, 12, 38), prefix=18, seed=0):
-    """Return rows of which every other one begins with the same tokens, as far as it reaches."""
+    """Return random rows, of which the first, the third and so on begin with the same prefix."""
     draw = torch.Generator().manual_seed(seed)
     common, *rows = (torch.randint(3, 150, (n,), generator=draw) for n in (prefix, *lengths))
     for row in rows[::2]:

@@ -1,4 +1,7 @@
-"""Attention on each sample, beside a dense mask over the whole batch."""
+"""Compares Lockstep's attention on a packed row with attention under one dense mask.
+
+No public name calls one layer's attention or chooses a kernel, so most tests here use private ones.
+"""
 
 from itertools import pairwise
 
@@ -16,7 +19,7 @@ from lockstep import PackedLoader
 from lockstep._data.plans.placement import NO_FILLER, Sample, place
 from lockstep._model.attention import by_sample, kernels, merging
 from lockstep._model.attention.call import AttentionCall
-from lockstep._model.samples import Samples, Window
+from lockstep._model.samples import AttentionWindow, Samples
 
 LAYER = LlamaAttention(LlamaConfig(hidden_size=32, num_attention_heads=4, num_key_value_heads=2), 0)
 
@@ -31,6 +34,7 @@ def attend(query, key, value, samples, window=None, implementation="sdpa", **opt
 
 
 def dense(query, key, value, lengths, window):
+    """Compute attention over the whole row, under a mask that keeps the samples apart."""
     sample = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     at = torch.cat([torch.arange(n) for n in lengths])
     mask = (sample[:, None] == sample) & (at[:, None] >= at)
@@ -51,7 +55,7 @@ def assert_same(got, want, inputs):
 
 @given(
     lengths=st.lists(st.integers(1, 40) | st.integers(250, 600), min_size=1, max_size=3),
-    window=st.none() | st.builds(Window, st.integers(1, 300), st.booleans()),
+    window=st.none() | st.builds(AttentionWindow, st.integers(1, 300), st.booleans()),
     implementation=st.sampled_from(["sdpa", "eager"]),
 )
 def test_equals_a_dense_mask(lengths, window, implementation):
@@ -64,14 +68,14 @@ def test_equals_a_dense_mask(lengths, window, implementation):
 
 @given(
     lengths=st.lists(st.integers(1, 40), min_size=8, max_size=12),
-    window=st.none() | st.builds(Window, st.integers(1, 30), st.booleans()),
+    window=st.none() | st.builds(AttentionWindow, st.integers(1, 30), st.booleans()),
     implementation=st.sampled_from(["sdpa", "eager"]),
-    cut=st.booleans(),
+    split=st.booleans(),
 )
-def test_many_short_samples_or_segments_equal_a_dense_mask(lengths, window, implementation, cut):
+def test_many_short_samples_or_segments_equal_a_dense_mask(lengths, window, implementation, split):
     torch.manual_seed(0)
     inputs, samples = states(sum(lengths)), Samples.of(lengths)
-    if cut and max(lengths) > 1:
+    if split and max(lengths) > 1:
         halves = (
             (n, a, b)
             for n, size in enumerate(lengths)
@@ -85,24 +89,24 @@ def test_many_short_samples_or_segments_equal_a_dense_mask(lengths, window, impl
 
 @given(
     length=st.integers(2, 40) | st.integers(250, 600),
-    cuts=st.lists(st.floats(0, 1), min_size=1, max_size=3),
-    window=st.none() | st.builds(Window, st.integers(1, 300), st.booleans()),
+    splits=st.lists(st.floats(0, 1), min_size=1, max_size=3),
+    window=st.none() | st.builds(AttentionWindow, st.integers(1, 300), st.booleans()),
     implementation=st.sampled_from(["sdpa", "eager"]),
 )
-def test_segments_in_any_order_equal_their_sample(length, cuts, window, implementation):
+def test_segments_in_any_order_equal_their_sample(length, splits, window, implementation):
     torch.manual_seed(0)
-    bounds = sorted({0, length, *(1 + int(cut * (length - 2)) for cut in cuts)})
+    bounds = sorted({0, length, *(1 + int(split * (length - 2)) for split in splits)})
     pieces = [(Sample(NO_FILLER, 0, 0), *piece) for piece in pairwise(bounds)][::-1]
     _, placement = place([pieces], 0)
     inputs, places = states(length), torch.from_numpy(placement.places)
-    line = [s[:, :, places.argsort()] for s in inputs]
-    got = attend(*line, placement.segments, window, implementation)
+    row = [s[:, :, places.argsort()] for s in inputs]
+    got = attend(*row, placement.segments, window, implementation)
     assert_same(got[:, places], dense(*inputs, [length], window), inputs)
 
 
 def test_a_layer_that_is_not_causal_gets_no_causal_kernel():
     lengths, inputs = list(range(5, 15)), states(95)
-    attend(*inputs, lengths)  # which lets the kernel for short samples pass its test
+    attend(*inputs, lengths)  # The kernel for short samples passes its test in this call.
     samples = zip(*(s.split(lengths, 2) for s in inputs), strict=True)
     alone = [attend(*sample, [sample[0].shape[2]], is_causal=False) for sample in samples]
     assert_same(attend(*inputs, lengths, is_causal=False), torch.cat(alone, dim=1), inputs)
@@ -120,8 +124,8 @@ def test_a_model_does_no_work_across_samples_or_outside_a_window():
     assert flops([2048], sliding_window=64) < flops([2048], sliding_window=None) / 2
 
 
-def by_the_documentation(query, key, value, queries, keys, scale, behind):
-    """Compute what the variable-length kernels do. make test-gpu has the real ones."""
+def reference_varlen(query, key, value, queries, keys, scale, behind):
+    """Imitate the variable-length kernels as documented. make test-gpu runs the real ones."""
     parts = (s.split(b.diff().tolist()) for s, b in [(query, queries), (key, keys), (value, keys)])
     outputs = []
     for q, k, v in zip(*parts, strict=True):
@@ -138,30 +142,32 @@ def untested_kernels(monkeypatch):
     monkeypatch.setattr(kernels, "_verdicts", {})
 
 
-def in_pieces(inputs, window, *others, **options):
+def in_segments(inputs, window, *others, **options):
     """Return the attention of one sample of 30 tokens, computed as three segments."""
     _, placement = place([[(Sample(NO_FILLER, 0, 0), *p) for p in [(9, 30), (0, 4), (4, 9)]]], 0)
     places = torch.from_numpy(placement.places)
-    line = [s[:, :, places.argsort()] for s in inputs]
-    return attend(*line, placement.segments, window, *others, **options)[:, places]
+    row = [s[:, :, places.argsort()] for s in inputs]
+    return attend(*row, placement.segments, window, *others, **options)[:, places]
 
 
 @pytest.mark.parametrize("shares_keys", [False, True])
-@pytest.mark.parametrize("window", [None, Window(5, False)])
-def test_the_kernel_is_asked_for_the_same(monkeypatch, caplog, window, shares_keys):
+@pytest.mark.parametrize("window", [None, AttentionWindow(5, False)])
+def test_the_variable_length_kernel_is_given_the_right_arguments(
+    monkeypatch, caplog, window, shares_keys
+):
     bounds = []
 
     def kernel(q, k, v, queries, keys, max_q, max_k, *, scale, window_size, enable_gqa=False):
         assert enable_gqa == (q.shape[1] != k.shape[1]) == shares_keys
         assert (max_q, max_k, window_size[1]) == (queries.diff().max(), keys.diff().max(), 0)
         bounds.append((queries, keys))
-        return by_the_documentation(q, k, v, queries, keys, scale, window_size[0])
+        return reference_varlen(q, k, v, queries, keys, scale, window_size[0])
 
     monkeypatch.setattr(kernels, "_fits_variable_length", lambda _: True)
     monkeypatch.setattr(kernels, "_varlen_attn", lambda: kernel)
     monkeypatch.setattr(kernels, "_parameters", lambda _: {"enable_gqa"} if shares_keys else ())
     inputs, samples = states(30), Samples.of([3, 20, 7])
-    assert_same(in_pieces(inputs, window), dense(*inputs, [30], window), inputs)
+    assert_same(in_segments(inputs, window), dense(*inputs, [30], window), inputs)
     for _ in range(2):
         assert_same(attend(*inputs, samples, window), dense(*inputs, [3, 20, 7], window), inputs)
     assert not caplog.records
@@ -169,25 +175,25 @@ def test_the_kernel_is_asked_for_the_same(monkeypatch, caplog, window, shares_ke
     assert bounds[-1][0] is bounds[-2][0] is not bounds[-1][1] is bounds[-2][1]
 
 
-@pytest.mark.parametrize("window", [None, Window(5, False)])
+@pytest.mark.parametrize("window", [None, AttentionWindow(5, False)])
 def test_a_models_own_flash_attention_is_given_the_bounds(monkeypatch, caplog, window):
     calls = []
 
     def flash(layer, *states, scaling, sliding_window, cu_seq_lens_q, cu_seq_lens_k, **_):
         calls.append(states[3])
         flat, behind = (s[0].transpose(0, 1) for s in states[:3]), (sliding_window or 0) - 1
-        return by_the_documentation(*flat, cu_seq_lens_q, cu_seq_lens_k, scaling, behind)[None], 0
+        return reference_varlen(*flat, cu_seq_lens_q, cu_seq_lens_k, scaling, behind)[None], 0
 
     monkeypatch.setitem(AttentionInterface._global_mapping, "flash", flash)
     inputs = states(30)
-    got = in_pieces(inputs, window, "flash", sliding_window=window and window.size)
+    got = in_segments(inputs, window, "flash", sliding_window=window and window.size)
     assert_same(got, dense(*inputs, [30], window), inputs)
     assert (calls, caplog.records) == ([None, None], [])
 
 
 @pytest.mark.parametrize("fault", ["wrong outputs", "wrong gradients", "fails"])
 def test_a_kernel_that_fails_its_test_is_replaced(monkeypatch, caplog, fault):
-    name = "_FORWARD" if fault == "wrong outputs" else "_BACKWARD"
+    name = "cpu_flash_forward" if fault == "wrong outputs" else "cpu_flash_backward"
     right = getattr(merging, name)
 
     def wrong(*args, **kwargs):
@@ -197,7 +203,7 @@ def test_a_kernel_that_fails_its_test_is_replaced(monkeypatch, caplog, fault):
     monkeypatch.setattr(merging, name, wrong)
     inputs = states(30)
     for _ in range(2):
-        assert_same(in_pieces(inputs, None), dense(*inputs, [30], None), inputs)
+        assert_same(in_segments(inputs, None), dense(*inputs, [30], None), inputs)
     (line,) = caplog.messages
     assert "a slower attention replaces attention in parts" in line
     assert fault in line
@@ -211,7 +217,7 @@ def call_on_meta(lengths, heads, size, window=None):
 
 @pytest.mark.skipif(kernels._varlen_attn() is None, reason="needs torch 2.11")
 def test_the_installed_kernel_takes_the_call_of_an_8b_model():
-    call = call_on_meta([9000, 384, 7000], (32, 8, 8), 128, Window(4096, False))
+    call = call_on_meta([9000, 384, 7000], (32, 8, 8), 128, AttentionWindow(4096, False))
     assert kernels.variable_length_attention(call).shape == (1, 16384, 32, 128)
 
 
@@ -223,7 +229,9 @@ def test_no_mask_on_a_gpu_is_misaligned(monkeypatch):
         return query
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", sdpa)
-    by_sample.attend_by_sample(call_on_meta([9001, 5003], (32, 8, 8), 128, Window(4099, False)))
+    by_sample.attend_by_sample(
+        call_on_meta([9001, 5003], (32, 8, 8), 128, AttentionWindow(4099, False))
+    )
     tensors = {id(mask): mask for mask in masks if type(mask) is torch.Tensor}.values()
     assert 0 < len(tensors) < len(masks) / 4
     assert {(mask.storage_offset(), mask.stride(2) % 16) for mask in tensors} == {(0, 0)}

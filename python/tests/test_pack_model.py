@@ -1,4 +1,4 @@
-"""pack_model in one process, beside the plain model."""
+"""Compares a model under pack_model with the plain model, in one process."""
 
 import copy
 import gc
@@ -26,6 +26,7 @@ from trees import distinct_tokens, make_trees
 
 ROWS = forked_rows()
 BATCH = labelled(padded(ROWS))
+# The third and the fifth row share 18 and 12 tokens with the first.
 DISTINCT = sum(map(len, ROWS)) - 18 - 12
 
 PACKED = {"llama", "eager", "token types", "sliding window", "soft cap", "sinks", "chunks"}
@@ -45,24 +46,24 @@ def llamas(**settings):
     return pair(lambda: tiny("llama", **settings))
 
 
-def lines(caplog):
+def messages(caplog):
     return [record.getMessage() for record in caplog.records if record.name == "lockstep"]
 
 
 @pytest.mark.parametrize("kind", sorted(CAUSAL))
 def test_each_kind_of_model_gives_the_plain_results(kind, caplog):
     model, plain = pair(lambda: kinds.make(kind).model)
-    rows = [[*row[:4], 160, 161, *row[6:]] for row in ROWS]  # which activate an adapter
+    rows = [[*row[:4], 160, 161, *row[6:]] for row in ROWS]  # These tokens activate a LoRA.
     for side in "right", "left", "both":
-        if side != "right" and kind == "prompt tuning":  # whose own tokens precede the padding
-            continue
+        if side != "right" and kind == "prompt tuning":
+            continue  # Its own tokens would come before the padding, and leave a hole in the mask.
         batch = labelled(padded(rows, side))
         if kind == "prompt tuning":
             batch["labels"][:, 0] = -100
         got, want = results(model, batch), results(plain, batch)
         assert_same(got, want)
         assert (got[3] < 0.8 * want[3]) == (kind in PACKED) or kinds.VERSION_4
-    assert len(lines(caplog)) == (kind not in PACKED) or kinds.VERSION_4
+    assert len(messages(caplog)) == (kind not in PACKED) or kinds.VERSION_4
 
 
 MODEL, PLAIN = llamas()
@@ -102,7 +103,7 @@ def joined(rows, by):
     batch = {"input_ids": torch.tensor([[token for row in rows for token in row]])}
     if "positions" in by:
         batch["position_ids"] = torch.cat([torch.arange(n) for n in lengths])[None]
-    if "bounds" in by:  # TRL repeats the last bound
+    if "bounds" in by:  # TRL repeats the last offset.
         bounds = torch.tensor([0, *lengths, 0, 0]).cumsum(0).int()
         batch |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
         batch |= {"max_length_q": int(lengths.max()), "max_length_k": int(lengths.max())}
@@ -184,15 +185,15 @@ def test_a_call_that_cannot_be_packed_runs_as_it_did_and_says_why_once(change, r
     (model, plain), batch = llamas(attn_implementation="eager"), change(BATCH)
     for _ in range(2):
         assert_same(results(model, batch), results(plain, batch), tolerance=0)
-    (line,) = lines(caplog)
-    assert reason in line
+    (message,) = messages(caplog)
+    assert reason in message
 
 
 def test_full_rows_with_nothing_shared_are_left_alone(caplog):
     model, ids = llamas()[0], torch.randint(3, 150, (4, 30))
     with counting(model) as tokens:
         model(ids, torch.ones_like(ids))
-    assert (tokens, lines(caplog)) == ([120], [])
+    assert (tokens, messages(caplog)) == ([120], [])
 
 
 @pytest.mark.parametrize("lengths", [(45, 9), (60, 9)])
@@ -206,7 +207,7 @@ def test_long_rope_has_the_frequencies_of_the_padded_batch(lengths, width):
         assert got[3] < want[3]
 
 
-def test_a_place_that_matters_only_in_long_rows_is_found(caplog):
+def test_an_index_that_matters_only_in_long_rows_is_found(caplog):
     def late_tokens_differ(_, args, output):
         return output * (1 + (torch.arange(output.shape[1]) > 700)[:, None])
 
@@ -218,7 +219,7 @@ def test_a_place_that_matters_only_in_long_rows_is_found(caplog):
         got, want = results(model, batch), results(plain, batch)
         assert_same(got, want)
         assert (got[3] < want[3]) == packs
-    assert "place in a row" in caplog.text
+    assert "index in a packed row" in caplog.text
 
 
 class MixesGradients(torch.autograd.Function):
@@ -426,8 +427,8 @@ def test_the_loaders_batches_pass_through():
 @pytest.mark.parametrize(
     "make", [lambda: torch.nn.Linear(2, 2), lambda: kinds.t5().model, lambda: kinds.tagger().model]
 )
-def test_a_model_that_is_no_causal_transformer_is_returned_with_a_line(make, caplog):
+def test_a_model_that_is_no_causal_transformer_is_returned_with_a_warning(make, caplog):
     model = make()
     assert pack_model(model) is model
-    (line,) = lines(caplog)
-    assert "runs unpacked, since it" in line
+    (message,) = messages(caplog)
+    assert "runs unpacked, since it" in message

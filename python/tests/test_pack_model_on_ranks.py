@@ -36,7 +36,7 @@ def fsdp1(model):
 
 
 WRAPPERS = {"DDP": partial(DistributedDataParallel, find_unused_parameters=kinds.VERSION_4)}
-if torch.__version__ >= "2.8":  # before which FSDP needs a GPU
+if torch.__version__ >= "2.8":  # Older releases of FSDP need a GPU.
     WRAPPERS |= {"FSDP1": fsdp1, "FSDP2": fsdp2}
 MODELS = {
     "llama": lambda: kinds.tiny("llama"),
@@ -47,7 +47,7 @@ MODELS = {
 
 
 def batches_of(rank):
-    """The first is unfit for packing on one rank, and the second has nothing to gain on one."""
+    """Return three batches. Rank 1 cannot pack its first, and gains nothing on its second."""
     rows = forked_rows(SHORT if rank else LONG, seed=rank)
     usual = labelled(padded(rows, "left" if rank else "right"))
     full = labelled(padded([rows[0]]))

@@ -1,4 +1,4 @@
-"""Moves rows of a tensor between ranks, and their gradients back."""
+"""Moves rows of a tensor between ranks, and moves their gradients back."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,12 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Exchange:
-    """One all-to-all, in which this rank sends and receives so many rows for each rank."""
+    """One differentiable all-to-all.
+
+    Attributes:
+        sends: How many rows this rank sends to each rank of the group.
+        receives: How many rows this rank receives from each rank of the group.
+    """
 
     sends: list[int]
     receives: list[int]
@@ -18,19 +23,27 @@ class Exchange:
 
     @property
     def reverse(self) -> "Exchange":
+        """The exchange that returns every row to the rank that sent it."""
         return Exchange(self.receives, self.sends, self.group)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        """Return the rows that arrive.
+        """Send some rows, and return the rows that arrive.
 
-        The loss must depend on them even if there are none, or this rank would skip the exchange
-        in its backward pass, and the others would wait for it.
+        The loss must depend on the result even if the result is empty. Otherwise this rank would
+        skip the exchange in its backward pass, and the other ranks would wait for it.
         """
         arrived: Tensor = _AllToAll.apply(rows, self)
         return arrived
 
 
 class _AllToAll(torch.autograd.Function):
+    """Lockstep has its own, because no public one serves every release of torch that it supports.
+
+    ``torch.distributed.nn.functional.all_to_all_single`` is deprecated, and warns in torch 2.16.
+    Its successor is in ``torch.distributed.functional_collectives``, which torch 2.6 lacks. That
+    function can replace this class once the oldest supported release has it.
+    """
+
     @staticmethod
     def forward(context: Any, rows: Tensor, exchange: Exchange) -> Tensor:
         context.exchange = exchange

@@ -1,29 +1,32 @@
-"""Makes a model's loss the batch's share of its step's loss.
+"""Scales a model's loss so that the losses of a step's batches add up to the step's mean loss.
 
-Models disagree on ``num_items_in_batch``: some divide by it, some drop it, and most add an
-auxiliary loss that is a mean whatever it says. But told the batch's own count, all return the
-batch's mean. So they are told that, and the result is weighed here.
+Models treat ``num_items_in_batch`` differently. Some divide by it and some ignore it, and most add
+an auxiliary loss that is a mean in either case. But if that argument is the batch's own number of
+labels, every model returns the batch's mean loss. The hooks here therefore pass that number, and
+multiply the resulting loss by the batch's share of the step's labels.
 """
 
 import enum
-import threading
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, quick to import
 
 from lockstep._model.attention.masks import LayoutMask
+from lockstep._model.call_state import CallState
+from lockstep._model.compiling import not_compiled
 from lockstep._model.info import ModelInfo
-from lockstep._model.segments import SEGMENT_KEYS, Segments, segments_of
+from lockstep._model.segments import SEGMENT_KEYS, Segments, intact_segments_in
 from lockstep._model.targets import IGNORE_INDEX as IGNORE_INDEX
 from lockstep._model.targets import Targets
 
-# Keys that are for the training loop. The first also marks a batch as the loader's.
+# The keys of a batch that are meant for the training loop, and not for the model. The hooks
+# recognize a batch from Lockstep's loader by the first of them.
 LOOP_KEYS = ("loss_share", "is_filler", "num_samples_in_step")
-# Keys that say where the samples of a packed batch lie.
+# The keys that say where the samples of a packed batch begin and end.
 PACKING_KEYS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+# The keys that are left out of a call if the model's forward method cannot take them.
 _OPTIONAL_KEYS = (
     *PACKING_KEYS,
     "position_ids",
@@ -35,12 +38,12 @@ _OPTIONAL_KEYS = (
 
 
 class Labels(enum.Enum):
-    """What a label belongs to, and so what a loss is the mean over."""
+    """What a model's labels belong to, which decides what its loss is the mean over."""
 
-    NEXT = enum.auto()  # a token, and is predicted from those before
-    TOKEN = enum.auto()  # a token, in place
-    TARGET = enum.auto()  # a token of a second sequence, which a decoder predicts
-    SAMPLE = enum.auto()  # the whole sample, or there are no labels
+    NEXT = enum.auto()  # Each token has a label, which the tokens before it predict.
+    TOKEN = enum.auto()  # Each token has a label, which the token's own output predicts.
+    TARGET = enum.auto()  # The labels are a second sequence, which a decoder predicts.
+    SAMPLE = enum.auto()  # The whole sample has one label, or there are no labels.
 
     @property
     def by_token(self) -> bool:
@@ -48,7 +51,7 @@ class Labels(enum.Enum):
         return self in (Labels.NEXT, Labels.TOKEN)
 
     def count(self, batch: Mapping[str, Any]) -> Tensor:
-        """Count the terms of a batch's loss."""
+        """Return the number of terms that a batch's loss is the mean of."""
         if batch.get("labels") is None:
             return torch.tensor(len(batch["input_ids"]))
         labels = torch.as_tensor(batch["labels"])
@@ -60,17 +63,24 @@ class Labels(enum.Enum):
 
 
 class LossShare:
-    """The hooks on a model. They are methods, so that a copy of the model has its own."""
+    """The hooks that scale a model's loss. They are methods, so a copy of the model has its own.
+
+    Attributes:
+        labels: What the model's labels belong to.
+        shifts_labels: Whether the hooks shift the labels by one token. Some decoders, such as
+            BART's, leave that to their caller.
+    """
 
     def __init__(self, model: ModelInfo) -> None:
         self.labels = Labels.NEXT
-        self.shifts_labels = False  # for the decoders that leave it to their caller, as BART's does
+        self.shifts_labels = False
         self._unwanted = set() if model.takes_any else set(_OPTIONAL_KEYS) - model.inputs
-        self._shares: dict[int, Tensor] = {}  # of the call that each thread is in
+        # The share cannot travel in the call's arguments, because the model would receive it.
+        self._share = CallState[Tensor]()
 
     @classmethod
     def of(cls, model: ModelInfo) -> "LossShare":
-        """Return the model's hooks, installing them if it has none."""
+        """Return the model's hooks, and install them if it has none."""
         module = model.module
         if "_lockstep_loss" not in vars(module):
             hooks = vars(module)["_lockstep_loss"] = cls(model)
@@ -79,38 +89,38 @@ class LossShare:
         found: LossShare = vars(module)["_lockstep_loss"]
         return found
 
-    # torch.compile traces these two, so that they cost an ordinary call no graph break. It must
-    # not trace what they call: under torch 2.6 the change to the output would be lost.
+    # torch.compile traces these two hooks, so they add no graph break to an ordinary call. It must
+    # not trace the methods that they call, because torch 2.6 would lose the change to the output.
 
     def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._shares or "loss_share" in kwargs:
-            return self._begin(args, kwargs)
+        if self._share.in_use or "loss_share" in kwargs:
+            return self._begin_call(args, kwargs)
         return None
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return self._weighed(output) if self._shares else None
+        return self._scale_loss(output) if self._share.in_use else None
 
-    @_disable_dynamo
-    def _begin(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._shares.pop(threading.get_ident(), None)  # from a call that failed
+    @not_compiled
+    def _begin_call(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._share.take()  # An earlier call that failed or was interrupted has left its share.
         if "loss_share" not in kwargs:
             return None
-        inputs, share = self._as_own_step(args, kwargs)
+        inputs, share = self._inputs_and_share(args, kwargs)
         if share is not None:
-            self._shares[threading.get_ident()] = share
+            self._share.put(share)
         return args, inputs
 
-    def _as_own_step(
+    def _inputs_and_share(
         self, args: Any, kwargs: dict[str, Any]
     ) -> tuple[dict[str, Any], Tensor | None]:
-        """Return the inputs that give the batch's mean loss, and the weight of that mean."""
+        """Return the inputs that give the batch's mean loss, and the factor for that mean."""
         inputs = {name: value for name, value in kwargs.items() if name not in LOOP_KEYS}
         if "cu_seq_lens_q" not in inputs and inputs.get("attention_mask") is not None:
-            inputs.pop("seq_idx", None)  # to some kernels it would announce a packed batch
+            inputs.pop("seq_idx", None)  # Some kernels would take this padded batch for packed.
 
         labels, total = inputs.get("labels"), inputs.get("num_items_in_batch")
         mask, share = inputs.get("attention_mask"), None
-        segments = mask.row.samples if isinstance(mask, LayoutMask) else segments_of(inputs)
+        segments = mask.row.samples if isinstance(mask, LayoutMask) else intact_segments_in(inputs)
         if isinstance(segments, Segments):
             if labels is not None:
                 count = _label_segments(inputs, segments)
@@ -118,11 +128,12 @@ class LossShare:
                 share = None if total is None else count / total
             return inputs, share
         if total is not None and (labels is not None or self.labels is Labels.SAMPLE):
-            # Counted here, since the loop may have changed the labels.
+            # The labels are counted again here, because the training loop may have changed them.
             count = self.labels.count({"input_ids": args[0], **inputs} if args else inputs)
             share = count / total * (kwargs["loss_share"] > 0)
             if labels is not None:
-                # A mean over nothing is NaN, which no weight would remove. Any class will do.
+                # The mean over no labels is NaN, which a share of 0 would not remove. A batch
+                # without labels therefore gets the label 0 everywhere.
                 inputs["labels"] = labels.masked_fill((count == 0).to(labels.device), 0)
                 count = self.labels.count(inputs)
             inputs["num_items_in_batch"] = count.clamp(min=1)
@@ -132,9 +143,9 @@ class LossShare:
             )
         return {name: value for name, value in inputs.items() if name not in self._unwanted}, share
 
-    @_disable_dynamo
-    def _weighed(self, output: Any) -> Any:
-        share = self._shares.pop(threading.get_ident(), None)
+    @not_compiled
+    def _scale_loss(self, output: Any) -> Any:
+        share = self._share.take()
         if share is None or (loss := loss_of(output)) is None:
             return None
         loss = loss * share.to(loss.device)
@@ -150,11 +161,14 @@ class LossShare:
 
 
 def _label_segments(inputs: dict[str, Any], segments: Segments) -> Tensor:
-    """Put what the batch's tokens predict in place of its samples' labels, and count that."""
-    if "shift_labels" in inputs:  # the caller has done so
+    """Replace the labels of a batch's samples by the labels that its computed tokens predict.
+
+    This changes ``inputs`` in place, and returns the number of those labels.
+    """
+    if "shift_labels" in inputs:  # The caller has replaced them already.
         return torch.count_nonzero(inputs["shift_labels"] != IGNORE_INDEX)
     targets = Targets({**inputs, SEGMENT_KEYS[0]: segments})
-    labels = targets.labels.new_full((1, int(segments.queries.bounds[-1])), IGNORE_INDEX)
+    labels = targets.labels.new_full((1, int(segments.bounds.offsets[-1])), IGNORE_INDEX)
     if segments.shares:
         # Liger's forward pass calls the model's loss_function only if it keeps the logits.
         inputs.update(labels=labels, lockstep_targets=targets, skip_logits=False)
@@ -165,18 +179,21 @@ def _label_segments(inputs: dict[str, Any], segments: Segments) -> Tensor:
 
 
 class SharedTokenLoss:
-    """Takes the place of a model's ``loss_function``, since a shared token has many labels."""
+    """Replaces a model's ``loss_function``, because a shared token may predict several labels.
 
-    def __init__(self, own: Callable[..., Tensor]) -> None:
-        self.own = own
+    A call without shared tokens goes to the original function.
+    """
+
+    def __init__(self, original: Callable[..., Tensor]) -> None:
+        self.original = original
 
     @staticmethod
     def can_replace(model: ModelInfo) -> bool:
-        """Report whether the model's loss is the plain cross-entropy."""
+        """Report whether the model's loss is the plain cross-entropy, which this class computes."""
         from transformers.loss.loss_utils import ForCausalLMLoss
 
-        own = model.core.loss_function
-        return own is ForCausalLMLoss or isinstance(own, SharedTokenLoss)
+        current = model.core.loss_function
+        return current is ForCausalLMLoss or isinstance(current, SharedTokenLoss)
 
     @classmethod
     def install(cls, model: ModelInfo) -> None:
@@ -187,16 +204,15 @@ class SharedTokenLoss:
         self, *args: Any, lockstep_targets: Targets | None = None, **kwargs: Any
     ) -> Tensor:
         if lockstep_targets is None:
-            return self.own(*args, **kwargs)
+            return self.original(*args, **kwargs)
         logits: Tensor = args[0] if args else kwargs["logits"]
-        places, targets = (
-            i.to(logits.device) for i in (lockstep_targets.places, lockstep_targets.labels)
-        )
-        return -logits[0].float().log_softmax(-1)[places, targets].sum() / max(len(places), 1)
+        indices = lockstep_targets.places.to(logits.device)
+        labels = lockstep_targets.labels.to(logits.device)
+        return -logits[0].float().log_softmax(-1)[indices, labels].sum() / max(len(indices), 1)
 
 
 def loss_of(output: Any) -> Tensor | None:
-    """Find the loss in what a model returned."""
+    """Return the loss in a model's output, or None if the output has no scalar loss."""
     if isinstance(output, Mapping):
         loss = output.get("loss")
     else:

@@ -1,4 +1,4 @@
-"""What attention needs to know of a packed batch."""
+"""Where the samples of a packed row begin and end, and how far back a layer attends."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,21 +8,29 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-Kept = TypeVar("Kept")
+Value = TypeVar("Value")
 
-# A batch may be scored under inference mode and trained on later. The tensors that it keeps from
-# one call to the next are made outside that mode, since autograd could not save them otherwise.
+# A batch may be scored under inference mode and trained on later. Autograd cannot save a tensor
+# that was made in that mode, so the functions that make a batch's lasting tensors have this
+# decorator.
 for_any_mode = torch.inference_mode(False)
 
-_ALIGNMENT = 16  # of the rows of a mask, in elements, which CUDA's efficient attention needs
+# CUDA's efficient attention needs each row of a mask to start at a multiple of this many elements.
+_MASK_ALIGNMENT = 16
 
 
 class Samples:
-    """Where the samples of a packed batch lie. All layers of a forward pass share one."""
+    """The boundaries of the samples in a packed row. All layers of a forward pass share one.
 
-    def __init__(self, bounds: Tensor, longest: int) -> None:
-        self.bounds, self.longest = bounds, longest
-        self._kept: dict[tuple[object, ...], Any] = {}
+    Attributes:
+        offsets: The index of each sample's first token, followed by the length of the row. Flash
+            attention calls these numbers ``cu_seqlens``.
+        longest: The length of the longest sample.
+    """
+
+    def __init__(self, offsets: Tensor, longest: int) -> None:
+        self.offsets, self.longest = offsets, longest
+        self._cache: dict[tuple[object, ...], Any] = {}
 
     @classmethod
     def of(cls, lengths: list[int]) -> "Samples":
@@ -30,57 +38,66 @@ class Samples:
 
     @cached_property
     def lengths(self) -> list[int]:
-        return self.bounds.diff().tolist()  # which waits for a GPU, and so is done once
+        """The length of each sample. It is cached because reading it may wait for a GPU."""
+        return self.offsets.diff().tolist()
 
-    def kept(self, name: tuple[object, ...], make: Callable[[], Kept]) -> Kept:
-        """Return something that is made once, for all layers and all calls with this batch."""
-        if name not in self._kept:
-            self._kept[name] = for_any_mode(make)()
-        found: Kept = self._kept[name]
-        return found
+    def cached(self, key: tuple[object, ...], make: Callable[[], Value]) -> Value:
+        """Return the result of ``make``, which runs once for all layers and calls of this batch."""
+        if key not in self._cache:
+            self._cache[key] = for_any_mode(make)()
+        value: Value = self._cache[key]
+        return value
 
-    def bounds_on(self, device: torch.device, role: str) -> Tensor:
-        """Return the bounds on a device, where they are copied once for all layers.
+    def offsets_on(self, device: torch.device, role: str) -> Tensor:
+        """Return the offsets on a device. They are copied there once for all layers.
 
-        The queries and the keys each get a tensor of their own. Given one tensor for both,
-        PyTorch prefers cuDNN to flash attention on Hopper GPUs. cuDNN builds a plan for nearly
-        every batch, and its backward pass allocates memory as if the samples were padded.
+        The queries and the keys each get a tensor of their own, which ``role`` names. Given one
+        tensor for both, PyTorch prefers cuDNN to flash attention on Hopper GPUs. cuDNN builds a
+        plan for nearly every batch, and its backward pass allocates memory as if the samples were
+        padded.
         """
-        return self.kept((device, role), lambda: self.bounds.to(device, torch.int32, copy=True))
+        return self.cached((device, role), lambda: self.offsets.to(device, torch.int32, copy=True))
 
     def mask(self, queries: int, reach: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Return the additive mask of a sample's last queries, which each see ``reach`` keys.
+        """Return the additive mask for the last queries of a sample, which each see ``reach`` keys.
 
-        Any other run of as many queries, or fewer, has a lower right corner of it. So the backward
-        pass holds one mask, and not one for each block of each layer.
+        The mask for any other block of up to as many queries is a lower right corner of this mask.
+        The backward pass therefore holds one mask, and not one for each block of each layer.
         """
 
         def make() -> Tensor:
             keys = min(reach + queries - 1, max(self.longest, queries))
-            seen = torch.ones(queries, keys, dtype=torch.bool, device=device)
-            seen = seen.tril(keys - queries).triu(keys - queries - reach + 1)
-            hidden = torch.full(seen.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
-            return hidden.masked_fill_(seen, 0)[None, None]
+            visible = torch.ones(queries, keys, dtype=torch.bool, device=device)
+            visible = visible.tril(keys - queries).triu(keys - queries - reach + 1)
+            mask = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
+            return mask.masked_fill_(visible, 0)[None, None]
 
-        return self.kept((queries, reach, dtype, device), make)
+        return self.cached((queries, reach, dtype, device), make)
 
-    def aligned(self, corner: Tensor, reach: int) -> Tensor:
-        """Return a corner of ``mask`` in memory of its own, with each row at an aligned address."""
+    def aligned_copy(self, corner: Tensor, reach: int) -> Tensor:
+        """Return a copy of a corner of ``mask`` in which each row starts at an aligned address."""
 
         def make() -> Tensor:
             keys = corner.shape[-1]
-            memory = corner.new_empty(*corner.shape[:-1], keys + -keys % _ALIGNMENT)
+            memory = corner.new_empty(*corner.shape[:-1], keys + -keys % _MASK_ALIGNMENT)
             return memory[..., :keys].copy_(corner)
 
-        return self.kept((corner.shape, reach, corner.dtype, corner.device), make)
+        return self.cached((corner.shape, reach, corner.dtype, corner.device), make)
 
 
 @dataclass(frozen=True)
-class Window:
-    """Describes a layer that sees only the last ``size`` tokens, or only its chunk of that size."""
+class AttentionWindow:
+    """The limit on which earlier tokens a layer attends to.
+
+    Attributes:
+        size: The most tokens that a query sees, itself included.
+        chunked: Whether a sample is divided into chunks of that size, and a query sees only its own
+            chunk. Otherwise the window slides with the query.
+    """
 
     size: int
     chunked: bool
 
-    def first_seen(self, position: int) -> int:
+    def first_visible(self, position: int) -> int:
+        """Return the position of the earliest token that the query at a position sees."""
         return position - position % self.size if self.chunked else max(position - self.size + 1, 0)

@@ -1,4 +1,4 @@
-"""Runs a model without leaving a trace on it."""
+"""Runs a model for Lockstep's own purposes, and leaves it as it was."""
 
 import contextlib
 import random
@@ -11,16 +11,22 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from lockstep._model.info import ModelInfo
-from lockstep._upstream.sharding import forget_order_of_calls
+from lockstep._upstream.sharding import forget_order_of_calls, reset_fsdp_after_error
+from lockstep._upstream.torch.modules import buffer_table
 
-# The most elements in a buffer that is copied. Larger buffers hold weights or tables, not state.
-_STATE_SIZE = 2**16
+# A buffer is copied only if it has at most this many elements. Larger buffers hold weights or
+# tables, which a forward pass does not change.
+_LARGEST_COPIED_BUFFER = 2**16
 
 
 @contextlib.contextmanager
 def same_draws(gpus: Sequence[int] = ()) -> Iterator[None]:
-    """Have all ranks draw the same random numbers inside, and afterwards those they would have."""
-    states = random.getstate(), np.random.get_state()
+    """Seed the CPU's generators alike on all ranks, and restore every generator afterwards.
+
+    Args:
+        gpus: The GPUs whose generators are also restored.
+    """
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(gpus):
             random.seed(0)
@@ -28,13 +34,13 @@ def same_draws(gpus: Sequence[int] = ()) -> Iterator[None]:
             torch.default_generator.manual_seed(0)
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @contextlib.contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
-    """Put back the modes, the buffers and the random state afterwards.
+    """Restore the modules' training flags, their buffers and the random state after a block.
 
     This changes no weights, and may be used in the middle of a call of the model.
     """
@@ -49,12 +55,13 @@ def untouched(model: nn.Module) -> Iterator[None]:
                 module.train(was_training)
         for restore in restorers:
             restore()
-        torch.clear_autocast_cache()  # whose casts of the weights would carry no gradient
+        # Autocast may have cached casts of the weights that were made without gradients.
+        torch.clear_autocast_cache()
 
 
 @contextlib.contextmanager
 def as_in_training(model: ModelInfo) -> Iterator[None]:
-    """Put a whole model in training mode for a while, between two of the user's calls."""
+    """Put a whole model in training mode for a block. Use this only between the user's calls."""
     _reshard(model.module)
     try:
         with untouched(model.module), _autocast_for(model):
@@ -66,22 +73,39 @@ def as_in_training(model: ModelInfo) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def own_autograd() -> Iterator[None]:
-    """Record a graph whatever the caller's mode, and hide it from activation checkpointing."""
+def separate_autograd() -> Iterator[None]:
+    """Record a graph whatever the caller's mode is, and hide it from the caller's checkpointing.
+
+    A backward pass inside the block runs on the caller's thread, even on a GPU. Any layers that it
+    recomputes then see the same context variables as they did in the forward pass.
+    """
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+        torch.autograd.set_multithreading_enabled(False),
     ):
         yield
 
 
 def gpus_of(model: nn.Module) -> list[int]:
+    """Return the numbers of the GPUs that hold a model's parameters."""
     return sorted({p.device.index for p in model.parameters() if p.is_cuda})
 
 
+def call_model(model: ModelInfo, batch: Mapping[str, Any]) -> Any:
+    """Move a batch to the model's device and call the model, which stays usable after an error."""
+    device = model.weight.device
+    inputs = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
+    try:
+        return model.module(**inputs)
+    except Exception:
+        reset_fsdp_after_error(model.module)
+        raise
+
+
 def _autocast_for(model: ModelInfo) -> contextlib.AbstractContextManager[Any]:
-    """Flash attention refuses float32, so a loop that trains such a model must have autocast."""
+    """Return the autocast that the training loop must have, since flash attention needs 16 bits."""
     device = model.weight.device.type
     needed = "flash" in (model.attention or "") and model.weight.dtype == torch.float32
     if needed and device == "cuda" and not torch.is_autocast_enabled(device):
@@ -90,42 +114,31 @@ def _autocast_for(model: ModelInfo) -> contextlib.AbstractContextManager[Any]:
 
 
 def _save_state(module: nn.Module) -> Callable[[], None]:
-    """Return a function that puts back a module's buffers, and its attributes that are numbers.
+    """Return a function that restores a module's buffers, and its attributes that are numbers.
 
-    Batch normalization updates its buffers in place. Dynamic RoPE replaces its own, and remembers
-    the length that they are for.
+    Batch normalization updates its buffers in place. Dynamic RoPE replaces its buffers, and keeps
+    the length that they were computed for in an attribute.
     """
-    buffers = dict(module._buffers)
-    small = [b for b in buffers.values() if type(b) is Tensor and b.numel() <= _STATE_SIZE]
-    copies = [buffer.clone() for buffer in small]
+    buffers = dict(buffer_table(module))
+    plain = (buffer for buffer in buffers.values() if type(buffer) is Tensor)
+    copies = [(b, b.clone()) for b in plain if b.numel() <= _LARGEST_COPIED_BUFFER]
     numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
 
     def restore() -> None:
-        module._buffers.update(buffers)
+        buffer_table(module).update(buffers)
         vars(module).update(numbers)
-        for buffer, copy in zip(small, copies, strict=True):
+        for buffer, copy in copies:
             with torch.inference_mode(buffer.is_inference()):
                 buffer.data.copy_(copy)
 
     return restore
 
 
-def call(model: ModelInfo, batch: Mapping[str, Any]) -> Any:
-    """Call the model on its device, and leave it fit for another call if this one fails."""
-    device = model.weight.device
-    inputs = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
-    try:
-        return model.module(**inputs)
-    except Exception:
-        roots = (m for m in model.module.modules() if isinstance(m, FSDPModule))
-        if reset := getattr(next(roots, None), "reset_iter_state", None):
-            reset()
-        raise
-
-
 def _reshard(model: nn.Module) -> None:
-    # FSDP2 keeps some weights gathered until the backward pass. An optimizer that was made now
-    # would hold those copies, and train nothing.
+    """Free the gathered weights that FSDP2 keeps until the backward pass.
+
+    An optimizer that the user made afterwards would otherwise hold those copies, and train nothing.
+    """
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

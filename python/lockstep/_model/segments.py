@@ -1,9 +1,10 @@
-"""Batches in which a sample's tokens do not all lie together.
+"""Batches in which the tokens of a sample do not all lie together.
 
-A batch *owns* whole samples: its labels and columns are theirs, end to end. What it computes, its
-``input_ids``, is a line of *segments*: runs of one sample's tokens. A segment attends causally to
-itself, and fully to its *ancestors*, the runs that hold the earlier tokens of its sample. Those are
-in the same line where a prefix is shared, and on other ranks where a sample is cut.
+Such a batch *owns* whole samples: its labels and other columns are those of the samples, end to
+end. But its ``input_ids``, the tokens that it computes, are a packed row of *segments*. A segment
+is a span of one sample's tokens. It attends causally to itself, and fully to its *ancestors*, which
+are the spans that hold the earlier tokens of its sample. An ancestor is in the same packed row if a
+prefix is shared, and on another rank if a sample is split.
 """
 
 from collections import defaultdict
@@ -19,18 +20,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep._model.exchange import Exchange
-from lockstep._model.samples import Samples, Window, for_any_mode
+from lockstep._model.samples import AttentionWindow, Samples, for_any_mode
 
-# The keys under which a batch holds its segments. A model without Lockstep's hooks would pass over
-# a name of our own, and compute each segment as if it had no ancestors. These are the old and the
-# new name of transformers' cache, so such a model fails under every release.
+# The keys under which a batch holds its segments. They are the old and the new name of
+# transformers' cache, so a model without Lockstep's hooks fails on the batch under every release.
+# Such a model would ignore a key of Lockstep's own, and compute each segment without its ancestors.
 SEGMENT_KEYS = "past_key_values", "cache"
 
 Places = NDArray[np.int64]
 
 
 class Run(NamedTuple):
-    """Tokens ``start:stop`` of a sample, which lie in a rank's line from ``offset`` on."""
+    """Positions ``start:stop`` of a sample, which begin at ``offset`` in a rank's packed row."""
 
     rank: int
     offset: int
@@ -43,41 +44,44 @@ class Run(NamedTuple):
 
 
 class Segment(NamedTuple):
-    run: Run
+    """A span of a sample, and the spans that hold the sample's earlier tokens."""
+
+    span: Run
     ancestors: list[Run]
 
-    def seen(self, window: Window | None) -> list[Run]:
-        """Return as much of the ancestors as a layer looks at."""
-        start = self.run.start
-        return clip(self.ancestors, window.first_seen(start) if window else 0, start)
+    def visible_ancestors(self, window: AttentionWindow | None) -> list[Run]:
+        """Return the parts of the ancestors that a layer with this window attends to."""
+        start = self.span.start
+        return clip(self.ancestors, window.first_visible(start) if window else 0, start)
 
 
-def clip(runs: Iterable[Run], start: int, stop: int) -> list[Run]:
-    """Return the parts of some runs that lie between two positions."""
+def clip(spans: Iterable[Run], start: int, stop: int) -> list[Run]:
+    """Return the parts of some spans that lie between two positions."""
     clipped = (
-        Run(r.rank, r.offset + max(start - r.start, 0), max(r.start, start), min(r.stop, stop))
-        for r in runs
+        Run(s.rank, s.offset + max(start - s.start, 0), max(s.start, start), min(s.stop, stop))
+        for s in spans
     )
-    return [run for run in clipped if run.size > 0]
+    return [span for span in clipped if span.size > 0]
 
 
 def ranges(starts_and_sizes: Iterable[tuple[int, int]]) -> Places:
-    """Join ranges of numbers."""
+    """Return the numbers of several ranges in one array: (5, 2) and (0, 1) give [5, 6, 0]."""
     starts, sizes = np.array([*starts_and_sizes], np.int64).reshape(-1, 2).T
     return np.asarray(np.arange(sizes.sum()) + np.repeat(starts - sizes.cumsum() + sizes, sizes))
 
 
 @dataclass(frozen=True)
 class Route:
-    """The way between the tokens that are computed and the samples that are owned.
+    """How values move between the tokens that a rank computes and the samples that it owns.
 
     Attributes:
-        places: For each token of each sample that passes through this line, where it is in the
-            line. They run by the sample's owner.
-        sends: How many of those each rank owns.
-        arrivals: For each token of this batch's own samples, where it is among them. They run by
-            the rank that computes the token.
-        receives: How many of those each rank computes.
+        places: For each token that this rank computes, its index in the packed row. A shared
+            token is listed once for each of its samples. The list is sorted by the rank that owns
+            the sample.
+        sends: How many entries of ``places`` belong to each rank.
+        arrivals: For each token of this rank's own samples, its index when those samples are laid
+            end to end. The list is sorted by the rank that computes the token.
+        receives: How many entries of ``arrivals`` each rank computes.
     """
 
     places: Places
@@ -86,90 +90,114 @@ class Route:
     receives: list[int]
 
 
-class Part(NamedTuple):
-    """Some queries, and a run of keys that they see: all of it, or else causally."""
+class AttentionPart(NamedTuple):
+    """Some queries, and one span of keys that they attend to, either causally or fully."""
 
     queries: slice
     keys: slice
     causal: bool
 
 
-class Keys:
-    """Where each segment's keys are, in the line followed by the keys that were fetched."""
+class SegmentKeys:
+    """Says which keys each segment attends to.
 
-    def __init__(self, runs: list[list[tuple[int, int]]], device: torch.device) -> None:
-        """Take the start and size of each run of each segment's keys. Its own come last."""
-        self._runs, self._device = runs, device
+    The indices here count through the keys of this rank's packed row, and then on through the keys
+    that were fetched from other ranks.
+
+    Args:
+        spans: For each segment, the first index and the size of each span of keys that it sees. The
+            segment's own keys are the last span.
+        device: The device that holds the keys.
+    """
+
+    def __init__(self, spans: list[list[tuple[int, int]]], device: torch.device) -> None:
+        self._spans, self._device = spans, device
 
     @cached_property
     @for_any_mode
-    def index(self) -> Tensor:
-        """Their places, end to end."""
-        return torch.from_numpy(ranges(run for runs in self._runs for run in runs)).to(self._device)
+    def indices(self) -> Tensor:
+        """The indices of the first segment's keys, followed by those of the second, and so on."""
+        indices = ranges(span for spans in self._spans for span in spans)
+        return torch.from_numpy(indices).to(self._device)
 
     @cached_property
-    def samples(self) -> Samples:
-        """How many of those each segment has."""
-        return Samples.of([sum(size for _, size in runs) for runs in self._runs])
+    def bounds(self) -> Samples:
+        """Where each segment's keys begin and end in ``indices``."""
+        return Samples.of([sum(size for _, size in spans) for spans in self._spans])
 
     @cached_property
-    def parts(self) -> list[Part]:
-        """The same as parts. Neighbours that see the same run, such as a prompt, are one."""
-        parts, seeing = [], defaultdict[tuple[int, int], list[slice]](list)
-        for *ancestors, (start, size) in self._runs:
-            parts.append(Part(own := slice(start, start + size), own, causal=True))
-            for queries in map(seeing.__getitem__, ancestors):
+    def parts(self) -> list[AttentionPart]:
+        """The whole attention as a list of parts.
+
+        Adjacent segments that have the same ancestor, such as a prompt, attend to it in one part.
+        """
+        parts, queries_by_ancestor = [], defaultdict[tuple[int, int], list[slice]](list)
+        for *ancestors, (start, size) in self._spans:
+            parts.append(AttentionPart(own := slice(start, start + size), own, causal=True))
+            for ancestor in ancestors:
+                queries = queries_by_ancestor[ancestor]
                 first = queries.pop().start if queries and queries[-1].stop == start else start
                 queries.append(slice(first, own.stop))
-        for (start, size), each in seeing.items():
-            parts += [Part(queries, slice(start, start + size), causal=False) for queries in each]
+        for (start, size), queries in queries_by_ancestor.items():
+            keys = slice(start, start + size)
+            parts += [AttentionPart(some, keys, causal=False) for some in queries]
         return parts
 
 
 @dataclass(frozen=True)
-class _Fetch:
-    """What the layers with one window exchange. ``lent`` are the places that others need."""
+class _FetchPlan:
+    """How the layers that have one attention window get their keys from other ranks.
 
-    lent: Tensor
+    Attributes:
+        sent: The indices of this rank's keys that other ranks need.
+        exchange: The exchange of those keys, or None if no sample is split.
+        keys: The keys that each segment attends to after the exchange.
+    """
+
+    sent: Tensor
     exchange: Exchange | None
-    keys: Keys
+    keys: SegmentKeys
 
 
 class Segments:
-    """Tells a model's hooks how a batch with shared or cut samples is laid out.
+    """The layout of a batch with shared or split samples, which the model's hooks read.
+
+    Args:
+        rank: This rank's number among the ranks that exchange tokens.
+        segments: This rank's segments in the order of its packed row, and the segments of other
+            ranks that have an ancestor here.
+        route: The route between this rank's packed row and its own samples.
 
     Attributes:
-        shares: Whether any token of the line belongs to several samples.
-        exchanges: Whether the ranks of its round send each other tokens.
+        bounds: Where each of this rank's segments begins and ends in the packed row.
+        shares: Whether any token of the packed row belongs to several samples.
+        exchanges: Whether the ranks send each other tokens while they compute this batch.
     """
 
     def __init__(self, rank: int, segments: Sequence[Segment], route: Route) -> None:
-        """Take this rank's segments in order, and any others that have an ancestor here."""
         self._rank, self._segments, self._route = rank, segments, route
-        self._own = [segment for segment in segments if segment.run.rank == rank]
-        self._tokens = sum(segment.run.size for segment in self._own)
-        self._fetches: dict[tuple[Window | None, torch.device], _Fetch] = {}
+        self._own = [segment for segment in segments if segment.span.rank == rank]
+        self._tokens = sum(segment.span.size for segment in self._own)
+        self._fetch_plans: dict[tuple[AttentionWindow | None, torch.device], _FetchPlan] = {}
         self._group: dist.ProcessGroup | None = None
-        self.queries = Samples.of([segment.run.size for segment in self._own])
+        self.bounds = Samples.of([segment.span.size for segment in self._own])
         self.shares = len(route.places) > self._tokens
         self.exchanges = len(route.sends) > 1
 
     @property
     def places(self) -> Tensor:
+        """The route's ``places``, as a tensor."""
         return torch.from_numpy(self._route.places)
 
     def connect(self, group: "dist.ProcessGroup | None") -> None:
-        """Give it the ranks to exchange with, which a DataLoader's worker cannot."""
+        """Set the process group for the exchanges. The worker that made the batch has no group."""
         self._group = group
 
-    def _exchange(self, sends: list[int], receives: list[int]) -> Exchange | None:
-        if len(sends) == 1:
-            return None
-        assert self._group is not None
-        return Exchange(sends, receives, self._group)
-
     def spread(self, values: Tensor) -> Tensor:
-        """Take a value for each token of the batch's own samples, and return one for each place."""
+        """Send a value for each token of the batch's own samples to the rank that computes it.
+
+        The result has a value for each entry of ``places``.
+        """
         route = self._route
         if len(values) != len(route.arrivals):
             raise ValueError(
@@ -181,84 +209,91 @@ class Segments:
         return exchange(values) if exchange else values
 
     def collect(self, values: Tensor) -> Tensor:
-        """Undo ``spread``."""
+        """Undo ``spread``: return each value to the rank that owns its sample."""
         route = self._route
         if exchange := self._exchange(route.sends, route.receives):
             values = exchange(values)
         arrivals = torch.from_numpy(route.arrivals).to(values.device)
         return torch.zeros_like(values).index_copy(0, arrivals, values)
 
-    def keys(self, window: Window | None, device: torch.device) -> Keys:
-        """Return where each segment's keys are, once ``fetch`` has added those of other ranks."""
-        return self._fetch(window, device).keys
+    def keys(self, window: AttentionWindow | None, device: torch.device) -> SegmentKeys:
+        """Return which keys each segment attends to, among those that ``fetch`` returns."""
+        return self._fetch_plan(window, device).keys
 
-    def fetch(self, states: Tensor, window: Window | None) -> Tensor:
-        """Take each token's keys, and add those of other ranks that the segments see."""
-        fetch = self._fetch(window, states.device)
-        assert fetch.exchange
-        return torch.cat([states, fetch.exchange(states.index_select(0, fetch.lent))])
+    def fetch(self, states: Tensor, window: AttentionWindow | None) -> Tensor:
+        """Append the states of other ranks that the segments attend to, after this rank's own."""
+        plan = self._fetch_plan(window, states.device)
+        assert plan.exchange
+        return torch.cat([states, plan.exchange(states.index_select(0, plan.sent))])
 
-    def _fetch(self, window: Window | None, device: torch.device) -> _Fetch:
-        if (window, device) not in self._fetches:
-            self._fetches[window, device] = self._plan_fetch(window, device)
-        return self._fetches[window, device]
+    def _exchange(self, sends: list[int], receives: list[int]) -> Exchange | None:
+        if len(sends) == 1:
+            return None
+        assert self._group is not None
+        return Exchange(sends, receives, self._group)
+
+    def _fetch_plan(self, window: AttentionWindow | None, device: torch.device) -> _FetchPlan:
+        if (window, device) not in self._fetch_plans:
+            self._fetch_plans[window, device] = self._plan_fetch(window, device)
+        return self._fetch_plans[window, device]
 
     @for_any_mode
-    def _plan_fetch(self, window: Window | None, device: torch.device) -> _Fetch:
-        wanted: list[list[Run]] = [[] for _ in self._route.sends]
-        needed: list[list[Run]] = [[] for _ in self._route.sends]
+    def _plan_fetch(self, window: AttentionWindow | None, device: torch.device) -> _FetchPlan:
+        incoming: list[list[Run]] = [[] for _ in self._route.sends]
+        outgoing: list[list[Run]] = [[] for _ in self._route.sends]
         for segment in self._segments:
-            for run in segment.seen(window):
-                if segment.run.rank == self._rank != run.rank:
-                    wanted[run.rank].append(run)
-                elif run.rank == self._rank != segment.run.rank:
-                    needed[segment.run.rank].append(run)
-        fetched, lent = (
-            [np.unique(ranges((run.offset, run.size) for run in runs)) for runs in by_rank]
-            for by_rank in (wanted, needed)
+            for ancestor in segment.visible_ancestors(window):
+                if segment.span.rank == self._rank != ancestor.rank:
+                    incoming[ancestor.rank].append(ancestor)
+                elif ancestor.rank == self._rank != segment.span.rank:
+                    outgoing[segment.span.rank].append(ancestor)
+        # A key travels to a rank only once, even if several segments there attend to it.
+        received, sent = (
+            [np.unique(ranges((s.offset, s.size) for s in spans)) for spans in by_rank]
+            for by_rank in (incoming, outgoing)
         )
-        firsts = np.cumsum([self._tokens, *map(len, fetched)])
+        first_from_rank = np.cumsum([self._tokens, *map(len, received)])
 
-        def find(run: Run) -> int:
-            if run.rank == self._rank:
-                return run.offset
-            return int(firsts[run.rank] + fetched[run.rank].searchsorted(run.offset))
+        def first_index(span: Run) -> int:
+            if span.rank == self._rank:
+                return span.offset
+            return int(first_from_rank[span.rank] + received[span.rank].searchsorted(span.offset))
 
-        keys = [[*segment.seen(window), segment.run] for segment in self._own]
-        return _Fetch(
-            torch.from_numpy(np.concatenate(lent)).to(device),
-            self._exchange([*map(len, lent)], [*map(len, fetched)]),
-            Keys([[(find(run), run.size) for run in runs] for runs in keys], device),
+        visible = [[*segment.visible_ancestors(window), segment.span] for segment in self._own]
+        return _FetchPlan(
+            torch.from_numpy(np.concatenate(sent)).to(device),
+            self._exchange([*map(len, sent)], [*map(len, received)]),
+            SegmentKeys([[(first_index(s), s.size) for s in spans] for spans in visible], device),
         )
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(
-            "this batch has shared or cut samples, and the model was not prepared for those\n"
+            "this batch has shared or split samples, and the model was not prepared for those\n"
             "hint: pass every model that gets the batches, as in model=[policy, reference]"
         )
 
-    # What transformers first asks of a cache.
+    # A model without Lockstep's hooks takes this object for a cache, and first uses one of these.
     get_seq_length = get_mask_sizes = get_query_offset = update = _refuse
     is_sliding = is_compileable = property(_refuse)
 
 
 def segments_in(batch: Any) -> Segments | None:
-    """Return the segments that a batch holds, if it is a mapping and holds any."""
+    """Return the segments that a batch holds, or None if it holds none or is not a mapping."""
     for name in SEGMENT_KEYS if isinstance(batch, Mapping) else ():
         if isinstance(segments := batch.get(name), Segments):
             return segments
     return None
 
 
-def segments_of(batch: Mapping[str, Any]) -> Segments | None:
-    """Return a batch's segments, if it has any. One that has lost them is an error."""
+def intact_segments_in(batch: Mapping[str, Any]) -> Segments | None:
+    """Return the same as ``segments_in``, but raise a ValueError if the batch has lost them."""
     if segments := segments_in(batch):
         return segments
     owned, computed = batch.get("seq_idx"), batch.get("input_ids")
-    whole = "cu_seq_lens_q" in batch or "attention_mask" in batch
-    if not (whole or owned is None or computed is None) and owned.shape != computed.shape:
-        raise ValueError(
-            f"this batch has shared or cut samples, and has lost its {SEGMENT_KEYS[0]}\n"
-            "hint: keep the values that are no tensors too; the loader's device= moves a batch"
-        )
-    return None
+    has_whole_samples = "cu_seq_lens_q" in batch or "attention_mask" in batch
+    if has_whole_samples or owned is None or computed is None or owned.shape == computed.shape:
+        return None
+    raise ValueError(
+        f"this batch has shared or split samples, and has lost its {SEGMENT_KEYS[0]}\n"
+        "hint: keep the values that are not tensors too; the loader's device= moves a batch"
+    )

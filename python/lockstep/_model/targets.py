@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep._model.segments import segments_of
+from lockstep._model.segments import intact_segments_in
 
 IGNORE_INDEX = -100
 
@@ -14,38 +14,70 @@ IGNORE_INDEX = -100
 class Targets:
     """The labels that a batch's tokens predict, for a loss or a head of your own.
 
-    Under context parallelism these are not the batch's own labels, so all ranks must construct one,
-    and call its methods, together.
+    In a padded or packed batch, each token predicts the label that follows it. If samples share a
+    prefix or are split across ranks, the model's outputs no longer line up with the batch's
+    ``labels``. This class pairs the two in every layout. A *target* is one such pair.
+
+    Under context parallelism, a rank's tokens may predict labels that another rank's batch holds.
+    All ranks must then construct this object, and call its methods, together.
+
+    Args:
+        batch: A batch from ``PackedLoader`` or ``pack_step`` that has ``labels``.
 
     Attributes:
-        places: The predicting tokens, as places in the flattened ``input_ids``. A shared token is
-            listed for each of its samples.
-        labels: What each of those predicts.
+        places: For each target, the index of the predicting token in the flattened ``input_ids``.
+            A token that several samples share is listed once for each of those samples.
+        labels: For each target, the label that is predicted. Labels of -100 are left out.
+
+    Raises:
+        ValueError: If the batch has shared or split samples and has lost the value that describes
+            them, or if its ``labels`` do not have the shape of its ``seq_idx``.
     """
 
     def __init__(self, batch: Mapping[str, Any]) -> None:
-        labels, self._segments = batch["labels"], segments_of(batch)
+        labels, self._segments = batch["labels"], intact_segments_in(batch)
         self._shape = labels.shape
         labels = labels.clone()
-        labels[:, :1] = IGNORE_INDEX  # or the line before would predict it
-        targets = self._spread(labels)
-        (self._labelled,) = torch.where(targets != IGNORE_INDEX)
-        self._count, self.labels = len(targets), targets[self._labelled]
+        labels[:, :1] = IGNORE_INDEX  # Otherwise the last token of the row before would predict it.
+        predicted = self._by_predicting_token(labels)
+        (self._labelled,) = torch.where(predicted != IGNORE_INDEX)
+        self._count, self.labels = len(predicted), predicted[self._labelled]
         self.places = self._labelled
         if self._segments:
             self.places = self._segments.places.to(labels.device)[self._labelled]
 
     def take(self, column: Tensor) -> Tensor:
-        """Return a value for each target, from a column that lines up with the batch's labels."""
-        return self._spread(column)[self._labelled.to(column.device)]
+        """Pick each target's value from a tensor that lines up with the batch's labels.
+
+        Args:
+            column: A tensor whose first two dimensions are those of the batch's ``labels``, such
+                as a weight or an advantage for each label.
+
+        Returns:
+            A value for each target, in the order of ``places`` and ``labels``.
+
+        Raises:
+            ValueError: If the batch has shared or split samples, and ``column`` has too many or too
+                few values for them.
+        """
+        return self._by_predicting_token(column)[self._labelled.to(column.device)]
 
     def put(self, values: Tensor) -> Tensor:
-        """Line up a value for each target with the batch's labels, with 0 where there is none."""
+        """Arrange a value for each target so that the values line up with the batch's labels.
+
+        Args:
+            values: A value for each target, in the order of ``places`` and ``labels``.
+
+        Returns:
+            A tensor whose first two dimensions are those of the batch's ``labels``. It is 0 where
+            no label is predicted, and gradients flow through it.
+        """
         spread = values.new_zeros(self._count, *values.shape[1:])
         spread = spread.index_copy(0, self._labelled.to(values.device), values)
         own = self._segments.collect(spread) if self._segments else spread
         return own.roll(1, 0).view(*self._shape, *values.shape[1:])
 
-    def _spread(self, column: Tensor) -> Tensor:
+    def _by_predicting_token(self, column: Tensor) -> Tensor:
+        """Move each value back by one token, and to the rank that computes that token."""
         shifted = column.flatten(0, 1).roll(-1, 0)
         return self._segments.spread(shifted) if self._segments else shifted

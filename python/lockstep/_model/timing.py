@@ -8,13 +8,18 @@ import torch
 
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import loss_of
-from lockstep._model.sandbox import as_in_training, call
+from lockstep._model.sandbox import as_in_training, call_model
 
-_REPEATS = 3  # of which the quickest counts, which leaves out warming up and most disturbances
+# Each batch is timed this often. Only its quickest time counts, which leaves out warming up and
+# most disturbances.
+_REPEATS = 3
 
 
 def time_batches(model: ModelInfo, batches: Sequence[Mapping[str, Any]]) -> list[float]:
-    """Return the seconds that training on each batch takes. Gradients and buffers are kept."""
+    """Return the seconds that a forward and a backward pass take on each batch.
+
+    The model's gradients and buffers are the same afterwards as before.
+    """
     with as_in_training(model), torch.enable_grad():
         gradients = [(p, p.grad) for p in model.module.parameters()]
         try:
@@ -28,7 +33,7 @@ def time_batches(model: ModelInfo, batches: Sequence[Mapping[str, Any]]) -> list
 def _time(model: ModelInfo, batch: Mapping[str, Any]) -> float:
     model.module.zero_grad(set_to_none=True)
     start = _now()
-    output = call(model, batch)
+    output = call_model(model, batch)
     if (loss := loss_of(output)) is None:
         loss = (output if isinstance(output, torch.Tensor) else output[0]).float().mean()
     loss.backward()
@@ -36,6 +41,7 @@ def _time(model: ModelInfo, batch: Mapping[str, Any]) -> float:
 
 
 def _now() -> float:
+    """Return the time once the GPU has finished the work that it was given."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()

@@ -1,13 +1,16 @@
 """Packs inside a model's call, so that the caller sees only its own batch and its own shapes.
 
-``hooks`` sit on the model's *backbone*, the part before any head. ``planner`` takes each call
-through these stages:
+``hooks`` puts hooks on the model's backbone, the part that turns tokens into hidden states. For
+each call of the backbone, ``planner`` goes through these stages:
 
 1. ``arguments`` separates the call's tokens from its other arguments.
 2. ``batch`` finds the samples among the tokens.
-3. ``check`` finds out what the model allows, and ``checked`` says when to check again.
-4. ``tree`` finds the prefixes that the samples share, and ``balancing`` divides them among ranks.
-5. ``packed`` makes the arguments for one packed row, and later unpacks the outputs.
+3. ``check`` finds out what the model allows, and ``check_cache`` decides when to check again.
+4. ``positions`` gives each token its position.
+5. ``tree`` finds the prefixes that the samples share, and ``balancing`` divides them among ranks.
+6. ``packed`` makes the arguments for one packed row, and later unpacks the outputs.
+
+The docstring of ``lockstep._model`` defines the words that this package uses.
 """
 
 import logging
@@ -25,25 +28,37 @@ log = logging.getLogger("lockstep")
 
 
 def pack_model(model: Model, *, process_group: "dist.ProcessGroup | None" = None) -> Model:
-    """Have a causal transformers model skip padding, and compute common prefixes only once.
+    """Make a causal transformers model skip padding, and compute common prefixes only once.
 
-    Call the model as before, under any trainer. A batch may be padded on either side, or be packed
-    already by ``position_ids``, ``cu_seq_lens_q`` or a mask that numbers its samples. The outputs
-    have the usual shapes, and the usual values at every token that is not padding. A model or a
-    call that cannot be packed exactly runs as it did, and the logger ``lockstep`` says why.
+    Call the model as before, under any trainer or in your own loop. A batch may be padded on either
+    side. It may also be packed already, with its samples marked by ``position_ids``, by
+    ``cu_seq_lens_q`` or by an ``attention_mask`` that numbers them. The outputs have the usual
+    shapes, and up to rounding they have the usual values at every token that is not padding.
+
+    A model or a call that cannot be packed exactly runs as it did before, and the logger
+    ``lockstep`` says why. The outputs at padding are not computed. If a loss of your own depends on
+    them, the backward pass raises a RuntimeError.
 
     Args:
-        model: The model, with any head, adapter or wrapper. It is changed in place and returned.
-        process_group: Data-parallel ranks, which then exchange samples so that each has equal
-            work. All of them must make the same forward and backward passes.
+        model: The model, with any head, adapter or wrapper. It is changed in place.
+        process_group: The data-parallel ranks, which then exchange samples in each call so that all
+            have about equal work. These ranks must have the same weights, and must all make the
+            same forward and backward passes. By default each rank computes its own samples.
+
+    Returns:
+        The same model.
+
+    Raises:
+        TypeError: If ``model`` is not a ``torch.nn.Module``.
+        ValueError: If this rank is not a member of ``process_group``.
     """
     info = ModelInfo(model)
     if process_group is not None:
-        _distributed.find_ranks(None, None, process_group, None)  # which refuses a stranger's group
+        _distributed.find_ranks(None, None, process_group, None)  # This rank must be a member.
     if info.core is None:
         reason: str | None = "holds no transformers model"
     else:
-        from lockstep._pack_model.hooks import install  # which needs transformers
+        from lockstep._pack_model.hooks import install  # This import needs transformers.
 
         reason = install(info, process_group)
     if reason and _distributed.is_first():

@@ -1,77 +1,71 @@
-"""What packing needs to know of a model's backbone."""
+"""What ``pack_model`` needs to know about a model's backbone."""
 
 import inspect
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from lockstep._model.info import ModelInfo
-from lockstep._pack_model.arguments import Arguments
+from lockstep._pack_model.arguments import BackboneCall
 from lockstep._pack_model.packed import PackedCall
-from lockstep._upstream.transformers import eager_sources
+from lockstep._upstream.transformers import (
+    attention_implementation,
+    checkpointed_modules,
+    eager_sources,
+    has_neftune,
+)
 
 
 class Backbone:
     """The part of a model that turns tokens into hidden states.
 
     Attributes:
-        name: That of the whole model.
-        parameters: The names of the arguments of its ``forward``, in order.
-        computes_positions: Whether it takes any position, as RoPE does and a table does not.
+        module: The backbone itself.
+        name: The class name of the whole model, for messages.
+        config: The configuration of the model's text part.
+        parameters: The names of the arguments of the backbone's forward method, in order.
+        takes_any_position: Whether the model computes its position embeddings, as RoPE does. A
+            table of positions has a last row.
+        context: The length of the longest sample that the model was made for, if that is known.
     """
 
     def __init__(self, model: ModelInfo) -> None:
         self.module: Any = model.backbone
         self.name, self.config = type(model.core).__name__.removeprefix("FSDP"), model.config
         self.parameters = list(inspect.signature(type(self.module).forward).parameters)[1:]
-        self.computes_positions, self.context = not model.has_position_table, model.context
+        self.takes_any_position, self.context = not model.has_position_table, model.context
         self._eager_sources = eager_sources(self.module)
 
-    @property
-    def implementation(self) -> str:
-        return self.config._attn_implementation or "eager"
+    def arguments_of(
+        self, packed: PackedCall, unpack: Callable[[Any], Any] | None = None
+    ) -> dict[str, Any]:
+        """Return the keyword arguments with which this backbone computes a packed call."""
+        return packed.arguments(attention_implementation(self.config), self._eager_sources, unpack)
 
-    def arguments_of(self, packed: PackedCall, unpack: Any = None) -> dict[str, Any]:
-        return packed.arguments(self.implementation, self._eager_sources, unpack)
-
-    def circumstances(self, call: Arguments) -> tuple[Any, ...]:
-        """Return what chooses the code that a call runs, and is the same on all ranks."""
+    def circumstances(self, call: BackboneCall) -> tuple[Any, ...]:
+        """Return the facts that choose the code that a call runs. They are equal on all ranks."""
         device, weight = call.tokens.device.type, next(self.module.parameters(), None)
         return (
             call.kind,
             self.module.training,
-            self.implementation,
+            attention_implementation(self.config),
             device,
-            getattr(weight, "dtype", None),
+            None if weight is None else weight.dtype,
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-            tuple(type(module).__name__ for module in self.module.modules()),  # with any adapters
+            tuple(type(module).__name__ for module in self.module.modules()),  # Adapters show here.
         )
 
-    def returns_cache(self, call: Arguments) -> bool:
-        """Report whether the plain call would return a cache."""
+    def returns_cache(self, call: BackboneCall) -> bool:
+        """Report whether a call would return a cache if it ran unpacked."""
         if not call.given.get("use_cache", getattr(self.config, "use_cache", False)):
             return False
-        checkpoints = (
-            vars(module).get("gradient_checkpointing") for module in self.module.modules()
-        )
-        return not (self.module.training and torch.is_grad_enabled() and any(checkpoints))
-
-    def has_arguments_by_row(self) -> bool:
-        """Report whether PEFT is handing the layers an adapter, or an offset, for each row."""
-        hooks = (hook for m in self.module.modules() for hook in m._forward_pre_hooks.values())
-        return any(isinstance(h, partial) and h.func.__module__.startswith("peft.") for h in hooks)
-
-    def active_adapters(self) -> str:
-        """Describe which of PEFT's adapters are in use."""
-        layers = (module for module in self.module.modules() if "_active_adapter" in vars(module))
-        layer = next(layers, None)
-        return "" if layer is None or layer.disable_adapters else str(layer.active_adapters)
+        # transformers turns the cache off while it checkpoints activations.
+        is_training = self.module.training and torch.is_grad_enabled()
+        return not (is_training and checkpointed_modules(self.module))
 
     def noisy_embedding(self) -> nn.Module | None:
         """Return the embedding if it adds NEFTune's noise, which depends on the batch's width."""
         embedding: nn.Module = self.module.get_input_embeddings()
-        return (
-            embedding if embedding.training and "neftune_noise_alpha" in vars(embedding) else None
-        )
+        return embedding if embedding.training and has_neftune(embedding) else None

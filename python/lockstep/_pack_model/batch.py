@@ -10,75 +10,80 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep._model.segments import Places
-from lockstep._pack_model.arguments import Arguments, UnpackableError
+from lockstep._pack_model.arguments import BackboneCall, UnpackableError
 
 Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
 class CallersBatch:
-    """A batch on the host. Each array has the shape [rows, width].
+    """The caller's batch as NumPy arrays, each of the shape [rows, width].
 
-    An *index* counts through all rows, and a sample is a range of indices.
+    A token's *index* counts through all rows, so each sample is a range of indices.
 
     Attributes:
-        tokens: The ids, or None if embeddings are packed.
-        real: Which tokens are not padding.
-        begins: Which tokens are the first of a sample.
+        tokens: The token ids, or None if embeddings are packed.
+        is_real: Which tokens are not padding.
+        is_first: Which tokens begin a sample.
         given_positions: The caller's ``position_ids``, if it passed any.
     """
 
     tokens: Places | None
-    real: Flags
-    begins: Flags
+    is_real: Flags
+    is_first: Flags
     given_positions: Places | None
 
     @classmethod
-    def of(cls, call: Arguments) -> "CallersBatch":
+    def of(cls, call: BackboneCall) -> "CallersBatch":
         """Read a call, or raise an UnpackableError if its samples are not known for certain."""
         given, shape = call.given, tuple(call.tokens.shape[:2])
-        for name in call.attachments:
-            raise UnpackableError(f"it has {name}")
+        if call.attachments:
+            raise UnpackableError(f"it has {call.attachments[0]}")
         for name in call.token_types:
             if given[name].any():
                 raise UnpackableError(f"its {name} are not all zero")
-        mask, positions = (_on_host(given, n, shape) for n in ("attention_mask", "position_ids"))
+        mask, positions = (_as_array(given, n, shape) for n in ("attention_mask", "position_ids"))
         if "cache_position" in given and given["cache_position"].tolist() != [*range(shape[1])]:
             raise UnpackableError("its cache_position does not count from zero")
 
-        real = np.ones(shape, bool) if mask is None else mask != 0
-        if not real.any():
+        is_real = np.ones(shape, bool) if mask is None else mask != 0
+        if not is_real.any():
             raise UnpackableError("it is all padding")
-        begins = _begins_by_mask(mask, real)
+        is_first = _firsts_by_mask(mask, is_real)
         if "cu_seq_lens_q" in given:
-            begins |= _begins_by_bounds(given["cu_seq_lens_q"].cpu().numpy(), real)
+            is_first |= _firsts_by_offsets(given["cu_seq_lens_q"].cpu().numpy(), is_real)
         if positions is not None:
-            alone = mask is None and "cu_seq_lens_q" not in given
-            begins |= _begins_by_positions(positions, real & ~begins, alone)
-        tokens = _on_host(given, "input_ids", shape) if call.packs_ids else None
-        return cls(tokens, real, begins, positions)
+            only_positions = mask is None and "cu_seq_lens_q" not in given
+            is_first |= _firsts_by_positions(positions, is_real & ~is_first, only_positions)
+        tokens = _as_array(given, "input_ids", shape) if call.packs_ids else None
+        return cls(tokens, is_real, is_first, positions)
 
     @cached_property
     def starts(self) -> Places:
-        return np.flatnonzero(self.begins)
+        """The index of each sample's first token."""
+        return np.flatnonzero(self.is_first)
 
     @cached_property
     def lengths(self) -> Places:
-        return np.add.reduceat(self.real.ravel(), self.starts, dtype=np.int64)
+        """The length of each sample."""
+        return np.add.reduceat(self.is_real.ravel(), self.starts, dtype=np.int64)
 
     @cached_property
     def is_packed(self) -> bool:
         """Whether any row holds several samples."""
-        return bool(self.begins.sum(axis=1).max() > 1)
+        return bool(self.is_first.sum(axis=1).max() > 1)
 
     @cached_property
     def last_left_padding(self) -> Places:
-        """The index of the padding right before each row's first token, which predicts it."""
-        (rows,) = np.nonzero(self.real.any(axis=1) & ~self.real[:, 0])
-        return np.asarray(rows * self.real.shape[1] + self.real[rows].argmax(axis=1) - 1)
+        """The index of each padding token that comes right before a row's first real token.
+
+        The model's output at that padding predicts the real token, so a loss may read it.
+        """
+        (rows,) = np.nonzero(self.is_real.any(axis=1) & ~self.is_real[:, 0])
+        return np.asarray(rows * self.is_real.shape[1] + self.is_real[rows].argmax(axis=1) - 1)
 
     def positions(self, from_zero: bool) -> Places:
-        """Return each token's position.
+        """Return each token's position. The caller's own positions are never changed.
 
         Args:
             from_zero: Whether a sample that is padded on the left counts from its first token,
@@ -86,19 +91,20 @@ class CallersBatch:
         """
         if self.given_positions is not None:
             return self.given_positions
-        columns = np.broadcast_to(np.arange(self.real.shape[1]), self.real.shape)
+        columns = np.broadcast_to(np.arange(self.is_real.shape[1]), self.is_real.shape)
         if not (from_zero or self.is_packed):
             return columns
-        firsts = np.maximum.accumulate(columns * self.begins, axis=1)
-        return np.asarray((columns - firsts) * self.real)
+        first_columns = np.maximum.accumulate(columns * self.is_first, axis=1)
+        return np.asarray((columns - first_columns) * self.is_real)
 
     @cached_property
-    def farthest_position(self) -> int:
-        """The highest position that the model would have seen, in padding too."""
+    def highest_position(self) -> int:
+        """The highest position that the model would see in the unpacked call, padding included."""
         return int(self.positions(from_zero=False).max())
 
 
-def _on_host(given: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Places | None:
+def _as_array(given: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Places | None:
+    """Return an argument that has an integer for each token, or None if it was not passed."""
     if (value := given.get(name)) is None:
         return None
     shapes = (shape, (1, shape[1])) if name == "position_ids" else (shape,)
@@ -110,38 +116,39 @@ def _on_host(given: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Pla
     return np.broadcast_to(value.long().numpy(), shape)
 
 
-def _begins_by_mask(mask: Places | None, real: Flags) -> Flags:
-    """A mask has 1 for each token of a row's sample, or numbers a row's samples from 1."""
-    begins = real.copy()
-    begins[:, 1:] &= False if mask is None else mask[:, 1:] != mask[:, :-1]
-    if mask is not None and begins.sum() > real.any(axis=1).sum():
-        numbers = np.stack([np.nonzero(begins)[0], mask[begins]])
-        if np.unique(numbers, axis=1).shape != numbers.shape:
+def _firsts_by_mask(mask: Places | None, is_real: Flags) -> Flags:
+    """Find the first tokens by a mask that has 1 for real tokens, or that numbers the samples."""
+    is_first = is_real.copy()
+    is_first[:, 1:] &= False if mask is None else mask[:, 1:] != mask[:, :-1]
+    if mask is not None and is_first.sum() > is_real.any(axis=1).sum():
+        rows_and_numbers = np.stack([np.nonzero(is_first)[0], mask[is_first]])
+        if np.unique(rows_and_numbers, axis=1).shape != rows_and_numbers.shape:
             raise UnpackableError("its attention_mask hides tokens in the middle of a sample")
-    return begins
+    return is_first
 
 
-def _begins_by_bounds(bounds: Places, real: Flags) -> Flags:
-    """The bounds count through all rows, either with the padding or without it."""
-    counted = np.arange(real.size) if bounds[-1] == real.size else np.flatnonzero(real)
-    if bounds.ndim != 1 or bounds[-1] != len(counted) or (np.diff(bounds) < 0).any():
+def _firsts_by_offsets(offsets: Places, is_real: Flags) -> Flags:
+    """Find the first tokens by offsets that count through all rows, with or without the padding."""
+    counted = np.arange(is_real.size) if offsets[-1] == is_real.size else np.flatnonzero(is_real)
+    if offsets.ndim != 1 or offsets[-1] != len(counted) or (np.diff(offsets) < 0).any():
         raise UnpackableError("its cu_seq_lens_q does not end at its number of tokens")
-    begins = np.zeros_like(real)
-    begins.flat[counted[bounds[bounds < len(counted)]]] = True
-    return begins & real
+    is_first = np.zeros_like(is_real)
+    is_first.flat[counted[offsets[offsets < len(counted)]]] = True
+    return is_first & is_real
 
 
-def _begins_by_positions(positions: Places, inside: Flags, alone: bool) -> Flags:
-    """Return the tokens, among those inside a sample so far, at which the positions restart.
+def _firsts_by_positions(positions: Places, is_inside: Flags, only_positions: bool) -> Flags:
+    """Find the further first tokens, at which the positions restart.
 
-    Where transformers' attention implementations disagree on the samples, the call runs as it is.
+    transformers' attention implementations disagree about some batches, which then run unpacked.
 
     Args:
-        alone: Whether the positions are all that the call says of its samples.
+        is_inside: Which real tokens do not begin a sample according to the other arguments.
+        only_positions: Whether the call has no other argument that marks its samples.
     """
-    restarts: Flags = inside & (positions == 0)
-    if restarts.any() and not alone:
+    restarts: Flags = is_inside & (positions == 0)
+    if restarts.any() and not only_positions:
         raise UnpackableError("its position_ids restart where nothing else begins a sample")
-    if alone and (inside & ~restarts)[:, 1:][np.diff(positions) != 1].any():
+    if only_positions and (is_inside & ~restarts)[:, 1:][np.diff(positions) != 1].any():
         raise UnpackableError("its position_ids jump, which may or may not begin a sample")
     return restarts

@@ -1,26 +1,28 @@
-"""Finds out, by running a backbone on made-up batches, which calls it lets us pack.
+"""Finds out which calls of a backbone can be packed, by running it on made-up batches.
 
-The check runs in the middle of the user's own call, and so in its mode and under its autocast and
-wrappers. If the model is sharded, every rank runs the same number of passes whatever it finds.
+The check runs in the middle of the user's own call, so it has that call's training mode, autocast
+and wrappers. If the model is sharded, every rank runs the same number of passes whatever it finds.
 """
 
 import contextlib
+import enum
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep._errors import in_one_line
 from lockstep._model.check.compare import (
     ATTEMPTS,
+    LEAK_SAMPLE_TOKENS,
     RUN,
-    WITNESS_TOKENS,
     NoOutputsError,
     Pair,
-    in_one_line,
     leaks,
     random_tokens,
     same_gradient,
@@ -30,227 +32,299 @@ from lockstep._model.check.conditions import Conditions
 from lockstep._model.info import ModelInfo
 from lockstep._model.sandbox import untouched
 from lockstep._model.segments import Places
-from lockstep._pack_model.arguments import Arguments
+from lockstep._pack_model.arguments import BackboneCall
 from lockstep._pack_model.backbone import Backbone
 from lockstep._pack_model.balancing import Share
 from lockstep._pack_model.batch import CallersBatch
-from lockstep._pack_model.packed import Numbered, PackedCall
+from lockstep._pack_model.packed import PackedCall
+from lockstep._pack_model.positions import PositionedBatch
 from lockstep._pack_model.tree import Tree
 
+# The made-up batch has this width, and each of its rows has a sample in these columns.
 _WIDTH = 2 * RUN
-# The first and last column of each row's sample. The second row begins as the first does, and is
-# compared from there on. The last two are padded on the left.
-_SPANS = (0, _WIDTH), (0, RUN + 5), (0, 3), (RUN, _WIDTH), (RUN - 7, _WIDTH)
-_FORK, _LEFT = 5, (3, 4)
-_LONG_WIDTH, _COPIES = 128, 3  # of the rows that fill a long packed row, and that are compared
-# Rotary angles in float32 lose precision far from zero, which is no fault of a renumbered sample.
-_SHIFTED_PRECISION = 2.0**-7
+_COLUMNS = [
+    (0, _WIDTH),
+    (0, RUN + 5),
+    (0, 3),
+    (RUN, _WIDTH),
+    (RUN - 7, _WIDTH),
+]
+_IS_REAL = np.array([[start <= i < stop for i in range(_WIDTH)] for start, stop in _COLUMNS])
+_LEFT_PADDED_ROWS = [row for row, (start, _) in enumerate(_COLUMNS) if start]
+# The second row begins with this many tokens of the first, and is compared only after them.
+_SHARED_TOKENS = 5
+
+# A long packed row is filled with samples of at most this length, of which this many are compared.
+_LONG_ROW_SAMPLE, _COMPARED_SAMPLES = 128, 3
+# The precision that is asked of a sample whose positions start far from zero. Rotary angles in
+# float32 are less precise there, which is no reason not to count such a sample from zero.
+_FAR_POSITION_PRECISION = 2.0**-7
+# A sharded model makes all attempts even if the first finds no fault, and so makes fewer.
 _SHARDED_ATTEMPTS = 2
+
+
+class _Failure(enum.Enum):
+    """A way in which a packed call can differ from the unpacked one."""
+
+    LEAK = enum.auto()  # A sample's outputs depend on another sample.
+    OUTPUTS = enum.auto()  # A sample without left padding has other outputs.
+    GRADIENT = enum.auto()  # Such a sample has another gradient.
+    FROM_ZERO = enum.auto()  # A left-padded sample differs if it counts from its first token.
+    FROM_COLUMN = enum.auto()  # It differs if it counts from the start of its row.
+    LEFT_PADDING = enum.auto()  # The padding before it differs if that attends to nothing.
+    HIGHEST_POSITION = enum.auto()  # A sample's outputs depend on the row's highest position.
+
+
+# The failures after which no call can be packed. The others only rule out one way of packing.
+_FAULTS = {
+    _Failure.LEAK: "lets packed samples see each other",
+    _Failure.OUTPUTS: "gives a sample other outputs when it is packed",
+    _Failure.GRADIENT: "gives a sample another gradient when it is packed",
+}
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What a model allows, under some circumstances.
+    """What a model allows in one kind of call.
 
     Attributes:
-        fault: Why no call can be packed, in words that follow "it".
-        runs: Whether it runs on a packed row at all. Unlike a fault, all ranks agree on this.
-        token_types: The names of the token types that it was checked with.
-        counts_from_zero: Whether a sample that is padded on the left may count from position 0.
-        counts_columns: Whether such a sample may count from the start of its row.
-        left_padding: Whether padding before a sample gives the outputs of attending to nothing.
-        exchanges: Whether a sample's outputs are the same beside samples of any length.
-        is_random: Whether it draws random numbers.
+        fault: The reason why no call can be packed, in words that follow "it", or None.
+        runs: Whether the model runs on a packed row at all. All ranks agree on this, whereas they
+            may disagree on a fault.
+        token_types: The names of the token types that the model was checked with.
+        counts_from_zero: Whether a sample that is padded on the left may count its positions from
+            its first token.
+        counts_from_column: Whether such a sample may count them from the start of its row.
+        computes_left_padding: Whether the padding before a sample has its usual outputs if it
+            attends to nothing.
+        exchanges: Whether samples may move to other ranks, because their outputs do not depend on
+            how long the other samples in a row are.
+        is_random: Whether the model draws random numbers.
     """
 
     fault: str | None = None
     runs: bool = False
     token_types: tuple[str, ...] = ()
     counts_from_zero: bool = False
-    counts_columns: bool = False
-    left_padding: bool = False
+    counts_from_column: bool = False
+    computes_left_padding: bool = False
     exchanges: bool = False
     is_random: bool = False
 
 
-class Check:
-    """Runs a backbone as one of the user's calls would, on other tokens."""
+class LongRowFindings(NamedTuple):
+    """What a model allows in a long packed row.
 
-    def __init__(self, backbone: Backbone, call: Arguments) -> None:
+    Attributes:
+        ignores_index: Whether a sample has the same outputs at the row's end as at its start.
+        ignores_first_position: Whether it has the same outputs if its positions start later.
+    """
+
+    ignores_index: bool
+    ignores_first_position: bool
+
+
+class BackboneCheck:
+    """Runs a backbone with the options of one of the user's calls, but on made-up tokens."""
+
+    def __init__(self, backbone: Backbone, call: BackboneCall) -> None:
         self._backbone, self._call = backbone, call
         self._differentiates = torch.is_grad_enabled()
         self._conditions = Conditions(ModelInfo(backbone.module), call.tokens.device)
 
     def findings(self, exchanges: bool) -> Findings:
+        """Compare packed and unpacked calls on a few short samples.
+
+        Args:
+            exchanges: Whether to find out also if samples may move to other ranks.
+        """
         try:
             with self._running():
-                faults = self._in_every_attempt(partial(self._faults, exchanges))
+                failures = self._in_every_attempt(partial(self._failures, exchanges))
         except torch.OutOfMemoryError:
             raise
         except NoOutputsError:
             return Findings("has outputs that are constant or not finite")
         except Exception as error:
             return Findings(f"cannot run a packed row ({in_one_line(error)})")
-        causes = {
-            "leak": "lets packed samples see each other",
-            "outputs": "gives a sample other outputs when it is packed",
-            "gradient": "gives a sample another gradient when it is packed",
-        }
         return Findings(
-            next((cause for name, cause in causes.items() if name in faults), None),
+            next((fault for failure, fault in _FAULTS.items() if failure in failures), None),
             runs=True,
             token_types=self._call.token_types,
-            counts_from_zero="from zero" not in faults,
-            counts_columns="columns" not in faults,
-            left_padding="padding" not in faults,
-            exchanges=exchanges and "far" not in faults,
+            counts_from_zero=_Failure.FROM_ZERO not in failures,
+            counts_from_column=_Failure.FROM_COLUMN not in failures,
+            computes_left_padding=_Failure.LEFT_PADDING not in failures,
+            exchanges=exchanges and _Failure.HIGHEST_POSITION not in failures,
             is_random=self._conditions.is_random,
         )
 
-    def long_row(self, tokens: int, width: int) -> tuple[bool, bool]:
-        """Run a packed row of so many tokens, with some samples in it three times.
+    def long_row(self, tokens: int, width: int) -> LongRowFindings:
+        """Run a packed row of about this many tokens, which holds a few samples three times each.
 
-        Report whether their outputs are the same at the row's end as at its start, and whether
-        they are the same if their positions count up to ``width``.
+        The first copies are at the row's start. The second copies follow them, with positions that
+        end at ``width``. The third copies are at the row's end.
         """
         try:
             return self._long_row(tokens, width)
         except torch.OutOfMemoryError:
             raise
-        except Exception:  # as when the model looks its tokens' places up in a table
-            return False, False
+        except Exception:  # For example, the model may look a token's index up in a short table.
+            return LongRowFindings(ignores_index=False, ignores_first_position=False)
 
-    def _long_row(self, tokens: int, width: int) -> tuple[bool, bool]:
-        size = min(_LONG_WIDTH, self._backbone.context or _LONG_WIDTH, max(width, RUN))
-        rows = 3 * _COPIES + max(tokens // size - 2 * _COPIES, 0)
-        positions = np.tile(np.arange(size), (rows, 1))
-        if self._backbone.computes_positions:
-            positions[_COPIES : 2 * _COPIES] += max(width - size, 0)
+    def _long_row(self, tokens: int, width: int) -> LongRowFindings:
+        backbone, conditions, count = self._backbone, self._conditions, _COMPARED_SAMPLES
+        length = min(_LONG_ROW_SAMPLE, backbone.context or sys.maxsize, max(width, RUN))
+        rows = 3 * count + max(tokens // length - 2 * count, 0)
+        first, moved, last = slice(count), slice(count, 2 * count), slice(-count, None)
+        positions = np.tile(np.arange(length), (rows, 1))
+        if backbone.takes_any_position:
+            positions[moved] += max(width - length, 0)
         with self._running():
-            ids = random_tokens(self._conditions, (rows, size))
-            ids[_COPIES : 2 * _COPIES] = ids[-_COPIES:] = ids[:_COPIES]
+            ids = random_tokens(conditions, (rows, length))
+            ids[moved] = ids[last] = ids[first]
             call = self._call_on(ids, position_ids=positions)
-            known: dict[int, Tensor] = {}
+            by_seed: dict[int, Tensor] = {}  # The two comparisons share their runs.
 
-            def copies(first: int) -> list[Pair]:
-                if (salt := self._conditions.salt) not in known:
+            def beside_first(copies: slice) -> list[Pair]:
+                if (seed := conditions.salt) not in by_seed:
                     states = self._packed(call, shares=False)[0]
-                    known[salt] = states[[*range(2 * _COPIES), *range(-_COPIES, 0)]].float().cpu()
-                return list(zip(known[salt][first:], known[salt][:_COPIES], strict=False))
+                    by_seed[seed] = torch.cat([states[first], states[moved], states[last]])
+                kept = by_seed[seed].float().cpu()
+                return list(zip(kept[copies], kept[first], strict=True))
 
-            late = wrong_outputs(self._conditions, partial(copies, 2 * _COPIES))
-            shifted = wrong_outputs(self._conditions, partial(copies, _COPIES), _SHIFTED_PRECISION)
-        return not all(late), self._backbone.computes_positions and not all(shifted)
+            wrong_at_end = wrong_outputs(conditions, partial(beside_first, last))
+            wrong_if_moved = wrong_outputs(
+                conditions, partial(beside_first, moved), _FAR_POSITION_PRECISION
+            )
+        # Each compared sample counts as one attempt.
+        return LongRowFindings(
+            ignores_index=not all(wrong_at_end),
+            ignores_first_position=backbone.takes_any_position and not all(wrong_if_moved),
+        )
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         with untouched(self._backbone.module), self._conditions.applied():
             yield
 
-    def _in_every_attempt(self, find: Callable[[], set[str]]) -> set[str]:
-        """Return the faults that show every time."""
-        sharded, faults = self._conditions.is_sharded, find()
-        for attempt in range(1, _SHARDED_ATTEMPTS if sharded else ATTEMPTS):
-            if faults or sharded:
-                self._conditions.salt = 2 * attempt
-                faults &= find()
-        return faults
+    def _in_every_attempt(self, find: Callable[[], set[_Failure]]) -> set[_Failure]:
+        """Return the failures that show in every attempt."""
+        is_sharded, failures = self._conditions.is_sharded, find()
+        for attempt in range(1, _SHARDED_ATTEMPTS if is_sharded else ATTEMPTS):
+            if failures or is_sharded:
+                self._conditions.begin_attempt(attempt)
+                failures &= find()
+        return failures
 
-    def _faults(self, exchanges: bool) -> set[str]:
-        conditions = self._conditions
-        faults = {"leak"} if leaks(conditions, self._witnesses, WITNESS_TOKENS) else set()
+    def _failures(self, exchanges: bool) -> set[_Failure]:
+        """Make one attempt, and return the failures that it shows."""
+        conditions, failures = self._conditions, set()
+        if leaks(conditions, self._outputs_of_samples, LEAK_SAMPLE_TOKENS):
+            failures.add(_Failure.LEAK)
 
-        ids = random_tokens(conditions, (len(_SPANS), _WIDTH))
-        ids[1, :_FORK] = ids[0, :_FORK]
-        mask = np.array([[first <= i < stop for i in range(_WIDTH)] for first, stop in _SPANS])
-        call = self._call_on(ids, attention_mask=mask.astype(np.int64))
-        names: list[str] = []
+        ids = random_tokens(conditions, _IS_REAL.shape)
+        ids[1, :_SHARED_TOKENS] = ids[0, :_SHARED_TOKENS]
+        call = self._call_on(ids, attention_mask=_IS_REAL.astype(np.int64))
+        meanings: list[_Failure] = []
 
         def compare() -> list[Pair]:
-            pairs = self._pairs(call, mask, exchanges)
-            names[:] = [name for name, _ in pairs]
+            pairs = self._output_pairs(call, exchanges)
+            meanings[:] = [failure for failure, _ in pairs]
             return [pair for _, pair in pairs]
 
         wrong = wrong_outputs(conditions, compare)
-        faults |= {name for name, is_wrong in zip(names, wrong, strict=True) if is_wrong}
+        failures |= {failure for failure, is_wrong in zip(meanings, wrong, strict=True) if is_wrong}
         if self._differentiates:
-            rows = {"gradient": slice(_LEFT[0]), "from zero": slice(_LEFT[0], None)}
-            faults |= {n for n in rows if not self._has_same_gradient(call, mask, rows[n])}
-        return faults
+            if not self._has_same_gradient(call, slice(_LEFT_PADDED_ROWS[0])):
+                failures.add(_Failure.GRADIENT)
+            if not self._has_same_gradient(call, slice(_LEFT_PADDED_ROWS[0], None)):
+                failures.add(_Failure.FROM_ZERO)
+        return failures
 
-    def _witnesses(self, samples: list[Any]) -> Sequence[Tensor]:
+    def _outputs_of_samples(self, samples: list[Any]) -> Sequence[Tensor]:
         return [*self._packed(self._call_on(np.stack(samples)), shares=False)[0].float().cpu()]
 
-    def _pairs(self, call: Arguments, mask: Any, exchanges: bool) -> list[tuple[str, Pair]]:
-        """Pair packed outputs with the right ones, under the fault that a difference shows."""
-        want = self._features(self._plain(call))
-        columns = self._features(self._packed(call))
-        from_zero = self._features(self._packed(call, from_zero=True))
+    def _output_pairs(self, call: BackboneCall, exchanges: bool) -> list[tuple[_Failure, Pair]]:
+        """Pair packed outputs with the right ones, and say which failure a difference would be."""
+        want = _all_features(self._unpacked(call))
+        from_column = _all_features(self._packed(call))
+        from_zero = _all_features(self._packed(call, from_zero=True))
         pairs = []
-        for row, (first, stop) in enumerate(_SPANS):
-            own = slice(_FORK if row == 1 else first, stop)
-            name = "columns" if row in _LEFT else "outputs"
-            pairs.append((name, (columns[row, own], want[row, own])))
-            if row in _LEFT:
-                pairs.append(("from zero", (from_zero[row, own], want[row, own])))
-        before = _LEFT, [_SPANS[row][0] - 1 for row in _LEFT]
-        pairs.append(("padding", (columns[before], want[before])))
+        for row, (start, stop) in enumerate(_COLUMNS):
+            own = row, slice(_SHARED_TOKENS if row == 1 else start, stop)
+            if row in _LEFT_PADDED_ROWS:
+                pairs.append((_Failure.FROM_COLUMN, (from_column[own], want[own])))
+                pairs.append((_Failure.FROM_ZERO, (from_zero[own], want[own])))
+            else:
+                pairs.append((_Failure.OUTPUTS, (from_column[own], want[own])))
+        padding = _LEFT_PADDED_ROWS, [_COLUMNS[row][0] - 1 for row in _LEFT_PADDED_ROWS]
+        pairs.append((_Failure.LEFT_PADDING, (from_column[padding], want[padding])))
 
-        if exchanges and self._backbone.context and self._backbone.computes_positions:
-            positions = np.where(mask, np.arange(_WIDTH), 2 * self._backbone.context)
-            far = {**call.given, "position_ids": self._on_device(positions)}
-            beside_far = self._packed(replace(call, given=far))
-            pairs.append(("far", (self._features(beside_far)[0], columns[0])))
+        if exchanges and self._backbone.context and self._backbone.takes_any_position:
+            # The padding gets a position beyond the context, as another rank's sample might have.
+            positions = np.where(_IS_REAL, np.arange(_WIDTH), 2 * self._backbone.context)
+            given = {**call.given, "position_ids": self._on_device(positions)}
+            beside_long = _all_features(self._packed(replace(call, given=given)))
+            pairs.append((_Failure.HIGHEST_POSITION, (beside_long[0], from_column[0])))
         return pairs
 
-    def _has_same_gradient(self, call: Arguments, mask: Any, rows: slice) -> bool:
-        counted = self._on_device(mask[rows, :, None])
+    def _has_same_gradient(self, call: BackboneCall, rows: slice) -> bool:
+        """Compare the packed and the unpacked gradient of a made-up loss on some rows."""
+        is_real = self._on_device(_IS_REAL[rows, :, None])
 
-        def loss(run: Callable[[Arguments], Any]) -> Tensor:
+        def loss(run: Callable[[BackboneCall], Any]) -> Tensor:
             states: Tensor = run(call)[0][rows].float()
             weights = torch.arange(states.numel(), device=states.device).view(states.shape).cos()
-            return (states * weights * counted.to(states.device)).sum()
+            return (states * weights * is_real.to(states.device)).sum()
 
-        plain = partial(loss, self._plain)
-        packed = partial(loss, partial(self._packed, from_zero=True))
-        want, got = self._conditions.measure(plain), self._conditions.measure(packed)
+        measure_unpacked = partial(self._conditions.measure, partial(loss, self._unpacked))
+        want = measure_unpacked()
+        got = self._conditions.measure(partial(loss, partial(self._packed, from_zero=True)))
         assert want
         assert got
-        return same_gradient(self._conditions, got, want, partial(self._conditions.measure, plain))
+        return same_gradient(self._conditions, got, want, measure_unpacked)
 
-    def _call_on(self, ids: Places, **arrays: Places) -> Arguments:
-        """Return the user's call, with other tokens."""
+    def _call_on(self, ids: Places, **arrays: Places) -> BackboneCall:
+        """Return a call that has the user's options, with these tokens and other inputs."""
         given = {name: self._on_device(array) for name, array in arrays.items()}
         given["input_ids"] = self._on_device(ids)
         given |= {name: torch.zeros_like(given["input_ids"]) for name in self._call.token_types}
-        call = Arguments.of(self._backbone.parameters, (), {**self._call.options, **given})
+        call = BackboneCall.of(self._backbone.parameters, (), {**self._call.options, **given})
         embedding = None if self._call.packs_ids else self._backbone.module.get_input_embeddings()
         return replace(call, embedding=embedding)
 
     def _on_device(self, array: Any) -> Tensor:
         return torch.tensor(array, device=self._call.tokens.device)
 
-    def _plain(self, call: Arguments) -> Any:
-        forward = self._backbone.module.forward  # which passes over the backbone's own hooks
+    # These two methods call forward directly, because the backbone's own hooks are running already.
+
+    def _unpacked(self, call: BackboneCall) -> Any:
+        forward = self._backbone.module.forward
         return self._conditions.run(lambda: forward(**call.given, use_cache=False))
 
-    def _packed(self, call: Arguments, shares: bool = True, from_zero: bool = False) -> Any:
+    def _packed(self, call: BackboneCall, shares: bool = True, from_zero: bool = False) -> Any:
         backbone = self._backbone
-        numbered = Numbered.of(CallersBatch.of(call), from_zero, True, backbone.computes_positions)
-        packed = PackedCall(call, numbered, Share.own(Tree.of(numbered.samples, shares)))
+        positioned = PositionedBatch.of(
+            CallersBatch.of(call),
+            from_zero=from_zero,
+            computes_left_padding=True,
+            keeps_highest_position=backbone.takes_any_position,
+        )
+        packed = PackedCall(call, positioned, Share.own(Tree.of(positioned.samples, shares)))
         return self._conditions.run(
             lambda: packed.unpack(backbone.module.forward(**backbone.arguments_of(packed)))
         )
 
-    def _features(self, output: Any) -> Tensor:
-        """Return all of an output's tensors side by side, by row, column and feature."""
-        tensors = _tensors(output)
-        return torch.cat([t.reshape(len(_SPANS), _WIDTH, -1).float().cpu() for t in tensors], dim=2)
+
+def _all_features(output: Any) -> Tensor:
+    """Join all tensors of an output for the made-up batch, in the shape [rows, width, features]."""
+    tensors = (tensor.reshape(*_IS_REAL.shape, -1) for tensor in _tensors_in(output))
+    return torch.cat([tensor.float().cpu() for tensor in tensors], dim=2)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     items = value.values() if isinstance(value, Mapping) else value
     is_nested = isinstance(value, Mapping | tuple | list)
-    return [tensor for item in items for tensor in _tensors(item)] if is_nested else []
+    return [tensor for item in items for tensor in _tensors_in(item)] if is_nested else []

@@ -1,4 +1,9 @@
-"""Tells the backbone's hook what the model's head will read, which only the model's call shows."""
+"""Tells the backbone's hooks what the model's head will read.
+
+Only the call of the whole model shows that, since the backbone does not receive the labels. A hook
+on the model therefore attaches a ``_ModelCall`` to a view of the call's tokens, which the model
+passes on to its backbone. The information thus travels with the call, and is kept nowhere else.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,112 +11,131 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, quick to import
 
+from lockstep._model.compiling import not_compiled
 from lockstep._model.info import is_pretrained
 from lockstep._model.targets import IGNORE_INDEX
-from lockstep._pack_model.arguments import Arguments, has_cache
+from lockstep._pack_model.arguments import BackboneCall, has_cache
 from lockstep._pack_model.batch import Flags
-from lockstep._pack_model.fused_head import Labelled
+from lockstep._pack_model.fused_head import FUSED_HEAD, PredictingTokens
+from lockstep._upstream.torch.modules import forward_pre_hooks
 
-_NOTE = "lockstep_head"  # the attribute of the call's tokens, which the model passes on as they are
+_ATTRIBUTE = "lockstep_model_call"
 
 
 @dataclass(frozen=True)
-class _Note:
+class _ModelCall:
+    """What the call of the whole model asks for.
+
+    Attributes:
+        labels: The call's ``shift_labels``, or else its ``labels``.
+        shifts_labels: Whether the head pairs each label with the token before it.
+        generates: Whether ``generate`` made the call.
+        trains: Whether any weight of the model will get a gradient.
+        fused_head_tokens: The only tokens that TRL's fused head is to score, if the call uses it.
+    """
+
     labels: Any
-    predicts_next: bool
+    shifts_labels: bool
     generates: bool
     trains: bool
-    labelled: Labelled | None
+    fused_head_tokens: PredictingTokens | None
 
 
-def hook_head(model: nn.Module) -> None:
-    if _before_model not in model._forward_pre_hooks.values():
+def install_head_hooks(model: nn.Module) -> None:
+    """Put the hooks on a model that has a head, unless it has them already."""
+    if _before_model not in forward_pre_hooks(model):
         model.register_forward_pre_hook(_before_model, with_kwargs=True)
         model.register_forward_hook(_after_model, with_kwargs=True, prepend=True)
 
 
+def fused_head_tokens(tokens: Any) -> PredictingTokens | None:
+    """Return the only tokens whose hidden states the head is to get, or None if it gets all."""
+    model_call = _model_call(tokens)
+    return model_call.fused_head_tokens if model_call else None
+
+
+def trains_head(call: BackboneCall) -> bool:
+    """Report whether the model's outputs need a gradient, even if its backbone is frozen."""
+    model_call = _model_call(call.tokens)
+    return model_call is not None and model_call.trains
+
+
+def generates(call: BackboneCall) -> bool:
+    """Report whether ``generate`` made the call."""
+    model_call = _model_call(call.tokens)
+    return model_call is not None and model_call.generates
+
+
+def read_by_head(call: BackboneCall, model_name: str, config: Any) -> Flags:
+    """Return the tokens whose outputs the model's own head is known to read."""
+    is_read = np.zeros(call.tokens.shape[:2], bool)
+    rows, width = is_read.shape
+    model_call = _model_call(call.tokens)
+    labels = model_call.labels if model_call else None
+    if model_name.endswith("ForQuestionAnswering"):  # This head takes a softmax over all tokens.
+        is_read[:] = True
+    elif model_name.endswith("ForSequenceClassification"):
+        # This head reads the last token that is not the pad token, whatever the mask says.
+        pad_token = getattr(config, "pad_token_id", None)
+        if "input_ids" in call.given and pad_token is not None:
+            is_token = (call.tokens != pad_token).cpu().numpy()
+            is_read[np.arange(rows), (is_token * np.arange(width)).argmax(axis=1)] = True
+        else:
+            is_read[:, -1] = True
+    elif model_call and isinstance(labels, Tensor) and labels.shape == is_read.shape:
+        predicts = (labels != IGNORE_INDEX).cpu().numpy()[:, int(model_call.shifts_labels) :]
+        is_read[:, : predicts.shape[1]] = predicts
+    return is_read
+
+
+# torch.compile traces these two hooks, so they add no graph break to a call that has a cache.
+
+
 def _before_model(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """torch.compile traces this, so that it costs a call with a cache no graph break."""
-    return None if has_cache(kwargs) else _with_note(model, args, kwargs)
+    return None if has_cache(kwargs) else _attach_model_call(model, args, kwargs)
 
 
 def _after_model(model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-    return _spread(kwargs, output) if "fused_lm_head" in kwargs and is_pretrained(model) else None
+    return _restore_shape(kwargs, output) if FUSED_HEAD in kwargs and is_pretrained(model) else None
 
 
-@_disable_dynamo
-def _spread(kwargs: dict[str, Any], output: Any) -> Any:
-    note = _note_of(kwargs.get("input_ids"))
-    return note.labelled.spread(output) if note and note.labelled else None
-
-
-@_disable_dynamo
-def _with_note(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+@not_compiled
+def _attach_model_call(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     shifted = kwargs.get("shift_labels")
-    note = _Note(
-        kwargs.get("labels") if shifted is None else shifted,
-        predicts_next=shifted is None and model.can_generate(),
+    model_call = _ModelCall(
+        labels=kwargs.get("labels") if shifted is None else shifted,
+        shifts_labels=shifted is None and model.can_generate(),
         generates=_is_from_generate(kwargs),
         trains=torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()),
-        labelled=Labelled.of(kwargs) if is_pretrained(model) else None,
+        fused_head_tokens=PredictingTokens.of(kwargs) if is_pretrained(model) else None,
     )
-    if note.labels is None and not (note.generates or note.trains):
+    if model_call.labels is None and not (model_call.generates or model_call.trains):
         return None
-    if note.labelled:
-        kwargs = note.labelled.arguments(kwargs)
+    if model_call.fused_head_tokens:
+        kwargs = model_call.fused_head_tokens.pick_labels(kwargs)
 
-    def noted(tokens: Any) -> Any:
+    def attached(tokens: Any) -> Any:
         if type(tokens) is Tensor:
-            setattr(tokens := tokens.view_as(tokens), _NOTE, note)
+            tokens = tokens.view_as(tokens)  # The caller's own tensor stays as it is.
+            setattr(tokens, _ATTRIBUTE, model_call)
         return tokens
 
     names = kwargs.keys() & {"input_ids", "inputs_embeds"}
-    return (*map(noted, args[:1]), *args[1:]), kwargs | {n: noted(kwargs[n]) for n in names}
+    return (*map(attached, args[:1]), *args[1:]), kwargs | {n: attached(kwargs[n]) for n in names}
+
+
+@not_compiled
+def _restore_shape(kwargs: dict[str, Any], output: Any) -> Any:
+    tokens = fused_head_tokens(kwargs.get("input_ids"))
+    return tokens.restore_shape(output) if tokens else None
 
 
 def _is_from_generate(kwargs: dict[str, Any]) -> bool:
-    """Without a cache, generate differs from other callers only in asking for the last logits."""
+    """Recognize a call from ``generate`` that has no cache. It asks for only the last logits."""
     kept = kwargs.get("logits_to_keep")
     return type(kept) is int and kept == 1 and kwargs.get("return_dict") is True
 
 
-def _note_of(tokens: Any) -> _Note | None:
-    return getattr(tokens, _NOTE, None)
-
-
-def labelled_in(tokens: Any) -> Labelled | None:
-    """Return the only tokens whose hidden states the head is to get, if it is not to get all."""
-    note = _note_of(tokens)
-    return note.labelled if note else None
-
-
-def trains_head(call: Arguments) -> bool:
-    """Report whether the model's outputs need a gradient, even if its backbone is frozen."""
-    note = _note_of(call.tokens)
-    return note is not None and note.trains
-
-
-def generates(call: Arguments) -> bool:
-    note = _note_of(call.tokens)
-    return note is not None and note.generates
-
-
-def read_by_head(call: Arguments, model_name: str, config: Any) -> Flags:
-    """Return the tokens whose outputs the model's own head is known to read."""
-    read = np.zeros(call.tokens.shape[:2], bool)
-    note = _note_of(call.tokens)
-    if model_name.endswith("ForQuestionAnswering"):  # which takes a softmax over all tokens
-        read[:] = True
-    elif model_name.endswith("ForSequenceClassification"):
-        pad_token = getattr(config, "pad_token_id", None)
-        if "input_ids" in call.given and pad_token is not None:
-            is_token = (call.tokens != pad_token).cpu().numpy()
-            read[np.arange(len(read)), (is_token * np.arange(read.shape[1])).argmax(axis=1)] = True
-        else:
-            read[:, -1] = True
-    elif note and isinstance(note.labels, Tensor) and note.labels.shape == read.shape:
-        labelled = (note.labels != IGNORE_INDEX).cpu().numpy()[:, int(note.predicts_next) :]
-        read[:, : labelled.shape[1]] = labelled
-    return read
+def _model_call(tokens: Any) -> _ModelCall | None:
+    return getattr(tokens, _ATTRIBUTE, None)

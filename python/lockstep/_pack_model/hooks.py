@@ -1,4 +1,4 @@
-"""The hooks that pack a call before the backbone, and unpack its outputs afterwards."""
+"""The hooks that pack a call before the backbone runs, and unpack its outputs afterwards."""
 
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -8,24 +8,28 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, quick to import
 
 from lockstep._model.attention.masks import LayoutMask
 from lockstep._model.check.conditions import is_checking
+from lockstep._model.compiling import not_compiled
 from lockstep._model.info import ModelInfo, is_pretrained
-from lockstep._pack_model.arguments import CACHE_NAMES, Arguments, has_cache
+from lockstep._pack_model.arguments import CACHE_NAMES, BackboneCall, has_cache
 from lockstep._pack_model.backbone import Backbone
 from lockstep._pack_model.cache import DeferredCache
-from lockstep._pack_model.fused_head import Labelled
-from lockstep._pack_model.head import generates, hook_head, labelled_in
+from lockstep._pack_model.fused_head import PredictingTokens
+from lockstep._pack_model.head import fused_head_tokens, generates, install_head_hooks
 from lockstep._pack_model.packed import PackedCall
 from lockstep._pack_model.planner import CallPlanner
 
 
 def install(model: ModelInfo, group: "dist.ProcessGroup | None") -> str | None:
-    """Put the hooks on each transformers model inside a model, or return why that is no use."""
+    """Put the hooks on each transformers model inside a model.
+
+    Returns:
+        None, or the reason why one of those models can never be packed, in words that follow "it".
+    """
     reasons = []
-    for core in map(ModelInfo, _outermost(model.module)):
+    for core in map(ModelInfo, _outermost_pretrained(model.module)):
         if core.stateful_layers:
             reasons.append(f"carries state along the sequence, in {core.stateful_layers[0]}")
         elif core.encoder_decoder or not core.has_causal_attention:
@@ -33,11 +37,11 @@ def install(model: ModelInfo, group: "dist.ProcessGroup | None") -> str | None:
         elif not _names_its_embedding(core):
             reasons.append("has no get_input_embeddings, which the check needs")
         else:
-            hooks = CallHooks.of(core)
+            hooks = BackboneHooks.of(core)
             hooks.group = group if group and group.size() > 1 else hooks.group
     if hasattr(model.module, "get_base_model") and not reasons:
-        # PEFT calls the model's forward method, and so passes over the model's hooks.
-        hook_head(model.module)
+        # PEFT calls the forward method of the model inside it, which skips that model's hooks.
+        install_head_hooks(model.module)
     return next(iter(reasons), None)
 
 
@@ -48,39 +52,45 @@ def _names_its_embedding(model: ModelInfo) -> bool:
         return False
 
 
-def _outermost(module: nn.Module) -> list[nn.Module]:
+def _outermost_pretrained(module: nn.Module) -> list[nn.Module]:
     if is_pretrained(module):
         return [module]
-    return [core for child in module.children() for core in _outermost(child)]
+    return [core for child in module.children() for core in _outermost_pretrained(child)]
 
 
-class CallHooks:
-    """The hooks on a model. They are methods, so that a copy of the model has its own."""
+class BackboneHooks:
+    """The hooks on a model's backbone. They are methods, so a copy of the model has its own.
+
+    Attributes:
+        group: The ranks that exchange samples, or None if this rank computes its own.
+    """
 
     def __init__(self, model: ModelInfo) -> None:
         self.group: dist.ProcessGroup | None = None
         self._backbone = Backbone(model)
         self._planner = CallPlanner(self._backbone)
-        self._modes_with_cache: set[bool] = set()  # with gradients or without
+        # The values of torch.is_grad_enabled() under which a caller has used a deferred cache.
+        # Later calls in those modes run unpacked, so that they are not computed twice.
+        self._modes_that_use_cache: set[bool] = set()
 
     @classmethod
-    def of(cls, model: ModelInfo) -> "CallHooks":
-        """Return the model's hooks, installing them if it has none."""
+    def of(cls, model: ModelInfo) -> "BackboneHooks":
+        """Return the model's hooks, and install them if it has none."""
         backbone = model.backbone
         if "_lockstep_calls" not in vars(backbone):
             hooks = vars(backbone)["_lockstep_calls"] = cls(model)
             backbone.register_forward_pre_hook(hooks._before, with_kwargs=True)
             backbone.register_forward_hook(hooks._after, with_kwargs=True, prepend=True)
             if model.core is not backbone:
-                hook_head(model.core)
-        found: CallHooks = vars(backbone)["_lockstep_calls"]
+                install_head_hooks(model.core)
+        found: BackboneHooks = vars(backbone)["_lockstep_calls"]
         return found
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy exchanges no samples, since the other ranks may not call their copies with it."""
+        """Leave the group out of a copy, because the other ranks may not call their own copies."""
         return vars(self) | {"group": None}
 
-    # torch.compile traces these two, so that they cost a call with a cache no graph break.
+    # torch.compile traces these two hooks, so they add no graph break to a call that has a cache.
 
     def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         return None if has_cache(kwargs) else self._pack(args, kwargs)
@@ -89,32 +99,32 @@ class CallHooks:
         mask = kwargs.get("attention_mask")
         if isinstance(mask, LayoutMask):
             return _unpack(mask, output)
-        labelled = labelled_in(kwargs.get("input_ids"))
-        return labelled.pick(output) if labelled else None
+        tokens = fused_head_tokens(kwargs.get("input_ids"))
+        return tokens.pick_states(output) if tokens else None
 
-    @_disable_dynamo
+    @not_compiled
     def _pack(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Return the arguments of the packed call, or None to leave the call as it is."""
-        call = Arguments.of(self._backbone.parameters, args, kwargs)
-        if is_checking() or not self._is_ours(call):
+        call = BackboneCall.of(self._backbone.parameters, args, kwargs)
+        if is_checking() or not self._may_pack(call):
             return None
         if "input_ids" in call.given:
             call = replace(call, embedding=self._backbone.noisy_embedding())
         returns_cache = self._backbone.returns_cache(call)
-        uses_cache = returns_cache and torch.is_grad_enabled() in self._modes_with_cache
+        uses_cache = returns_cache and torch.is_grad_enabled() in self._modes_that_use_cache
         if (packed := self._planner.plan(call, self.group, uses_cache)) is None:
             return None
         unpack: Callable[[Any], Any] = packed.unpack
         if returns_cache:
-            unpack = partial(_with_cache, packed, self._deferred_cache(call))
-        elif labelled := labelled_in(call.tokens):
-            unpack = partial(_only_labelled, packed, labelled)
+            unpack = partial(_unpack_with_cache, packed, self._deferred_cache(call))
+        elif tokens := fused_head_tokens(call.tokens):
+            unpack = partial(_unpack_for_fused_head, packed, tokens)
         return (), self._backbone.arguments_of(packed, unpack)
 
-    def _is_ours(self, call: Arguments) -> bool:
-        """Leave out the calls that generate text, and those that the loader has packed."""
+    def _may_pack(self, call: BackboneCall) -> bool:
+        """Rule out the calls that generate text or ask for a cache, and the loader's batches."""
         given = call.given
-        if isinstance(given.get("attention_mask"), LayoutMask) or not call.is_well_formed:
+        if isinstance(given.get("attention_mask"), LayoutMask) or not call.is_readable:
             return False
         if has_cache(given) or generates(call):
             return False
@@ -124,32 +134,32 @@ class CallHooks:
             return False
         return True
 
-    def _deferred_cache(self, call: Arguments) -> DeferredCache:
+    def _deferred_cache(self, call: BackboneCall) -> DeferredCache:
+        """Return a cache that repeats a call unpacked, in that call's modes, on first use."""
         given = {n: v.clone() if isinstance(v, Tensor) else v for n, v in call.given.items()}
-        device, differentiates = call.tokens.device.type, torch.is_grad_enabled()
-        casts = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device)
+        device, grad_enabled = call.tokens.device.type, torch.is_grad_enabled()
+        casts, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
 
         def compute() -> Any:
-            self._modes_with_cache.add(differentiates)  # so that no later call is made twice
-            with torch.set_grad_enabled(differentiates), torch.autocast(device, dtype, casts):
+            self._modes_that_use_cache.add(grad_enabled)
+            with torch.set_grad_enabled(grad_enabled), torch.autocast(device, dtype, casts):
                 output = self._backbone.module(**given | {"use_cache": True, "return_dict": True})
             return output[1]
 
         return DeferredCache(compute)
 
 
-@_disable_dynamo
+@not_compiled
 def _unpack(mask: LayoutMask, output: Any) -> Any:
     return mask.row.unpack(output) if mask.row.unpack else None
 
 
-def _only_labelled(packed: PackedCall, labelled: Labelled, output: Any) -> Any:
-    return labelled.pick(packed.unpack(output))
+def _unpack_for_fused_head(packed: PackedCall, tokens: PredictingTokens, output: Any) -> Any:
+    return tokens.pick_states(packed.unpack(output))
 
 
-def _with_cache(packed: PackedCall, cache: DeferredCache, output: Any) -> Any:
-    """Unpack an output, and put a cache where the plain call has one: after the hidden states."""
+def _unpack_with_cache(packed: PackedCall, cache: DeferredCache, output: Any) -> Any:
+    """Unpack an output, and put a cache after its hidden states, as the unpacked call does."""
     output = packed.unpack(output)
     if isinstance(output, tuple):
         return output[0], cache, *output[1:]

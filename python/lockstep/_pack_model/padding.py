@@ -11,25 +11,26 @@ from torch import Tensor, nn
 
 from lockstep._model.info import ModelInfo
 
-_NEGLIGIBLE = 1e-5  # of the whole gradient
+# The gradient at padding is ignored if it is at most this part of the whole gradient.
+_NEGLIGIBLE = 1e-5
 
 
-def on_reading(
-    states: Tensor, padding: Tensor, action: Callable[[], None], negligible: float = _NEGLIGIBLE
+def on_gradient_at_padding(
+    states: Tensor, is_padding: Tensor, action: Callable[[], None], negligible: float = _NEGLIGIBLE
 ) -> None:
-    """Call ``action`` in the backward pass, if the loss depends on the states at some tokens."""
+    """Call ``action`` in the backward pass if the loss depends on the states at padding."""
 
-    def look(gradient: Tensor) -> None:
-        sizes = torch.linalg.vector_norm(gradient.reshape(padding.numel(), -1), dim=1).float()
-        sizes = sizes.nan_to_num(0, 0)  # float16 overflows now and then, and that step is skipped
-        if (sizes * padding.flatten().to(sizes.device)).norm() > negligible * sizes.norm():
+    def inspect(gradient: Tensor) -> None:
+        sizes = torch.linalg.vector_norm(gradient.reshape(is_padding.numel(), -1), dim=1).float()
+        sizes = sizes.nan_to_num(0, 0)  # If float16 overflows, the optimizer skips the step anyway.
+        if (sizes * is_padding.flatten().to(sizes.device)).norm() > negligible * sizes.norm():
             action()
 
     if states.requires_grad:
-        states.register_hook(look)
+        states.register_hook(inspect)
 
 
-def refuse_reading() -> None:
+def refuse_gradient_at_padding() -> None:
     raise RuntimeError(
         "the loss depends on the model's outputs at padding, which pack_model does not compute\n"
         "hint: leave the tokens whose attention_mask is 0 out of the loss, as a label of -100 "
@@ -38,16 +39,17 @@ def refuse_reading() -> None:
 
 
 def watching_padding(model: nn.Module, action: Callable[[], None]) -> AbstractContextManager[None]:
-    """Call ``action`` if the loss reads padding, in a model that has not been packed."""
-    # Even rounding counts, which is all that a teacher leaves while it equals its student.
-    return _at_padding([model], partial(on_reading, action=action, negligible=0))
+    """Within a block, call ``action`` if a loss reads the padding of a model that is not packed."""
+    # Even a gradient as small as a rounding error counts. A distillation loss has no larger one
+    # while the student still equals its teacher.
+    return _at_padding([model], partial(on_gradient_at_padding, action=action, negligible=0))
 
 
 def changing_padding(models: Iterable[nn.Module]) -> AbstractContextManager[None]:
-    """Give some models' last hidden states other values at padding, in calls without gradients."""
+    """Within a block without gradients, change some models' last hidden states at padding."""
 
-    def change(states: Tensor, padding: Tensor) -> None:
-        states[padding.to(states.device)] *= -2
+    def change(states: Tensor, is_padding: Tensor) -> None:
+        states[is_padding.to(states.device)] *= -2
 
     return _at_padding(models, change)
 
@@ -56,6 +58,8 @@ def changing_padding(models: Iterable[nn.Module]) -> AbstractContextManager[None
 def _at_padding(
     models: Iterable[nn.Module], action: Callable[[Tensor, Tensor], None]
 ) -> Iterator[None]:
+    """After each call of a backbone, pass its hidden states and its padding to ``action``."""
+
     def after(module: nn.Module, args: Any, kwargs: Mapping[str, Any], output: Any) -> None:
         mask = kwargs.get("attention_mask", args[1] if len(args) > 1 else None)
         if isinstance(mask, Tensor) and mask.shape == output[0].shape[:2]:

@@ -4,26 +4,40 @@ Tested with torch 2.6 to 2.16, and DeepSpeed 0.20.
 """
 
 import sys
+from functools import cache
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._dynamo_utils import _annotate_modules_for_dynamo
 from torch.distributed.tensor import DTensor
+
+from lockstep._upstream import require
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Report whether FSDP, DeepSpeed or tensor parallelism has other ranks join each pass.
+    """Report whether FSDP, DeepSpeed or tensor parallelism needs other ranks for each pass.
 
-    The model may be a part of what was wrapped, so the wrappers themselves may be out of sight.
+    The model may be only a part of what the user wrapped. The wrapper is then out of reach, so this
+    function looks for the marks that the libraries leave on modules and parameters.
     """
     if _is_deepspeed_engine(model):
         return True
-    if any("_is_fsdp_managed_module" in vars(module) for module in model.modules()):
+    if any(_fsdp_mark() in vars(module) for module in model.modules()):
         return True
-    return any(isinstance(p, DTensor) or hasattr(p, "ds_id") for p in model.parameters())
+    return any(isinstance(p, DTensor) or _is_zero_parameter(p) for p in model.parameters())
+
+
+def reset_fsdp_after_error(model: nn.Module) -> None:
+    """Let FSDP2 start a new forward pass after one that raised an error halfway."""
+    root = next((module for module in model.modules() if isinstance(module, FSDPModule)), None)
+    # This method is public, but older releases of torch lack it and offer no other way.
+    if root is not None and hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
 
 
 def forget_order_of_calls(model: Any) -> None:
-    """Have ZeRO-3 learn anew in which order a model's modules run, if the model is its engine.
+    """Make ZeRO-3 forget in which order the modules ran, if the model is a ZeRO-3 engine.
 
     ZeRO-3 prefetches weights in the order that it saw last. After a check, it would prefetch the
     head's weight for a trainer that gathers that weight itself, and the trainer would then fail.
@@ -35,6 +49,24 @@ def forget_order_of_calls(model: Any) -> None:
             coordinator._invalidate_trace()
 
 
+@cache
+def _fsdp_mark() -> str:
+    """Return the attribute that FSDP1 and FSDP2 set on every module whose weights they manage.
+
+    FSDP marks a spare module first, so that a new name for the attribute is an error.
+    """
+    name, spare = "_is_fsdp_managed_module", nn.Identity()
+    _annotate_modules_for_dynamo(spare, ignored_modules=set(), use_orig_params=True)
+    require(spare, name)
+    return name
+
+
+def _is_zero_parameter(parameter: nn.Parameter) -> bool:
+    if not sys.modules.get("deepspeed"):  # Importing DeepSpeed takes seconds.
+        return False
+    return bool(sys.modules["deepspeed.runtime.zero.utils"].is_zero_param(parameter))
+
+
 def _is_deepspeed_engine(model: nn.Module) -> bool:
-    library = sys.modules.get("deepspeed.runtime.engine")  # without importing it
+    library = sys.modules.get("deepspeed")
     return library is not None and isinstance(model, library.DeepSpeedEngine)

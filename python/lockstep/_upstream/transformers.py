@@ -1,24 +1,40 @@
-"""Patches of transformers, tested with 4.57, 5.16 and 5.27.
+"""Private names and patches of transformers' models, tested with 4.57, 5.16 and 5.27.
 
 A transformers model chooses its attention by a name in its config, which all calls and threads
 share. To choose for one call only, Lockstep wraps the functions that the name stands for. A wrapper
 passes each call on unchanged, unless the call's ``attention_mask`` is of one of Lockstep's types.
+
+The loader also serves models that do not use transformers, so each function here imports the
+library only when it is called.
 """
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from lockstep._upstream import require
 
 Function = Callable[..., Any]
 
 # Eager attention is in no registry. Each model's source file defines a function of this name.
 _EAGER = "eager_attention_forward"
-_MASK_ARGUMENT = 4  # after the layer, the queries, the keys and the values
+# The mask follows the layer, the queries, the keys and the values in an attention's arguments.
+_MASK_ARGUMENT = 4
+# The attribute that says whether a module recomputes its activations in the backward pass.
+_CHECKPOINTS = "gradient_checkpointing"
+
+
+def attention_implementation(config: Any) -> str:
+    """Return the name of the attention that a model was loaded with, such as "sdpa".
+
+    transformers has a public way to set this name, but none to read it.
+    """
+    name: str | None = config._attn_implementation
+    return name or "eager"
 
 
 def eager_sources(model: nn.Module) -> list[str]:
@@ -27,7 +43,7 @@ def eager_sources(model: nn.Module) -> list[str]:
 
 
 def eager_attention(layer: nn.Module) -> Function:
-    """Return the eager attention that is defined beside a layer's class."""
+    """Return the eager attention function that is defined in the same file as a layer's class."""
     for name in _sources(type(layer)):
         attend: Function = getattr(sys.modules[name], _EAGER)
         return attend
@@ -35,6 +51,9 @@ def eager_attention(layer: nn.Module) -> Function:
 
 
 def registered_attention(implementation: str) -> Function:
+    """Return the attention function that transformers has registered under a name."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
     attend: Function = ALL_ATTENTION_FUNCTIONS[implementation]
     return attend
 
@@ -42,17 +61,61 @@ def registered_attention(implementation: str) -> Function:
 def divert_attention(
     implementation: str, sources: Iterable[str], mask_type: type, attend: Function
 ) -> None:
-    """Have layers call ``attend`` whenever their mask is a ``mask_type``. This may be repeated."""
+    """Make layers call ``attend`` whenever their mask is a ``mask_type``.
+
+    Calling this function again changes nothing.
+
+    Args:
+        implementation: The name of the attention that the layers would otherwise call.
+        sources: The result of ``eager_sources``, which is needed only for eager attention.
+    """
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
     if implementation != "eager":
-        _divert(ALL_ATTENTION_FUNCTIONS, implementation, mask_type, attend)
+        _divert_registered(ALL_ATTENTION_FUNCTIONS, implementation, mask_type, attend)
         return
     for name in sources:
-        _divert(vars(sys.modules[name]), _EAGER, mask_type, attend)
+        if wrapper := _wrap(getattr(sys.modules[name], _EAGER), mask_type, attend):
+            setattr(sys.modules[name], _EAGER, wrapper)
 
 
 def divert_masks(implementation: str, mask_type: type, make_mask: Function) -> None:
-    """Have models call ``make_mask`` whenever they are given a ``mask_type``."""
-    _divert(ALL_MASK_ATTENTION_FUNCTIONS, implementation, mask_type, make_mask)
+    """Make models build their layers' masks with ``make_mask`` when given a ``mask_type``."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    _divert_registered(ALL_MASK_ATTENTION_FUNCTIONS, implementation, mask_type, make_mask)
+
+
+def checkpointed_modules(model: nn.Module) -> list[nn.Module]:
+    """Return the modules for which transformers' activation checkpointing is turned on."""
+    if layers := sys.modules.get("transformers.modeling_layers"):
+        require(layers.GradientCheckpointingLayer, _CHECKPOINTS)
+    return [module for module in model.modules() if vars(module).get(_CHECKPOINTS)]
+
+
+@contextlib.contextmanager
+def without_checkpointing(model: nn.Module) -> Iterator[None]:
+    """Turn transformers' activation checkpointing off for the length of a block.
+
+    The public methods would not do, because turning it on again would lose the user's settings.
+    """
+    modules = checkpointed_modules(model)
+    try:
+        for module in modules:
+            setattr(module, _CHECKPOINTS, False)
+        yield
+    finally:
+        for module in modules:
+            setattr(module, _CHECKPOINTS, True)
+
+
+def has_neftune(embedding: nn.Module) -> bool:
+    """Report whether a trainer has set an embedding up to add NEFTune's noise.
+
+    Trainer keeps the size of the noise in this attribute, and offers no other sign. The tests of
+    ``pack_model`` run transformers' own hook, and so fail if the attribute is renamed.
+    """
+    return "neftune_noise_alpha" in vars(embedding)
 
 
 def _sources(kind: type) -> list[str]:
@@ -60,18 +123,28 @@ def _sources(kind: type) -> list[str]:
     return [name for name in names if name in sys.modules and _EAGER in vars(sys.modules[name])]
 
 
-def _divert(functions: Any, name: str, mask_type: type, ours: Function) -> None:
-    own = functions[name]
-    if getattr(own, "diverts_to", None) is ours:
-        return
+def _divert_registered(registry: Any, name: str, mask_type: type, ours: Function) -> None:
+    """Replace an entry of a registry, in whichever of its two tables the entry is.
 
-    @functools.wraps(own)
-    def diverting(*args: Any, **kwargs: Any) -> Any:
+    A registry's local table hides its global one. A wrapper that was always put in the local table
+    would therefore hide any function that the user registers under this name later.
+    """
+    if wrapper := _wrap(registry[name], mask_type, ours):
+        if name in registry._local_mapping:
+            registry[name] = wrapper
+        else:
+            registry.register(name, wrapper)
+
+
+def _wrap(original: Function, mask_type: type, ours: Function) -> Function | None:
+    """Return a function that chooses by the mask's type, or None if ``original`` does already."""
+    if getattr(original, "diverts_to", None) is ours:
+        return None
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         mask = args[_MASK_ARGUMENT] if len(args) > _MASK_ARGUMENT else kwargs.get("attention_mask")
-        return ours(*args, **kwargs) if isinstance(mask, mask_type) else own(*args, **kwargs)
+        return ours(*args, **kwargs) if isinstance(mask, mask_type) else original(*args, **kwargs)
 
-    vars(diverting)["diverts_to"] = ours
-    if name in getattr(functions, "_local_mapping", (name,)):
-        functions[name] = diverting
-    else:  # A local entry would hide whatever the user registers under this name later.
-        functions.register(name, diverting)
+    vars(wrapper)["diverts_to"] = ours
+    return wrapper

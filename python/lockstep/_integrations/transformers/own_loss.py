@@ -19,11 +19,11 @@ from lockstep import PackedCollator
 from lockstep._data.adapter import Adapter
 from lockstep._data.model_check.layouts import mark
 from lockstep._data.rows.read import Row, Rows, attachments, cut
+from lockstep._errors import in_one_line
 from lockstep._integrations.transformers.row_reductions import RowReductions
 from lockstep._integrations.transformers.silent import modules_of, silent_copy
 from lockstep._model.check.compare import (
     ATTEMPTS,
-    in_one_line,
     same_gradient,
     same_value,
 )

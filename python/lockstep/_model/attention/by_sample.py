@@ -1,7 +1,7 @@
 """Runs the model's own attention function on one sample at a time.
 
-Soft caps, sinks and whatever else that function does stay exactly as they are. A segment is a
-sample with more keys than queries: the keys of its ancestors come first.
+Soft caps, sinks and anything else that the function does stay exactly as they are. A segment is
+treated as a sample that has more keys than queries, because the keys of its ancestors come first.
 """
 
 from collections.abc import Iterator
@@ -10,47 +10,59 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 
-from lockstep._model.attention.call import AttentionCall
-from lockstep._upstream.transformers import eager_attention, registered_attention
+from lockstep._model.attention.call import AttentionCall, group_heads, ungroup_heads
+from lockstep._upstream.transformers import Function, eager_attention, registered_attention
 
-# The fewest and the most queries in a block, where a sample is cut up to skip keys that are masked
-# anyway. Smaller blocks skip more, but on a CPU lose that again to the calls.
-_BLOCK, _LARGEST_BLOCK = 256, 1024
+# A sample that needs a mask is computed in blocks of queries, so that each block can skip the keys
+# that none of its queries sees. Smaller blocks skip more keys, but on a CPU the extra calls cost
+# more than that saves. These are the limits on a block's queries, and the usual number of blocks
+# within the keys that one query sees.
+_SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCKS_IN_REACH = 256, 1024, 8
 
 
 def attend_by_sample(call: AttentionCall) -> Tensor:
-    key, value = call.lined_up()
-    asking, seen, reach = call.queries.lengths, call.seen.lengths, call.seen.longest
+    """Compute any call exactly. The faster kernels are tested against this function."""
+    key, value = call.keys_and_values()
+    queries, keys = call.query_bounds.lengths, call.key_bounds.lengths
+    reach = call.key_bounds.longest  # This is the most keys that one query sees.
     if call.window and call.window.chunked:
-        asking, seen = _by_chunk(asking, seen, call.window.size)
+        queries, keys = _split_into_chunks(queries, keys, call.window.size)
     elif call.window:
         reach = call.window.size
     samples = zip(
-        call.query.split(asking, 2), key.split(seen, 2), value.split(seen, 2), strict=True
+        call.query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True
     )
     blocks = (block for sample in samples for block in _blocks(call, *sample, reach))
     return torch.cat([_attend(call, *block) for block in blocks], dim=1)
 
 
-def _by_chunk(queries: list[int], keys: list[int], size: int) -> tuple[list[int], list[int]]:
-    """Divide samples into chunks, each of which is as good as a sample."""
-    chunks = [
-        (min(size, seen - start) - (0 if start else seen - asking), min(size, seen - start))
-        for asking, seen in zip(queries, keys, strict=True)
-        for start in range(0, seen, size)
-    ]
-    return [asking for asking, _ in chunks], [seen for _, seen in chunks]
+def dense_attention(call: AttentionCall) -> Function:
+    """Return transformers' attention function that computes this layer from a dense mask."""
+    return eager_attention(call.layer) if call.needs_eager else registered_attention("sdpa")
+
+
+def _split_into_chunks(
+    queries: list[int], keys: list[int], size: int
+) -> tuple[list[int], list[int]]:
+    """Return the numbers of queries and keys in each chunk, which attends like a whole sample."""
+    chunk_queries, chunk_keys = [], []
+    for query_count, key_count in zip(queries, keys, strict=True):
+        for start in range(0, key_count, size):
+            chunk_keys.append(min(size, key_count - start))
+            # A segment's visible ancestors all lie in its first chunk, and have no queries.
+            chunk_queries.append(chunk_keys[-1] - (0 if start else key_count - query_count))
+    return chunk_queries, chunk_keys
 
 
 def _blocks(
     call: AttentionCall, query: Tensor, key: Tensor, value: Tensor, reach: int
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
-    """Cut a sample's queries into blocks, each with the keys that it can see and a mask."""
+    """Split a sample's queries into blocks, and yield each with its keys, values and mask."""
     start = key.shape[2] - query.shape[2]
     if not (start or call.needs_eager) and reach >= key.shape[2]:
-        yield query, key, value, None  # the causal kernel skips what it can by itself
+        yield query, key, value, None  # The causal kernel skips the hidden keys by itself.
         return
-    size = min(max(_BLOCK, reach // 8), _LARGEST_BLOCK)
+    size = min(max(_SMALLEST_BLOCK, reach // _BLOCKS_IN_REACH), _LARGEST_BLOCK)
     for queries in query.split(size, dim=2):
         first, stop = max(start - reach + 1, 0), start + queries.shape[2]
         mask = _mask(call, size, reach, stop - start, stop - first)
@@ -59,29 +71,26 @@ def _blocks(
 
 
 def _mask(call: AttentionCall, block: int, reach: int, queries: int, keys: int) -> Tensor:
-    """Return the mask of some consecutive queries, the last of which is also the last key."""
-    # A GPU's fused kernels fail on a slice of a mask, since its address may not be aligned.
+    """Return the mask for consecutive queries, the last of which belongs to the last key."""
+    # A GPU's fused kernels fail on a slice of a mask, because its address may not be aligned.
     fused = not (call.query.is_cpu or call.needs_eager)
     if fused and keys <= reach:
         return causal_lower_right(queries, keys)
     dtype = call.query.dtype if call.needs_eager else call.dtype
-    corner = call.seen.mask(block, reach, dtype, call.query.device)[..., -queries:, -keys:]
-    return call.seen.aligned(corner, reach) if fused else corner
+    corner = call.key_bounds.mask(block, reach, dtype, call.query.device)[..., -queries:, -keys:]
+    return call.key_bounds.aligned_copy(corner, reach) if fused else corner
 
 
 def _attend(
     call: AttentionCall, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> Tensor:
     if call.needs_eager or mask is None:
-        own = eager_attention(call.layer) if call.needs_eager else registered_attention("sdpa")
-        output: Tensor = own(call.layer, query, key, value, mask, **call.options)[0]
+        attend = dense_attention(call)
+        output: Tensor = attend(call.layer, query, key, value, mask, **call.options)[0]
         return output
 
-    # This is what transformers' sdpa computes. Given a mask, that copies the keys for each head.
-    query, key, value = (states.to(call.dtype) for states in (query, key, value))
-    grouped = query[0].unflatten(0, (key.shape[1], -1))
-    key, value = (s.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for s in (key, value))
-    output = nn.functional.scaled_dot_product_attention(
-        grouped, key, value, mask, call.dropout, scale=call.scale
+    # transformers' sdpa computes the same, but given a mask it copies the keys for each head.
+    states = group_heads(*(s.to(call.dtype) for s in (query, key, value)))
+    return ungroup_heads(
+        nn.functional.scaled_dot_product_attention(*states, mask, call.dropout, scale=call.scale)
     )
-    return output.flatten(0, 1).transpose(0, 1)[None]

@@ -1,4 +1,4 @@
-"""One layer's attention, as the kernels are given it."""
+"""The arguments of one layer's attention, as every kernel receives them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,19 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep._model.samples import Samples, Window
-from lockstep._model.segments import Keys
+from lockstep._model.samples import AttentionWindow, Samples
+from lockstep._model.segments import SegmentKeys
 
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """States have the shape [1, heads, tokens, size]. A kernel returns [1, tokens, heads, size].
+    """One layer's attention on a packed row.
+
+    The queries, keys and values have the shape [1, heads, tokens, size]. A kernel returns a tensor
+    of the shape [1, tokens, heads, size], as transformers' attention functions do.
 
     Attributes:
         implementation: The name of the attention that the model was loaded with.
-        queries: How many queries each sample or segment has.
-        keys: Where each segment's keys lie, or None if all samples are whole.
-        options: The other arguments that the layer gave its attention.
+        query_bounds: Where the queries of each sample or segment begin and end.
+        segment_keys: The keys that each segment attends to, or None if all samples are whole.
+        window: The layer's window, or None if each query sees all earlier tokens of its sample.
+        options: The other keyword arguments that the layer passed to its attention function.
     """
 
     layer: nn.Module
@@ -26,15 +30,15 @@ class AttentionCall:
     query: Tensor
     key: Tensor
     value: Tensor
-    queries: Samples
-    keys: Keys | None
-    window: Window | None
+    query_bounds: Samples
+    segment_keys: SegmentKeys | None
+    window: AttentionWindow | None
     options: dict[str, Any]
 
     @property
-    def seen(self) -> Samples:
-        """How many keys each sample or segment sees."""
-        return self.keys.samples if self.keys else self.queries
+    def key_bounds(self) -> Samples:
+        """Where the keys of each sample or segment begin and end in ``keys_and_values``."""
+        return self.segment_keys.bounds if self.segment_keys else self.query_bounds
 
     @property
     def dtype(self) -> torch.dtype:
@@ -50,28 +54,49 @@ class AttentionCall:
 
     @property
     def is_causal(self) -> bool:
-        told = self.options.get("is_causal")
-        return bool(getattr(self.layer, "is_causal", True) if told is None else told)
+        """Whether the layer is causal, by the same rule that transformers' ``sdpa`` uses."""
+        passed = self.options.get("is_causal")
+        return bool(getattr(self.layer, "is_causal", True) if passed is None else passed)
 
     @property
     def needs_eager(self) -> bool:
-        """Whether sdpa, which has neither soft caps nor sinks, might give another result."""
+        """Whether ``sdpa`` might give another result, since it has neither soft caps nor sinks."""
         if self.implementation in ("sdpa", "eager"):
             return self.implementation == "eager"
         return any(self.options.get(name) is not None for name in ("softcap", "s_aux"))
 
-    def lined_up(self) -> tuple[Tensor, Tensor]:
-        """Return the keys and the values that each segment sees, end to end."""
-        if self.keys is None:
+    def keys_and_values(self) -> tuple[Tensor, Tensor]:
+        """Return the keys and values of each sample or segment, one after the other.
+
+        A segment's keys begin with a copy of its ancestors' keys.
+        """
+        if self.segment_keys is None:
             return self.key, self.value
+        indices = self.segment_keys.indices
         key, value = (
-            states.to(self.dtype).transpose(1, 2).index_select(1, self.keys.index).transpose(1, 2)
+            states.to(self.dtype).transpose(1, 2).index_select(1, indices).transpose(1, 2)
             for states in (self.key, self.value)
         )
         return key, value
 
 
 def compute_dtype(states: Tensor) -> torch.dtype:
+    """Return the dtype in which attention on a tensor is computed, under any autocast."""
     device = states.device.type
     casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if casts else states.dtype
+
+
+def group_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Give the states the shape [key heads, queries for each key head, tokens, size].
+
+    A kernel then needs no support for grouped-query attention, and no key is copied.
+    """
+    query = query[0].unflatten(0, (key.shape[1], -1))
+    key, value = (s.transpose(0, 1).expand(-1, query.shape[1], -1, -1) for s in (key, value))
+    return query, key, value
+
+
+def ungroup_heads(output: Tensor) -> Tensor:
+    """Give the output for the states of ``group_heads`` the shape [1, tokens, heads, size]."""
+    return output.flatten(0, 1).transpose(0, 1)[None]

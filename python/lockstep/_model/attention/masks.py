@@ -1,4 +1,9 @@
-"""The masks that carry a call's layout to the attention layers."""
+"""The masks that carry a call's layout to the attention layers.
+
+Lockstep passes a ``LayoutMask`` as the model's ``attention_mask``. Where the model would build the
+dense mask of a layer from that argument, ``make_layer_mask`` builds a ``LayerMask`` instead. The
+layer passes the ``LayerMask`` to its attention function, which is diverted by the mask's type.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep._model.samples import Samples, Window
+from lockstep._model.compiling import not_compiled
+from lockstep._model.samples import AttentionWindow, Samples
 from lockstep._model.segments import Segments
+from lockstep._upstream.torch.tensors import NO_TORCH_FUNCTION
 
 
 @dataclass(frozen=True)
@@ -16,16 +23,16 @@ class PackedRow:
     """The layout of one call.
 
     Attributes:
-        samples: Where the samples, or their segments, lie.
+        samples: Where the samples, or their segments, lie in the row.
         implementation: The name of the attention that the model was loaded with.
-        unattending: How many tokens follow the samples and attend to nothing, as padding does.
-        unpack: Turns the call's outputs into the shape that the caller expects.
-        on_use: Is called whenever a layer's attention uses the layout.
+        padding: How many tokens follow the samples. They attend to nothing.
+        unpack: A function that gives the call's outputs the shape that the caller expects.
+        on_use: A function that is called whenever a layer's attention uses this layout.
     """
 
     samples: Samples | Segments
     implementation: str
-    unattending: int = 0
+    padding: int = 0
     unpack: Callable[[Any], Any] | None = None
     on_use: Callable[[], None] | None = None
 
@@ -33,10 +40,11 @@ class PackedRow:
 class LayoutMask(Tensor):
     """An ``attention_mask`` that hides no token, and tells Lockstep's attention the layout.
 
-    Anything else that reads the mask, such as a router's loss, finds an ordinary tensor of ones.
+    Other code that reads the mask, such as a router's loss, finds an ordinary tensor of ones. Only
+    ``to`` and ``view``, which models apply before they build their layers' masks, keep the layout.
     """
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl  # results are plain tensors
+    __torch_function__: Any = NO_TORCH_FUNCTION  # Operations on the mask return plain tensors.
 
     row: PackedRow
 
@@ -50,23 +58,26 @@ class LayoutMask(Tensor):
         mask.row = row
         return mask
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @not_compiled
     def to(self, *args: Any, **kwargs: Any) -> "LayoutMask":
         return self._wrap(super().to(*args, **kwargs), self.row)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @not_compiled
     def view(self, *args: Any) -> "LayoutMask":
         return self._wrap(super().view(*args), self.row)
 
 
 class LayerMask:
-    """Stands in for one layer's mask. A layer that computes with its mask fails on this one."""
+    """Takes the place of one layer's dense mask.
 
-    def __init__(self, row: PackedRow, window: Window | None) -> None:
+    It is not a tensor, so a layer that computes with its mask raises an error, and fails the check.
+    """
+
+    def __init__(self, row: PackedRow, window: AttentionWindow | None) -> None:
         self.row, self.window = row, window
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@not_compiled
 def make_layer_mask(
     *,
     attention_mask: LayoutMask,
@@ -75,8 +86,12 @@ def make_layer_mask(
     use_vmap: bool = False,
     **_: Any,
 ) -> LayerMask:
-    """Learn a layer's window from the mask that it asks for, since not all layers pass it on."""
+    """Answer a model's request for a layer's mask, with the arguments that transformers passes.
+
+    The window is taken from this request, because not all layers pass it to their attention.
+    """
     if use_vmap:
         raise NotImplementedError("its layers need a mask of their own making")
     chunked = local_size == getattr(config, "attention_chunk_size", None)
-    return LayerMask(attention_mask.row, Window(local_size, chunked) if local_size else None)
+    window = AttentionWindow(local_size, chunked) if local_size else None
+    return LayerMask(attention_mask.row, window)

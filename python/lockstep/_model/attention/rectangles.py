@@ -1,7 +1,7 @@
-"""Attention for many short samples, where a call for each would cost more than its work.
+"""Attention for many short samples, where one call for each would cost more than the arithmetic.
 
-Samples of like lengths are padded to a rectangle, for the attention alone, and the model's own
-attention function takes each rectangle in one call.
+Samples of similar lengths are padded into a *rectangle*, which is an ordinary padded batch. The
+model's own attention function computes each rectangle in one call. No other layer sees the padding.
 """
 
 from dataclasses import dataclass
@@ -11,14 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep._model.attention.by_sample import dense_attention
 from lockstep._model.attention.call import AttentionCall
 from lockstep._model.segments import Places
-from lockstep._upstream.transformers import eager_attention, registered_attention
 
 
 @dataclass(frozen=True)
 class _Rectangle:
-    """The index of each query and of each key, by sample. Padding repeats a sample's last one."""
+    """Some samples of similar lengths. A sample is padded by repeating its last token.
+
+    Attributes:
+        queries: The index of each query in the packed row, with a row for each sample.
+        keys: The index of each key, in the same form.
+        mask: The attention mask, or None if the causal kernel needs none.
+    """
 
     queries: Tensor
     keys: Tensor
@@ -26,59 +32,63 @@ class _Rectangle:
 
 
 def attention_in_rectangles(call: AttentionCall) -> Tensor:
-    name = "rectangles", call.window, call.needs_eager, call.query.dtype, call.query.device
-    rectangles, order = call.seen.kept(name, partial(_plan, call))
-    own = eager_attention(call.layer) if call.needs_eager else registered_attention("sdpa")
-
-    def take(states: Tensor, index: Tensor) -> Tensor:
-        taken: Tensor = states[0].transpose(0, 1).index_select(0, index.flatten())
-        return taken.view(*index.shape, *taken.shape[1:]).transpose(1, 2)
-
-    outputs = []
-    for each in rectangles:
-        key, value = take(call.key, each.keys), take(call.value, each.keys)
-        output = own(
-            call.layer, take(call.query, each.queries), key, value, each.mask, **call.options
-        )
-        outputs.append(output[0].flatten(0, 1))
+    """Compute a call as a few padded batches, and return the outputs as a packed row."""
+    cache_key = "rectangles", call.window, call.needs_eager, call.query.dtype, call.query.device
+    rectangles, order = call.key_bounds.cached(cache_key, partial(_plan, call))
+    attend, outputs = dense_attention(call), []
+    for rectangle in rectangles:
+        query = _gather(call.query, rectangle.queries)
+        key, value = _gather(call.key, rectangle.keys), _gather(call.value, rectangle.keys)
+        output = attend(call.layer, query, key, value, rectangle.mask, **call.options)[0]
+        outputs.append(output.flatten(0, 1))
     return torch.cat(outputs).index_select(0, order)[None]
 
 
+def _gather(states: Tensor, indices: Tensor) -> Tensor:
+    """Return the states at some indices, in the shape [samples, heads, tokens, size]."""
+    taken: Tensor = states[0].transpose(0, 1).index_select(0, indices.flatten())
+    return taken.view(*indices.shape, *taken.shape[1:]).transpose(1, 2)
+
+
 def _plan(call: AttentionCall) -> tuple[list[_Rectangle], Tensor]:
-    """Return the rectangles, and where each query's output is among all of theirs."""
-    asking, seen = np.array(call.queries.lengths), np.array(call.seen.lengths)
-    classes = np.log2(seen.max() / seen).astype(int)  # so that padding at most doubles the keys
-    rectangles, order, used = [], np.empty(asking.sum(), np.int64), 0
+    """Return the rectangles, and the index of each query's output among all their outputs."""
+    query_counts = np.array(call.query_bounds.lengths)
+    key_counts = np.array(call.key_bounds.lengths)
+    on_device = partial(torch.as_tensor, device=call.query.device)
+    # Samples share a rectangle if padding at most doubles their keys.
+    classes = np.log2(key_counts.max() / key_counts).astype(int)
+    rectangles, order, used = [], np.empty(query_counts.sum(), np.int64), 0
     for members in (np.flatnonzero(classes == number) for number in np.unique(classes)):
-        queries, keys = (_padded_ranges(lengths, members) for lengths in (asking, seen))
-        is_real = np.arange(queries.shape[1]) < asking[members, None]
+        queries, keys = (_padded_ranges(counts, members) for counts in (query_counts, key_counts))
+        is_real = np.arange(queries.shape[1]) < query_counts[members, None]
         order[queries[is_real]] = used + np.flatnonzero(is_real)
         used += queries.size
 
-        on_device = partial(torch.as_tensor, device=call.query.device)
-        # A sample's last query is also its last key.
-        own_keys = on_device(queries - queries[:, :1] + (seen - asking)[members, None])
-        index = call.keys.index[on_device(keys)] if call.keys else on_device(keys)
-        rectangles.append(
-            _Rectangle(on_device(queries), index, _mask(call, own_keys, keys.shape[1]))
-        )
-    return rectangles, torch.as_tensor(order, device=call.query.device)
+        # The keys of a segment's ancestors come before the keys of the segment's own tokens.
+        ancestors = (key_counts - query_counts)[members, None]
+        mask = _mask(call, on_device(queries - queries[:, :1] + ancestors), keys.shape[1])
+        key_indices = on_device(keys)
+        if call.segment_keys:
+            key_indices = call.segment_keys.indices[key_indices]
+        rectangles.append(_Rectangle(on_device(queries), key_indices, mask))
+    return rectangles, on_device(order)
 
 
 def _padded_ranges(lengths: Places, members: Places) -> Places:
+    """Return a row of indices for each member among samples that lie end to end."""
     starts, own = (lengths.cumsum() - lengths)[members, None], lengths[members, None]
     return np.asarray(starts + np.minimum(np.arange(own.max()), own - 1))
 
 
 def _mask(call: AttentionCall, own_keys: Tensor, width: int) -> Tensor | None:
-    """Return the mask for queries whose own keys have these numbers within their samples."""
-    if not (call.keys or call.window or call.needs_eager):
-        return None  # The causal kernel hides the padding, which follows each sample.
+    """Return a rectangle's mask. ``own_keys`` has the column of each query's own key."""
+    if not (call.segment_keys or call.window or call.needs_eager):
+        return None  # Padding follows each sample, so the causal kernel hides it.
     own, keys = own_keys[:, None, :, None], torch.arange(width, device=own_keys.device)
-    seen = keys <= own
+    visible = keys <= own
     if window := call.window:
-        seen &= keys >= own - own % window.size if window.chunked else keys > own - window.size
+        visible &= keys >= own - own % window.size if window.chunked else keys > own - window.size
     if not call.needs_eager:
-        return seen
+        return visible
     dtype = call.query.dtype
-    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)

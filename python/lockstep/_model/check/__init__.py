@@ -1,6 +1,10 @@
 """Checks, by running a model, that a layout leaves its outputs and its gradient as they were.
 
-Differences are never quite zero, and in a mixture of experts a rounding can flip a router's choice
-and change a token a great deal. So a check measures the noise that it must allow for, looks at many
-tokens, and finds a fault only if the fault shows in each of several attempts.
+Two layouts never give exactly equal numbers. In a mixture of experts, a rounding error can even
+flip a router's choice, and so change one token's outputs a great deal. A check therefore measures
+the noise that it must allow for, judges many tokens together, and reports a fault only if the fault
+shows in each of several attempts.
+
+``conditions`` makes two runs of a model comparable, and ``compare`` judges their results.
+``batches`` uses both to check the batches of a collator, which ``runner`` passes to the model.
 """

@@ -1,4 +1,4 @@
-"""Checks that the batches of a layout give each sample what it would get alone."""
+"""Checks that a layout of batches gives each sample the outputs and gradient that it has alone."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep._errors import in_one_line
 from lockstep._model.check.compare import (
     ATTEMPTS,
-    WITNESS_TOKENS,
+    LEAK_SAMPLE_TOKENS,
     Fault,
     NoOutputsError,
     Pair,
     UnreadableError,
-    in_one_line,
     leaks,
     same_gradient,
     same_value,
-    weighed_sum,
+    weighted_sum,
     wrong_outputs,
 )
 from lockstep._model.check.conditions import Measured
@@ -28,25 +28,44 @@ from lockstep._model.info import ModelInfo
 from lockstep._model.loss import IGNORE_INDEX, Labels
 from lockstep._model.sandbox import as_in_training
 
-# The most tokens in a sample that runs without Lockstep's attention, where memory grows with the
-# square of its length: eager attention holds every pair's score, and a window takes a dense mask.
+# A sample that runs alone gets the model's own attention, whose memory may grow with the square of
+# the length. These are the longest samples that a check runs in eager attention, which keeps every
+# pair's score, and in sdpa with a window, which takes a dense mask.
 LONGEST_EAGER, _LONGEST_MASKED = 4096, 8192
-_LOSS_TOKENS = 24
+# The check of the loss has a short sample, whose length lies between these limits, and a long one.
+_SHORTEST_FOR_LOSS, _LONGEST_FOR_LOSS = 2, 24
+# The long sample has this many times the short one's tokens, so that a mean over the two samples
+# differs clearly from a mean over their labels.
+_LENGTH_RATIO = 3
+# The check pretends that the step has this many times the batch's labels.
+_BATCHES_IN_STEP = 3
+
+UNSHIFTED = Fault(
+    "does not shift its labels, and so would learn to copy its input",
+    "pass it to PackedLoader as model, which shifts them",
+)
+_LET_THE_LOADER_PAD = "pass it to PackedLoader as model, which pads where it cannot pack"
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What to try a model on.
+    """The rows on which a model is checked, and how they are made into batches.
 
     Attributes:
         rows: A few real rows, from the shortest to the longest.
-        cut: Returns a row's first tokens, or all of a row that cannot be cut.
-        marked: Whether batches are marked as a loader's, for the model's hooks.
+        truncate: A function that returns a row's first tokens, or the whole row if the row cannot
+            be truncated.
+        collate: The function that makes a batch of some rows.
+        budget: The most tokens in a batch.
+        packed: Whether the batches are packed. Otherwise they are padded.
+        labels: What the model's labels belong to.
+        align: The number to a multiple of which the collator pads each sample's length.
+        marked: Whether the batches will come from Lockstep's loader, and get its hooks.
         single: Whether a batch never holds more than one sample.
     """
 
     rows: list[Row]
-    cut: Callable[[Row, int], Row]
+    truncate: Callable[[Row, int], Row]
     collate: Collate
     budget: int
     packed: bool
@@ -56,39 +75,48 @@ class Trial:
     single: bool = False
 
     def size(self, row: Row) -> int:
+        """Return how many tokens a row takes up in a batch."""
         return -(-len(row["input_ids"]) // self.align) * self.align
 
+    def longest_within(self, tokens: int) -> int:
+        """Return the length of the longest row that takes up at most this many tokens."""
+        return max(tokens, 0) // self.align * self.align
 
+
+# A function that runs the model to look for one kind of fault.
 Check = Callable[[], Fault | None]
 
 
 def find_fault(
     model: ModelInfo,
-    trial: Trial,
+    inputs: Trial,
     agree: Callable[[Fault | None], Fault | None],
-    checks: Callable[[Observer, Trial], Iterator[Check]] | None = None,
+    comparisons: Callable[[Observer, Trial], Iterator[Check]] | None = None,
 ) -> Fault | None:
-    """Return the first fault that the model shows in training mode, and leave no trace.
+    """Return the first fault that a model shows in training mode, and leave the model as it was.
 
-    ``agree`` turns this rank's verdict into that of all ranks, so that those of a sharded model
-    make the same calls.
+    Args:
+        agree: A function that turns this rank's result into one result for all ranks, so that the
+            ranks of a sharded model go on to make the same calls.
+        comparisons: A function that yields the comparisons to make, in place of the usual ones.
     """
-    observer = Observer(model, trial.collate, trial.labels, trial.marked)
-    # Under inference mode the batches could not be differentiated.
-    with torch.inference_mode(False), as_in_training(model), observer.conditions.applied():
-        for check in (checks or _checks)(observer, trial):
+    runner = Observer(model, inputs.collate, inputs.labels, inputs.marked)
+    # Batches that were made under inference mode could not be differentiated.
+    with torch.inference_mode(False), as_in_training(model), runner.conditions.applied():
+        for comparison in (comparisons or _usual_comparisons)(runner, inputs):
             for attempt in range(ATTEMPTS):
-                observer.conditions.salt = 2 * attempt
-                if not (fault := agree(_run(check, "packed" if trial.packed else "padded"))):
+                runner.conditions.begin_attempt(attempt)
+                if not (fault := agree(_run(comparison, "packed" if inputs.packed else "padded"))):
                     break
             else:
                 return fault
     return None
 
 
-def _run(check: Check, batches: str) -> Fault | None:
+def _run(comparison: Check, layout: str) -> Fault | None:
+    """Run a comparison, and turn any error but a lack of memory into a fault."""
     try:
-        return check()
+        return comparison()
     except torch.OutOfMemoryError as error:
         raise torch.OutOfMemoryError(f"{error}\nhint: lower max_tokens") from error
     except UnreadableError as error:
@@ -99,30 +127,36 @@ def _run(check: Check, batches: str) -> Fault | None:
         return Fault(cause, "load its weights first")
     except Exception as error:
         hint = "check that the model runs on these rows, with the tokens and inputs that they have"
-        return Fault(f"cannot run {batches} batches ({in_one_line(error)})", hint)
+        return Fault(f"cannot run {layout} batches ({in_one_line(error)})", hint)
 
 
-def _checks(observer: Observer, trial: Trial) -> Iterator[Check]:
-    """Yield the checks, cheapest first."""
-    shortest, *_, longest = trial.rows * 2
-    compare = partial(partial, check_outputs, observer, trial)
-    if trial.packed:
-        yield partial(_check_leaks, observer, trial)
-        limit = _longest_alone(observer.model) or trial.budget
-        short = trial.cut(shortest, limit)
-        long = trial.cut(longest, _floor(trial.budget - trial.size(short), trial.align))
-        if not len(long["input_ids"]):
-            yield compare([short], [0])
-        elif trial.size(long) <= limit:
-            yield compare([short, long], [0, 1])
-        else:
-            yield compare([short, long], [0])
-            yield compare([short, trial.cut(long, limit)], [1])
-        yield compare(*_full_line(trial))
-    elif not trial.single:
-        rows = _rectangle(trial)
-        yield compare(rows, range(len(rows)))
-    yield partial(_check_loss, observer, trial)
+def _usual_comparisons(runner: Observer, inputs: Trial) -> Iterator[Check]:
+    """Yield the comparisons for a layout, with the cheapest first."""
+    if inputs.packed:
+        yield partial(_check_leaks, runner, inputs)
+        for rows, compared in _packed_batches(runner.model, inputs):
+            yield partial(check_outputs, runner, inputs, rows, compared)
+    elif not inputs.single:
+        rows = _padded_batch(inputs)
+        yield partial(check_outputs, runner, inputs, rows, range(len(rows)))
+    yield partial(_check_loss, runner, inputs)
+
+
+def _packed_batches(model: ModelInfo, inputs: Trial) -> Iterator[tuple[list[Row], list[int]]]:
+    """Yield the rows of each packed batch to check, with the numbers of the rows to compare."""
+    limit = _longest_alone(model) or inputs.budget
+    short = inputs.truncate(inputs.rows[0], limit)
+    long = inputs.truncate(
+        inputs.rows[-1], inputs.longest_within(inputs.budget - inputs.size(short))
+    )
+    if not len(long["input_ids"]):
+        yield [short], [0]
+    elif inputs.size(long) <= limit:
+        yield [short, long], [0, 1]
+    else:
+        yield [short, long], [0]
+        yield [short, inputs.truncate(long, limit)], [1]
+    yield _full_batch(inputs)
 
 
 def _longest_alone(model: ModelInfo) -> int | None:
@@ -133,138 +167,139 @@ def _longest_alone(model: ModelInfo) -> int | None:
     return _LONGEST_MASKED if model.attention == "sdpa" and any(windows) else None
 
 
-def _floor(tokens: int, align: int) -> int:
-    return max(tokens, 0) // align * align
-
-
-def _full_line(trial: Trial) -> tuple[list[Row], list[int]]:
-    """Fill the budget, with the same few rows at both ends. Return the rows, and those ends."""
-    share = max(_floor(trial.budget // 2 // len(trial.rows), trial.align), 1)
-    ends = [trial.cut(row, min(share, LONGEST_EAGER)) for row in trial.rows]
-    middle, room = [], trial.budget - 2 * sum(map(trial.size, ends))
-    while tokens := _floor(room, trial.align):
-        middle.append(trial.cut(trial.rows[-1], tokens))
-        room -= trial.size(middle[-1])
+def _full_batch(inputs: Trial) -> tuple[list[Row], list[int]]:
+    """Fill a packed row, with the same few samples at both ends. Only those are compared."""
+    length = max(inputs.longest_within(inputs.budget // 2 // len(inputs.rows)), 1)
+    ends = [inputs.truncate(row, min(length, LONGEST_EAGER)) for row in inputs.rows]
+    middle, free = [], inputs.budget - 2 * sum(map(inputs.size, ends))
+    while tokens := inputs.longest_within(free):
+        middle.append(inputs.truncate(inputs.rows[-1], tokens))
+        free -= inputs.size(middle[-1])
     rows = [*ends, *middle, *ends]
     return rows, [*range(len(ends)), *range(len(rows) - len(ends), len(rows))]
 
 
-def _rectangle(trial: Trial) -> list[Row]:
-    """Return the longest row that can share a batch, with as many of the shortest as fit."""
-    *rest, widest = [r for r in trial.rows if 2 * trial.size(r) <= trial.budget] or trial.rows[:1]
-    return [*rest[: trial.budget // trial.size(widest) - 1], widest]
+def _padded_batch(inputs: Trial) -> list[Row]:
+    """Return the longest row that can share a padded batch, after as many short rows as fit."""
+    can_share = [row for row in inputs.rows if 2 * inputs.size(row) <= inputs.budget]
+    *shorter, widest = can_share or inputs.rows[:1]
+    return [*shorter[: inputs.budget // inputs.size(widest) - 1], widest]
 
 
-def _check_leaks(observer: Observer, trial: Trial) -> Fault | None:
-    template, batches = trial.cut(trial.rows[-1], WITNESS_TOKENS), []
+def _check_leaks(runner: Observer, inputs: Trial) -> Fault | None:
+    template, batches = inputs.truncate(inputs.rows[-1], LEAK_SAMPLE_TOKENS), []
 
     def run(samples: list[Any]) -> list[Tensor]:
-        batch, spans = observer.collate([{**template, "input_ids": s} for s in samples], True)
+        rows = [{**template, "input_ids": sample} for sample in samples]
+        batch, locations = runner.collate(rows, packed=True)
         batches.append(batch)
-        return observer.outputs(batch, spans)
+        return runner.outputs(batch, locations)
 
-    found = leaks(observer.conditions, run, len(template["input_ids"]))
-    return _leak(observer.model, batches[0]) if found else None
+    found = leaks(runner.conditions, run, len(template["input_ids"]))
+    return _explain_leak(runner.model, batches[0]) if found else None
 
 
 def check_outputs(
-    observer: Observer, trial: Trial, rows: list[Row], looked_at: Sequence[int]
+    runner: Observer, inputs: Trial, rows: list[Row], compared: Sequence[int]
 ) -> Fault | None:
-    """Compare some samples' outputs in a batch with their outputs alone."""
-    batch, spans = observer.collate(rows, trial.packed)
-    singles = [observer.alone(rows[i], batch, spans[i], trial.packed) for i in looked_at]
+    """Put some rows in one batch, and compare the outputs of a few with their outputs alone."""
+    batch, locations = runner.collate(rows, inputs.packed)
+    singles = [runner.alone(rows[i], batch, locations[i], inputs.packed) for i in compared]
 
     def run() -> list[Pair]:
-        known: dict[tuple[int, bytes], Tensor] = {}
-        together, pairs = observer.outputs(batch, [spans[i] for i in looked_at]), []
-        for i, single, outputs in zip(looked_at, singles, together, strict=True):
+        alone: dict[tuple[int, bytes], Tensor] = {}  # A row that occurs twice runs alone only once.
+        together, pairs = runner.outputs(batch, [locations[i] for i in compared]), []
+        for i, single, outputs in zip(compared, singles, together, strict=True):
             key = id(rows[i]), single["input_ids"].cpu().numpy().tobytes()
-            if key not in known:
-                (known[key],) = observer.outputs(single, [Span(0, 0, spans[i].size)])
-            pairs.append((outputs[: len(known[key])], known[key]))  # a decoder's go on further
+            if key not in alone:
+                (alone[key],) = runner.outputs(single, [Span(0, 0, locations[i].size)])
+            # An encoder-decoder's outputs in the batch continue into the padding of its labels.
+            pairs.append((outputs[: len(alone[key])], alone[key]))
         return pairs
 
-    wrong = wrong_outputs(observer.conditions, run)
-    return _difference(observer.model, trial, wrong) if any(wrong) else None
+    wrong = wrong_outputs(runner.conditions, run)
+    return _explain_wrong_outputs(runner.model, inputs, wrong) if any(wrong) else None
 
 
-def _check_loss(observer: Observer, trial: Trial) -> Fault | None:
-    """Check that a batch's loss and gradient are its samples' sums, over a larger step's labels."""
-    tokens = max(min(trial.budget // 6, _LOSS_TOKENS), 2)
-    first, second, *_ = trial.rows * 2
-    rows = [trial.cut(first, tokens), trial.cut(trial.rows[-1], 3 * tokens)]
-    if trial.size(rows[1]) > 3 * tokens + trial.align:  # it could not be cut
-        rows[1] = second
-    if trial.single or (not trial.packed and 2 * trial.size(rows[1]) > max(trial.budget, 12)):
-        rows.pop()
-    if trial.labels is Labels.NEXT:  # a row's own labels may all lie beyond the cut
-        rows = [{**row, "labels": _some_labels(row)} for row in rows]
-
-    batch, spans = observer.collate(rows, trial.packed)
-    count = observer.labels.count
-    if "labels" not in batch or not (total := 3 * int(count(batch))):
+def _check_loss(runner: Observer, inputs: Trial) -> Fault | None:
+    """Check that a batch's loss is its samples' summed loss, divided by the labels of its step."""
+    rows = _rows_for_loss(inputs)
+    batch, locations = runner.collate(rows, inputs.packed)
+    count = runner.labels.count
+    if "labels" not in batch or not (total := _BATCHES_IN_STEP * int(count(batch))):
         return None
-    if (loss := observer.loss(batch, total)) is None:
+    if (loss := runner.loss(batch, total)) is None:
         return None
-    has_other_parts = observer.has_other_losses
+    has_other_losses = runner.has_other_losses
 
-    singles = (observer.alone(r, batch, s, trial.packed) for r, s in zip(rows, spans, strict=True))
-    counted = [(single, int(count(single))) for single in singles]
-    if (
-        trial.labels is Labels.NEXT
-        and observer.model.core
-        and observer.predicts_in_place(counted[-1][0])
-    ):
+    located = zip(rows, locations, strict=True)
+    singles = [runner.alone(row, batch, location, inputs.packed) for row, location in located]
+    must_shift = inputs.labels is Labels.NEXT and runner.model.core
+    if must_shift and runner.leaves_labels_unshifted(singles[-1]):
         return UNSHIFTED
 
-    def of_samples() -> Measured:
-        return weighed_sum((observer.loss(single, None), n / total) for single, n in counted if n)
+    def sum_over_samples() -> Measured:
+        counted = ((single, int(count(single))) for single in singles)
+        return weighted_sum((runner.loss(single, None), n / total) for single, n in counted if n)
 
-    # A loss such as a router's belongs to the batch, and has no value for a sample alone. It must
-    # still be counted once, however the labels are divided among batches.
-    def of_parts() -> Measured:
-        parts = ({**batch, "labels": some} for some in _divide(batch))
-        return weighed_sum((observer.loss(part, total), 1) for part in parts)
+    def sum_over_labels() -> Measured:
+        parts = ({**batch, "labels": labels} for labels in _split_labels(batch))
+        return weighted_sum((runner.loss(part, total), 1) for part in parts)
 
-    divisible, has_value = has_other_parts and trial.labels is not Labels.SAMPLE, False
-    for explanation in (of_samples, of_parts)[: 1 + divisible]:
-        if same_value(observer.conditions, loss, want := explanation()):
-            has_value = True
-            if same_gradient(observer.conditions, loss, want, explanation):
+    # An auxiliary loss, such as a router's, belongs to the whole batch and is no sum over samples.
+    # It is right if it counts once in total, however the labels are divided among batches.
+    references = [sum_over_samples]
+    if has_other_losses and inputs.labels is not Labels.SAMPLE:
+        references.append(sum_over_labels)
+    has_right_value = False
+    for reference in references:
+        if same_value(runner.conditions, loss, want := reference()):
+            has_right_value = True
+            if same_gradient(runner.conditions, loss, want, reference):
                 return None
-    if has_value:
+    if has_right_value:
         cause = "gives a sample another gradient when it shares a batch"
-        return Fault(cause, "pass max_samples=1" if trial.marked else _LET_IT_PAD)
+        return Fault(cause, "pass max_samples=1" if inputs.marked else _LET_THE_LOADER_PAD)
     return Fault(
         "does not return the batch's summed loss over num_items_in_batch",
         "pass max_samples=1, or compute the loss yourself and pass model=None"
-        if trial.marked
+        if inputs.marked
         else "pass it to PackedLoader as model, which weighs its loss",
     )
 
 
-def _some_labels(row: Row) -> Any:
-    labelled = (row["labels"][1:] != IGNORE_INDEX).any()
-    return row["labels"] if labelled else row["input_ids"]
+def _rows_for_loss(inputs: Trial) -> list[Row]:
+    """Return a short row and a longer one, or only the short one if they cannot share a batch."""
+    fitting = inputs.budget // (2 * _LENGTH_RATIO)  # The two rows then fit even when padded.
+    tokens = max(min(fitting, _LONGEST_FOR_LOSS), _SHORTEST_FOR_LOSS)
+    first, second, *_ = inputs.rows * 2
+    short = inputs.truncate(first, tokens)
+    long = inputs.truncate(inputs.rows[-1], _LENGTH_RATIO * tokens)
+    if inputs.size(long) > _LENGTH_RATIO * tokens + inputs.align:  # It could not be truncated.
+        long = second
+    limit = max(inputs.budget, 2 * _LENGTH_RATIO * _SHORTEST_FOR_LOSS)
+    shares_batch = not inputs.single and (inputs.packed or 2 * inputs.size(long) <= limit)
+    rows = [short, long] if shares_batch else [short]
+    return [*map(_with_some_labels, rows)] if inputs.labels is Labels.NEXT else rows
 
 
-def _divide(batch: Batch) -> list[Tensor]:
-    """Divide a batch's labels into a third and the rest."""
+def _with_some_labels(row: Row) -> Row:
+    """Label all tokens of a row if truncating it has removed all of its own labels."""
+    has_labels = (row["labels"][1:] != IGNORE_INDEX).any()
+    return row if has_labels else {**row, "labels": row["input_ids"]}
+
+
+def _split_labels(batch: Batch) -> list[Tensor]:
+    """Return two copies of a batch's labels: one hides the first third, and one hides the rest."""
     labels = batch["labels"]
     numbers = (labels != IGNORE_INDEX).flatten().cumsum(0).view_as(labels)
     early = numbers <= numbers.max() // 3
     return [labels.masked_fill(part, IGNORE_INDEX) for part in (early, ~early)]
 
 
-UNSHIFTED = Fault(
-    "does not shift its labels, and so would learn to copy its input",
-    "pass it to PackedLoader as model, which shifts them",
-)
-_LET_IT_PAD = "pass it to PackedLoader as model, which pads where it cannot pack"
-
-
-def _leak(model: ModelInfo, batch: Mapping[str, Any]) -> Fault:
-    mask, hint = batch.get("attention_mask"), _LET_IT_PAD
+def _explain_leak(model: ModelInfo, batch: Mapping[str, Any]) -> Fault:
+    """Name the most likely reason why the samples of a packed batch see each other."""
+    mask, hint = batch.get("attention_mask"), _LET_THE_LOADER_PAD
     if mask is not None and mask.ndim == 2:
         cause, hint = "a 2-D attention_mask hides the samples' boundaries", "leave it out"
     elif batch.get("position_ids") is None:
@@ -279,16 +314,17 @@ def _leak(model: ModelInfo, batch: Mapping[str, Any]) -> Fault:
     return Fault(f"lets packed samples see each other: {cause}", hint)
 
 
-def _difference(model: ModelInfo, trial: Trial, wrong: list[bool]) -> Fault:
+def _explain_wrong_outputs(model: ModelInfo, inputs: Trial, wrong: list[bool]) -> Fault:
+    """Name the most likely reason why some samples' outputs in a batch are wrong."""
     if limit := model.rope_limit:
         return Fault(
             "chooses its rotary frequencies by the longest sample in a batch",
             f"keep samples within max_length={limit}, or pass max_samples=1",
         )
-    if not trial.packed:
+    if not inputs.packed:
         return Fault(
             "gives a sample other outputs when it is padded",
             "pass max_samples=1, so that no sample is padded",
         )
     cause = "" if wrong[0] else ": its positions do not restart, or its place in the batch matters"
-    return Fault(f"gives a sample other outputs when it is packed{cause}", _LET_IT_PAD)
+    return Fault(f"gives a sample other outputs when it is packed{cause}", _LET_THE_LOADER_PAD)

@@ -1,103 +1,119 @@
-"""Makes a model's runs comparable, without changing its weights."""
+"""Makes several runs of a model comparable, without changing its weights."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lockstep._model.info import ModelInfo
-from lockstep._model.sandbox import gpus_of, own_autograd
+from lockstep._model.sandbox import gpus_of, separate_autograd
 from lockstep._upstream.sharding import is_sharded
+from lockstep._upstream.torch.autograd import is_from_reentrant_checkpoint
+from lockstep._upstream.transformers import without_checkpointing
 
 Result = TypeVar("Result")
 
-_LEAST_PRECISION = 2e-5  # float32 is finer, but long sums in another order are not
-_TF32 = 2.0**-10
-# The spread of the weights that are imitated for a layer whose own are zero. It is enough for a
-# LoRA to show above bf16's rounding.
+# The relative rounding error that is assumed for float32. One operation is more precise than this,
+# but a long sum that is taken in another order is not. A GPU may multiply matrices in TF32.
+_FLOAT32_PRECISION, _TF32_PRECISION = 2e-5, 2.0**-10
+# The standard deviation of the weights that are imitated for a layer whose real weights are zero.
+# It is large enough for a LoRA's effect to exceed the rounding of bf16.
 _IMITATED_WEIGHTS = 0.05
-# The spread that a normalization's scales are given. While these are all equal, as in a new model,
-# a normalization after RoPE seems to depend only on the distance between two positions.
+# The standard deviation by which the scales of normalization layers are varied. A new model's
+# scales are all equal, and a normalization after RoPE then seems to ignore absolute positions.
 _IMITATED_SCALES = 0.1
-# The gradient is taken for a small table of offsets, which are added to the embeddings by a token's
-# class and a feature's. So the backward pass goes through every layer, even if all are frozen.
-_TOKEN_CLASSES, _OFFSET_FEATURES = 16, 16
-# It is also taken for each trained weight of up to so many elements, of which a few are compared.
-_SMALL_WEIGHT, _ELEMENTS = 2**17, 256
+# The seeds of the random changes that are the same under every salt, which is never negative.
+_DISTORTION_SEED, _WEIGHTS_SEED, _SCALES_SEED = -1, -2, -3
+# A check differentiates the loss by a table of zeros of this shape, which is added to the
+# embeddings. The backward pass then goes through every layer, even if all weights are frozen.
+_TABLE_ROWS, _TABLE_COLUMNS = 16, 16
+# It also differentiates by each trained weight of up to the first number of elements, and compares
+# about the second number of elements of each gradient.
+_SMALL_WEIGHT, _COMPARED_ELEMENTS = 2**17, 256
 
-_threads = threading.local()
+# The checks that the current context is in. The same model may meanwhile be called in others.
+_running: ContextVar[tuple["Conditions", ...]] = ContextVar("lockstep_checks", default=())
 
 
 class Measured(NamedTuple):
-    """A loss, and a sample of its gradient if that could be taken."""
+    """The value of a loss, and some elements of its gradient if a backward pass was possible."""
 
     value: float
     gradient: Tensor | None
 
 
 def is_checking() -> bool:
-    """Report whether this thread is in the middle of a check."""
-    return bool(getattr(_threads, "checks", 0))
+    """Report whether the caller runs as part of a check."""
+    return bool(_running.get())
 
 
 class Conditions:
-    """The hooks under which a check runs a model. They leave other threads' calls alone.
+    """The hooks under which a check runs a model. They change no outputs of calls outside it.
 
     Attributes:
-        precision: The relative rounding of the coarsest numbers that the model computes with.
-        salt: Seeds a change to the embeddings that is as small as that rounding, and the same
-            for every token. With another salt the model is as good as the same, but its rounding
-            errors differ. That shows how much of a difference may be chance.
-        distortion: The relative size of a further change to the embeddings, under every salt.
-        is_random: Whether the model drew random numbers, as dropout does.
-        is_sharded: Whether other ranks must make the same calls of the model. There is then no
-            backward pass, which FSDP and ZeRO-3 would take for the end of a training step.
+        precision: The relative rounding error of the coarsest dtype that the model computes in.
+        salt: The seed of a random change to the embeddings, which is as small as that
+            rounding error and the same for every token. With another seed the model is practically
+            the same, but its rounding errors differ. Comparing two seeds therefore shows how large
+            a difference rounding alone can cause.
+        distortion: The relative size of a further change to the embeddings, which is the same for
+            every seed.
+        is_random: Whether the model drew random numbers in its first run, as dropout does.
+        is_sharded: Whether other ranks must make the same calls of the model. The check then has
+            no backward pass, which FSDP and ZeRO-3 would take for the end of a training step.
     """
 
     def __init__(self, model: ModelInfo, device: torch.device) -> None:
         self.model, self.is_sharded = model, is_sharded(model.module)
-        self.precision = _TF32 if device.type == "cuda" else _LEAST_PRECISION
+        self.precision = _TF32_PRECISION if device.type == "cuda" else _FLOAT32_PRECISION
         self.salt, self.distortion, self.is_random = 0, 0.0, False
-        self._thread, self._has_run = threading.get_ident(), False
+        self._has_run = False
         self._embedding = model.embedding
-        self._is_zero: dict[nn.Module, bool] = {}
-        self._offsets: Tensor | None = None
-        self._hooks = contextlib.ExitStack()
+        self._has_zero_weights: dict[nn.Module, bool] = {}
+        self._table: Tensor | None = None
+        self._cleanup = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Use this inside ``sandbox.untouched``, which puts back the modes that ``run`` changes."""
-        with self._hooks as stack:
-            _threads.checks = getattr(_threads, "checks", 0) + 1
-            stack.callback(lambda: setattr(_threads, "checks", _threads.checks - 1))
+        """Put the hooks on the model for the length of a block, which runs without gradients.
+
+        Use this inside ``untouched``, which restores the training flags that ``run`` clears.
+        The hooks are removed afterwards, because a hook on every module would slow training down.
+        """
+        with self._cleanup as stack:
+            stack.callback(_running.set, outer := _running.get())
+            _running.set((*outer, self))
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            # Reentrant checkpointing cannot return gradients. It can only add them to the weights'.
+            stack.enter_context(without_checkpointing(self.model.module))
             for module in self.model.module.modules():
                 stack.enter_context(module.register_forward_hook(self._after_module))
-                # Reentrant checkpointing can only add its gradients to those of the weights.
-                if vars(module).get("gradient_checkpointing"):
-                    stack.callback(setattr, module, "gradient_checkpointing", True)
-                    vars(module)["gradient_checkpointing"] = False
             yield
 
     def run(self, function: Callable[[], Result]) -> Result:
-        """Call a function that runs the model, with dropout and its like turned off."""
+        """Call a function that runs the model, with dropout and other random layers turned off.
+
+        The first run finds those layers, and is repeated if there are any. A sharded model always
+        repeats it, so that all ranks make the same number of calls.
+        """
         if not self._has_run:
-            with self._stopping_random_draws():
+            with self._finding_random_layers():
                 result = function()
             self._has_run = True
             if not (self.is_random or self.is_sharded):
                 return result
         return function()
 
-    def twice(self, function: Callable[[], Result]) -> tuple[Result, Result]:
-        """Return a function's results under this salt and the next."""
-        return function(), self.salted(function)
+    def begin_attempt(self, attempt: int) -> None:
+        """Choose noise that no earlier attempt has used, even through ``with_other_noise``."""
+        self.salt = 2 * attempt
 
-    def salted(self, function: Callable[[], Result]) -> Result:
+    def with_other_noise(self, function: Callable[[], Result]) -> Result:
+        """Call a function under the next seed, so that the model's rounding errors differ."""
         self.salt += 1
         try:
             return function()
@@ -105,27 +121,26 @@ class Conditions:
             self.salt -= 1
 
     def measure(self, loss: Callable[[], Tensor | None]) -> Measured | None:
-        """Compute a loss and differentiate it. No weight's ``grad`` changes."""
+        """Compute a loss, and differentiate it if that is possible. No ``grad`` is changed."""
         trained = [p for p in self.model.module.parameters() if p.requires_grad]
-        # An offloaded weight has a type of its own, and may ask for a gradient that it refuses.
+        # A parameter of another type may say that it requires a gradient, and yet refuse one.
         if self.is_sharded or {type(weight) for weight in trained} != {nn.Parameter}:
             value = loss()
             return None if value is None else Measured(float(value), None)
-        torch.clear_autocast_cache()  # whose casts of the weights would carry no gradient
-        with own_autograd():
-            size = _TOKEN_CLASSES, _OFFSET_FEATURES
-            offsets = self._offsets = torch.zeros(size, device="cpu", requires_grad=True)
+        # Autocast may have cached casts of the weights that were made without gradients.
+        torch.clear_autocast_cache()
+        with separate_autograd():
+            self._table = torch.zeros(_TABLE_ROWS, _TABLE_COLUMNS, device="cpu", requires_grad=True)
             try:
-                value = loss()
+                if (value := loss()) is None:
+                    return None
+                small = (p for p in trained if p.numel() <= _SMALL_WEIGHT and not p.is_inference())
+                return Measured(float(value.detach()), _gradient(value, [self._table, *small]))
             finally:
-                self._offsets = None
-            if value is None:
-                return None
-            small = (p for p in trained if p.numel() <= _SMALL_WEIGHT and not p.is_inference())
-            return Measured(float(value.detach()), _gradient(value, [offsets, *small]))
+                self._table = None
 
     def _after_module(self, module: nn.Module, args: Any, output: Any) -> Tensor | None:
-        if threading.get_ident() != self._thread:
+        if self not in _running.get():
             return None
         if not (isinstance(output, Tensor) and output.is_floating_point() and output.ndim):
             return None
@@ -134,89 +149,97 @@ class Conditions:
         if isinstance(module, nn.Embedding) or module is self._embedding:
             return self._change_embeddings(module, args, output)
         if type(module).__name__.endswith("Norm") and type(output) is Tensor:
-            return (output * (1 + _IMITATED_SCALES * _normal(output, -3))).to(output.dtype)
+            scales = 1 + _IMITATED_SCALES * _random_by_feature(output, _SCALES_SEED)
+            return (output * scales).to(output.dtype)
         if isinstance(module, nn.Linear) and type(output) is Tensor and args and output.numel():
-            return self._imitate_training(module, args[0], output)
+            return self._imitate_nonzero_weights(module, args[0], output)
         return None
 
     def _change_embeddings(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        change = self.precision / 2 * _normal(output, self.salt)
-        changed = output * (1 + change + self.distortion * _normal(output, -1))
-        if self._offsets is not None and module is self._embedding and args:
-            features = torch.arange(output.shape[-1]) % _OFFSET_FEATURES
-            offsets = self._offsets[:, features].to(output.device)
-            changed = changed + offsets[args[0] % _TOKEN_CLASSES]
+        noise = self.precision / 2 * _random_by_feature(output, self.salt)
+        distortion = self.distortion * _random_by_feature(output, _DISTORTION_SEED)
+        changed = output * (1 + noise + distortion)
+        if self._table is not None and module is self._embedding and args:
+            columns = torch.arange(output.shape[-1]) % _TABLE_COLUMNS
+            changed = changed + self._table[:, columns].to(output.device)[args[0] % _TABLE_ROWS]
         return changed.to(output.dtype)
 
-    def _imitate_training(self, layer: nn.Module, inputs: Tensor, output: Tensor) -> Tensor | None:
+    def _imitate_nonzero_weights(
+        self, layer: nn.Module, inputs: Tensor, output: Tensor
+    ) -> Tensor | None:
         """Give an output to a layer whose weights are all zero, as those of a new LoRA are.
 
-        Such a layer changes nothing yet, so a fault in it would show only once training had begun.
+        Such a layer has no effect yet, so a fault in it would show only once training had begun.
         """
-        if layer not in self._is_zero:
-            self._is_zero[layer] = not output.any()
-        if not self._is_zero[layer] or inputs.shape[:-1] != output.shape[:-1]:
+        if layer not in self._has_zero_weights:
+            self._has_zero_weights[layer] = not output.any()
+        if not self._has_zero_weights[layer] or inputs.shape[:-1] != output.shape[:-1]:
             return None
         features = torch.arange(output.shape[-1], device=inputs.device) % inputs.shape[-1]
-        weights: Tensor = _IMITATED_WEIGHTS * inputs.shape[-1] ** 0.5 * _normal(output, -2)
+        scale = _IMITATED_WEIGHTS * inputs.shape[-1] ** 0.5
+        weights: Tensor = scale * _random_by_feature(output, _WEIGHTS_SEED)
         return output + (inputs[..., features] * weights).to(output.dtype)
 
     @contextlib.contextmanager
-    def _stopping_random_draws(self) -> Iterator[None]:
-        """Find the kinds of module that draw random numbers, and then take them out of training.
+    def _finding_random_layers(self) -> Iterator[None]:
+        """Find the classes of module that draw random numbers in a block, and then stop them.
 
-        Only their own flags change, so the modules inside them run as they do in training.
+        Only those modules leave training mode. The modules inside them still run as in training.
         """
         modules, gpus = list(self.model.module.modules()), gpus_of(self.model.module)
-        running: list[nn.Module] = []
-        drawing: set[type] = set()
+        entered: list[nn.Module] = []
+        random_classes: set[type] = set()
 
         def random_state() -> Tensor:
             return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
 
         state = random_state()
 
-        def note(module: nn.Module, _: Any, *output: Any) -> None:
+        def on_entry_or_exit(module: nn.Module, _: Any, *output: Any) -> None:
+            """Blame any draw since the last call on the innermost module that was running."""
             nonlocal state
-            if threading.get_ident() != self._thread:
+            if self not in _running.get():
                 return
             before, state = state, random_state()
-            if running and not torch.equal(before, state):
-                drawing.add(type(running[-1]))
+            if entered and not torch.equal(before, state):
+                random_classes.add(type(entered[-1]))
             if output:
-                running.pop()
+                entered.pop()
             else:
-                running.append(module)
+                entered.append(module)
 
         with contextlib.ExitStack() as hooks:
             for module in filter(lambda module: module.training, modules):
-                hooks.enter_context(module.register_forward_pre_hook(note))
-                hooks.enter_context(module.register_forward_hook(note))
+                hooks.enter_context(module.register_forward_pre_hook(on_entry_or_exit))
+                hooks.enter_context(module.register_forward_hook(on_entry_or_exit))
             yield
+        # A hook clears the flag before every call, because a trainer's step calls train() again.
         for module in modules:
-            if type(module) in drawing:  # With a hook, since a training step calls train() anew.
-                self._hooks.enter_context(module.register_forward_pre_hook(_stop_training))
-        self.is_random = bool(drawing)
+            if type(module) in random_classes:
+                self._cleanup.enter_context(module.register_forward_pre_hook(_stop_training))
+        self.is_random = bool(random_classes)
 
 
 def _stop_training(module: nn.Module, args: Any) -> None:
     module.training = False
 
 
-def _normal(like: Tensor, seed: int) -> Tensor:
-    """Return a random number for each feature of a tensor."""
+def _random_by_feature(like: Tensor, seed: int) -> Tensor:
+    """Return a normally distributed number for each entry of a tensor's last dimension."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(like.shape[-1], generator=generator, device="cpu").to(like.device)
 
 
 def _gradient(loss: Tensor, leaves: list[Tensor]) -> Tensor | None:
+    """Return evenly spaced elements of the loss's gradient for each leaf, in one vector."""
     if not loss.requires_grad:
         return None
     try:
         gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
     except RuntimeError as error:
-        if "use_reentrant" in str(error):  # a checkpoint wrapper that cannot be turned off
+        if is_from_reentrant_checkpoint(error):  # A checkpoint wrapper cannot be turned off.
             return None
         raise
-    some = (g.flatten()[:: max(g.numel() // _ELEMENTS, 1) | 1].float().cpu() for g in gradients)
-    return torch.cat([*some])
+    # The stride is odd, so that it does not keep to a few columns of a matrix.
+    some = (g.flatten()[:: (g.numel() // _COMPARED_ELEMENTS) | 1] for g in gradients)
+    return torch.cat([elements.float().cpu() for elements in some])

@@ -1,4 +1,4 @@
-"""Reads a model's outputs for the samples of a batch, and for each of them alone."""
+"""Runs a model on the batches of a check, and picks out each sample's outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,25 +11,30 @@ from lockstep._model.check.compare import RUN, UnreadableError
 from lockstep._model.check.conditions import Conditions, Measured
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import PACKING_KEYS, Labels, loss_of
-from lockstep._model.sandbox import call
+from lockstep._model.sandbox import call_model
 
 Row = dict[str, Any]
 Batch = dict[str, Any]
 Collate = Callable[[list[Row]], Any]
 
-_RUNS = 4  # of a long sample, from its first tokens to its last
-_FEATURES = 4096  # of a vocabulary's logits, which are plenty to tell two outputs apart
+# Of a long sample, only this many spans of tokens are compared, from its start to its end.
+_COMPARED_SPANS = 4
+# Of each token's logits, only this many are compared. They are plenty to tell two outputs apart.
+_COMPARED_FEATURES = 4096
+# A model is taken not to shift its labels if its loss is this many times closer to the loss of
+# unshifted labels than to the loss of shifted ones.
+_CLOSER_TO_UNSHIFTED = 100
 
 
 @dataclass(frozen=True)
 class Span:
-    """Where a sample lies in a batch.
+    """Where a sample lies in a batch: in columns ``start:stop`` of one row.
 
     Attributes:
-        scattered: Where each of the places from ``start`` to ``stop`` really is, if elsewhere.
+        scattered: If the sample lies in segments, the real column of each of those columns.
     """
 
-    line: int
+    row: int
     start: int
     stop: int
     scattered: Tensor | None = None
@@ -39,72 +44,69 @@ class Span:
         return self.stop - self.start
 
     @property
-    def places(self) -> Tensor:
-        """The tokens that are looked at, counted from the start of the line."""
-        if self.scattered is not None:
-            return self.scattered[Span(self.line, self.start, self.stop).places]
-        if self.size <= _RUNS * RUN:
-            return torch.arange(self.start, self.stop)
-        firsts = torch.linspace(self.start, self.stop - RUN, _RUNS).long()
-        return (firsts[:, None] + torch.arange(RUN)).flatten()
+    def compared_columns(self) -> Tensor:
+        """The columns of the tokens whose outputs are compared."""
+        if self.size <= _COMPARED_SPANS * RUN:
+            columns = torch.arange(self.start, self.stop)
+        else:
+            firsts = torch.linspace(self.start, self.stop - RUN, _COMPARED_SPANS).long()
+            columns = (firsts[:, None] + torch.arange(RUN)).flatten()
+        return columns if self.scattered is None else self.scattered[columns]
 
 
 class Observer:
-    """Runs a model on collated rows."""
+    """Collates rows, and runs a model on the batches under a check's conditions.
+
+    Args:
+        marked: Whether to mark each batch as the loader's, so that Lockstep's hooks act on it.
+
+    Attributes:
+        has_other_losses: Whether the output of the last call of ``loss`` had an auxiliary loss,
+            such as a router's.
+    """
 
     def __init__(self, model: ModelInfo, collate: Collate, labels: Labels, marked: bool) -> None:
         self.model, self.labels = model, labels
         self.conditions = Conditions(model, model.weight.device)
+        self.has_other_losses = False
         self._collate = collate
         self._mark = {"loss_share": torch.tensor(1.0)} if marked else {}
-        self.has_other_losses = False  # such as a router's, in the last output that had a loss
-
-    def _call(self, inputs: Batch) -> Any:
-        return self.conditions.run(lambda: call(self.model, inputs))
 
     def collate(self, rows: Sequence[Row], packed: bool) -> tuple[Batch, list[Span]]:
-        """Return a batch of these rows, and where each lies in it."""
+        """Return a batch of some rows, and where each of them lies in the batch."""
         batch = self._collate([dict(row) for row in rows])
         tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
         if not isinstance(tokens, Tensor) or tokens.ndim != 2:
             raise UnreadableError("collate_fn does not return input_ids of two dimensions")
         if len(tokens) != (1 if packed else len(rows)):
-            layout = "in one line" if packed else "each in a line of its own"
+            layout = "in one packed row" if packed else "each in a row of its own"
             raise UnreadableError(f"collate_fn does not put the samples {layout}")
 
-        lengths = [len(row["input_ids"]) for row in rows]
-        mask = batch.get("attention_mask")
-        if packed:
-            bounds = batch.get("cu_seq_lens_q", torch.tensor([0, *lengths]).cumsum(0)).tolist()
-            spans = [Span(0, start, start + n) for start, n in zip(bounds, lengths, strict=False)]
-        elif mask is not None and mask.ndim == 2:
-            attended = (line.nonzero().flatten().tolist() for line in mask)
-            spans = [Span(i, places[0], places[-1] + 1) for i, places in enumerate(attended)]
-        else:
-            spans = [Span(i, 0, length) for i, length in enumerate(lengths)]
-        if self._mark and not self.model.takes_any:  # the loop takes out what is for itself
+        locations = _locate(batch, [len(row["input_ids"]) for row in rows], packed)
+        if self._mark and not self.model.takes_any:
+            # The user's loop must remove the keys that such a model cannot take.
             needed = {"input_ids", "labels", *self.model.inputs}
-            return {name: value for name, value in batch.items() if name in needed}, spans
-        return dict(batch), spans
+            return {name: value for name, value in batch.items() if name in needed}, locations
+        return dict(batch), locations
 
-    def alone(self, row: Row, batch: Batch, span: Span, packed: bool) -> Batch:
-        """Return the ordinary input for one sample of a batch."""
+    def alone(self, row: Row, batch: Batch, location: Span, packed: bool) -> Batch:
+        """Return an ordinary batch that holds only one of another batch's samples."""
         single, (own,) = self.collate([row], packed)
-        shape, length = single["input_ids"].shape, span.size
+        shape = single["input_ids"].shape
         for name, value in single.items():
             if name == "labels" and not self.labels.by_token:
                 continue
-            if name in ("input_ids", "labels"):  # which a collator may draw at random
-                single[name] = batch[name][span.line, None, span.start : span.stop]
+            if name in ("input_ids", "labels"):  # A collator may mask these at random.
+                single[name] = batch[name][location.row, None, location.start : location.stop]
             elif isinstance(value, Tensor) and value.shape == shape and "decoder" not in name:
-                single[name] = value[:, own.start : own.start + length]
-        if self.model.core is None:  # whose own attention may need the boundaries
+                single[name] = value[:, own.start : own.start + location.size]
+        if self.model.core is None:  # The user's own attention may need the boundaries.
             return single
         unneeded = {*PACKING_KEYS, "position_ids"} - row.keys() if packed else set()
-        return {name: value for name, value in single.items() if name not in unneeded}
+        return _without(single, *unneeded)
 
-    def outputs(self, batch: Batch, spans: Sequence[Span]) -> list[Tensor]:
-        """Return some outputs of each sample, by token and feature."""
+    def outputs(self, batch: Batch, locations: Sequence[Span]) -> list[Tensor]:
+        """Run a batch, and return some outputs of each sample in the shape [tokens, features]."""
         inputs = {**batch, **self._mark}
         if self.model.core is None:
             inputs["num_items_in_batch"] = torch.tensor(1)
@@ -112,28 +114,28 @@ class Observer:
         elif not self.model.encoder_decoder:
             inputs = _without(inputs, "labels")
 
-        # Places count from the end, since prompt tuning puts tokens of its own at the start.
-        places = [span.places - batch["input_ids"].shape[1] for span in spans]
+        # The columns count from the end, because prompt tuning adds tokens at the start.
+        columns = [each.compared_columns - batch["input_ids"].shape[1] for each in locations]
         if "logits_to_keep" in self.model.inputs and self.labels is Labels.NEXT:
-            kept, found = torch.cat(places).unique(return_inverse=True)
-            values = _values(self._call({**inputs, "logits_to_keep": kept}))
+            kept, among_kept = torch.cat(columns).unique(return_inverse=True)
+            values = _logits_or_states(self._call({**inputs, "logits_to_keep": kept}))
             if values.shape[1] == len(kept):
-                places = list(found.split([len(p) for p in places]))
+                columns = list(among_kept.split([len(each) for each in columns]))
         else:
-            values = _values(self._call(inputs))
+            values = _logits_or_states(self._call(inputs))
 
-        if values.ndim < 3:
-            if len(values) < len(batch["input_ids"]) or len(spans) > len(values):
+        if values.ndim < 3:  # The model has one output for each row, as a classifier does.
+            if len(values) < len(batch["input_ids"]) or len(locations) > len(values):
                 raise UnreadableError("it takes a packed batch for one sample")
-            picked = [values[span.line].reshape(1, -1) for span in spans]
+            picked = [values[each.row].reshape(1, -1) for each in locations]
         elif self.model.encoder_decoder:
-            picked = [values[span.line, :RUN] for span in spans]
+            picked = [values[each.row, :RUN] for each in locations]
         else:
-            picked = [values[s.line, p] for s, p in zip(spans, places, strict=True)]
-        return [value.flatten(1)[:, :_FEATURES].float().cpu() for value in picked]
+            picked = [values[each.row, own] for each, own in zip(locations, columns, strict=True)]
+        return [value.flatten(1)[:, :_COMPARED_FEATURES].float().cpu() for value in picked]
 
     def loss(self, batch: Batch, total: int | None) -> Measured | None:
-        """Return a batch's loss in a step of ``total`` labels."""
+        """Return a batch's loss in a step that has ``total`` labels, or else its mean loss."""
         if total is None and self.model.core is None:
             total = int(self.labels.count(batch))
 
@@ -146,28 +148,45 @@ class Observer:
 
         return self.conditions.measure(compute)
 
-    def predicts_in_place(self, single: Batch) -> bool:
-        """Report whether the loss scores each token by its own outputs, not those of the last."""
+    def leaves_labels_unshifted(self, single: Batch) -> bool:
+        """Report whether the loss scores each label by its own token's logits.
+
+        A causal language model must score it by the logits of the token before.
+        """
         labels = single["labels"][0]
         output = self._call({**single, **self._mark})
-        precision = self.conditions.precision
         logits = output.get("logits") if isinstance(output, Mapping) else None
         if (loss := loss_of(output)) is None or logits is None or logits.shape[1] != len(labels):
             return False
         if labels.max() >= logits.shape[-1]:  # Tensor parallelism may shard the vocabulary.
             return False
         logits, labels = logits[0].float(), labels.to(logits.device)
-        in_place = nn.functional.cross_entropy(logits, labels)
+        unshifted = nn.functional.cross_entropy(logits, labels)
         shifted = nn.functional.cross_entropy(logits[:-1], labels[1:])
-        return bool(abs(loss - in_place) < min(abs(loss - shifted) / 100, precision * loss))
+        allowed = min(abs(loss - shifted) / _CLOSER_TO_UNSHIFTED, self.conditions.precision * loss)
+        return bool(abs(loss - unshifted) < allowed)
+
+    def _call(self, inputs: Batch) -> Any:
+        return self.conditions.run(lambda: call_model(self.model, inputs))
+
+
+def _locate(batch: Mapping[str, Any], lengths: list[int], packed: bool) -> list[Span]:
+    if packed:
+        starts = batch.get("cu_seq_lens_q", torch.tensor([0, *lengths]).cumsum(0)).tolist()
+        return [Span(0, i, i + n) for i, n in zip(starts, lengths, strict=False)]
+    mask = batch.get("attention_mask")
+    if mask is not None and mask.ndim == 2:
+        real = (row.nonzero().flatten().tolist() for row in mask)
+        return [Span(i, columns[0], columns[-1] + 1) for i, columns in enumerate(real)]
+    return [Span(i, 0, length) for i, length in enumerate(lengths)]
 
 
 def _without(batch: Batch, *names: str) -> Batch:
     return {name: value for name, value in batch.items() if name not in names}
 
 
-def _values(output: Any) -> Tensor:
-    """Find the logits or hidden states in what a model returned."""
+def _logits_or_states(output: Any) -> Tensor:
+    """Find the logits, or else the hidden states, in a model's output."""
     if isinstance(output, Mapping):
         found = [output.get("logits"), output.get("last_hidden_state")]
     else:

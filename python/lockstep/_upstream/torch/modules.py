@@ -26,6 +26,19 @@ def hook_tables(module: nn.Module) -> list[Mapping[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Return the hooks that run before a module's forward method. torch has no way to list them."""
+    return list(module._forward_pre_hooks.values())
+
+
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the module's own table of buffers, so that a change to it changes the module.
+
+    Unlike ``named_buffers``, the table includes the buffers that are None.
+    """
+    return module._buffers
+
+
 def with_parameter(module: Module, name: str, value: Tensor) -> Module:
     """Return a shallow copy of a module in which one parameter is replaced.
 

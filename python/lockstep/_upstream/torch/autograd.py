@@ -1,0 +1,16 @@
+"""Private names and undocumented behaviour of autograd. Tested with torch 2.6 to 2.16."""
+
+import torch
+
+
+def is_in_func_transform() -> bool:
+    """Report whether the caller runs under a transform of ``torch.func``, such as ``grad``."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_from_reentrant_checkpoint(error: RuntimeError) -> bool:
+    """Report whether ``torch.autograd.grad`` failed because the graph has a reentrant checkpoint.
+
+    The error has no type of its own. If its text changes, the caller raises the error again.
+    """
+    return "use_reentrant" in str(error)
