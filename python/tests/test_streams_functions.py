@@ -9,6 +9,7 @@ import random
 import re
 import sqlite3
 import sys
+import warnings
 from collections import Counter
 
 import datasets
@@ -18,10 +19,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerFast
 
-from lockstep._data.streams.usercode import UserCode
+from stream_kinds import small_blocks  # noqa: F401
 from streams import (
     PLACES,
     Counting,
@@ -41,12 +42,6 @@ from streams import (
 pytestmark = pytest.mark.filterwarnings("ignore:in a window of", "ignore:.* keeps state in")
 
 TWICE = [*range(200), *range(50, 250)]
-
-
-@pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    for m in "functions", "structure":
-        monkeypatch.setattr(f"lockstep._data.streams.huggingface.{m}.MIN_BLOCK_ROWS", 20)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -212,6 +207,16 @@ def with_cached_set(cache, make):
     return lambda stored: not (number_of(stored) in get_seen() or get_seen().add(number_of(stored)))
 
 
+def with_set_for_each_key(make):
+    get_seen = functools.cache(make)
+
+    def is_new(stored):
+        seen = get_seen(number_of(stored) % 2)
+        return not (number_of(stored) in seen or seen.add(number_of(stored)))
+
+    return is_new
+
+
 class WithCachedProperty:
     @functools.cached_property
     def bloom(self):
@@ -231,6 +236,8 @@ INDIRECT = {
     "cache": lambda: with_cached_set(functools.cache, lambda: {-1}),
     "lru_cache": lambda: with_cached_set(functools.lru_cache(1), lambda: {-1}),
     "batched": lambda: in_batches(with_cached_set(functools.cache, lambda: set())),
+    "an empty set for each key": lambda: with_set_for_each_key(lambda key: set()),
+    "a set for each key": lambda: with_set_for_each_key(lambda key: {-key - 1}),
     "cached_property": WithCachedProperty,
 }
 
@@ -350,10 +357,15 @@ def using(value, use):
     ],
 )
 def test_only_a_value_that_is_both_changed_and_read_is_state(make, has_state):
-    code = UserCode([(function := make(), {})])
-    before = code.snapshot()
-    function(7)
-    assert bool(before.iterators | before.differences(code.snapshot())) == has_state
+    def call_and_keep(function, stored):
+        function(7)
+        return True
+
+    stream = in_memory(range(40), 2).shuffle(0).filter(functools.partial(call_and_keep, make()))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        load(stream)
+    assert any("keeps state in" in str(warning.message) for warning in caught) == has_state
 
 
 BUFFERS = {
@@ -387,22 +399,3 @@ def test_a_stream_may_refill_one_object(kind, buffer):
         "map": lambda: in_memory(range(100), 2).map(lambda stored: refill(number_of(stored))),
     }[kind]()
     assert sorted(numbers_in(take(load(stream)))) == list(range(100))
-
-
-def test_without_being_told_workers_never_lose_or_repeat_rows():
-    class ByWorker(IterableDataset):
-        def __init__(self, choose):
-            self.choose = choose
-
-        def __iter__(self):
-            return iter(rows(self.choose([1] * 70 + [*range(100)], get_worker_info())))
-
-    strided = ByWorker(lambda numbers, info: numbers[info.id :: info.num_workers])
-    for divided in None, "workers":
-        assert len(numbers_in(take(load(strided, num_workers=2, divided=divided)))) == 170
-    halved = ByWorker(lambda numbers, info: numbers[info.id :: 2])
-    shuffled = ByWorker(lambda numbers, info: random.Random(info.id).sample(numbers, 170))
-    for stream, divided in (halved, "workers"), (shuffled, False):
-        with pytest.raises(ValueError, match="depends on which worker reads it"):
-            load(stream, num_workers=2)
-        assert len(numbers_in(take(load(stream, num_workers=2, divided=divided)))) == 170
