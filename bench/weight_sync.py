@@ -26,7 +26,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from torch.multiprocessing.spawn import spawn
 
 from lockstep import WeightSync
-from lockstep._weightsync.transport import shared
+from lockstep._weightsync.transport import shared_memory
 
 TARGET_SPEEDUP, BASELINE = 2.5, "broadcast of each shard"
 
@@ -107,7 +107,7 @@ def time_rank(rank: int, directory: Path, repeats: int) -> None:
     expected = [local.clone() for local in received]
     ends: dict[str, Any] = {"send": lambda: weights} if rank < 2 else {"receive": weights}
     sync = WeightSync(**ends)
-    with mock.patch.object(shared, "machine", return_value=f"machine {rank}"):
+    with mock.patch.object(shared_memory, "machine_id", return_value=f"machine {rank}"):
         over_gloo = WeightSync(**ends)
     methods: dict[str, Callable[[], None]] = {
         "gather and broadcast": gather_and_broadcast(weights, rank),

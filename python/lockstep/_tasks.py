@@ -1,4 +1,4 @@
-"""Describes a caller's tasks in the terms of the binary's task file."""
+"""Translates the tasks given to ``lockstep.collective`` into the planner's JSON."""
 
 import json
 import math
@@ -9,7 +9,14 @@ T = TypeVar("T")
 
 
 class TaskList(Generic[T]):
-    """The caller's tasks, and for each its id, its cost and the names that it refers to."""
+    """The caller's tasks, with a text as the name of each task and each actor.
+
+    Attributes:
+        items: The caller's own objects. ``ids``, ``actors``, ``costs`` and ``after`` have one entry
+            for each.
+        index: The position of each task in ``items``, by its id.
+        actor_names: The name of each of the caller's actors. Different actors get different names.
+    """
 
     def __init__(self, tasks: Iterable[T]) -> None:
         if isinstance(tasks, Set | Mapping):
@@ -42,7 +49,7 @@ class TaskList(Generic[T]):
     def _name_actors(self, actors: Any) -> list[str]:
         if actors is None:
             raise TypeError('it has no actors\nhint: a task looks like {"actors": [0, 1]}')
-        # A set's order differs between processes, whose plans then could too.
+        # A set's order differs between processes, so their plans could differ too.
         if isinstance(actors, str | bytes | Set) or not isinstance(actors, Iterable):
             raise TypeError(f"actors must be a list, not {actors!r}")
         return [self.actor_names.get(actor) or self._name_actor(plain(actor)) for actor in actors]
@@ -71,7 +78,7 @@ def _fields(task: Any) -> tuple[Any, ...]:
 
 
 def plain(value: Any) -> Any:
-    """Turn an array or one of its elements into Python's own values. Tensors hash by identity."""
+    """Convert an array, a tensor or one of their elements to Python values, which hash by value."""
     return value.tolist() if hasattr(type(value), "tolist") else value
 
 

@@ -1,20 +1,23 @@
-"""Orders blocking transfers so that they cannot hang, and runs them. It does not import torch.
+"""Puts blocking transfers into an order in which they cannot deadlock, and runs them.
 
-A task is an object with these attributes, or a mapping with these keys:
+A *task* is one transfer or collective. An *actor* is something that takes part in one task at a
+time, such as a rank. Describe a task by an object with these attributes, or a dict with these keys:
 
 actors
-    What it holds while it runs, as a list of hashable values: ranks, names, Ray handles.
+    The task's actors, as a list of hashable values, such as ranks, names or Ray handles.
 cost
-    Optional: how long it takes, in any unit, such as 34 or 0.35. The default is 1.
+    How long the task takes, in any unit. It may have a fraction. The default is 1.
 after
-    Optional: the tasks, or the ids of the tasks, that must end before it starts.
+    The tasks, or the ids of the tasks, that must end before this task starts. It is optional.
 id
-    Optional: its name in errors.
+    The task's name in errors and in ``after``. It is optional.
 
 Processes that plan the same list get the same plan, so each rank can plan for itself::
 
     for task in collective.plan(tasks).tasks_of(rank):
         dist.broadcast(task.tensor, task.actors[0], group=task.group)
+
+This module does not import torch.
 """
 
 import inspect
@@ -41,19 +44,24 @@ R = TypeVar("R")
 
 
 class TaskError(RuntimeError):
-    """The function failed for ``task``. What it raised is the ``__cause__``."""
+    """The function that was given to :meth:`Plan.run` has raised. Its error is the ``__cause__``.
+
+    Attributes:
+        task: The task for which the function raised.
+    """
 
     task: Any
 
 
 class Plan(Generic[T]):
-    """An order of tasks, made by :func:`plan`. Its times are modelled from the costs.
+    """An order of tasks. Use :func:`plan` to make one.
 
     Attributes:
-        order: Each task once. If each actor runs its own in this order, nothing can deadlock.
-        waves: The order cut into lists of tasks that share no actor, if they were asked for.
-        makespan: When the last task ends.
-        lower_bound: A time before which no plan ends.
+        order: All tasks. If each actor runs its own tasks in this order, nothing can deadlock.
+        waves: With ``waves=True``, the order split into lists of tasks that share no actor.
+            Otherwise None.
+        makespan: The time at which the last task ends, if each task takes as long as its cost.
+        lower_bound: A time before which no order of these tasks can end.
     """
 
     def __init__(self, tasks: TaskList[T], planned: dict[str, Any]) -> None:
@@ -73,39 +81,53 @@ class Plan(Generic[T]):
         return f"<Plan of {len(self.order)} tasks: {times}>"
 
     def tasks_of(self, actor: Hashable) -> list[T]:
-        """Return the tasks that hold an actor, in the order in which it must run them.
+        """Return one actor's tasks.
 
-        That keeps a dependency between two tasks only if they share an actor; for any other,
-        the later task must wait by itself.
+        Following this order satisfies ``after`` only between tasks that share an actor. For any
+        other dependency, you must make the later task wait yourself.
+
+        Args:
+            actor: One of the values in the tasks' ``actors``.
+
+        Returns:
+            The tasks that have this actor, in the order in which the actor must run them.
         """
         tasks = self._tasks
         name = tasks.actor_names.get(plain(actor))
         return [tasks.items[t] for stage in self._stages for t in stage if name in tasks.actors[t]]
 
     def run(self, function: Callable[[T], R], *, cancel: Event | None = None) -> list[R]:
-        """Call a function for each task in a thread, and return its results in the given order.
+        """Call a function for each task, in threads.
 
-        A task starts as soon as its actors have finished their earlier tasks and all that it
-        follows have ended, so no two run on one actor. Each wave also waits for the one before.
+        A task starts as soon as its actors have finished their earlier tasks, and the tasks in its
+        ``after`` have ended. So an actor never has two tasks running. In a plan with waves, each
+        wave also waits for the wave before it.
 
-        After a failure, an interrupt or ``cancel.set()`` no task starts. Threads cannot be
-        stopped, so the calls that are running end before anything is raised.
+        After a failure, a Ctrl-C or ``cancel.set()``, no further task starts. Threads cannot be
+        stopped, so the calls that are already running end before anything is raised.
+
+        Args:
+            function: Takes a task, and must block until the task's transfer has ended.
+            cancel: An event that another thread can set to stop the run.
+
+        Returns:
+            The function's results, in the order in which the tasks were given to :func:`plan`.
 
         Raises:
-            TaskError: for the first call that raised.
-            concurrent.futures.CancelledError: if ``cancel`` kept a task from running.
+            TaskError: If a call raised. The error describes the first such call.
+            concurrent.futures.CancelledError: If ``cancel`` kept a task from running.
         """
         if inspect.iscoroutinefunction(function):
             raise TypeError(
                 "the function is async, so a call would return before its task has run\n"
                 "hint: pass one that blocks, such as lambda task: asyncio.run(function(task))"
             )
-        waits, results = self._waits(), {}
+        dependencies, results = self._dependencies(), {}
         ended: SimpleQueue[Future[R]] = SimpleQueue()
         running: dict[Future[R], int] = {}
         failed = Event()
 
-        def note(future: Future[R]) -> None:
+        def on_done(future: Future[R]) -> None:
             if future.exception() is not None:
                 failed.set()
             ended.put(future)
@@ -115,11 +137,11 @@ class Plan(Generic[T]):
                 if not failed.is_set() and not (cancel and cancel.is_set()):
                     future = pool.submit(function, self._tasks.items[t])
                     running[future] = t
-                    future.add_done_callback(note)
+                    future.add_done_callback(on_done)
 
         with ThreadPoolExecutor(max(1, len(self._tasks.actor_names)), "lockstep") as pool:
             for stage in self._stages:
-                start(waits.release(stage))
+                start(dependencies.satisfy(stage))
                 while running:
                     future = ended.get()
                     t = running.pop(future)
@@ -128,53 +150,59 @@ class Plan(Generic[T]):
                         error.task = self._tasks.items[t]
                         raise error from cause
                     results[t] = future.result()
-                    start(waits.release(waits.followers[t]))
+                    start(dependencies.satisfy(dependencies.followers[t]))
         if len(results) < len(self.order):
             raise CancelledError(f"cancelled after {len(results)} of {len(self.order)} tasks")
         return [results[t] for t in range(len(results))]
 
-    def _waits(self) -> "_Waits":
-        waits = _Waits(len(self.order))
+    def _dependencies(self) -> "_Dependencies":
+        dependencies = _Dependencies(len(self.order))
         last: dict[str, int] = {}
         for stage in self._stages:
             for t in stage:
                 actors = self._tasks.actors[t]
                 earlier = [last[actor] for actor in actors if actor in last]
-                waits.add(t, earlier + [self._tasks.index[name] for name in self._tasks.after[t]])
+                dependencies.add(
+                    t, earlier + [self._tasks.index[name] for name in self._tasks.after[t]]
+                )
                 last.update(dict.fromkeys(actors, t))
-        return waits
+        return dependencies
 
 
-class _Waits:
-    """Counts what each task still waits for: other tasks, and the start of its wave."""
+class _Dependencies:
+    """Counts each task's unmet conditions: other tasks must end, and its wave must start."""
 
     def __init__(self, count: int) -> None:
         self.followers: list[list[int]] = [[] for _ in range(count)]
-        self._awaited = [1] * count
+        self._unmet = [1] * count
 
     def add(self, task: int, others: list[int]) -> None:
-        self._awaited[task] += len(others)
+        self._unmet[task] += len(others)
         for other in others:
             self.followers[other].append(task)
 
-    def release(self, tasks: Iterable[int]) -> Iterator[int]:
-        """Take one wait from each task, and yield those that have none left."""
+    def satisfy(self, tasks: Iterable[int]) -> Iterator[int]:
+        """Count one condition of each task as met, and yield the tasks that can now start."""
         for task in tasks:
-            self._awaited[task] -= 1
-            if self._awaited[task] == 0:
+            self._unmet[task] -= 1
+            if self._unmet[task] == 0:
                 yield task
 
 
 def plan(tasks: Iterable[T], *, waves: bool = False, effort: int = 5) -> Plan[T]:
-    """Order tasks so that they cannot deadlock, and end soon.
+    """Find an order in which tasks cannot deadlock, and which ends as early as possible.
 
     Args:
-        tasks: Objects or mappings, as this module's documentation describes.
-        waves: Plan waves with a barrier after each, for frameworks that need them.
-        effort: From 1 to 9. Each level searches up to three times as long as the one below.
+        tasks: A list of objects or dicts, as this module's documentation describes.
+        waves: Whether to plan waves with a barrier after each, for frameworks that need barriers.
+        effort: From 1 to 9. Each level searches up to three times as long as the level below.
+
+    Returns:
+        The best order that the search found.
 
     Raises:
-        ValueError: for a duplicate id, a repeated actor, a bad cost or a dependency cycle.
+        ValueError: If two tasks have the same id, a task lists an actor twice or has an invalid
+            cost, or the dependencies form a cycle.
     """
     if not (isinstance(effort, numbers.Integral) and 1 <= int(effort) <= 9):
         raise ValueError(f"effort must be from 1 to 9, not {effort!r}")
@@ -183,12 +211,27 @@ def plan(tasks: Iterable[T], *, waves: bool = False, effort: int = 5) -> Plan[T]
 
 
 def collective_task_scheduler(tasks: Iterable[T]) -> Iterator[list[T]]:
-    """Yield waves of tasks that share no actor. It replaces ChatLearn's function of this name."""
+    """Split tasks into waves. This replaces ChatLearn's function of the same name.
+
+    Args:
+        tasks: As for :func:`plan`.
+
+    Returns:
+        An iterator over lists of tasks. The tasks of one list share no actor.
+    """
     return iter(plan(tasks, waves=True).waves or [])
 
 
 def parallel_execute_collective_tasks(
     tasks: Iterable[T], submit_func: Callable[[T], object]
 ) -> None:
-    """Plan tasks and run them, with no barriers. It replaces ChatLearn's function of this name."""
+    """Plan and run tasks without barriers. This replaces ChatLearn's function of the same name.
+
+    Args:
+        tasks: As for :func:`plan`.
+        submit_func: Takes a task, and must block until the task's transfer has ended.
+
+    Raises:
+        TaskError: If a call raised.
+    """
     plan(tasks).run(submit_func)

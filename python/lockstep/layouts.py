@@ -1,7 +1,8 @@
-"""Describes plain tensors that are slices or fusions of a model's weights, for ``WeightSync``.
+"""Describes, for ``WeightSync``, tensors that hold parts of weights or several weights.
 
-A state dict may map a weight's name to a ``Slice``, or to a list of them, in place of a tensor.
-Slices hold views, so a fused tensor is simply one view for each weight in it::
+``WeightSync`` takes a plain tensor to be a whole weight. If a tensor is only a part, put a
+``Slice``, or a list of slices, under the weight's name in the state dict. A slice holds a view, so
+you describe a fused tensor by one view for each weight in it::
 
     gate, up = mlp.gate_up_proj.weight.chunk(2)
     receive = {
@@ -10,56 +11,34 @@ Slices hold views, so a fused tensor is simply one view for each weight in it::
     }
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from lockstep._weightsync.loader import Loader
+from lockstep._weightsync.loader import Loader
+from lockstep._weightsync.slices import Slice
 
 __all__ = ["Slice", "shard", "vllm"]
-
-
-@dataclass(frozen=True, eq=False)
-class Slice:
-    """The part of a weight that one tensor holds.
-
-    Args:
-        tensor: The part itself. It may be any view, such as a transposed one, but not a copy.
-        shape: The shape of the whole weight.
-        start: The index in the whole weight of the tensor's first element.
-    """
-
-    tensor: torch.Tensor
-    shape: Sequence[int]
-    start: Sequence[int]
-
-    def __post_init__(self) -> None:
-        size = tuple(self.tensor.shape)
-        if not len(size) == len(self.shape) == len(self.start) or not all(
-            0 <= low <= whole - n
-            for low, n, whole in zip(self.start, size, self.shape, strict=True)
-        ):
-            raise ValueError(
-                f"a slice of size {size} that starts at {tuple(self.start)} "
-                f"does not fit in the shape {tuple(self.shape)}"
-            )
 
 
 def shard(
     tensor: torch.Tensor, *, dim: int, rank: int, ranks: int, length: int | None = None
 ) -> Slice:
-    """Describe one of the equal shards of a weight that is split along a dimension.
+    """Describe one shard of a weight that is split into equal shards along one dimension.
 
     Args:
         tensor: This rank's shard.
-        dim: The dimension that is split.
-        rank: Which shard this is.
-        ranks: How many there are.
-        length: The weight's size along ``dim``, if the shards are padded to be equal. The
-            padding, which is at the end, is neither read nor written.
+        dim: The dimension along which the weight is split.
+        rank: The number of this shard, such as the rank in the tensor-parallel group.
+        ranks: The number of shards.
+        length: The weight's true size along ``dim``, if the weight was padded at the end to make
+            the shards equal. The padding is neither read nor written.
+
+    Returns:
+        A slice to put in a state dict in place of the tensor.
+
+    Raises:
+        ValueError: If ``rank`` is out of range, or the shards cannot hold ``length``.
     """
     if not 0 <= rank < ranks:
         raise ValueError(f"rank is {rank}, but must be from 0 to {ranks - 1}")
@@ -72,30 +51,28 @@ def shard(
     return Slice(tensor.detach().narrow(dim, 0, min(each, shape[dim] - start[dim])), shape, start)
 
 
-def vllm(
-    model: torch.nn.Module,
-    config: Any = None,
-    *,
-    tp_rank: int | None = None,
-    tp_size: int | None = None,
-) -> "Loader":
-    """Describe the model in a vLLM worker, as ``receive=``, by asking vLLM's own loader.
+def vllm(model: torch.nn.Module, config: Any = None) -> Loader:
+    """Let the model in a vLLM worker receive weights wherever vLLM's own loader would put them.
 
-    Each run is one of vLLM's reloads. Stopping requests and clearing the prefix cache are left to
-    the caller. A server needs none of this: see ``to=``.
+    Use this where a vLLM worker is a rank of the trainer's process group. You must then stop
+    requests during a run, and clear the prefix cache afterwards. To sync into a vLLM server, pass
+    its URL as ``to`` instead.
 
     Args:
         model: The worker's model.
-        config: The worker's ``VllmConfig``. Most models keep it, and any other config is then
-            passed over.
-        tp_rank: If given, it is checked against the worker's.
-        tp_size: Likewise.
+        config: The worker's ``VllmConfig``. It is needed only if the model does not keep it.
+
+    Returns:
+        An object to pass to ``WeightSync`` as ``receive``.
+
+    Raises:
+        ValueError: If vLLM did not build the model, or its config cannot be found.
     """
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "load_weights"):
         raise ValueError(
             f"only a model built by vLLM can place weights, not a {type(model).__name__}"
             "\nhint: pass worker.get_model(), or describe the tensors with Slice and shard"
         )
-    from lockstep._weightsync.vllm.reload import in_worker
+    from lockstep._weightsync.vllm.loader import VllmLoader  # This imports vLLM.
 
-    return in_worker(model, config, tp_rank, tp_size)
+    return VllmLoader(model, config)

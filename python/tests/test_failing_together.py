@@ -5,8 +5,8 @@ import torch.distributed as dist
 
 from forked import error_of, fork
 from lockstep._distributed import Channel, GroupCommunicator
-from lockstep._weightsync.link import _Coordinator
-from lockstep._weightsync.transport.group import for_decisions
+from lockstep._weightsync.coordinator import Coordinator
+from lockstep._weightsync.transport.group import control_transport
 
 
 class BadRowError(ValueError):
@@ -14,7 +14,7 @@ class BadRowError(ValueError):
 
 
 def over_a_transport(group):
-    return _Coordinator(for_decisions(group, 60))
+    return Coordinator(control_transport(group, 60))
 
 
 def fail_in_each_way(rank, make):

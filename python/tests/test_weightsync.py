@@ -15,9 +15,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep import WeightSync, layouts
 from lockstep._planner.binary import find_binary
+from lockstep._weightsync.layout import Entry, Layout
 from lockstep._weightsync.messages import divide
-from lockstep._weightsync.pieces import Piece, Pieces, Weight
 from lockstep._weightsync.program import Part
+from lockstep._weightsync.session import Options, Session
+from lockstep._weightsync.transport.group import SingleProcess
+from lockstep._weightsync.views import LocalWeight, LocalWeights, WeightView
 from support import make_model
 
 
@@ -204,7 +207,7 @@ def test_slices_may_be_any_views_of_parameters():
 
 def test_vllms_layout_is_never_guessed_from_names():
     with pytest.raises(ValueError, match="only a model built by vLLM can place weights"):
-        layouts.vllm(make_model().state_dict(), None, tp_rank=0, tp_size=2)
+        layouts.vllm(make_model().state_dict())
 
 
 @pytest.mark.parametrize(
@@ -241,12 +244,18 @@ def test_a_weight_is_cast_on_its_own_device_before_it_is_copied_to_the_host():
             copies.append((args[1].device.type, args[1].dtype))
             return args[0]
 
-    weight = Weight((4,), torch.float32, [Piece(torch.empty(4, device="meta"), (0,))])
-    part = Part("a", torch.bfloat16, weight.pieces[0].box)
+    weight = LocalWeight((4,), torch.float32, [WeightView(torch.empty(4, device="meta"), (0,))])
+    part = Part("a", torch.bfloat16, weight.views[0].box)
     (message,) = divide([part], torch.empty(8, dtype=torch.uint8))
     with Copies():
-        message.pack(Pieces({"a": weight}))
+        message.pack(LocalWeights({"a": weight}))
     assert copies == [("meta", torch.bfloat16)]
+
+
+def test_a_mismatch_says_which_ranks_are_a_servers():
+    sent, received = (Layout({"a": Entry((n,), torch.float32).whole()}) for n in (2, 3))
+    with pytest.raises(ValueError, match=r"(?s)but rank 0 receives.*\nwhere URL has rank 0$"):
+        Session(SingleProcess(), sent, received, Options(100, None), "URL has rank 0")
 
 
 def test_slices_must_fit():

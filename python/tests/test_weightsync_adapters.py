@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 
 from forked import fork
 from lockstep import WeightSync
-from lockstep._weightsync import pieces
+from lockstep._weightsync import views
 from support import make_model
 
 MOE = {
@@ -63,7 +63,7 @@ def test_sharded_adapters_are_merged_a_bucket_at_a_time():
 
 @pytest.mark.parametrize("case", CASES)
 def test_merging_leaves_the_trainer_as_it_was(case, monkeypatch):
-    monkeypatch.setattr(pieces, "_BLOCK_ELEMENTS", 100)
+    monkeypatch.setattr(views, "_BLOCK_ELEMENTS", 100)
     model, engine = adapted(case)
     before = copy.deepcopy(model.state_dict())
     WeightSync(send=torch.compile(model), receive=engine).run()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from forked import fork
 from lockstep import WeightSync
 from lockstep._weightsync.deltas import Encoder, patch
-from lockstep._weightsync.transport import shared
+from lockstep._weightsync.transport import shared_memory
 
 
 def versions(seed, pairs, share):
@@ -117,7 +117,7 @@ def test_only_a_receiver_that_missed_a_version_is_sent_the_whole():
 def unchanged(rank):
     sent = []
     for machine in "the same", f"number {rank}":
-        shared.machine = lambda machine=machine: machine
+        shared_memory.machine_id = lambda machine=machine: machine
         sync = WeightSync(**{"receive" if rank else "send": {"a": torch.ones(50_000)}})
         for _ in range(2):
             sync.run()

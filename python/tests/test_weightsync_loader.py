@@ -9,7 +9,7 @@ from transformers import core_model_loading as loading
 
 from forked import fork
 from lockstep import WeightSync
-from lockstep._weightsync.loader import Loader, Use
+from lockstep._weightsync.loader import Loader, WeightUse
 from lockstep.layouts import Slice
 from support import make_model
 
@@ -24,9 +24,9 @@ FAMILIES = {
 class Checkpoint(Loader):
     """Takes every other weight in place, and records the size of each wave of the rest."""
 
-    def rehearse(self, offered):
+    def dry_run(self, offered):
         self.weights = {name: torch.zeros(entry.shape) for name, entry in offered.items()}
-        return {name: Use(t.dtype, t.numel()) for name, t in self.weights.items()}
+        return {name: WeightUse(t.dtype, t.numel()) for name, t in self.weights.items()}
 
     def begin(self):
         self.waves, self.ready = [], False
@@ -66,10 +66,10 @@ def test_shards_arrive_under_their_checkpoints_names_in_bounded_waves(tmp_path):
 
 
 class Untied(Checkpoint):
-    def rehearse(self, offered):
+    def dry_run(self, offered):
         if "lm_head.weight" not in offered:
             raise ValueError("no rank sends lm_head.weight")
-        return super().rehearse(offered)
+        return super().dry_run(offered)
 
 
 def test_a_loader_that_keeps_tied_weights_apart_gets_each_of_them():

@@ -15,8 +15,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from forked import DIED, error_of, fork
 from lockstep import WeightSync
-from lockstep._weightsync import executor, messages, owners
-from lockstep._weightsync.transport import group, rollcall, shared
+from lockstep._upstream.torch import model_weights
+from lockstep._weightsync import executor, messages
+from lockstep._weightsync.transport import diagnosis, group, shared_memory
 from lockstep.layouts import Slice
 
 DTYPES = [
@@ -53,18 +54,21 @@ def stored(values, strided):
 
 def pretend_machines(rank, ranks_on_each):
     """Ranks of one machine share memory, and the others use gloo."""
-    shared.machine = lambda: str(rank // ranks_on_each)
+    shared_memory.machine_id = lambda: str(rank // ranks_on_each)
 
 
 def random_slices(rank, seeds, ranks_on_each=(1, 2, 4)):
     """Any rank may hold or want any boxes, of which those that it wants may overlap."""
-    transfers, owners._live_modules = 0, list  # There are none, and searching takes time.
+    transfers, model_weights.live_modules = 0, list  # There are none, and searching takes time.
     for seed in seeds:
         draw, send, receive, checks = random.Random(seed), {}, {}, []
         torch.manual_seed(seed)
         messages.OWN_MESSAGE_BYTES = draw.choice([1, 40, 1 << 20])
         pretend_machines(rank, draw.choice(ranks_on_each))
-        shared.SLOT_BYTES, shared.MIN_SHARED_BYTES = draw.choice([7, 500]), draw.choice([1, 20])
+        shared_memory.SLOT_BYTES, shared_memory.MIN_SHARED_BYTES = (
+            draw.choice([7, 500]),
+            draw.choice([1, 20]),
+        )
         for name in "abcd":
             shape = [draw.randint(1, 9) for _ in range(draw.randint(0, 3))]
             sent, received = draw.choice(DTYPES)
@@ -265,11 +269,11 @@ def host_the_store_on_rank_0(rank):
 
 
 def with_a_fault(rank, culprit, fault):
-    rollcall.PATIENCE = 3
+    diagnosis.CHECK_IN_SECONDS = 3
     pretend_machines(rank, 3)
     if fault == "dies with the store":
         host_the_store_on_rank_0(rank)
-    sync, exchange, steps = chain_of_replicas(rank), group.Group.exchange, iter(range(100))
+    sync, exchange, steps = chain_of_replicas(rank), group.GroupTransport.exchange, iter(range(100))
     sync.run()
 
     def faulty(*args):
@@ -285,7 +289,7 @@ def with_a_fault(rank, culprit, fault):
         if rank == culprit:
             return None
     elif rank == culprit:
-        group.Group.exchange = faulty
+        group.GroupTransport.exchange = faulty
     return error_of(sync.run), error_of(sync.run), error_of(lambda: chain_of_replicas(rank))
 
 
@@ -341,7 +345,7 @@ def test_ctrl_c_waits_for_the_end_of_a_run_and_leaves_the_group_whole():
 
 def batches(rank):
     """Record every call, as (peer, is a send, bytes) for each operation of each batch."""
-    calls, real = [], group.Group._start
+    calls, real = [], group.GroupTransport._start
 
     def record(self, sends, receives):
         operations = [(p, False, t) for p, t in receives] + [(p, True, t) for p, t in sends]
@@ -349,7 +353,7 @@ def batches(rank):
         calls.append([(peer, is_send, tensor.nbytes) for peer, is_send, tensor in operations])
         return real(self, sends, receives)
 
-    group.Group._start = record
+    group.GroupTransport._start = record
     random_slices(rank, range(4), ranks_on_each=[1])
     chain_of_replicas(rank).run()
     return calls

@@ -12,22 +12,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forked import error_of, fork
-from lockstep._weightsync.link import decide
-from lockstep._weightsync.transport import rollcall, shared
-from lockstep._weightsync.transport.group import for_decisions
-from lockstep._weightsync.transport.sockets import Sockets
+from lockstep._weightsync.coordinator import Coordinator
+from lockstep._weightsync.transport import diagnosis, shared_memory
+from lockstep._weightsync.transport.group import control_transport
+from lockstep._weightsync.transport.sockets import SocketTransport
 
 
 def over_sockets(timeout):
     rank, size = dist.get_rank(), dist.get_world_size()
-    sockets, addresses = Sockets(rank, size, "secret", timeout, "127.0.0.1"), [None] * size
+    sockets, addresses = SocketTransport(rank, size, "secret", timeout, "127.0.0.1"), [None] * size
     dist.all_gather_object(addresses, sockets.listen())
     sockets.connect({peer: addresses[peer] for peer in range(size) if peer != rank})
     return sockets
 
 
 def over_gloo(timeout):
-    return for_decisions(dist.group.WORLD, timeout)
+    return control_transport(dist.group.WORLD, timeout)
 
 
 def over_shared_memory(timeout):
@@ -42,21 +42,21 @@ def over_shared_memory(timeout):
 def without_access_to_one_file(timeout):
     """Rank 2 is as another user's process, which may not open the files of the others."""
     if dist.get_rank() == 2:
-        shared._open_file = lambda *_: None
+        shared_memory._open_file = lambda *_: None
     transport = over_shared_memory(timeout)
-    assert [*transport._local._channels] == [[1], [0], []][transport.rank]
+    assert [*transport._local._pair_buffers] == [[1], [0], []][transport.rank]
     return transport
 
 
 def around_a_ring(rank, make):
-    rollcall.PATIENCE = 1
+    diagnosis.CHECK_IN_SECONDS = 1
     transport, sizes = make(60), [1, 20_000_000, 3]  # more than any socket holds
     going = [torch.full([n], rank + i, dtype=torch.uint8) for i, n in enumerate(sizes)]
     coming = [torch.zeros(n, dtype=torch.uint8) for n in sizes]
     before, after = (rank - 1) % 3, (rank + 1) % 3
     transport.exchange([(after, each) for each in going], [(before, each) for each in coming])
     assert [each.unique().tolist() for each in coming] == [[before + i] for i in range(3)]
-    assert decide(transport, lambda: rank, lambda ranks: ranks[::-1]) == 2 - rank
+    assert Coordinator(transport).coordinate(lambda: rank, lambda ranks: ranks[::-1]) == 2 - rank
 
     def break_off():
         with transport.guard():
@@ -79,7 +79,10 @@ def test_buffers_arrive_in_order_and_failures_reach_every_rank(make):
 
 
 def test_a_forked_child_does_not_keep_its_parents_connections_open():
-    host, peer = Sockets(0, 2, "secret", 30, "127.0.0.1"), Sockets(1, 2, "secret", 30)
+    host, peer = (
+        SocketTransport(0, 2, "secret", 30, "127.0.0.1"),
+        SocketTransport(1, 2, "secret", 30),
+    )
     peer.connect({0: host.listen()})
     host.connect({1: None})
     if (child := os.fork()) == 0:
@@ -91,8 +94,11 @@ def test_a_forked_child_does_not_keep_its_parents_connections_open():
 
 @given(st.lists(st.binary(max_size=50) | st.just(b"\0\0\0\1" + b"x" * 32), max_size=5))
 def test_only_a_peer_with_the_secret_is_admitted(greetings):
-    host, peer = Sockets(0, 2, "secret", 30, "127.0.0.1"), Sockets(1, 2, "secret", 30)
-    impostor, address = Sockets(1, 2, "guess", 30), host.listen()
+    host, peer = (
+        SocketTransport(0, 2, "secret", 30, "127.0.0.1"),
+        SocketTransport(1, 2, "secret", 30),
+    )
+    impostor, address = SocketTransport(1, 2, "guess", 30), host.listen()
     with contextlib.ExitStack() as stack:
         listening = stack.enter_context(ThreadPoolExecutor()).submit(host.connect, {1: None})
         for greeting in greetings:

@@ -21,8 +21,8 @@ import lockstep
 from forked import DIED, error_of, fork
 from lockstep import WeightSync
 from lockstep._weightsync.executor import Executor
-from lockstep._weightsync.pieces import Pieces
-from lockstep._weightsync.vllm import http
+from lockstep._weightsync.views import LocalWeights
+from lockstep._weightsync.vllm import client
 from policies import PROMPT, assert_serves, logprobs_of, make_policy, saved, sharded, train
 from serving import KEY, Client, Server
 from support import manual_code
@@ -175,15 +175,15 @@ def test_training_goes_on_while_an_adapter_is_merged_into_a_growing_list(servers
 
 
 def replicas_in_the_background(rank, url):
-    model, snapshot, copied = make_policy("llama", seed=8), Pieces.snapshot, []
+    model, snapshot, copied = make_policy("llama", seed=8), LocalWeights.snapshot, []
 
     def measured(pieces):
         copy = snapshot(pieces)
-        tensors = {piece.tensor for weight in copy.weights.values() for piece in weight.pieces}
+        tensors = {piece.tensor for weight in copy.weights.values() for piece in weight.views}
         copied.append(sum(tensor.numel() for tensor in tensors))
         return copy
 
-    Pieces.snapshot = measured
+    LocalWeights.snapshot = measured
     sync = sync_to(url, torch.nn.parallel.DistributedDataParallel(model))
     sync.run(block=False)
     sync.wait()
@@ -274,7 +274,7 @@ def test_a_trainer_whose_machine_has_gone_loses_the_server(url):
 def interrupted_everywhere(rank, url):
     """Ctrl-C reaches all ranks as the first sends its nth request, or as they send weights."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    model, request = sharded(make_policy("llama", seed=1)), http.Server._request
+    model, request = sharded(make_policy("llama", seed=1)), client.Server._request
     dist.all_gather_object(processes := [None] * dist.get_world_size(), os.getpid())
     sync = sync_to(url, model, timeout=60)
     sync.run()
@@ -289,7 +289,7 @@ def interrupted_everywhere(rank, url):
             press_ctrl_c()
         return request(*args)
 
-    http.Server._request = interrupting
+    client.Server._request = interrupting
     for nth in range(-1, 11):  # A run that connects anew makes 11 requests before it compares.
         train(model)
         requests = itertools.count(-nth)
@@ -333,7 +333,7 @@ def test_a_server_that_was_half_awake_is_compared_once_it_is_woken(url):
     wake(url, "weights")
     sync.run()
     wake(url, "kv_cache")
-    wait(sync._sync._fleet._comparing._futures.values())
+    wait(sync._sync._servers._deferred_checks.futures.values())
     with pytest.raises(RuntimeError, match=f"{url} gives log-probabilities that differ"):
         sync.run()
 

@@ -26,13 +26,13 @@ def main(family, directory):
     options |= {"enforce_eager": True, "skip_tokenizer_init": True, "block_size": 32}
     engine = LLM(directory, distributed_executor_backend="uni", **options)
     (model,), trainer = engine.apply_model(lambda model: model), make_policy(family, seed=1)
-    with pytest.raises(ValueError, match="tp_size is 2, but this worker's is 1"):
-        layouts.vllm(model, trainer.config, tp_rank=0, tp_size=2)
+    with pytest.raises(ValueError, match="Config, not a VllmConfig"):
+        layouts.vllm(model, trainer.config)
     for raw in model, model.state_dict():
         with pytest.raises(ValueError, match="has the weights of a vLLM model"):
             WeightSync(send=trainer, receive=raw)
 
-    receive = layouts.vllm(model, trainer.config, tp_rank=0, tp_size=1)
+    receive = layouts.vllm(model)
     sync = WeightSync(send=trainer, receive=receive, verify=True)
     for _ in range(2):
         train(trainer)

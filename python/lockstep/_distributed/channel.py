@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from lockstep._distributed.collectives import gather
 from lockstep._distributed.communicator import Communicator, Message
-from lockstep._upstream.torch.distributed import store_of, timeout_of
+from lockstep._upstream.torch.distributed import PrefixStore, gloo_backend, store_of, timeout_of
 
 T = TypeVar("T")
 
@@ -31,9 +31,9 @@ class Channel(Communicator):
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
         if group and self.size > 1:
             name = f"lockstep/stream/{gather(secrets.token_hex(8), group)[0]}"
-            store = dist.PrefixStore(name, store_of(group))  # type: ignore[attr-defined]
+            store = PrefixStore(name, store_of(group))
             timeout = timeout_of(group)
-            self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+            self._gloo = gloo_backend(store, self.rank, self.size, timeout)
             _connections[name] = self._gloo
             Finalize(self, _connections.pop, (name,))  # A forked process skips finalizers.
             # Wait until all ranks are connected. A rank that dropped the channel sooner, because

@@ -1,35 +1,47 @@
-"""Compares what the senders' weights hold with what the receivers' weights hold."""
+"""Verifies a sync by comparing checksums of the senders' and the receivers' weights."""
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lockstep._weightsync.messages import as_bytes
-from lockstep._weightsync.pieces import Pieces
 from lockstep._weightsync.program import Part, Program, Wave
+from lockstep._weightsync.views import LocalWeights
 
 
-def take(program: Program, wave: Wave, source: Pieces, target: Pieces) -> list[Any]:
-    """Read the weights themselves, after the last step, so that no stage goes unchecked.
+class BucketChecksums(NamedTuple):
+    """The checksums of one bucket on one rank. ``parts`` has each part's name and CRC-32s."""
 
-    It lists buckets, each with whether it was read here, and the name and CRC-32s of each part.
+    bucket: int
+    is_sender: bool
+    parts: list[tuple[str, list[int]]]
+
+
+def compute(
+    program: Program, wave: Wave, source: LocalWeights, target: LocalWeights
+) -> list[BucketChecksums]:
+    """Return the checksums of the buckets that this rank has read or written in a wave.
+
+    They are computed from the weights, and not from the messages, so they also cover packing.
     """
+    sides = (True, wave.read, source), (False, wave.written, target)
     return [
-        (bucket, read, [(part.name, _crcs(pieces, part)) for part in program.buckets[bucket]])
-        for read, buckets, pieces in ((True, wave.read, source), (False, wave.written, target))
-        for bucket in buckets
+        BucketChecksums(b, is_sender, [(p.name, _crcs(weights, p)) for p in program.buckets[b]])
+        for is_sender, buckets, weights in sides
+        for b in buckets
     ]
 
 
-def compare(reports: Sequence[list[Any]]) -> None:
-    listed: list[Any] = [
-        (rank, *bucket) for rank, report in enumerate(reports) for bucket in report
+def compare(checksums_by_rank: Sequence[list[Any]]) -> None:
+    """Raise if any receiver's checksums differ from its sender's."""
+    listed = [
+        (rank, BucketChecksums(*each)) for rank, own in enumerate(checksums_by_rank) for each in own
     ]
-    origins = {bucket: (rank, parts) for rank, bucket, read, parts in listed if read}
-    for rank, bucket, read, parts in listed:
-        sender, sent = origins[bucket]
-        for part, original in zip(parts, sent, strict=True):
-            if not read and part != original:
+    senders = {each.bucket: (rank, each) for rank, each in listed if each.is_sender}
+    for rank, received in listed:
+        sender, sent = senders[received.bucket]
+        for part, original in zip(received.parts, sent.parts, strict=True):
+            if not received.is_sender and part != original:
                 raise RuntimeError(
                     f"after the sync, {part[0]} on rank {rank} differs from what rank {sender} "
                     "sends\nhint: check that nothing changes the weights during run(), and that "
@@ -37,7 +49,7 @@ def compare(reports: Sequence[list[Any]]) -> None:
                 )
 
 
-def _crcs(pieces: Pieces, part: Part) -> list[int]:
-    """Return the different checksums of a part's places on this rank, of which one is right."""
-    copies = (view.to(part.dtype).contiguous().cpu() for view in pieces.views(part.name, part.box))
+def _crcs(weights: LocalWeights, part: Part) -> list[int]:
+    """Return the distinct checksums of this rank's copies of a part. There should be only one."""
+    copies = (t.to(part.dtype).contiguous().cpu() for t in weights.tensors(part.name, part.box))
     return sorted({zlib.crc32(as_bytes(copy).numpy().data) for copy in copies})

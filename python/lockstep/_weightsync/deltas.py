@@ -1,9 +1,14 @@
-"""Sends only the bytes of a message that differ from what was sent last.
+"""Encodes a message as its difference from the message that was sent in the last run.
 
-Bytes are compared in pairs, whatever the dtype. A delta holds a hash of the new message, the number
-of changes in each block of 65,536 pairs, each change's place in its block, and its new value: four
-bytes for a change. No version number is trusted. A receiver patches whatever it has, and the hash
-of the result shows whether the receiver now has the sender's message.
+Bytes are compared in pairs, whatever the dtype. A delta has four fields:
+
+1. A hash of the new message.
+2. For each block of 65,536 pairs, how many pairs have changed, as a uint32.
+3. For each changed pair, its index in its block, as a uint16.
+4. For each changed pair, its new value.
+
+So a change takes four bytes. A receiver applies the delta to whatever weights it has, and the hash
+shows whether the result is the sender's message. No version number has to be trusted.
 """
 
 from collections.abc import Hashable
@@ -17,21 +22,27 @@ Bytes = NDArray[np.uint8]
 
 _BLOCK_BITS = 16
 _HASH_BYTES = 16
-_SAMPLE_STEP = 509
 
-# What a delta costs both ends together, tuned on an AMD EPYC with bench/vllm_sync.py.
-_SECONDS_A_BYTE = 0.3e-9
-_SECONDS_A_CHANGE = 30e-9
+_SAMPLE_STEP = 509
+"""One pair in this many is sampled to estimate the share of changes. A prime step does not keep
+hitting the same columns of a matrix."""
+
+# The time that a delta costs its sender and receiver together, for each byte of the message and for
+# each changed pair. Tuned on an AMD EPYC with bench/vllm_sync.py.
+_SECONDS_PER_BYTE = 0.3e-9
+_SECONDS_PER_CHANGE = 30e-9
 
 
 @dataclass
 class _History:
+    """A sample of the last message of one key, and all of that message while deltas are used."""
+
     sample: NDArray[np.uint16]
     copy: NDArray[np.uint16] | None = None
 
 
 class Encoder:
-    """Keeps a copy of each message for as long as deltas of it are faster than the whole.
+    """Makes deltas. It keeps a copy of a message only while deltas are faster than sending whole.
 
     Args:
         always: Whether to send any delta that is smaller, however fast the network is.
@@ -58,25 +69,25 @@ class Encoder:
         history = self._histories.setdefault(key, _History(sample))
         changed = np.count_nonzero(sample != history.sample) / len(sample)
         history.sample = sample
-        if not self._pays(float(changed)):
+        if not self._delta_is_faster(float(changed)):
             history.copy = None
             return None
         if history.copy is None:
             history.copy = new.copy()
             return None
-        places = np.flatnonzero(new != history.copy)
-        history.copy[places] = values = new[places]
-        counts = np.bincount(places >> _BLOCK_BITS, minlength=_blocks(new))
-        fields = _hash(data), counts.astype(np.uint32), places.astype(np.uint16), values
+        indices = np.flatnonzero(new != history.copy)
+        history.copy[indices] = values = new[indices]
+        counts = np.bincount(indices >> _BLOCK_BITS, minlength=_blocks(new))
+        fields = _hash(data), counts.astype(np.uint32), indices.astype(np.uint16), values
         delta = np.concatenate([field.view(np.uint8) for field in fields])
         return delta if len(delta) < len(data) else None
 
-    def _pays(self, changed: float) -> bool:
-        """Whether a delta is faster, if this share of the pairs has changed."""
+    def _delta_is_faster(self, changed: float) -> bool:
+        """Estimate whether a delta saves time when this share of the pairs has changed."""
         saved = 1 - 2 * changed
         if self._always or not self._bytes:
             return saved > 0
-        work = _SECONDS_A_BYTE + _SECONDS_A_CHANGE * changed / 2
+        work = _SECONDS_PER_BYTE + _SECONDS_PER_CHANGE * changed / 2
         return saved * self._seconds / self._bytes > work
 
 
@@ -90,10 +101,10 @@ def patch(data: Bytes, delta: Bytes) -> bool:
     offsets, values = delta[split:].view(np.uint16).reshape(2, -1)
     if counts.sum(dtype=np.int64) != len(offsets):
         return False
-    places = np.repeat(np.arange(len(counts)) << _BLOCK_BITS, counts) + offsets
-    if places.max(initial=0) >= len(pairs):
+    indices = np.repeat(np.arange(len(counts)) << _BLOCK_BITS, counts) + offsets
+    if indices.max(initial=0) >= len(pairs):
         return False
-    pairs[places] = values
+    pairs[indices] = values
     return np.array_equal(_hash(data), delta[:_HASH_BYTES])
 
 
@@ -103,6 +114,6 @@ def _blocks(pairs: NDArray[Any]) -> int:
 
 def _hash(data: Bytes) -> Bytes:
     """Return the 128-bit XXH3, which takes about as long as reading the bytes."""
-    import xxhash  # imported late, so that a sync without deltas runs where only torch is installed
+    import xxhash  # Imported here so that a sync without deltas needs only torch.
 
     return np.frombuffer(xxhash.xxh3_128_digest(data.data), np.uint8)

@@ -1,14 +1,14 @@
-"""Works out which parts of a DTensor this rank has."""
+"""Works out which boxes of a DTensor this rank holds."""
 
 import itertools
 
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 
-from lockstep.layouts import Slice
+from lockstep._upstream.torch.distributed import StridedShard
+from lockstep._weightsync.slices import Slice
 
 Runs = list[range]
-"""The indices along one dimension that a rank has, in the order in which it stores them."""
+"""The ranges of one dimension that a rank holds, in the order in which the rank stores them."""
 
 
 def slices_of(tensor: DTensor) -> list[Slice]:
@@ -19,8 +19,9 @@ def slices_of(tensor: DTensor) -> list[Slice]:
         return []
     held = [[range(n)] for n in tensor.shape]
     for placement, index, count in zip(tensor.placements, coordinate, mesh.shape, strict=True):
-        if isinstance(placement, _StridedShard):
-            # FSDP2 over TP: a chunk of each of the chunks that a later placement picks from.
+        if isinstance(placement, StridedShard):
+            # This is FSDP2 over tensor parallelism. A later placement splits the dimension into
+            # blocks, and this placement takes one chunk of each block.
             runs, blocks = held[placement.dim], int(placement.split_factor)
             held[placement.dim] = [
                 run
@@ -45,14 +46,14 @@ def slices_of(tensor: DTensor) -> list[Slice]:
             "hint: pass shape and stride to DTensor.from_local if the shards are uneven"
         )
     slices = []
-    for box in itertools.product(*map(_placed, held)):
+    for box in itertools.product(*map(_local_and_global_places, held)):
         view = local[tuple(place for place, _ in box)]
         slices.append(Slice(view, tensor.shape, [start for _, start in box]))
     return slices
 
 
 def _chunk(runs: Runs, count: int, index: int) -> Runs:
-    """Return one of the parts that torch.chunk makes, of which the last may be short or empty."""
+    """Return one of the chunks that torch.chunk would make. The last may be short or empty."""
     full = -(-sum(map(len, runs)) // count)
     low, part = full * index, []
     for run in runs:
@@ -62,7 +63,7 @@ def _chunk(runs: Runs, count: int, index: int) -> Runs:
     return part
 
 
-def _placed(runs: Runs) -> list[tuple[slice, int]]:
-    """Return where each run is in the local tensor, and where it starts in the whole."""
+def _local_and_global_places(runs: Runs) -> list[tuple[slice, int]]:
+    """Return each run's slice of the local tensor, and its start in the whole tensor."""
     ends = itertools.accumulate(map(len, runs))
     return [(slice(end - len(run), end), run.start) for run, end in zip(runs, ends, strict=True)]

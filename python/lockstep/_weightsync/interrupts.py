@@ -1,7 +1,7 @@
 """Postpones Ctrl-C to a point at which stopping leaves the ranks in step with each other.
 
-A KeyboardInterrupt in the middle of an exchange leaves messages half sent, after which the ranks'
-connections are of no more use. Python cannot interrupt a wait in gloo or NCCL in any case.
+A KeyboardInterrupt in the middle of an exchange leaves messages half sent, which makes the ranks'
+connections unusable. Python cannot interrupt a wait in gloo or NCCL in any case.
 """
 
 import contextlib
@@ -13,29 +13,29 @@ from typing import Any
 
 
 class _Handler:
-    """Calls the program's own handler at once, and keeps what that raises for later."""
+    """Calls the program's own handler at once, and postpones the exception that it raises."""
 
     def __init__(self, original: Callable[[int, FrameType | None], Any]) -> None:
         self.postpones = True
         self._original = original
-        self._kept: list[BaseException] = []
+        self._postponed: list[BaseException] = []
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         try:
             self._original(number, frame)
         except BaseException as error:
-            if self._kept or not self.postpones:
-                self._kept.clear()
+            if self._postponed or not self.postpones:
+                self._postponed.clear()
                 raise
-            self._kept.append(error)
+            self._postponed.append(error)
 
-    def raise_kept(self) -> None:
-        if self._kept:
-            raise self._kept.pop() from None
+    def raise_postponed(self) -> None:
+        if self._postponed:
+            raise self._postponed.pop() from None
 
 
 def _current_handler() -> Any:
-    """Return None in any thread but the main one, which alone is interrupted."""
+    """Return the handler of Ctrl-C, or None outside the main thread, which Ctrl-C never reaches."""
     in_main = threading.current_thread() is threading.main_thread()
     return signal.getsignal(signal.SIGINT) if in_main else None
 
@@ -55,18 +55,18 @@ def postponed() -> Iterator[None]:
     finally:
         if _current_handler() is handler:
             signal.signal(signal.SIGINT, original)
-        handler.raise_kept()
+        handler.raise_postponed()
 
 
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
-    """Let Ctrl-C interrupt a part of a ``postponed`` block whose errors reach all ranks."""
+    """Let Ctrl-C into a part of a ``postponed`` block whose errors are shared with all ranks."""
     if not isinstance(handler := _current_handler(), _Handler):
         yield
         return
     try:
         handler.postpones = False
-        handler.raise_kept()
+        handler.raise_postponed()
         yield
     finally:
         handler.postpones = True

@@ -1,4 +1,4 @@
-"""What a rank tells the others of its weights: everything but their values."""
+"""Describes a rank's weights to the other ranks: everything except the values."""
 
 import math
 from collections.abc import Iterable
@@ -10,12 +10,14 @@ import torch
 Index = tuple[int, ...]
 
 CASTABLE = {torch.float64, torch.float32, torch.bfloat16, torch.float16}
-"""Any other dtype comes with scales or a meaning that a cast would lose."""
+"""The dtypes among which a sync casts. Any other has scales or a meaning that a cast would lose."""
 
 DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 class Box(NamedTuple):
+    """A rectangular part of a weight."""
+
     start: Index
     size: Index
 
@@ -25,22 +27,32 @@ class Box(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """What a rank has of one weight."""
+    """The shape and dtype of a whole weight, and the boxes of it that one rank holds."""
 
     shape: Index
     dtype: torch.dtype
     boxes: tuple[Box, ...] = ()
 
     def whole(self) -> "Entry":
+        """Return the entry of a rank that holds all of this weight."""
         box = Box((0,) * len(self.shape), self.shape)
         return self._replace(boxes=(box,) if math.prod(self.shape) else ())
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The weights that one rank sends or receives.
+
+    Attributes:
+        entries: The weights by name.
+        ties: Each list has the names of weights that are the same memory.
+        streamed: For a loader, the names of the weights that it receives whole, in later waves.
+            For any other sender or receiver, None.
+    """
+
     entries: dict[str, Entry] = field(default_factory=dict)
-    ties: list[list[str]] = field(default_factory=list)  # names of the same memory
-    streamed: list[str] | None = None  # the names that come in later waves, if this is a loader's
+    ties: list[list[str]] = field(default_factory=list)
+    streamed: list[str] | None = None
 
     def to_json(self) -> Any:
         entries = {name: (e.shape, str(e.dtype), e.boxes) for name, e in self.entries.items()}

@@ -1,4 +1,4 @@
-"""A receiver that knows where a checkpoint's weights go, once it is told what they are."""
+"""The interface of a receiver that decides for itself where a checkpoint's weights go."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -7,31 +7,39 @@ from typing import NamedTuple
 import torch
 
 from lockstep._weightsync.layout import Entry
-from lockstep.layouts import Slice
+from lockstep._weightsync.slices import Slice
 
 
-class Use(NamedTuple):
-    """What a loader makes of a weight."""
+class WeightUse(NamedTuple):
+    """How a loader uses one weight.
 
-    dtype: torch.dtype  # that it ends up in
-    elements: int  # that this rank takes
+    Attributes:
+        dtype: The dtype in which the model keeps the weight.
+        elements: How many of the weight's elements this rank loads.
+    """
+
+    dtype: torch.dtype
+    elements: int
 
 
 class Loader(ABC):
-    @abstractmethod
-    def rehearse(self, offered: Mapping[str, Entry]) -> dict[str, Use]:
-        """Return the weights that this rank takes.
+    """A session calls ``dry_run`` once. Each run then calls ``begin``, ``load`` and ``finish``."""
 
-        It changes nothing, and raises a ValueError if the offer cannot be loaded or is incomplete.
+    @abstractmethod
+    def dry_run(self, offered: Mapping[str, Entry]) -> dict[str, WeightUse]:
+        """Return which of the senders' weights this rank would load, without changing the model.
+
+        Raises:
+            ValueError: If the weights cannot be loaded, or the model needs others too.
         """
 
     @abstractmethod
     def begin(self) -> Mapping[str, list[Slice]]:
-        """Return views to write in place. Any other weight that it takes goes to ``load``."""
+        """Return views of the weights that can be written in place. The others go to ``load``."""
 
     @abstractmethod
     def load(self, weights: Mapping[str, torch.Tensor]) -> None:
-        """Take a wave of whole weights."""
+        """Copy one wave of whole weights into the model."""
 
     @abstractmethod
     def finish(self) -> None:

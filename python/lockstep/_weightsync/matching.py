@@ -1,4 +1,4 @@
-"""Pairs what the ranks send with what they receive, and refuses anything left over."""
+"""Pairs what the ranks send with what they receive, and refuses any weight without a partner."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -11,8 +11,8 @@ from lockstep._weightsync.transport import name_ranks
 
 
 @dataclass
-class Holding:
-    """Which ranks have which boxes of a weight."""
+class Holders:
+    """Which ranks hold which boxes of one weight. Errors name ``first_rank``."""
 
     shape: Index
     dtype: torch.dtype
@@ -26,37 +26,41 @@ class Holding:
 
 @dataclass
 class Match:
-    """A weight that travels in its receivers' dtype."""
+    """A weight with its senders and receivers. It travels in the receivers' dtype.
+
+    A weight has several matches if its receivers differ in dtype, or in whether it is streamed.
+    """
 
     name: str
-    sent: Holding
-    received: Holding
+    sent: Holders
+    received: Holders
     streamed: bool
 
 
-def offer(sends: Sequence[Layout]) -> Layout:
-    """Return the senders' weights. Of tied names, the first is the one that a checkpoint lists."""
-    sent = holdings(sends)
+def offered_weights(sends: Sequence[Layout]) -> Layout:
+    """Return all weights that are sent. In each tie, the name that a checkpoint has comes first."""
+    sent = find_holders(sends)
     order = {name: index for index, name in enumerate(sent)}
     ties = {tuple(sorted(names, key=order.__getitem__)) for s in sends for names in s.ties}
-    entries = {name: Entry(holding.shape, holding.dtype) for name, holding in sent.items()}
+    entries = {name: Entry(holders.shape, holders.dtype) for name, holders in sent.items()}
     return Layout(entries, [*map(list, sorted(ties))])
 
 
-def holdings(sends: Sequence[Layout]) -> dict[str, Holding]:
-    sent: dict[str, Holding] = {}
+def find_holders(sends: Sequence[Layout]) -> dict[str, Holders]:
+    """Return the senders of each weight, or raise if they disagree on its shape or dtype."""
+    sent: dict[str, Holders] = {}
     for rank, layout in enumerate(sends):
         for name, entry in layout.entries.items():
-            holding = sent.setdefault(name, Holding(entry.shape, entry.dtype, rank))
-            if (entry.shape, entry.dtype) != (holding.shape, holding.dtype):
-                raise ValueError(_mismatch(name, holding, "sends", rank, entry))
-            holding.add(rank, entry)
+            holders = sent.setdefault(name, Holders(entry.shape, entry.dtype, rank))
+            if (entry.shape, entry.dtype) != (holders.shape, holders.dtype):
+                raise ValueError(_describe_mismatch(name, holders, "sends", rank, entry))
+            holders.add(rank, entry)
     return sent
 
 
 def match(sends: Sequence[Layout], receives: Sequence[Layout]) -> list[Match]:
     """Take each rank's layouts, and return the weights that must move, in the senders' order."""
-    sent = holdings(sends)
+    sent = find_holders(sends)
     for argument, layouts in (("send", sends), ("receive", receives)):
         if not any(layout.entries for layout in layouts):
             hint = (
@@ -69,7 +73,7 @@ def match(sends: Sequence[Layout], receives: Sequence[Layout]) -> list[Match]:
             )
 
     sent_ties = {frozenset(names) for layout in sends for names in layout.ties}
-    received: dict[tuple[str, torch.dtype, bool], Holding] = {}
+    received: dict[tuple[str, torch.dtype, bool], Holders] = {}
     taken: set[str] = set()
     missing: dict[str, int] = {}
     for rank, layout in enumerate(receives):
@@ -85,30 +89,33 @@ def match(sends: Sequence[Layout], receives: Sequence[Layout]) -> list[Match]:
                 continue
             dtypes = {entry.dtype, sent[name].dtype}
             if entry.shape != sent[name].shape or (len(dtypes) > 1 and not dtypes <= CASTABLE):
-                raise ValueError(_mismatch(name, sent[name], "receives", rank, entry))
-            holding = Holding(entry.shape, entry.dtype, rank)
-            received.setdefault((name, entry.dtype, name in streamed), holding).add(rank, entry)
+                raise ValueError(_describe_mismatch(name, sent[name], "receives", rank, entry))
+            holders = Holders(entry.shape, entry.dtype, rank)
+            received.setdefault((name, entry.dtype, name in streamed), holders).add(rank, entry)
 
     taken.update(*(names for names in sent_ties if names & taken))
-    unused = {name: holding.first_rank for name, holding in sent.items() if name not in taken}
+    unused = {name: holders.first_rank for name, holders in sent.items() if name not in taken}
     if missing or unused:
-        raise ValueError(_leftovers(missing, unused))
-    if all(layout.streamed is None for layout in receives):  # a loader knows its own shards
+        raise ValueError(_describe_unmatched(missing, unused))
+    if all(layout.streamed is None for layout in receives):  # A loader's shards cannot be mistyped.
         _refuse_repeated_shards(receives)
-    matches = [Match(name, sent[name], held, late) for (name, _, late), held in received.items()]
+    matches = [
+        Match(name, sent[name], held, is_streamed)
+        for (name, _, is_streamed), held in received.items()
+    ]
     order = {name: index for index, name in enumerate(sent)}
     return sorted(matches, key=lambda match: order[match.name])
 
 
 def _refuse_repeated_shards(receives: Sequence[Layout]) -> None:
     """Raise if ranks take the same part of a weight while another part goes to no one."""
-    received: dict[str, Holding] = {}
+    received: dict[str, Holders] = {}
     for rank, layout in enumerate(receives):
         for name, entry in layout.entries.items():
-            received.setdefault(name, Holding(entry.shape, entry.dtype, rank)).add(rank, entry)
-    for name, holding in received.items():
-        taken, total = sum(math.prod(box.size) for box in holding.shards), math.prod(holding.shape)
-        ranks = max(map(set, holding.shards.values()), key=len, default=set())
+            received.setdefault(name, Holders(entry.shape, entry.dtype, rank)).add(rank, entry)
+    for name, holders in received.items():
+        taken, total = sum(math.prod(box.size) for box in holders.shards), math.prod(holders.shape)
+        ranks = max(map(set, holders.shards.values()), key=len, default=set())
         if taken < total and len(ranks) > 1:
             raise ValueError(
                 f"{name}: {name_ranks(ranks)} receive the same shard, and no rank receives "
@@ -118,7 +125,7 @@ def _refuse_repeated_shards(receives: Sequence[Layout]) -> None:
 
 
 def refuse_cropped(matches: Sequence[Match], loaded: Mapping[str, int]) -> None:
-    """Raise if all loaders together take fewer elements of a weight than it has."""
+    """Raise if all loaders together load fewer elements of a weight than it has."""
     for name, shape in ((match.name, match.sent.shape) for match in matches):
         if loaded.get(name, math.inf) < math.prod(shape):
             raise ValueError(
@@ -130,7 +137,7 @@ def refuse_cropped(matches: Sequence[Match], loaded: Mapping[str, int]) -> None:
 def _aliases(
     rank: int, layout: Layout, sent: Collection[str], sent_ties: Collection[frozenset[str]]
 ) -> set[str]:
-    """Return the names that a receiver gets by receiving another name for the same memory."""
+    """Return the names that need no transfer, because the receiver ties them to a sent weight."""
     aliases: set[str] = set()
     for names in layout.ties:
         offered = [name for name in names if name in sent] or names[:1]
@@ -146,7 +153,7 @@ def _aliases(
     return aliases
 
 
-def _mismatch(name: str, first: Holding, verb: str, rank: int, entry: Entry) -> str:
+def _describe_mismatch(name: str, first: Holders, verb: str, rank: int, entry: Entry) -> str:
     hint = (
         "a plain tensor counts as the whole weight; describe a slice with lockstep.layouts"
         if entry.shape != first.shape
@@ -158,16 +165,17 @@ def _mismatch(name: str, first: Holding, verb: str, rank: int, entry: Entry) -> 
     )
 
 
-def _leftovers(missing: dict[str, int], unused: dict[str, int]) -> str:
+def _describe_unmatched(missing: dict[str, int], unused: dict[str, int]) -> str:
     lines = []
     for names, fault in ((missing, "no rank sends"), (unused, "no rank receives")):
         if names:
             shown = ", ".join(f"{name} (on rank {names[name]})" for name in list(names)[:3])
             lines.append(f"{fault} {shown}" + (f" and {len(names) - 3} more" * (len(names) > 3)))
-    # Only a prefix is safe to change. Any other name may stand for another order of the elements.
+    # Suggest renaming only if the names differ by a prefix. A weight with any other name may have
+    # its elements in another order.
     wanted = next(iter(missing), "")
-    if near := [n for n in unused if n.endswith(f".{wanted}") or wanted.endswith(f".{n}")]:
-        lines.append(f"hint: if {near[0]} is {wanted}, rename one in its state dict")
+    if similar := [n for n in unused if n.endswith(f".{wanted}") or wanted.endswith(f".{n}")]:
+        lines.append(f"hint: if {similar[0]} is {wanted}, rename one in its state dict")
     else:
         lines.append("hint: if that is intended, name them in ignore, which takes patterns with *")
     return "\n".join(lines)

@@ -1,55 +1,61 @@
-"""Turns the parts of a bucket into bytes to send, and back."""
+"""Packs the parts of a bucket into messages, and unpacks them."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from lockstep._weightsync.pieces import Pieces
 from lockstep._weightsync.program import Part
+from lockstep._weightsync.views import LocalWeights
 
 OWN_MESSAGE_BYTES = 1 << 20
-"""A part this large travels alone, since saving a copy gains more than a message costs. Smaller
-ones fill a message up to this size, so that it is still in the cache when it is compared."""
+"""A part of this size or more is a message of its own, which can be sent without a copy. Smaller
+parts share a message of about this size, which stays in the cache while its delta is computed."""
 
 
 class Message(NamedTuple):
-    """Parts of a bucket that are sent in one call, with their places in staging memory."""
+    """Some parts of a bucket that are sent in one call.
+
+    Attributes:
+        buffer: The message's range of the staging memory.
+        slots: Each part, with a view of its place in the buffer.
+    """
 
     buffer: torch.Tensor
     slots: list[tuple[Part, torch.Tensor]]
 
-    def place_in(self, pieces: Pieces) -> torch.Tensor:
-        """Return where to receive the message, which ``unpack`` is then given."""
+    def receive_buffer(self, weights: LocalWeights) -> torch.Tensor:
+        """Return the memory to receive into, which is the weight's own where that is possible."""
         if len(self.slots) > 1:
             return self.buffer
         ((part, _),) = self.slots
-        view, *others = pieces.views(part.name, part.box)
-        return as_bytes(view) if self._fits(view) and not others else self.buffer
+        view, *others = weights.tensors(part.name, part.box)
+        return as_bytes(view) if self._can_use_directly(view) and not others else self.buffer
 
-    def pack(self, pieces: Pieces) -> torch.Tensor:
-        """Return the message's bytes, which are a weight's own if they are laid out alike."""
+    def pack(self, weights: LocalWeights) -> torch.Tensor:
+        """Return the message's bytes, which are the weight's own memory where that is possible."""
         for part, slot in self.slots:
-            view, *others = pieces.views(part.name, part.box)
-            if self._fits(view) and not others:
+            view, *others = weights.tensors(part.name, part.box)
+            if self._can_use_directly(view) and not others:
                 return as_bytes(view)
-            # A copy from a GPU that also casts would cast on one thread of the host.
+            # Cast on the GPU first. A copy to the host that also casts uses one host thread.
             slot.copy_(view if view.device == slot.device else view.to(slot.dtype))
         return self.buffer
 
-    def unpack(self, data: torch.Tensor, pieces: Pieces) -> None:
+    def unpack(self, data: torch.Tensor, weights: LocalWeights) -> None:
+        """Copy received bytes into the weights, unless they were received there directly."""
         if data is self.buffer:
             for part, slot in self.slots:
-                for view in pieces.views(part.name, part.box):
+                for view in weights.tensors(part.name, part.box):
                     view.copy_(slot)
 
-    def _fits(self, view: torch.Tensor) -> bool:
-        alike = (view.dtype, view.device) == (self.slots[0][0].dtype, self.buffer.device)
-        return len(self.slots) == 1 and alike and view.is_contiguous()
+    def _can_use_directly(self, view: torch.Tensor) -> bool:
+        matches = (view.dtype, view.device) == (self.slots[0][0].dtype, self.buffer.device)
+        return len(self.slots) == 1 and matches and view.is_contiguous()
 
 
 def divide(parts: Sequence[Part], memory: torch.Tensor) -> Iterator[Message]:
-    """Divide a bucket into messages. Both ends do this alike, from the plan alone."""
+    """Divide a bucket into messages. The sender and the receiver get the same division."""
     first, end, slots = 0, 0, []
     for part, following in zip(parts, [*parts[1:], None], strict=True):
         start, end = end, end + part.nbytes
@@ -60,5 +66,5 @@ def divide(parts: Sequence[Part], memory: torch.Tensor) -> Iterator[Message]:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """View a contiguous tensor as uint8, which every backend can send, unlike fp8 or int16."""
+    """View a contiguous tensor as uint8, because backends cannot send fp8 or int16."""
     return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -1,4 +1,4 @@
-"""Has the binary plan the transfers, and cuts the plan into one program for each rank."""
+"""Asks the Go planner for the transfers, and splits its plan into one program for each rank."""
 
 import json
 import math
@@ -10,15 +10,18 @@ import torch
 
 from lockstep._planner import solve
 from lockstep._weightsync.layout import DTYPES, Box
-from lockstep._weightsync.matching import Holding, Match
+from lockstep._weightsync.matching import Holders, Match
 
 WAVE_BUCKETS = 4
-"""A streamed wave is as large as this many buckets, or else is one weight."""
+"""A wave of whole weights holds at most this many buckets, unless it is a single weight."""
 
-_NOT_SUMMED = {"senders", "receivers", "largest_bucket", "busiest_rank"}
+_MAXIMUM_OVER_WAVES = {"senders", "receivers", "largest_bucket", "busiest_rank"}
+"""The figures of the summary that are the largest of any wave. The other figures are summed."""
 
 
 class Part(NamedTuple):
+    """A box of one weight in a bucket, with the dtype in which it travels."""
+
     name: str
     dtype: torch.dtype
     box: Box
@@ -29,17 +32,23 @@ class Part(NamedTuple):
 
 
 class Transfer(NamedTuple):
+    """One bucket to or from a peer. A relay sends on a bucket that it has received itself."""
+
     bucket: int
     peer: int
     relay: bool
 
 
 class Step(NamedTuple):
+    """The send and the receive that a rank starts together."""
+
     send: Transfer | None
     receive: Transfer | None
 
 
 class Wave(NamedTuple):
+    """The buckets that a rank copies from itself in one wave, and its steps."""
+
     copies: list[int]
     steps: list[Step]
 
@@ -50,70 +59,72 @@ class Wave(NamedTuple):
 
     @property
     def written(self) -> list[int]:
+        """The buckets that this rank writes into its weights."""
         return self.copies + [s.receive.bucket for s in self.steps if s.receive]
 
 
 @dataclass
 class Program:
-    """One rank's share of a plan."""
+    """What one rank does in a plan."""
 
     summary: dict[str, int]
     buckets: dict[int, list[Part]]
     waves: list[Wave]
 
     @classmethod
-    def from_json(cls, share: Any) -> "Program":
+    def from_json(cls, program: Any) -> "Program":
         buckets = {
             int(bucket): [Part(name, DTYPES[dtype], Box.of(*box)) for name, dtype, *box in parts]
-            for bucket, parts in share["buckets"].items()
+            for bucket, parts in program["buckets"].items()
         }
         waves = [
             Wave(copies, [Step(*(end and Transfer(*end) for end in s)) for s in steps.values()])
-            for copies, steps in share["waves"]
+            for copies, steps in program["waves"]
         ]
-        return cls(share["summary"], buckets, waves)
+        return cls(program["summary"], buckets, waves)
 
 
 def make_programs(matches: Sequence[Match], ranks: int, bucket_size: int) -> list[Any]:
     """Return each rank's program in JSON, with the peers that it exchanges with."""
     summary: dict[str, int] = {}
-    shares: list[Any] = [
+    programs: list[Any] = [
         {"summary": summary, "buckets": {}, "waves": [], "peers": {}} for _ in range(ranks)
     ]
-    first = 0  # the number of the wave's first bucket
+    first = 0  # The planner numbers each wave's buckets from 0, and this makes the numbers unique.
     for wave in _waves(matches, WAVE_BUCKETS * bucket_size):
         plan = _plan(wave, bucket_size)
         buckets = [[_part(wave[p["tensor"]], p) for p in b["parts"]] for b in plan["buckets"]]
-        copies: list[list[int]] = [[] for _ in shares]
-        steps: list[dict[int, list[Transfer | None]]] = [{} for _ in shares]
+        copies: list[list[int]] = [[] for _ in programs]
+        steps: list[dict[int, list[Transfer | None]]] = [{} for _ in programs]
         for copy in plan["copies"]:
             copies[copy["rank"]].append(first + copy["bucket"])
-            shares[copy["rank"]]["buckets"][first + copy["bucket"]] = buckets[copy["bucket"]]
+            programs[copy["rank"]]["buckets"][first + copy["bucket"]] = buckets[copy["bucket"]]
         for transfer in plan["transfers"]:
             bucket, ends = transfer["bucket"], (transfer["from"], transfer["to"])
             for side, (rank, peer) in enumerate([ends, ends[::-1]]):
                 step = steps[rank].setdefault(transfer["step"], [None, None])
                 step[side] = Transfer(first + bucket, peer, transfer["relay"])
-                shares[rank]["buckets"][first + bucket] = buckets[bucket]
-                shares[rank]["peers"][peer] = None
-        for share, *own in zip(shares, copies, steps, strict=True):
-            share["waves"].append(own)
+                programs[rank]["buckets"][first + bucket] = buckets[bucket]
+                programs[rank]["peers"][peer] = None
+        for program, *own in zip(programs, copies, steps, strict=True):
+            program["waves"].append(own)
         for key, figure in plan["summary"].items():
             before = summary.get(key, 0)
-            summary[key] = max(before, figure) if key in _NOT_SUMMED else before + figure
+            summary[key] = max(before, figure) if key in _MAXIMUM_OVER_WAVES else before + figure
         first += len(buckets)
-    return shares
+    return programs
 
 
 def _waves(matches: Sequence[Match], limit: int) -> Iterator[list[Match]]:
-    wave, room = [match for match in matches if not match.streamed], -1
+    """Yield all weights that are written in place, and then the others in waves of limited size."""
+    wave, bytes_left = [match for match in matches if not match.streamed], -1
     for match in (match for match in matches if match.streamed):
         size = math.prod(match.sent.shape) * match.received.dtype.itemsize
-        if size > room:
+        if size > bytes_left:
             yield wave
-            wave, room = [], limit
+            wave, bytes_left = [], limit
         wave.append(match)
-        room -= size
+        bytes_left -= size
     yield wave
 
 
@@ -138,5 +149,5 @@ def _plan(matches: Sequence[Match], bucket_size: int) -> Any:
     return solve("reshard", {"BucketSize": bucket_size}, json.dumps({"tensors": tensors}))
 
 
-def _shards(holding: Holding) -> list[dict[str, Any]]:
-    return [{"ranks": ranks, **box._asdict()} for box, ranks in holding.shards.items()]
+def _shards(holders: Holders) -> list[dict[str, Any]]:
+    return [{"ranks": ranks, **box._asdict()} for box, ranks in holders.shards.items()]

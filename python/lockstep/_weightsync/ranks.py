@@ -1,77 +1,83 @@
 """Weight sync among the ranks of one process group."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch.distributed as dist
 
-from lockstep._weightsync import adapter_settings, adapters, interrupts
-from lockstep._weightsync.link import decide
+from lockstep._upstream import peft
+from lockstep._weightsync import adapter_settings, interrupts
+from lockstep._weightsync.adapter_settings import AdapterSettings
+from lockstep._weightsync.coordinator import Coordinator
 from lockstep._weightsync.loader import Loader
-from lockstep._weightsync.pieces import Pieces
+from lockstep._weightsync.reader import Source, WeightReader
 from lockstep._weightsync.session import Options, Session
-from lockstep._weightsync.transport.group import for_weights
-from lockstep._weightsync.weights import Source, Weights
+from lockstep._weightsync.transport.group import weight_transport
+from lockstep._weightsync.views import LocalWeights
 
 
 class RankSync:
+    """What a WeightSync without ``to`` does. All ranks of the group make the same calls."""
+
     def __init__(
         self,
-        send: Source | None,
+        sender: WeightReader,
         receive: Source | Loader | None,
         ignore: Sequence[str],
         group: "dist.ProcessGroup | None",
         options: Options,
         timeout: float,
     ) -> None:
-        self._transport = for_weights(group, timeout)
+        self._transport = weight_transport(group, timeout)
+        self._ranks = Coordinator(self._transport)
         self._loader = receive if isinstance(receive, Loader) else None
-        source = None if isinstance(receive, Loader) else receive
-        self._sent = sent = Weights("send", send, ignore)
-        self._received = received = Weights("receive", source, ignore)
+        self._sender = sender
+        self._receiver = receiver = WeightReader(
+            "receive", None if isinstance(receive, Loader) else receive, ignore
+        )
+        self._compared_settings: list[AdapterSettings] = [{}, {}]
 
-        def wants() -> tuple[bool, bool]:
-            names = received.describe().entries
-            return any(map(adapters.NAMES.search, names)), self._loader is not None
+        def describe_receiver() -> tuple[bool, bool]:
+            names = receiver.describe().entries
+            return any(map(peft.is_peft_name, names)), self._loader is not None
 
-        def describe() -> None:
-            sent.describe()
-            if received.renames:
-                received.describe()
+        def describe_both() -> None:
+            sender.describe()
+            if receiver.use_checkpoint_names:  # The names may differ from those found at first.
+                receiver.describe()
 
         # The receivers decide how the senders' weights are read.
-        takes_adapters, sent.renames = self._any(wants)
-        sent.merges, received.renames = not takes_adapters, sent.renames
-        sent.reads_settings = received.reads_settings = takes_adapters
-        self._agreed: list[adapter_settings.Settings] = [{}, {}]  # at the last comparison
-        decide(self._transport, describe)
+        have_adapters, have_loader = self._on_any_rank(describe_receiver)
+        sender.merge_adapters = not have_adapters
+        sender.use_checkpoint_names = receiver.use_checkpoint_names = have_loader
+        sender.read_adapter_settings = receiver.read_adapter_settings = have_adapters
+        self._ranks.together(describe_both)
         self.session = Session(
-            self._transport, sent.layout, self._loader or received.layout, options
+            self._transport, sender.layout, self._loader or receiver.layout, options
         )
 
     def run(self, verify: bool) -> None:
-        pieces: list[Pieces] = []
+        weights: list[LocalWeights] = []
 
-        def settings() -> list[adapter_settings.Settings]:
-            return [self._sent.settings, self._received.settings]
+        def settings() -> list[AdapterSettings]:
+            return [self._sender.adapter_settings, self._receiver.adapter_settings]
 
-        def prepare() -> tuple[bool, bool]:
-            pieces.extend([self._sent.read(), self._received.read()])
-            self.session.check(pieces[0])
-            return verify, settings() != self._agreed
+        def read_and_check() -> tuple[bool, bool]:
+            weights.extend([self._sender.read(), self._receiver.read()])
+            self.session.check_values(weights[0])
+            return verify, settings() != self._compared_settings
 
         with interrupts.postponed():
-            verifying, settings_changed = self._any(prepare)
+            all_verify, settings_changed = self._on_any_rank(read_and_check)
             if settings_changed:
-                decide(self._transport, settings, adapter_settings.compare)
-                self._agreed = settings()
-            self.session.run(pieces[0], pieces[1], verifying)
-            decide(self._transport, lambda: self._loader and self._loader.finish())
+                self._ranks.coordinate(settings, adapter_settings.compare)
+                self._compared_settings = settings()
+            source, target = weights
+            self.session.run(source, target, all_verify)
+            self._ranks.together(lambda: self._loader and self._loader.finish())
 
-    def _any(self, report: Callable[[], Sequence[bool]]) -> list[bool]:
-        """Return, for each of a function's answers, whether it is true on any rank."""
-
-        def judge(reports: list[Any]) -> list[list[bool]]:
-            return [[*map(any, zip(*reports, strict=True))]] * len(reports)
-
-        return list(decide(self._transport, report, judge))
+    def _on_any_rank(self, work: Callable[[], Sequence[bool]]) -> list[bool]:
+        """Run a function that returns flags, and return for each flag whether any rank set it."""
+        flags: list[bool] = self._ranks.coordinate(
+            work, lambda reports: [[*map(any, zip(*reports, strict=True))]] * len(reports)
+        )
+        return flags

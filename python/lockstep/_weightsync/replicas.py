@@ -1,7 +1,8 @@
-"""Divides the weights that several senders have among those senders, before there is a plan.
+"""Divides replicated weights among the ranks that hold them, before there is a plan.
 
-A run that does not block copies its weights before it knows the plan, which changes whenever a
-server comes or goes. Without this division, every rank under DDP would copy the whole model.
+A run with ``block=False`` copies its weights before the plan is known, because the plan changes
+whenever a server is added or lost. Without this division, every rank under DDP would copy the whole
+model.
 """
 
 import itertools
@@ -9,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from lockstep._weightsync.layout import Box, Layout
-from lockstep._weightsync.matching import holdings
+from lockstep._weightsync.matching import find_holders
 
 CHUNK_ELEMENTS = 1 << 22
 """A replicated box is split into chunks of about this size, to even out the senders' shares."""
@@ -21,8 +22,8 @@ def divide(sends: Sequence[Layout]) -> list[Layout]:
     loads = [0] * len(sends)
     senders: dict[tuple[str, Box, tuple[int, ...]], int] = {}
     shares: list[dict[str, list[Box]]] = [{name: [] for name in s.entries} for s in sends]
-    for name, holding in holdings(sends).items():
-        for box, ranks in holding.shards.items():
+    for name, holders in find_holders(sends).items():
+        for box, ranks in holders.shards.items():
             for chunk in _chunks(box, len(ranks)):
                 # Tied weights get the same sender, which then copies them once.
                 if (key := (tied_to.get(name, name), chunk, tuple(ranks))) not in senders:
@@ -36,7 +37,7 @@ def divide(sends: Sequence[Layout]) -> list[Layout]:
 
 
 def _chunks(box: Box, most: int) -> Iterator[Box]:
-    """Split a box along its first dimension."""
+    """Split a box along its first dimension into at most ``most`` chunks."""
     if not box.size:
         yield box
         return

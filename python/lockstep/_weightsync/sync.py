@@ -1,6 +1,7 @@
-"""The public class."""
+"""The public class of weight sync."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import SupportsFloat, SupportsIndex
@@ -9,52 +10,60 @@ import torch.distributed as dist
 
 from lockstep._distributed import world
 from lockstep._weightsync.loader import Loader
+from lockstep._weightsync.owners import PASS_THE_MODEL
 from lockstep._weightsync.ranks import RankSync
+from lockstep._weightsync.reader import Source, WeightReader
 from lockstep._weightsync.session import Options
-from lockstep._weightsync.vllm.servers import ServerSync
-from lockstep._weightsync.weights import Source, Weights
+from lockstep._weightsync.vllm.trainer import ServerSync
 
 
 class WeightSync:
-    """Copies weights from the ranks that train into vLLM servers, or into ranks that generate.
+    """Copies weights from the ranks that train to vLLM servers, or to other ranks.
 
-    Every rank of the group constructs one at the same point, and later calls ``run`` at the same
-    points::
+    Every rank of the process group must construct a ``WeightSync`` at the same point of the
+    program, and must later call ``run`` at the same points::
 
-        sync = WeightSync(send=model, to="http://host:8000")  # on trainer ranks
+        sync = WeightSync(send=model, to="http://host:8000")  # on every trainer rank
         sync.run()                                            # after each optimizer step
 
-    Without ``to``, a rank of the group may send, receive, do both or do neither. Weights are
-    matched by name. A DTensor is sharded as its placements say, a ZeRO-3 parameter as DeepSpeed
-    has partitioned it, a plain tensor is whole, and ``lockstep.layouts`` describes the rest. Floats
-    travel in the receiver's dtype.
+    Without ``to``, the receivers are ranks of the group. Each rank may then pass ``send``,
+    ``receive``, both or neither.
+
+    Weights are matched by name, and the two sides may shard them differently. A DTensor is sharded
+    as its placements say, and a ZeRO-3 parameter as DeepSpeed has partitioned it. A plain tensor
+    counts as the whole weight, unless ``lockstep.layouts`` describes it as a part. Floating-point
+    weights are cast to the receiver's dtype before they are sent.
 
     Args:
-        send: This rank's weights: a module, a state dict, or a function that returns one. A PEFT
-            model is sent with its adapters merged.
-        receive: The weights to overwrite, in the same forms.
-        to: The URL of a vLLM server, or a list of them. They refuse other trainers for as long as
-            this object lives.
-        api_key: The servers' key; by default, the variable ``VLLM_API_KEY``.
-        address: Where the servers can reach the first rank; by default, the address from which it
-            reaches them.
-        ignore: Names to leave out of this rank's weights, with ``*`` for any text.
-        process_group: The group of all ranks that make this call; by default, the world.
-        bucket_size: The most bytes in one transfer, as a number or such as ``"64MiB"``. A rank
-            keeps at most twice this as staging memory.
-        deltas: Whether to send only what has changed, for which a sender keeps a copy of what it
-            sends in the host's memory; by default, where that is faster.
+        send: The weights that this rank sends: a module, a state dict, or a function that returns
+            a state dict. A PEFT model is sent with its adapters merged, unless the receivers have
+            adapters too.
+        receive: The weights that this rank overwrites, in the same forms as ``send``, or the
+            result of ``lockstep.layouts.vllm``.
+        to: The URL of a vLLM server, or a list of URLs. The servers refuse other trainers for as
+            long as this object lives.
+        api_key: The servers' API key. The default is the environment variable ``VLLM_API_KEY``.
+        address: The address at which the servers can reach the first rank. The default is the
+            address from which that rank reaches the servers.
+        ignore: Names of weights that this rank leaves out. A ``*`` stands for any text.
+        process_group: The group of all ranks that make this call. The default is the world.
+        bucket_size: The largest size of one transfer, in bytes or as a text such as ``"64MiB"``. A
+            rank keeps at most twice this size as staging memory.
+        deltas: Whether to send only the bytes that have changed since the last run. For that, a
+            sender keeps a copy of what it sends in the host's memory. By default, deltas are used
+            where they are faster.
         timeout: The longest wait, in seconds, for one transfer, for a server's answer, or for the
             other ranks to arrive.
-        verify: Whether to compare checksums after each run, and with servers log-probabilities
-            too. It is enough for one rank to ask.
+        verify: Whether to compare checksums of both sides' weights after each run. With ``to``,
+            log-probabilities are compared too. All ranks verify if any rank asks for it.
 
     Attributes:
-        to: The servers' URLs, as a list. Each run syncs those that the first rank then has in it.
+        to: The list of the servers' URLs. You may change it between runs. Each run syncs the
+            servers that are in the first rank's list.
 
     Raises:
-        ValueError: On every rank, if a weight has no sender or no receiver, or if shapes or
-            dtypes do not match.
+        ValueError: If a weight has no sender or no receiver, or if shapes or dtypes do not match.
+            Every rank raises it.
         ConnectionError: If a server does not answer, or another trainer holds it.
     """
 
@@ -86,29 +95,31 @@ class WeightSync:
         options, seconds = Options(size, None if deltas is None else bool(deltas)), float(seconds)
         self.to = to if isinstance(to, list) else [to] if isinstance(to, str) else list(to or ())
         self._verify, self._runs = verify, 0
+        self._sender = sender = WeightReader("send", send, ignore)
         self._sync: RankSync | ServerSync
         if to is None:
-            self._sync = RankSync(send, receive, ignore, group, options, seconds)
+            self._sync = RankSync(sender, receive, ignore, group, options, seconds)
         else:
-            weights = Weights("send", send, ignore)
-            self._sync = ServerSync(weights, self.to, api_key, address, group, options, seconds)
+            self._sync = ServerSync(sender, self.to, api_key, address, group, options, seconds)
 
     def run(self, *, verify: bool = False, block: bool = True, version: object = None) -> None:
         """Send the current weights, and return when every receiver has them.
 
         Args:
-            verify: Whether to verify this run, even if not every run.
-            block: If false, it returns once the weights are copied to the host's memory, and a
-                thread sends that copy to the servers.
-            version: What the servers report as their weights' version; by default, the number of
-                this run, from 1.
+            verify: Whether to verify this run, even if the constructor was not given ``verify``.
+            block: If false, the call returns as soon as the weights are copied to the host's
+                memory, and a thread sends that copy. This needs ``to``.
+            version: What the servers report as the version of their weights. The default is the
+                number of this run, counted from 1. This needs ``to``.
 
         Raises:
-            ConnectionError: If a rank or a server has died or is late, naming it. The other
-                servers have been synced. Ranks may have a mix of old and new weights.
-            RuntimeError: On every rank, if a state dict has gone stale or changed its layout, a
-                weight has NaN or overflows, or two PEFT models would apply their adapters
-                differently, in which case nothing was written; or if verifying finds a difference.
+            ConnectionError: If a rank or a server has died or is late. The error names it. The
+                other servers have been synced. Receiving ranks may have a mix of old and new
+                weights.
+            RuntimeError: If a state dict has gone stale or changed its layout, if a weight has NaN
+                or overflows a receiver's dtype, or if two PEFT models apply their adapters
+                differently. Nothing has been written in those cases. It is also raised if
+                verifying finds a difference. Every rank raises it.
         """
         self._runs += 1
         verify = bool(verify or self._verify)
@@ -118,27 +129,41 @@ class WeightSync:
             raise ValueError("block= and version= are for a WeightSync with to=")
         else:
             self._sync.run(verify)
+        if self._sender.is_unchanged_copy:
+            warnings.warn(
+                "the tensors in send= share memory with no model and have not changed since the "
+                f"last run, so the same weights are sent again\n{PASS_THE_MODEL}",
+                stacklevel=2,
+            )
 
     def wait(self) -> None:
-        """Wait for a run that did not block, and raise its error. The next run does so too."""
+        """Wait until a run with ``block=False`` has ended. The next ``run`` also waits for it.
+
+        Raises:
+            ConnectionError: If that run failed for a reason that ``run`` lists.
+            RuntimeError: Likewise.
+        """
         if isinstance(self._sync, ServerSync):
             self._sync.wait()
 
     def release(self) -> None:
-        """Let other trainers have the servers, after waiting for a run that did not block.
+        """Let other trainers use the servers. This first calls ``wait``.
 
-        Deleting this object, or the end of its process, does so too. A later run claims the
-        servers again.
+        Deleting this object, or ending its process, also releases the servers. A later ``run``
+        takes the servers again.
         """
         if isinstance(self._sync, ServerSync):
             self._sync.release()
 
     @property
     def summary(self) -> dict[str, int]:
-        """The plan's figures, as ``lockstep reshard --json`` prints them; for vLLM, after a run."""
+        """The plan's figures, as ``lockstep reshard --json`` prints them.
+
+        If the receivers are vLLM's, the dict is empty until the first run has made the plan.
+        """
         return self._sync.session.summary if self._sync.session else {}
 
     @property
     def bytes_sent(self) -> int:
-        """How many bytes all ranks sent in the last run."""
+        """How many bytes all ranks together sent in the last run."""
         return self._sync.session.bytes_sent if self._sync.session else 0

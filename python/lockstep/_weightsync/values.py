@@ -6,37 +6,42 @@ from collections.abc import Mapping
 import torch
 
 from lockstep._weightsync.layout import CASTABLE
-from lockstep._weightsync.pieces import Pieces
+from lockstep._weightsync.views import LocalWeights
 
 
 @torch.no_grad()
-def check_values(source: Pieces, narrowest: Mapping[str, torch.dtype]) -> None:
+def check_values(source: LocalWeights, narrowest: Mapping[str, torch.dtype]) -> None:
     """Raise if a weight has NaN, or a finite value that its receivers' dtype cannot hold.
 
-    An infinity that the sender has too is left alone, since masks and observers keep those.
+    An infinity in the sender's own weights is allowed, because masks and quantization observers
+    hold infinities on purpose.
     """
     floats = {name: dtype for name, dtype in narrowest.items() if dtype.is_floating_point}
-    # All are started before any is looked at, so that a GPU is waited for once.
+    # Start all reductions before reading any result, so that the host waits for a GPU only once.
     peaks = {
-        name: [_peak(block) for piece in source.weights[name].pieces for block in piece.blocks()]
+        name: [
+            _largest_magnitude(block)
+            for view in source.weights[name].views
+            for block in view.blocks()
+        ]
         for name in floats
     }
     for name, dtype in floats.items():
         if not all(float(peak) <= torch.finfo(dtype).max for peak in peaks[name]):
-            for piece in source.weights[name].pieces:
-                for block in piece.blocks():
-                    _look_closely(name, block, dtype)
+            for view in source.weights[name].views:
+                for block in view.blocks():
+                    _refuse_bad_values(name, block, dtype)
 
 
-def _peak(values: torch.Tensor) -> torch.Tensor:
-    """Return the largest magnitude, or NaN."""
+def _largest_magnitude(values: torch.Tensor) -> torch.Tensor:
+    """Return NaN if any value is NaN. A dtype that is never cast cannot overflow, and gives 0."""
     if values.dtype not in CASTABLE:
         return torch.where(values.isnan().any(), math.nan, 0)
     low, high = values.aminmax()
     return torch.maximum(-low, high)
 
 
-def _look_closely(name: str, values: torch.Tensor, dtype: torch.dtype) -> None:
+def _refuse_bad_values(name: str, values: torch.Tensor, dtype: torch.dtype) -> None:
     if values.isnan().any():
         raise RuntimeError(
             f"{name} has NaN, so nothing was sent\n"

@@ -1,6 +1,7 @@
-"""What weight sync needs of a network: ``group`` has it from torch, and ``sockets`` from TCP.
+"""The interface between weight sync and a network.
 
-A group leaves the ranks of one machine to ``shared``, which adds shared memory to sockets.
+``group`` implements it over torch.distributed, and ``sockets`` over TCP. Between two ranks of one
+machine, ``group`` uses ``shared_memory`` instead of gloo.
 """
 
 from abc import ABC, abstractmethod
@@ -10,44 +11,53 @@ from typing import Any
 
 import torch
 
-Messages = Sequence[tuple[int, torch.Tensor]]
-"""Peers, each with a flat uint8 tensor. Those of one peer arrive in order."""
+Buffers = Sequence[tuple[int, torch.Tensor]]
+"""Pairs of a peer's rank and a flat uint8 tensor. The buffers of one peer arrive in order."""
+
+_MAX_NAMED_RANKS = 8
 
 
 class Transport(ABC):
-    """Exchanges buffers among numbered ranks, always with a deadline."""
+    """Exchanges buffers among numbered ranks. Every wait has a deadline.
+
+    Attributes:
+        name: What errors call this rank, if not its number.
+        device: The device on which buffers must be.
+    """
 
     rank: int
     size: int
-    title = ""  # what errors call this rank, in place of its number
-    device = torch.device("cpu")  # where buffers must be
+    name = ""
+    device = torch.device("cpu")
 
     @abstractmethod
-    def exchange(self, sends: Messages, receives: Messages) -> None:
-        """Start sends and receives together, and wait for all. Call it inside a guard."""
+    def exchange(self, sends: Buffers, receives: Buffers) -> None:
+        """Start all sends and receives together, and wait for them. Call this inside ``guard``."""
 
     @abstractmethod
     def guard(self) -> AbstractContextManager[None]:
-        """Hang up if the block fails, so that the other ranks fail now with a ConnectionError."""
+        """Close all connections if the block raises, so that the peers get a ConnectionError."""
 
     @property
     def broken(self) -> bool:
-        """Whether a failure has closed the process group beneath this transport for good."""
+        """Whether a failure has permanently closed the process group beneath this transport."""
         return False
 
     def shares_memory_with(self, peer: int) -> bool:
         return False
 
     def listen(self) -> Any:
-        """Return this rank's address in JSON, where ranks must connect before they exchange."""
+        """Start to accept connections, if needed, and return this rank's address as JSON."""
         return None
 
     def connect(self, addresses: Mapping[int, Any]) -> None:
-        """Connect to these peers, which call this too."""
+        """Connect to peers at the addresses that ``listen`` gave them. The peers call this too."""
         return
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
+    """Return a text such as "rank 3" or "ranks 1, 2", for an error."""
     names = [str(rank) for rank in sorted(set(ranks))]
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return f"rank{'s' * (len(names) > 1)} {', '.join(names[:8])}{more}"
+    shown, omitted = names[:_MAX_NAMED_RANKS], names[_MAX_NAMED_RANKS:]
+    more = f" and {len(omitted)} more" if omitted else ""
+    return f"{'ranks' if len(names) > 1 else 'rank'} {', '.join(shown)}{more}"

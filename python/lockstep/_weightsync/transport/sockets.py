@@ -1,7 +1,8 @@
 """The transport over TCP, for ranks that share no process group, GPU library or release of torch.
 
-Of two ranks the higher dials, and opens with its number and an HMAC of both numbers under the
-session's secret. A rank listens only until its peers have come, and takes each of them once.
+In each pair of ranks, the higher rank connects to the lower. It starts with a handshake: its own
+number, and an HMAC of both numbers under the session's secret. A rank listens only until all its
+peers have connected, and accepts each peer once.
 """
 
 import contextlib
@@ -15,25 +16,26 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from lockstep._weightsync.transport import Messages, Transport, name_ranks
+from lockstep._weightsync.transport import Buffers, Transport, name_ranks
 
 _RANK_BYTES = 4
-_GREETING_BYTES = _RANK_BYTES + 32
-_SPARE_CALLERS = 64
-"""How many callers that have not greeted may wait, beside the peers that are expected."""
+_HANDSHAKE_BYTES = _RANK_BYTES + 32
+_MAX_UNKNOWN_CLIENTS = 64
+"""How many connections may wait without a handshake, beyond the number of expected peers."""
 
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 KEEPALIVE_SECONDS = 30
-"""How long those settings let a peer's machine be silent. It answers for a stopped process too."""
+"""How long a peer's machine may be silent under those settings before the connection fails. The
+kernel answers keepalive probes even for a process that is stopped."""
 
-_instances: "weakref.WeakSet[Sockets]" = weakref.WeakSet()
+_instances: "weakref.WeakSet[SocketTransport]" = weakref.WeakSet()
 
 
-class Sockets(Transport):
-    """Any connection that closes fails the exchange, so one failure soon reaches every rank.
+class SocketTransport(Transport):
+    """An exchange fails when a connection closes, so one failure soon reaches every rank.
 
     Args:
-        host: Where to listen. By default it is the address from which this rank reached rank 0.
+        host: The address to listen on. By default, the one from which this rank reached rank 0.
     """
 
     def __init__(self, rank: int, size: int, secret: str, timeout: float, host: str = "") -> None:
@@ -41,8 +43,9 @@ class Sockets(Transport):
         self._secret, self._timeout, self._host = secret, timeout, host
         self._peers: dict[int, socket.socket] = {}
         self._listener: socket.socket | None = None
-        self._alarm, self._bell = socket.socketpair()
-        self._opened = [self._alarm, self._bell]
+        # Every wait also watches this pair of sockets, so that another thread can end the wait.
+        self._cancel_reader, self._cancel_writer = socket.socketpair()
+        self._opened = [self._cancel_reader, self._cancel_writer]
         self.close = weakref.finalize(self, _close, self._opened)
         _instances.add(self)
 
@@ -62,18 +65,18 @@ class Sockets(Transport):
                 connection = socket.create_connection((host, port), self._timeout)
             except OSError as error:
                 raise UnreachableError(f"cannot connect to {host} port {port}: {error}") from None
-            connection.sendall(self._greeting(self.rank, peer))
-            self._keep(peer, connection)
+            connection.sendall(self._handshake(self.rank, peer))
+            self._add_peer(peer, connection)
         if self._listener:
             with self._listener as listener:
                 self._accept(listener, {peer for peer in new if peer > self.rank})
             self._listener = None
 
-    def _greeting(self, caller: int, callee: int) -> bytes:
-        proof = hmac.digest(self._secret.encode(), f"{caller} to {callee}".encode(), "sha256")
-        return caller.to_bytes(_RANK_BYTES, "big") + proof
+    def _handshake(self, client: int, server: int) -> bytes:
+        signature = hmac.digest(self._secret.encode(), f"{client} to {server}".encode(), "sha256")
+        return client.to_bytes(_RANK_BYTES, "big") + signature
 
-    def _keep(self, peer: int, connection: socket.socket) -> None:
+    def _add_peer(self, peer: int, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():
@@ -85,53 +88,53 @@ class Sockets(Transport):
 
     def _accept(self, listener: socket.socket, expected: set[int]) -> None:
         deadline = time.monotonic() + self._timeout
-        callers: dict[socket.socket, bytes] = {}  # the oldest first, with what each has said
+        pending: dict[socket.socket, bytes] = {}  # The bytes of each unfinished handshake.
         try:
             while expected:
-                if len(callers) > len(expected) + _SPARE_CALLERS:
-                    callers.pop(oldest := next(iter(callers)))
+                if len(pending) > len(expected) + _MAX_UNKNOWN_CLIENTS:
+                    pending.pop(oldest := next(iter(pending)))
                     oldest.close()
-                for ready in self._wait([listener, *callers], [], deadline, expected):
+                for ready in self._wait([listener, *pending], [], deadline, expected):
                     if ready is listener:
                         with contextlib.suppress(OSError):
-                            callers[listener.accept()[0]] = b""
+                            pending[listener.accept()[0]] = b""
                         continue
                     more = b""
                     with contextlib.suppress(OSError):
-                        more = ready.recv(_GREETING_BYTES - len(callers[ready]))
-                    callers[ready] += more
-                    if not more or len(callers[ready]) == _GREETING_BYTES:
-                        self._admit(ready, callers.pop(ready), expected)
+                        more = ready.recv(_HANDSHAKE_BYTES - len(pending[ready]))
+                    pending[ready] += more
+                    if not more or len(pending[ready]) == _HANDSHAKE_BYTES:
+                        self._authenticate(ready, pending.pop(ready), expected)
         finally:
-            for caller in callers:
-                caller.close()
+            for client in pending:
+                client.close()
 
-    def _admit(self, caller: socket.socket, said: bytes, expected: set[int]) -> None:
-        peer = int.from_bytes(said[:_RANK_BYTES], "big")
-        if peer in expected and hmac.compare_digest(said, self._greeting(peer, self.rank)):
+    def _authenticate(self, client: socket.socket, handshake: bytes, expected: set[int]) -> None:
+        peer = int.from_bytes(handshake[:_RANK_BYTES], "big")
+        if peer in expected and hmac.compare_digest(handshake, self._handshake(peer, self.rank)):
             expected.remove(peer)
-            self._keep(peer, caller)
+            self._add_peer(peer, client)
         else:
-            caller.close()
+            client.close()
 
-    def exchange(self, sends: Messages, receives: Messages) -> None:
+    def exchange(self, sends: Buffers, receives: Buffers) -> None:
         deadline = time.monotonic() + self._timeout
-        going, coming = self._queues(sends), self._queues(receives)
-        while going or coming:
-            progress = [self._advance(going, "send"), self._advance(coming, "recv_into")]
+        outgoing, incoming = self._queues(sends), self._queues(receives)
+        while outgoing or incoming:
+            progress = [self._advance(outgoing, "send"), self._advance(incoming, "recv_into")]
             if not any(progress):
-                readers, writers = ([self._peers[peer] for peer in q] for q in (coming, going))
-                self._wait(readers, writers, deadline, [*going, *coming])
+                readers, writers = ([self._peers[peer] for peer in q] for q in (incoming, outgoing))
+                self._wait(readers, writers, deadline, [*outgoing, *incoming])
 
-    def _queues(self, messages: Messages) -> dict[int, deque[memoryview]]:
+    def _queues(self, buffers: Buffers) -> dict[int, deque[memoryview]]:
         queues: dict[int, deque[memoryview]] = defaultdict(deque)
-        for peer, buffer in messages:
+        for peer, buffer in buffers:
             if len(buffer):
                 queues[peer].append(buffer.numpy().data)
         return queues
 
     def _advance(self, queues: dict[int, deque[memoryview]], method: str) -> bool:
-        """Move what can move without waiting, and return whether anything did."""
+        """Send or receive what is possible without waiting, and return whether any byte moved."""
         moved = False
         for peer, queue in list(queues.items()):
             try:
@@ -141,7 +144,7 @@ class Sockets(Transport):
             except OSError:
                 count = 0
             if count == 0:
-                raise self._lost(peer)
+                raise self._lost_connection(peer)
             moved, rest = True, queue.popleft()[count:]
             if len(rest):
                 queue.appendleft(rest)
@@ -156,13 +159,14 @@ class Sockets(Transport):
         deadline: float,
         awaited: Iterable[int],
     ) -> list[socket.socket]:
-        """Return the sockets that are ready, once some are.
+        """Wait until some sockets are ready, and return those.
 
-        It also watches rank 0, or on rank 0 all others, in case they hang up.
+        The wait also fails if a connection to or from rank 0 closes. That is how a failure reaches
+        the ranks that were not exchanging with the failed rank.
         """
         watched = {c: peer for peer, c in self._peers.items() if 0 in (peer, self.rank)}
         while (left := deadline - time.monotonic()) > 0:
-            events = dict.fromkeys([*watched, *readers, self._alarm], selectors.EVENT_READ)
+            events = dict.fromkeys([*watched, *readers, self._cancel_reader], selectors.EVENT_READ)
             for writer in writers:
                 events[writer] = events.get(writer, 0) | selectors.EVENT_WRITE
             with selectors.PollSelector() as selector:
@@ -171,13 +175,13 @@ class Sockets(Transport):
                 selected = selector.select(left)
             ready = []
             for key, mask in selected:
-                if key.data is self._alarm:
-                    raise ConnectionError("the transfer was called off")
+                if key.data is self._cancel_reader:
+                    raise ConnectionError("the transfer was cancelled")
                 if key.data in readers or mask & selectors.EVENT_WRITE:
                     ready.append(key.data)
                 elif _has_closed(key.data):
-                    raise self._lost(watched[key.data])
-                else:  # it has sent ahead
+                    raise self._lost_connection(watched[key.data])
+                else:  # The peer has sent data for a later exchange, so it was alive.
                     del watched[key.data]
             if ready:
                 return ready
@@ -185,18 +189,18 @@ class Sockets(Transport):
             f"rank {self.rank} waited {self._timeout:g} s for {name_ranks(awaited)}"
         )
 
-    def _lost(self, peer: int) -> ConnectionError:
+    def _lost_connection(self, peer: int) -> ConnectionError:
         return ConnectionError(f"rank {self.rank} lost its connection to rank {peer}")
 
     @property
     def intact(self) -> bool:
-        """Whether, as far as this machine has heard, all its peers are still there."""
+        """Whether this rank has peers, and no connection to them is known to have closed."""
         return bool(self._peers) and not any(map(_has_closed, self._peers.values()))
 
-    def call_off(self) -> None:
-        """Fail the wait in progress, or the next. Any thread may call it, even after ``close``."""
+    def cancel(self) -> None:
+        """Make the current or next wait fail. Any thread may call this, even after ``close``."""
         with contextlib.suppress(OSError):
-            self._bell.send(b"!")
+            self._cancel_writer.send(b"!")
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -208,7 +212,7 @@ class Sockets(Transport):
 
 
 class UnreachableError(ConnectionError):
-    """A peer's address cannot be dialled from here."""
+    """This machine cannot connect to a peer's address."""
 
 
 def _has_closed(connection: socket.socket) -> bool:

@@ -1,15 +1,19 @@
 """Weight sync into vLLM.
 
-In the trainer, ``servers`` leads each sync, through an ``http`` client for each server, keeps other
-trainers out by ``claims``, and checks the result by ``logprobs``. In a worker, ``plugin`` joins the
-trainer's session, with ``reload`` as its loader. Only the worker's modules import vLLM.
+In the trainer's process:
+
+- ``trainer`` runs on every rank, and takes the servers through the stages of a sync.
+- ``server_group`` makes each stage's requests to all servers, through one ``client`` for each.
+- ``locks`` keeps other trainers away from the servers.
+- ``logprobs`` checks that a server computes what the trainer does.
+
+In each vLLM worker:
+
+- ``worker`` is vLLM's weight transfer backend, and joins the trainer's session as one more rank.
+- ``loader`` puts weights into the model, after a ``dry_run`` has shown that they fit.
+
+Only the worker's modules import vLLM.
 """
 
-PROTOCOL = 2
-"""Changes with what trainers and workers say to each other."""
-
-HELD_BY = "the server is held by "
-"""Begins a worker's refusal of a second trainer. The first one's name and a semicolon follow."""
-
-ASLEEP = "cannot be synced while its weights are asleep"
-"""Is in a worker's refusal to load weights that sleep mode has unmapped."""
+PROTOCOL = 3
+"""The version of the messages between trainers and workers. Raise it whenever they change."""
