@@ -1,8 +1,10 @@
 """pack_model on two real ranks, under DDP and FSDP, with and without an exchange of samples."""
 
+import contextlib
 import copy
 from functools import partial
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -140,3 +142,21 @@ def test_random_trees_on_three_ranks():
     exchanges, tokens = zip(*fork(3, random_trees), strict=True)
     assert sum(exchanges) > 10
     assert len(set(tokens)) == 1
+
+
+def tokens_with_adapters(rank):
+    """Return the tokens computed while both ranks apply a LoRA, and while only rank 0 does."""
+    torch.manual_seed(0)
+    model = peft.get_peft_model(kinds.tiny("llama"), peft.LoraConfig(task_type="CAUSAL_LM"))
+    lockstep.pack_model(model, process_group=dist.group.WORLD)
+    batch, computed = padded(forked_rows(SHORT if rank else LONG, seed=rank)), []
+    for switch in contextlib.nullcontext, model.disable_adapter if rank else contextlib.nullcontext:
+        with torch.no_grad(), switch(), counting(model) as tokens:
+            model(**batch)
+        computed.append(tokens[-1])
+    return computed
+
+
+def test_ranks_that_apply_different_adapters_keep_their_samples():
+    (same, different), _ = fork(2, tokens_with_adapters)
+    assert same < different == sum(LONG) - 2 * 18

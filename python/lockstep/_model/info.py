@@ -195,7 +195,7 @@ def is_pretrained(module: nn.Module) -> bool:
 def _unwrap(model: nn.Module) -> nn.Module:
     """Remove DDP and ``torch.compile`` from around a model, in whichever order they wrap it."""
     is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
-    inner = cast(nn.Module, model.module) if is_ddp else uncompiled(model)
+    inner: Any = model.module if is_ddp else uncompiled(model)
     return model if inner is model else _unwrap(inner)
 
 

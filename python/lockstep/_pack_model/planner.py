@@ -19,7 +19,7 @@ from lockstep._pack_model.head import read_by_head
 from lockstep._pack_model.packed import PackedCall
 from lockstep._pack_model.positions import PositionedBatch
 from lockstep._pack_model.tree import Tree
-from lockstep._upstream.peft_layers import active_adapters, passes_arguments_by_row
+from lockstep._upstream.peft import active_adapters, passes_arguments_by_row
 from lockstep._upstream.sharding import is_sharded
 
 # Packing pays for its overhead if it saves one token for each sample, plus a fraction of the

@@ -2,15 +2,19 @@
 
 PEFT's public way to get merged weights is to merge them into the model. That changes the model's
 weights by rounding, and needs each weight whole on one rank. So weight sync reads the adapters
-from the layers. PEFT is imported only if the program has imported it already.
+from the layers. ``pack_model`` reads the layers too, because its hooks sit below the PeftModel.
+PEFT is imported only if the program has imported it already.
 """
 
 import re
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+
+from lockstep._upstream.torch.modules import forward_pre_hooks
 
 BASE_LAYER = "base_layer"
 """The child of an adapter layer that is the adapted layer."""
@@ -109,6 +113,22 @@ def applied_adapters(layer: Any) -> list[str]:
     if layer.disable_adapters or layer.merged:
         return []
     return [name for name in layer.active_adapters if name in layer._all_available_adapter_names()]
+
+
+def active_adapters(model: torch.nn.Module) -> tuple[str, ...]:
+    """Return the names of the adapters that are switched on in a model's layers."""
+    layer: Any = next(filter(has_adapters, model.modules()), None)
+    return () if layer is None or layer.disable_adapters else tuple(layer.active_adapters)
+
+
+def passes_arguments_by_row(model: torch.nn.Module) -> bool:
+    """Report whether PEFT is giving a model's layers an adapter, or an offset, for each row.
+
+    PEFT does so for ``adapter_names`` and for activated LoRA. For the length of one call, it puts
+    hooks on the layers that are partial applications of its own functions.
+    """
+    hooks = (hook for module in model.modules() for hook in forward_pre_hooks(module))
+    return any(isinstance(h, partial) and h.func.__module__.startswith("peft.") for h in hooks)
 
 
 def describe_adapters(module: Any) -> dict[str, str]:

@@ -10,7 +10,8 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from lockstep._upstream import deepspeed, peft
-from lockstep._upstream.torch.model_weights import uncompiled, without_wrappers
+from lockstep._upstream.torch.compiler import uncompiled
+from lockstep._upstream.torch.model_weights import without_wrappers
 from lockstep._weightsync import adapter_settings, adapters, zero
 from lockstep._weightsync.adapter_settings import AdapterLayer, AdapterSettings
 from lockstep._weightsync.layout import Layout

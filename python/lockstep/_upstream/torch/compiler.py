@@ -1,14 +1,10 @@
 """Private names of torch.compile. Tested with torch 2.6 to 2.16."""
 
 import sys
+from typing import Any
 
-from torch import nn
 
-
-def uncompiled(module: nn.Module) -> nn.Module:
-    """Return the module that was passed to ``torch.compile``, or else the module itself."""
+def uncompiled(value: Any) -> Any:
+    """Return the module that ``torch.compile`` has wrapped, or any other value as it is."""
     dynamo = sys.modules.get("torch._dynamo")  # Nothing has been compiled unless it is imported.
-    if dynamo and isinstance(module, dynamo.OptimizedModule):
-        original: nn.Module = module._orig_mod
-        return original
-    return module
+    return value._orig_mod if dynamo and isinstance(value, dynamo.OptimizedModule) else value

@@ -24,12 +24,6 @@ def without_wrappers(path: str) -> str:
     return _WRAPPERS.sub("", path).rstrip(".")
 
 
-def uncompiled(value: Any) -> Any:
-    """Return the module that torch.compile has wrapped, or any other value as it is."""
-    children = dict(value.named_children()) if isinstance(value, Module) else {}
-    return children.get("_orig_mod", value)
-
-
 def is_from_state_dict_method(state: Mapping[str, Any]) -> bool:
     """Report whether ``Module.state_dict()`` made this dict, which it marks with ``_metadata``."""
     require(Module().state_dict(), "_metadata")
