@@ -45,6 +45,21 @@ func (c *Cost) of(l int64) int64 {
 	return c.Sample + c.Token*l + c.Square*l*l + c.Windowed*window*(2*l-window)
 }
 
+// OfLengths returns the cost of a sample of each length.
+func (c *Cost) OfLengths(lengths []int32) ([]int64, error) {
+	if err := c.validate(); err != nil {
+		return nil, err
+	}
+	costs := make([]int64, len(lengths))
+	for i, length := range lengths {
+		if err := within("a length", int(length), 0, maxItemTokens); err != nil {
+			return nil, err
+		}
+		costs[i] = c.of(int64(length))
+	}
+	return costs, nil
+}
+
 // between returns the cost of the tokens from start to stop of a sample, without the Sample term.
 func (c *Cost) between(start, stop int64) int64 { return c.of(stop) - c.of(start) }
 
@@ -56,6 +71,14 @@ func (c *Cost) visible(earlier int64) int64 {
 		return min(earlier, c.Window)
 	}
 	return earlier
+}
+
+// SampleCost validates the options, and returns the cost that they describe: Cost, or else the
+// cost that Attention and HiddenSize stand for.
+func (o Options) SampleCost() (Cost, error) {
+	err := o.Validate()
+	o.HiddenSize = cmp.Or(o.HiddenSize, defaultHiddenSize)
+	return o.cost(), err
 }
 
 // cost returns the cost that the options describe, in whichever way they do.
@@ -104,7 +127,7 @@ func Costs(lengths []int32, opts Options, plan *Plan) (planned, unbalanced []int
 
 	planned = make([]int64, len(plan.Offsets)-1)
 	for b := range planned {
-		planned[b] = opts.batchCost(plan, b)
+		planned[b] = opts.plannedLoad(plan, b).cost
 	}
 
 	var rng random.Source
@@ -119,7 +142,7 @@ func Costs(lengths []int32, opts Options, plan *Plan) (planned, unbalanced []int
 // cut samples, and that of fetching. The plan must be that of these options.
 func CutCosts(opts Options, plan *Plan) (pieces, fetching []int64) {
 	opts = opts.withDefaults()
-	sample := func(i int32) [2]int32 { return [2]int32{plan.Samples[i], opts.origin(plan.Starts[i])} }
+	sample := func(i int32) [2]int32 { return [2]int32{plan.Samples[i], opts.Origin(plan.Starts[i])} }
 	cut := map[[2]int32]bool{}
 	for i := range int32(len(plan.Samples)) {
 		if !opts.begins(plan, i) {
@@ -138,21 +161,33 @@ func CutCosts(opts Options, plan *Plan) (pieces, fetching []int64) {
 	return pieces, fetching
 }
 
-func (o *Options) batchCost(p *Plan, b int) (cost int64) {
+// Loads returns the tokens that each batch computes, and the batch's modelled cost. Both include
+// padding, and the cost includes fetching. The plan must be that of these options.
+func (p *Plan) Loads(opts Options) (tokens, costs []int64) {
+	opts = opts.withDefaults()
+	tokens, costs = make([]int64, len(p.Offsets)-1), make([]int64, len(p.Offsets)-1)
+	for b := range tokens {
+		l := opts.plannedLoad(p, b)
+		tokens[b], costs[b] = l.tokens, l.cost
+	}
+	return tokens, costs
+}
+
+func (o *Options) plannedLoad(p *Plan, b int) (sum load) {
 	if o.Shared == nil && !o.ContextParallel {
-		return o.batchLoad(p.Lengths[p.Offsets[b]:p.Offsets[b+1]]).cost
+		return o.batchLoad(p.Lengths[p.Offsets[b]:p.Offsets[b+1]])
 	}
 	for i := p.Offsets[b]; i < p.Offsets[b+1]; i++ {
-		cost += o.entryCost(p, i)
+		sum = sum.plus(load{int64(p.Lengths[i]), 1, o.entryCost(p, i)})
 	}
 	if o.ContextParallel {
-		cost += o.Cost.Fetch * p.Fetched[b]
+		sum.cost += o.Cost.Fetch * p.Fetched[b]
 	}
-	return cost
+	return sum
 }
 
 func (o *Options) entryCost(p *Plan, i int32) int64 {
-	start := int64(p.Starts[i] - o.origin(p.Starts[i]))
+	start := int64(p.Starts[i] - o.Origin(p.Starts[i]))
 	cost := o.Cost.between(start, start+int64(p.Lengths[i]))
 	if o.begins(p, i) {
 		cost += o.Cost.Sample
@@ -162,5 +197,5 @@ func (o *Options) entryCost(p *Plan, i int32) int64 {
 
 // begins reports whether an entry starts where its sample does, or where its shared prefix ends.
 func (o *Options) begins(p *Plan, i int32) bool {
-	return p.Starts[i] == o.origin(p.Starts[i]) || o.Shared != nil && p.Starts[i] == o.Shared[p.Samples[i]]
+	return p.Starts[i] == o.Origin(p.Starts[i]) || o.Shared != nil && p.Starts[i] == o.Shared[p.Samples[i]]
 }

@@ -14,6 +14,8 @@
 //   - With context parallelism an item may be cut into pieces, which lie on several ranks of one
 //     round. A rank fetches the earlier tokens of its samples that others hold. A token's depth is
 //     its place in its sample, and an item over the budget is oversize.
+//   - A stream is a sequence of rows that is too long to plan at once. A window is the run of its
+//     rows that is planned together.
 //   - A kind is a set of items that are interchangeable, usually those of one length.
 //   - A pattern is a list of kinds that fits the budget, with a number of copies.
 //     Each copy becomes one batch.

@@ -92,6 +92,7 @@ func countGroups(lengths []int32, o *Options, extraRuns int) (*histogram, error)
 			long.Count++
 			mostLength, mostTokens = max(mostLength, int64(longest)), max(mostTokens, s.tokens)
 			c.lost.TooLongSamples += len(rows)
+			c.droppedRows = append(c.droppedRows, rows...)
 			for _, row := range rows {
 				c.lost.TooLongTokensLost += int64(lengths[row])
 			}

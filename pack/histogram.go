@@ -20,6 +20,8 @@ type histogram struct {
 	table []int32 // the kind of each key, or none; the last entry serves all larger keys
 	lost  Summary // what was left out or cut
 
+	droppedRows []int32 // those of the groups that are too long
+
 	// unfold turns a plan that lists items into one that lists rows.
 	unfold func(*Plan)
 }
@@ -31,8 +33,17 @@ func (c *histogram) shortest() int32 {
 	return int32(slices.IndexFunc(c.keys, func(key int32) bool { return c.kindOf(key) == 0 }))
 }
 
-// newHistogram finds the items. Groups are divided extraRuns more often than the budget demands.
+// newHistogram finds the items, and refuses them if no plan could hold them.
 func newHistogram(lengths []int32, o *Options, extraRuns int) (*histogram, error) {
+	c, err := countItems(lengths, o, extraRuns)
+	if err != nil {
+		return nil, err
+	}
+	return c, c.validate()
+}
+
+// countItems finds the items. Groups are divided extraRuns more often than the budget demands.
+func countItems(lengths []int32, o *Options, extraRuns int) (*histogram, error) {
 	if len(lengths) > maxEntries {
 		return nil, errTooMany
 	}
@@ -62,7 +73,7 @@ func newHistogram(lengths []int32, o *Options, extraRuns int) (*histogram, error
 		return nil, err
 	}
 	c.lost.EmptySamples = t.counts[0]
-	return c, c.validate()
+	return c, nil
 }
 
 var errTooMany = hint.With(fmt.Errorf("more than %d samples", maxEntries), "plan the dataset in parts")

@@ -32,8 +32,9 @@ type span struct{ from, to int64 }
 
 func (s span) tokens() int64 { return s.to - s.from }
 
-// origin returns the token of its row at which the sample of an entry begins.
-func (o *Options) origin(start int32) int32 {
+// Origin returns the token of its row at which a sample begins, given one of the sample's
+// [Plan.Starts]. The origin is 0 unless the row was split.
+func (o *Options) Origin(start int32) int32 {
 	if o.TooLong != TooLongSplit {
 		return 0
 	}
@@ -46,7 +47,7 @@ func (o *Options) itemOf(p *Plan, b int, memory []segment) (item, []segment) {
 	for i := p.Offsets[b]; i < p.Offsets[b+1]; i++ {
 		s := segment{row: p.Samples[i], offset: sum.tokens, before: sum.cost}
 		if p.Starts != nil {
-			s.origin = o.origin(p.Starts[i])
+			s.origin = o.Origin(p.Starts[i])
 			s.start = int64(p.Starts[i] - s.origin)
 		}
 		s.stop = s.start + int64(p.Lengths[i])

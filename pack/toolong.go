@@ -10,12 +10,38 @@ import (
 // The two limits on a sample.
 const maxTokens, maxLength hint.Option = "MaxTokens", "MaxLength"
 
+// KeptLengths says what [Options.TooLong] makes of each row, without planning. It returns the
+// row's length, or the length of its first piece if it is truncated or split, or 0 if it is
+// dropped. With [TooLongRefuse] it fails as [NewPlan] would.
+func KeptLengths(lengths []int32, opts Options) ([]int32, error) {
+	if err := opts.Validate(); err != nil {
+		return nil, err
+	}
+	opts = opts.withDefaults()
+	items, err := countItems(lengths, &opts, 0)
+	if err != nil {
+		return nil, err
+	}
+	kept, limit := make([]int32, len(lengths)), int32(opts.Limit())
+	for row, length := range lengths {
+		if length <= limit || opts.TooLong != TooLongDrop {
+			kept[row] = min(length, limit)
+		}
+	}
+	for _, row := range items.droppedRows {
+		kept[row] = 0
+	}
+	return kept, nil
+}
+
 // A TooLongError reports samples, or groups, that exceed a limit on their own.
 type TooLongError struct {
 	Row    int    // the first such sample, or the first row of the first such group
 	Tokens int64  // its length
 	Count  int    // how many there are
 	Option string // the limit that the first one exceeds: MaxTokens or MaxLength
+	Limit  int    // the most tokens that Option allows
+	Group  bool   // whether the first one is a group whose samples exceed the budget together
 
 	noun   string
 	reason hint.Text
@@ -33,7 +59,7 @@ func (e *TooLongError) Text() hint.Text {
 
 func (o *Options) sampleTooLong(row int, length int32) *TooLongError {
 	reason := hint.Textf("a sample of %d tokens exceeds %s", length, o.describe(o.limitName()))
-	return &TooLongError{Row: row, Tokens: int64(length), Option: string(o.limitName()), noun: "sample", reason: reason}
+	return &TooLongError{Row: row, Tokens: int64(length), Option: string(o.limitName()), Limit: o.Limit(), noun: "sample", reason: reason}
 }
 
 func (o *Options) groupTooLong(row int, s shape, longest int32) *TooLongError {
@@ -50,7 +76,11 @@ func (o *Options) groupTooLong(row int, s shape, longest int32) *TooLongError {
 		group = fmt.Sprintf("of %d distinct tokens", s.length)
 	}
 	reason := hint.Textf("a group %s exceeds %s", group, o.describe(limit))
-	return &TooLongError{Row: row, Tokens: s.length, Option: string(limit), noun: "group", reason: reason}
+	long := &TooLongError{Row: row, Tokens: s.length, Option: string(limit), Limit: o.MaxLength, noun: "group", reason: reason}
+	if limit == maxTokens {
+		long.Limit, long.Group = o.capacity(), true
+	}
+	return long
 }
 
 // limitName names the option that sets [Options.Limit].

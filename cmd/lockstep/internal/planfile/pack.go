@@ -35,19 +35,19 @@ func EncodePack(w io.Writer, plan *pack.Plan, opts pack.Options) error {
 		metadata["context_parallel"] = "true"
 	}
 	vectors := []safetensors.Vector{
-		{Name: "samples", Values: plan.Samples},
-		{Name: "offsets", Values: plan.Offsets},
-		{Name: "filler", Values: plan.Filler},
+		safetensors.NewVector("samples", plan.Samples),
+		safetensors.NewVector("offsets", plan.Offsets),
+		safetensors.NewVector("filler", plan.Filler),
 	}
 	if plan.Starts != nil {
-		vectors = append(vectors, safetensors.Vector{Name: "starts", Values: plan.Starts})
+		vectors = append(vectors, safetensors.NewVector("starts", plan.Starts))
 	}
 	if opts.Shared != nil || opts.ContextParallel {
 		stops := make([]int32, len(plan.Starts))
 		for i, start := range plan.Starts {
 			stops[i] = start + plan.Lengths[i]
 		}
-		vectors = append(vectors, safetensors.Vector{Name: "stops", Values: stops})
+		vectors = append(vectors, safetensors.NewVector("stops", stops))
 	}
 	return safetensors.Write(w, metadata, vectors...)
 }

@@ -16,7 +16,7 @@ func framed(header string) string {
 
 func TestReadHeaderStopsAtTheData(t *testing.T) {
 	var file bytes.Buffer
-	if err := Write(&file, map[string]string{"a": "b"}, Vector{"y", []int32{1, 2}}, Vector{"x", nil}); err != nil {
+	if err := Write(&file, map[string]string{"a": "b"}, NewVector("y", []int32{1, 2}), NewVector[int32]("x", nil)); err != nil {
 		t.Fatal(err)
 	}
 	got, err := ReadHeader(&file)

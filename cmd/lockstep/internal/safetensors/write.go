@@ -6,13 +6,23 @@ import (
 	"encoding/binary"
 	"encoding/json"
 	"io"
+	"strconv"
 	"unsafe"
 )
 
 // A Vector is a named tensor of one dimension.
 type Vector struct {
-	Name   string
-	Values []int32
+	name, dtype string
+	length      int
+	data        []byte
+}
+
+// NewVector names some values, without copying them.
+func NewVector[T int32 | int64](name string, values []T) Vector {
+	size := int(unsafe.Sizeof(T(0)))
+	// Every supported processor is little-endian, so memory is already in file order.
+	data := unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), size*len(values))
+	return Vector{name, "I" + strconv.Itoa(8*size), len(values), data}
 }
 
 type entry struct {
@@ -21,13 +31,14 @@ type entry struct {
 	Offsets [2]int `json:"data_offsets"`
 }
 
-// Write encodes vectors and metadata. Equal arguments give equal bytes.
+// Write encodes vectors and metadata. Equal arguments give equal bytes. List vectors of int64 first,
+// so that every vector is aligned for readers that map the file.
 func Write(w io.Writer, metadata map[string]string, vectors ...Vector) error {
 	entries, end := map[string]any{"__metadata__": metadata}, 0
 	for _, v := range vectors {
 		start := end
-		end += 4 * len(v.Values)
-		entries[v.Name] = entry{"I32", [1]int{len(v.Values)}, [2]int{start, end}}
+		end += len(v.data)
+		entries[v.name] = entry{v.dtype, [1]int{v.length}, [2]int{start, end}}
 	}
 	header, err := json.Marshal(entries) // sorts keys
 	if err != nil {
@@ -40,8 +51,7 @@ func Write(w io.Writer, metadata map[string]string, vectors ...Vector) error {
 		return err
 	}
 	for _, v := range vectors {
-		// Every supported processor is little-endian, so memory is already in file order.
-		if _, err := w.Write(unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(v.Values))), 4*len(v.Values))); err != nil {
+		if _, err := w.Write(v.data); err != nil {
 			return err
 		}
 	}

@@ -2,12 +2,9 @@ package serve
 
 import (
 	"bytes"
-	"encoding/binary"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
-	"slices"
 
 	"github.com/lockstep/lockstep/cmd/lockstep/internal/planfile"
 	"github.com/lockstep/lockstep/cmd/lockstep/internal/report"
@@ -15,14 +12,17 @@ import (
 	"github.com/lockstep/lockstep/collective"
 	"github.com/lockstep/lockstep/internal/hint"
 	"github.com/lockstep/lockstep/offload"
-	"github.com/lockstep/lockstep/pack"
 	"github.com/lockstep/lockstep/reshard"
 )
 
-// Plans, and the input of the planners that read JSON, are in the formats of docs/formats.md.
+// The calls about packing are in pack.go. The others take and give the formats of docs/formats.md.
 var calls = map[string]func(*exchange) error{
-	"pack":     func(x *exchange) error { return x.pack(pack.NewPlan) },
-	"balance":  func(x *exchange) error { return x.pack(newStep) },
+	"limits":   packCall((*exchange).limits),
+	"kept":     packCall((*exchange).keptLengths),
+	"costs":    packCall((*exchange).costs),
+	"epoch":    packCall((*exchange).epoch),
+	"step":     packCall((*exchange).step),
+	"window":   packCall((*exchange).window),
 	"schedule": (*exchange).schedule,
 	"reshard":  (*exchange).reshard,
 	"offload":  (*exchange).offload,
@@ -41,70 +41,6 @@ func checked(err error) error {
 		return hint.With(err, "this is a bug in Lockstep; please report it with the arguments")
 	}
 	return nil
-}
-
-// pack takes arrays of one int32 a row: the lengths, then if Grouped the groups, then if Sharing
-// the shared prefixes.
-func (x *exchange) pack(newPlan func([]int32, pack.Options) (*pack.Plan, error)) error {
-	var o struct {
-		pack.Options
-		Grouped, Sharing bool
-	}
-	if err := x.readOptions(&o); err != nil {
-		return err
-	}
-	lengths, err := readInts(x.input)
-	if err != nil {
-		return err
-	}
-	arrays := []*[]int32{&lengths}
-	if o.Grouped {
-		arrays = append(arrays, &o.Groups)
-	}
-	if o.Sharing {
-		arrays = append(arrays, &o.Shared)
-	}
-	all := lengths
-	for i, array := range arrays {
-		*array = all[i*len(all)/len(arrays) : (i+1)*len(all)/len(arrays)]
-	}
-	plan, err := newPlan(lengths, o.Options)
-	if err != nil {
-		return err
-	}
-	o.Accum = plan.Accum // which a single step chooses
-	if err := checked(pack.Check(lengths, o.Options, plan)); err != nil {
-		return err
-	}
-	x.summary, x.warnings = plan.Summary, report.PackWarnings(plan.Summary, o.Options)
-	x.output.Grow(4 * (len(plan.Samples) + 2*len(plan.Starts) + len(plan.Offsets) + len(plan.Filler) + 1024))
-	return planfile.EncodePack(&x.output, plan, o.Options)
-}
-
-func newStep(lengths []int32, opts pack.Options) (*pack.Plan, error) {
-	plan, err := pack.NewStep(lengths, opts)
-	if long, ok := errors.AsType[*pack.TooLongError](err); ok {
-		fix := "raise %s, or shorten the samples"
-		if slices.Contains(hint.Fix(err), any(hint.Option("DivideGroups"))) {
-			fix = "raise %s, set {DivideGroups}, or shorten the samples"
-		}
-		err = hint.With(err, fix, hint.Option(long.Option))
-	}
-	return plan, err
-}
-
-// readInts reads a little at a time, since binary.Read holds a second copy of what it reads.
-func readInts(r *io.LimitedReader) ([]int32, error) {
-	const piece, trusted = 1 << 16, 1 << 28 // beyond which memory is taken only as numbers arrive
-	ints := make([]int32, 0, min(max(r.N/4, 0), trusted))
-	for r.N >= 4 {
-		next := make([]int32, min(r.N/4, piece))
-		if err := binary.Read(r, binary.NativeEndian, next); err != nil {
-			return nil, err
-		}
-		ints = append(ints, next...)
-	}
-	return ints, nil
 }
 
 func (x *exchange) schedule() error {

@@ -18,7 +18,7 @@ import (
 )
 
 // protocol changes whenever a request or an answer does.
-const protocol = 1
+const protocol = 2
 
 type request struct {
 	Protocol int             `json:"protocol"`
@@ -32,7 +32,8 @@ type answer struct {
 	Error    []any     `json:"error,omitempty"`
 	Hint     []any     `json:"hint,omitempty"`
 	Warnings []warning `json:"warnings,omitempty"`
-	Summary  any       `json:"summary,omitempty"`
+	TooLong  *tooLong  `json:"too_long,omitempty"`
+	Result   any       `json:"result,omitempty"`
 	Size     counter   `json:"size"`
 }
 
@@ -48,7 +49,7 @@ type exchange struct {
 	output   bytes.Buffer
 	stream   func(io.Writer) error // in place of an output too large to hold; it runs twice
 	warnings []report.Warning
-	summary  any
+	result   any // what the answer says in JSON, beside its output
 }
 
 // Serve answers requests until there are no more.
@@ -82,9 +83,10 @@ func Serve(in io.Reader, out io.Writer) error {
 }
 
 func (x *exchange) answer(out io.Writer, failure error) error {
-	a := answer{Protocol: protocol, Summary: x.summary}
+	a := answer{Protocol: protocol, Result: x.result}
 	if failure != nil {
 		a.Error, a.Hint = parts(hint.Message(failure)), parts(hint.Fix(failure))
+		a.TooLong, a.Result = describeTooLong(failure), nil
 		x.output.Reset()
 	}
 	for _, w := range x.warnings {

@@ -7,23 +7,28 @@ import (
 )
 
 func ask(call, options, input string) string {
-	return fmt.Sprintf(`{"protocol":1,"call":%q,"options":%s,"size":%d}`+"\n%s", call, options, len(input), input)
+	return fmt.Sprintf(`{"protocol":2,"call":%q,"options":%s,"size":%d}`+"\n%s", call, options, len(input), input)
 }
 
 func TestEachRequestGetsItsAnswer(t *testing.T) {
-	const next = `{"protocol":1,"size":4}` + "\n2048"
+	const next = `{"protocol":2,"size":4}` + "\n2048"
 	const twoRows = "\x05\x00\x00\x00\x06\x00\x00\x00" + "\x07\x00\x00\x00\x07\x00\x00\x00" + "\x00\x00\x00\x00\x03\x00\x00\x00"
 	for _, c := range []struct{ request, want string }{
 		{ask("size", "{}", "2G"), `"error":["say 2GiB for`},
 		{ask("dance", "{}", "unread"), `there is no call`},
-		{ask("pack", `{"Colour":1}`, "unread"), `unknown field`},
-		{ask("pack", `{"Ranks":1,"MaxTokens":8}`, "\x09\x00\x00\x00"), `{"row":0}`},
-		{ask("pack", `{"Ranks":1,"MaxTokens":8}`, "\x09\x00\x00\x00"), `{"option":"TooLong","values":["truncate","drop","split"]}`},
-		{ask("pack", `{"Ranks":2,"MaxTokens":8}`, "\x03\x00\x00\x00"), `"about":"filler"`},
-		{ask("pack", `{"Ranks":1,"MaxTokens":8,"Grouped":true,"Sharing":true}`, twoRows), `"shared_tokens":3`},
-		{ask("pack", `{"Ranks":1,"MaxTokens":8,"Grouped":true,"Sharing":true}`, twoRows), `"stops"`},
-		{ask("pack", `{"Ranks":1,"MaxTokens":7,"Grouped":true,"Sharing":true}`, twoRows), `{"option":"DivideGroups"}`},
-		{ask("balance", `{"Ranks":1,"MaxTokens":7,"Grouped":true,"Sharing":true}`, twoRows), `{"option":"DivideGroups"},", or shorten`},
+		{ask("epoch", `{"Colour":1}`, "unread"), `unknown field`},
+		{ask("epoch", `{"Ranks":1,"MaxTokens":8}`, "\x09\x00\x00\x00"), `{"row":0}`},
+		{ask("epoch", `{"Ranks":1,"MaxTokens":8}`, "\x09\x00\x00\x00"), `{"option":"TooLong","values":["truncate","drop","split"]}`},
+		{ask("epoch", `{"Ranks":2,"MaxTokens":8}`, "\x03\x00\x00\x00"), `"about":"filler"`},
+		{ask("epoch", `{"Ranks":1,"MaxTokens":8,"HasGroups":true,"HasShared":true}`, twoRows), `"shared_tokens":3`},
+		{ask("epoch", `{"Ranks":1,"MaxTokens":8,"HasGroups":true,"HasShared":true}`, twoRows), `"starts"`},
+		{ask("epoch", `{"Ranks":1,"MaxTokens":7,"HasGroups":true,"HasShared":true}`, twoRows), `{"option":"DivideGroups"}`},
+		{ask("step", `{"Ranks":1,"MaxTokens":7,"HasGroups":true,"HasShared":true}`, twoRows), `"is_group":true`},
+		{ask("step", `{"Ranks":1,"MaxTokens":8}`, "\x09\x00\x00\x00"), `"too_long":{"tokens":9,"limit":8,"option":"MaxTokens","is_group":false`},
+		{ask("limits", `{"Ranks":1,"MaxTokens":10,"Align":4,"HiddenSize":2}`, ""), `"Token":12,"Square":1,"Windowed":0,"Window":0,"Fetch":0},"limit":8`},
+		{ask("kept", `{"Ranks":1,"MaxTokens":8,"TooLong":"truncate"}`, "\x09\x00\x00\x00"), "}\n\x08\x00\x00\x00{"},
+		{ask("costs", `{"Cost":{"Token":2,"Square":1}}`, "\x03\x00\x00\x00"), "}\n\x0f\x00\x00\x00\x00\x00\x00\x00{"},
+		{ask("window", `{"Ranks":1,"MaxTokens":8,"Stream":{"Steps":1}}`, "\x03\x00\x00\x00"), `"lacking":21,"load":3,"rows":0`},
 		{ask("schedule", "{}", `{"tasks":[{"id":"a","actors":[1],"cost":-1}]}`), `"error":["","","task \"a\": `},
 	} {
 		var out strings.Builder
@@ -39,25 +44,26 @@ func TestAStreamedAnswerGivesItsSize(t *testing.T) {
 	var out strings.Builder
 	err := Serve(strings.NewReader(ask("reshard", "{}", layouts)), &out)
 	line, plan, _ := strings.Cut(out.String(), "\n")
-	if err != nil || line != fmt.Sprintf(`{"protocol":1,"size":%d}`, len(plan)) || !strings.HasPrefix(plan, `{"format":"lockstep.reshard"`) {
+	if err != nil || line != fmt.Sprintf(`{"protocol":2,"size":%d}`, len(plan)) || !strings.HasPrefix(plan, `{"format":"lockstep.reshard"`) {
 		t.Errorf("got %q, %v", out.String(), err)
 	}
 }
 
 func TestAnotherProtocolLearnsOnlyOfThisOne(t *testing.T) {
 	var out strings.Builder
-	if err := Serve(strings.NewReader(`{"protocol":2,"size":9}`+"\n"), &out); err != nil || out.String() != `{"protocol":1,"size":0}`+"\n" {
+	if err := Serve(strings.NewReader(`{"protocol":3,"size":9}`+"\n"), &out); err != nil || out.String() != `{"protocol":2,"size":0}`+"\n" {
 		t.Errorf("got %q, %v", out.String(), err)
 	}
 }
 
 func FuzzServe(f *testing.F) {
 	f.Add(ask("size", "{}", "2GiB"))
-	f.Add(ask("balance", `{"Ranks":2,"MaxTokens":8,"Grouped":true}`, "\x03\x00\x00\x00\x01\x00\x00\x00"))
+	f.Add(ask("step", `{"Ranks":2,"MaxTokens":8,"HasGroups":true}`, "\x03\x00\x00\x00\x01\x00\x00\x00"))
+	f.Add(ask("window", `{"Ranks":1,"MaxTokens":8,"HasBytes":true,"Stream":{"Ended":true}}`, "\x03\x00\x00\x00\x01\x00\x00\x00"))
 	f.Fuzz(func(t *testing.T, requests string) {
 		var out strings.Builder
 		err := Serve(strings.NewReader(requests), &out)
-		if answered := strings.HasPrefix(out.String(), `{"protocol":1`); err == nil && requests != "" && !answered {
+		if answered := strings.HasPrefix(out.String(), `{"protocol":2`); err == nil && requests != "" && !answered {
 			t.Errorf("%q got neither an answer nor an error", requests)
 		}
 	})
