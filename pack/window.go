@@ -16,7 +16,7 @@ const (
 	windowBytes = 1 << 29 // the most memory that one rank's samples may take in a window
 	tailSteps   = 2       // steps that are read beyond a window, so that the last window is not tiny
 	windowSlack = 2       // the thousandths of a window's budget that its last step may leave unused
-	maxLoad     = 1 << 60 // keeps sums of loads within 64 bits
+	maxLoad     = 1 << 52 // keeps a window's load within 64 bits when it is counted in thousandths
 )
 
 // A Stream describes the rows that have been read from a stream and not yet planned.
@@ -62,7 +62,7 @@ func NewWindow(lengths []int32, opts Options, stream Stream) (Window, error) {
 	switch {
 	case stream.Whole || stream.Ended && lacking > 0:
 		// After a long run of dropped rows, the last window may hold less than one step.
-		tooFewLeft := slices.Contains(kept, 0) && w.Load < s.step
+		tooFewLeft := slices.Contains(kept, 0) && s.keptLoad < s.step
 		return s.plan(w, len(lengths), opts.DropLast && stream.Ended && !tooFewLeft)
 	case lacking > 0:
 		w.Lacking = lacking
@@ -76,6 +76,7 @@ type sizer struct {
 	lengths, kept []int32
 	opts          Options
 	loads         []int64 // of the first 0, 1, 2 and more rows
+	keptLoad      int64   // of the rows that are neither empty nor dropped
 	step, full    int64   // the load of a step, and of a window
 }
 
@@ -101,15 +102,20 @@ func newSizer(lengths, kept []int32, opts Options, stream Stream) sizer {
 		if stream.Bytes != nil {
 			load = max(load, int64(stream.Bytes[row])*rankTokens/windowBytes)
 		}
-		s.loads = append(s.loads, s.loads[row]+max(load, least))
+		load = max(load, least)
+		s.loads = append(s.loads, s.loads[row]+load)
+		if kept[row] > 0 {
+			s.keptLoad += load
+		}
 	}
 	return s
 }
 
 // planWholeSteps plans a window whose last step is nearly full.
 func (s *sizer) planWholeSteps(w Window) (Window, error) {
-	high := s.full - perMille(s.full, windowSlack)/2
-	best, err := s.plan(w, s.rowsWithin(high), false)
+	const unit = 1000 // The bounds are in thousandths of a token.
+	high := s.full * (unit - windowSlack/2)
+	best, err := s.plan(w, s.rowsWithin(high/unit), false)
 	if err != nil || best.steps() <= 1 || best.steps()*s.step == s.full {
 		return best, err
 	}
@@ -119,7 +125,7 @@ func (s *sizer) planWholeSteps(w Window) (Window, error) {
 	steps := best.steps()
 	for low := high / steps * (steps - 1); high-low > max(perMille(high, windowSlack), 1); {
 		middle := low + (high-low)/2
-		trial, err := s.plan(w, s.rowsWithin(middle), false)
+		trial, err := s.plan(w, s.rowsWithin(middle/unit), false)
 		switch {
 		case err != nil:
 			return trial, err

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from lockstep._data.batches.collator import PackedCollator as PackedCollator
     from lockstep._data.loader import PackedLoader as PackedLoader
     from lockstep._data.model_check.isolation import check_isolation as check_isolation
-    from lockstep._data.plans.window import PackedBatch as PackedBatch
-    from lockstep._data.plans.window import Piece as Piece
+    from lockstep._data.plans.batch import PackedBatch as PackedBatch
+    from lockstep._data.plans.batch import Piece as Piece
     from lockstep._data.rows.dataset import PackedDataset as PackedDataset
     from lockstep._data.sampler import PackedSampler as PackedSampler
     from lockstep._data.step import pack_step as pack_step
@@ -55,7 +55,7 @@ else:
     _MODULES = {
         "Cost": "_model.cost",
         "MultipackDistributedBatchSampler": "_integrations.multipack",
-        "PackedBatch": "_data.plans.window",
+        "PackedBatch": "_data.plans.batch",
         "PackedCollator": "_data.batches.collator",
         "PackedDPOTrainer": "_integrations.trl.trainers.dpo",
         "PackedDataset": "_data.rows.dataset",
@@ -63,7 +63,7 @@ else:
         "PackedLoader": "_data.loader",
         "PackedSampler": "_data.sampler",
         "PackedTrainer": "_integrations.transformers",
-        "Piece": "_data.plans.window",
+        "Piece": "_data.plans.batch",
         "Targets": "_model.targets",
         "WeightSync": "_weightsync",
         "balance": "_data.balance",

@@ -20,7 +20,8 @@ from lockstep._data.batches.segmenting import Segmenting
 from lockstep._data.plans.placement import NO_FILLER, Sample, place
 from lockstep._data.plans.prefixes import Prefixes
 from lockstep._data.rows.format import Format
-from lockstep._data.rows.read import Rows, read_row
+from lockstep._data.rows.read import read_rows
+from lockstep._data.rows.row import Rows
 from lockstep._distributed import exchange_group
 from lockstep._model.exchange import Exchange
 from support import backward_unpacked, make_model, make_rows, weights
@@ -69,7 +70,7 @@ def random_cuts(rank, ranks):
         window = draw.choice([None, 1, 3, 8])
         attention = draw.choice(["sdpa", "eager"])
         model = make_model("mistral", sliding_window=window, attn_implementation=attention)
-        rows = [read_row(row, "", Format()) for row in make_trees(seed, 1, draw.randint(1, 5))]
+        rows = read_rows(make_trees(seed, 1, draw.randint(1, 5)), str, Format())
         lockstep.pack_step(rows, 200, model=model, groups=[0] * len(rows), share_prefixes=True)
         batches, order = scatter(draw, rows, ranks)
         samples, placement = place(batches, rank, whole_groups=draw.random() < 0.5)

@@ -6,7 +6,7 @@ from transformers import MambaConfig
 
 from kinds import BUDGET, texts, tiny
 from lockstep import Cost, PackedLoader, PackedSampler
-from lockstep._data.model_check import measure
+from lockstep._data import measured_cost
 from support import all_ranks, make_lengths
 
 
@@ -66,7 +66,7 @@ def test_a_measurement_finds_the_cost_and_the_state_keeps_it(monkeypatch, true):
         def timed(model, batches):
             return [(cost(b["cu_seq_lens_q"].diff()).sum() + 7000) * 1e-9 for b in batches]
 
-        monkeypatch.setattr(measure, "time_batches", timed)
+        monkeypatch.setattr(measured_cost, "time_batches", timed)
         return PackedLoader(rows, BUDGET, model=tiny("llama"), cost="measured")
 
     rows = texts(make_lengths(60, 100), prompt=1)

@@ -96,7 +96,7 @@ def disagreements(rank):
         "order": sampler(LENGTHS[::-1] if rank else LENGTHS),
         "budget": sampler(max_tokens=64 + rank),
         "seed": sampler(seed=rank),
-        "groups": sampler(group_size=1 + rank),
+        "groups": sampler(groups=[n // (1 + rank) for n in range(len(LENGTHS))]),
         "tokens": loader([[rank, 1, 2]] * 4),
         "epoch": loader(epoch=rank),
         "state": loader(resume=rank == 1),

@@ -172,6 +172,7 @@ def test_a_step_is_checked_again_only_when_it_is_the_longest_yet_and_then_falls_
     kinds.backward_alone(case)
     want = gradient(model)
     assert_same_gradient(trained(model, pack_step(case.rows, BUDGET, model=model)), want)
+    assert len(pack_step(texts([62, 9]), BUDGET, model=model)) == 2
     calls.clear()
     assert len(pack_step(texts([30, 9, 40]), BUDGET, model=model)) == 1
     assert len(pack_step(texts([61, 9, 40]), BUDGET, model=model)) == 3

@@ -27,7 +27,7 @@ def run_all(target, count):
 
 
 def test_ranks_share_one_run_of_the_planner_and_leave_nothing(temporary, tmp_path, wrap_binary):
-    wrap_binary(f'echo >> {tmp_path}/runs; exec "$real" "$@"')
+    wrap_binary(f'tee -a {tmp_path}/requests | "$real" "$@"')
     barrier, results, kept = fork.Barrier(4), fork.Queue(), []
 
     def rank(number):
@@ -37,7 +37,7 @@ def test_ranks_share_one_run_of_the_planner_and_leave_nothing(temporary, tmp_pat
 
     assert run_all(rank, 4) == [0] * 4
     assert tokens_served(b for _ in range(4) for b in results.get()) == every_token(LENGTHS)
-    assert (tmp_path / "runs").read_text() == "\n"
+    assert (tmp_path / "requests").read_bytes().count(b'"call": "epoch"') == 1
     assert list(temporary.iterdir()) == []
 
 
@@ -136,6 +136,6 @@ def test_a_crash_of_the_binary_is_not_blamed_on_the_input(wrap_binary):
 
 
 def test_another_protocol_is_refused(wrap_binary):
-    wrap_binary("""echo '{"protocol": 2}'""")
-    with pytest.raises(RuntimeError, match="speaks protocol 2, not 1"):
+    wrap_binary("""echo '{"protocol": 1}'""")
+    with pytest.raises(RuntimeError, match="speaks protocol 1, not 2"):
         PackedSampler(LENGTHS, 64)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lockstep import PackedCollator, PackedDataset, PackedLoader, PackedSampler
-from lockstep._data.plans.plan import Settings
+from lockstep._data.settings import Settings
 from support import (
     RELEASED,
     all_ranks,

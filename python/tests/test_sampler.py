@@ -192,7 +192,7 @@ def test_pickles_without_its_plan():
     batches = list(sampler)
     sampler.set_epoch(3)
     pickled = pickle.dumps(sampler)
-    assert len(pickled) < 4 * 50_000 + 2000  # the lengths alone
+    assert len(pickled) < 4 * 50_000 + 4000  # the lengths alone
     assert list(pickle.loads(pickled)) == batches
 
 

@@ -19,7 +19,7 @@ def spoil(make):
     [
         (lambda r: 1 / 0, "the stream failed in {}: ZeroDivisionError"),
         (lambda r: {"input_ids": None}, "{}: input_ids is None"),
-        (lambda r: {"input_ids": [1] * 65}, "{}: 65 tokens exceed the 64 that max_tokens allows"),
+        (lambda r: {"input_ids": [1] * 65}, "{}: a sample of 65 tokens exceeds the budget of 64"),
         (lambda r: {"input_ids": [1, 2], "labels": [1]}, "{} has 2 input_ids but 1 values"),
         (lambda r: {"input_ids": [1, 2], "weights": [1, 2]}, "{}: the column 'weights'"),
     ],

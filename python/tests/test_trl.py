@@ -22,7 +22,7 @@ from trl.trainer.utils import add_fused_lm_head
 import lockstep
 from calls import counting, forked_rows, labelled, padded
 from forked import fork, join_as_launched
-from lockstep._data.model_check.layouts import Fitting
+from lockstep._data.model_check.layouts import Layouts
 from support import VOCABULARY, gradients, make_model, weights
 
 COMMON = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "max_steps": 3, "bf16": False}
@@ -257,8 +257,8 @@ def test_a_rollout_over_the_budget_does_not_end_the_run():
 
 @pytest.mark.parametrize(("check_isolation", "proofs"), [(True, 1), (False, 0)])
 def test_dpo_checks_its_layout_once(tmp_path, monkeypatch, check_isolation, proofs):
-    calls, choose = [], Fitting.choose
-    monkeypatch.setattr(Fitting, "choose", lambda *a: calls.append(a) or choose(*a))
+    calls, choose = [], Layouts.choose
+    monkeypatch.setattr(Layouts, "choose", lambda *a: calls.append(a) or choose(*a))
     ours = {"max_tokens": 4096, "packing_kwargs": {"check_isolation": check_isolation}}
     train("DPO", True, str(tmp_path), ours=ours, max_steps=6)
     assert len(calls) == proofs

@@ -13,6 +13,8 @@ MAX_LENGTH = 2**31 - 1
 
 def to_numpy(values: Any) -> NDArray[Any]:
     """Like ``np.asarray``, but also for a tensor on any device."""
+    if type(values) is np.ndarray:
+        return values
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
 
@@ -53,6 +55,18 @@ def as_groups(values: Any, rows: int) -> Ints:
     if keys.dtype.kind not in "iuSUT" and not all(isinstance(key, str) for key in keys):
         raise ValueError(f"groups holds missing keys, or keys of type {keys.dtype}\n{hint}")
     return np.unique(keys, return_inverse=True)[1].astype(np.int32)
+
+
+def group_numbers(groups: Any, group_size: int | None, rows: int) -> Ints | None:
+    """Give each row the number of its group, which still holds when only some rows are planned."""
+    if group_size is None:
+        return None if groups is None else as_groups(groups, rows)
+    if rows % group_size:
+        raise ValueError(
+            f"{rows:,} rows do not divide into groups of {group_size}\n"
+            "hint: correct group_size, or name each row's group with groups"
+        )
+    return np.arange(rows, dtype=np.int32) // group_size
 
 
 def checksum(*arrays: NDArray[Any]) -> str:

@@ -1,16 +1,22 @@
 """Totals by which ``lockstep run`` tells heavy batches from slow loading and from a slow machine.
 
-Its observer reads ``totals`` if this module has been imported.
+The launcher's observer reads ``totals`` if this module has been imported.
 """
 
-from lockstep._data.plans.window import Epoch
+import numpy as np
+from numpy.typing import NDArray
 
 totals = {"seconds": 0.0, "elapsed": 0.0, "own": 0.0, "mean": 0.0, "most": 0.0}
 
 
-def count_step(epoch: Epoch, step: int, rank: int, seconds: float, elapsed: float) -> None:
-    """Add a step's modelled costs, how long the loop waited for its batches, and its whole time."""
-    costs = epoch.costs(step)
+def count_step(costs: NDArray[np.float64], rank: int, seconds: float, elapsed: float) -> None:
+    """Add one step to the totals.
+
+    Args:
+        costs: Each rank's modelled cost in the step.
+        seconds: How long the training loop waited for the step's batches.
+        elapsed: How long the whole step took.
+    """
     totals["seconds"] += seconds
     totals["elapsed"] += elapsed
     totals["own"] += float(costs[rank])

@@ -1,85 +1,121 @@
-"""The one owner of the position in the epoch."""
+"""The one owner of the position in the data."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from lockstep._data import state
-from lockstep._data.plans.plan import Job
-from lockstep._data.plans.window import Epoch
-from lockstep._data.state import Position
+from lockstep._data.position import Position
+from lockstep._data.settings import Settings
+from lockstep._data.sources import Source
+
+Batch = TypeVar("Batch")
+
+# A pass's steps, each with the position that is reached once the step has been handed out.
+Steps = Iterator[tuple[list[Batch], Position]]
 
 
 class Progress:
-    """Where a pass over the data starts, and how far it has come.
+    """Where a pass over a source starts, and how far the pass has come.
 
-    A pass covers an epoch, or the rest of one that was loaded. One that is abandoned starts
-    over. One that has handed out its last step is followed by the next epoch.
+    A pass covers an epoch, or the rest of an epoch whose state was loaded. A pass that is abandoned
+    starts over. A pass that has handed out its last step is followed by the next epoch.
+
+    Attributes:
+        settings: The settings under which the source's windows are planned.
+        epoch_steps: The steps of a whole epoch, which are the same for every epoch. This is None if
+            the source cannot know them in advance.
     """
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self._start_at(Position(Epoch(job, 0)))
-        self.epoch_steps = self.start.epoch.steps  # which is the same for every epoch
+    def __init__(self, source: Source, settings: Settings) -> None:
+        self.source, self.settings = source, settings
+        self._jumps = 0  # how often the start has been moved, which outdates any pass in progress
+        self._jump_to(source.start_of(0, settings))
+        window = self.start.window
+        self.epoch_steps = window.steps if window and source.has_length else None
+
+    def _jump_to(self, position: Position) -> None:
+        self._jumps += 1
+        self.start = position
+        self._rewind()
         self._just_loaded = False
 
-    def _start_at(self, position: Position) -> None:
-        self.start = self.reached = position
-        self._finished = False
+    def _rewind(self) -> None:
+        self.reached, self._is_finished = self.start, False
+        self._before_last_batch: Position | None = None
 
     @property
     def epoch(self) -> int:
-        return self.start.epoch.number
+        return self.start.epoch
 
-    def set_epoch(self, number: int) -> None:
-        if number == self.epoch:
-            self._start_at(self.start)
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. Choosing the present epoch keeps a loaded start."""
+        if epoch == self.epoch:
+            self._rewind()
         else:
-            self._start_at(Position(Epoch(self.job, number)))
-            self._just_loaded = False
+            self._jump_to(self.source.start_of(epoch, self.settings))
 
     @property
-    def length(self) -> int:
-        """The steps of an epoch, or between a load and the next pass, those that are left.
+    def steps_left(self) -> int | None:
+        """The steps of the epoch that have not been handed out, if the source has a length."""
+        window = self.reached.window
+        return window.steps - self.reached.step if window and self.source.has_length else None
+
+    @property
+    def length(self) -> int | None:
+        """The steps of an epoch, or between a load and the next pass, the steps that are left.
 
         Lightning reads a loader's length once, when it has asked for the first pass, and holds
-        every later epoch to it.
+        every later epoch to that length.
         """
-        return self.start.steps_left if self._just_loaded else self.epoch_steps
+        return self.steps_left if self._just_loaded else self.epoch_steps
 
-    def open(self) -> None:
-        """Note that a pass was asked for. Its epoch may still be set until it begins."""
+    def by_step(self, steps: Steps[Batch]) -> Iterator[list[Batch]]:
+        """Return a pass that yields whole steps. ``steps`` is a generator that has not begun."""
         self._just_loaded = False
+        return self._run(steps, singly=False)
 
-    def begin(self) -> Position:
-        """Begin a pass, and return where it starts."""
-        if self._finished:
+    def by_batch(self, steps: Steps[Batch]) -> Iterator[Batch]:
+        """Return a pass that yields single batches. A step counts once its last batch is out."""
+        self._just_loaded = False
+        return (batch for part in self._run(steps, singly=True) for batch in part)
+
+    def _run(self, steps: Steps[Batch], singly: bool) -> Iterator[list[Batch]]:
+        """The epoch may be set until the first step is asked for, as Lightning does."""
+        if self._is_finished:
             self.set_epoch(self.epoch + 1)
-        self.reach(self.start)
-        return self.start
+        jumps, before = self._jumps, self.start
+        self._reach(jumps, before, None)
+        for batches, after in steps:
+            if singly:
+                self._reach(jumps, before, before)
+                yield batches[:-1]
+            self._reach(jumps, after, before)
+            yield batches[-1:] if singly else batches
+            before = after
+        self._reach(jumps, replace(before, has_ended=True), self._before_last_batch)
 
-    def reach(self, position: Position) -> None:
-        """Record that all steps before a position have been handed out."""
-        if position.epoch is self.start.epoch:  # and not that of a pass that was left behind
-            self.reached, self._finished = position, position.steps_left == 0
+    def _reach(self, jumps: int, position: Position, before_last_batch: Position | None) -> None:
+        if jumps == self._jumps:  # Otherwise the pass has been left behind.
+            self.reached, self._is_finished = position, position.is_finished
+            self._before_last_batch = before_last_batch
 
-    @property
-    def steps_left(self) -> int:
-        return self.reached.steps_left
-
-    def save(self, position: Position) -> dict[str, Any]:
-        return state.save(position)
+    def save(self, without_last_batch: bool = False) -> dict[str, Any]:
+        position = (self._before_last_batch if without_last_batch else None) or self.reached
+        return self.source.save(position) | state.record_of_cost(self.settings)
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        position = state.restore(self.job, saved)
+        settings = state.with_saved_cost(self.settings, saved)
+        position = self.source.load(saved, settings)
         # StatefulDataLoader loads late, after the training loop has set the next epoch. The end
-        # of one epoch and the start of the next are the same place, so stay.
-        if saved["finished"] and self.epoch == saved["epoch"] + 1:
-            position = Position(Epoch(self.job, self.epoch))
-        self._start_at(position)
+        # of one epoch and the start of the next are the same point, so the set epoch can stay.
+        if saved["finished"] and self.epoch == position.epoch + 1:
+            position = self.source.start_of(self.epoch, settings)
+        self.settings = settings
+        self._jump_to(position)
         self._just_loaded = True
 
-
-def steps_from(start: Position) -> Iterator[tuple[int, Position]]:
-    """Yield the number of each step that is left, and the position after it."""
-    for step in range(start.step, start.epoch.steps):
-        yield step, Position(start.epoch, step + 1)
+    def replan(self, settings: Settings, position: Position) -> None:
+        """Have the present pass go on from a position, with what is left under other settings."""
+        self.start = self.source.load(self.source.save(position), settings)
+        self.settings = settings

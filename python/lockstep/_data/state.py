@@ -1,12 +1,14 @@
-"""Saves a position in an epoch, and finds it again under any settings and any planner."""
+"""Saves a position in a window, and finds it again under any settings and any planner."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import astuple, fields, replace
 from typing import Any
 
-from lockstep._data.plans.plan import Job
+from lockstep._data.plans.problem import Problem
 from lockstep._data.plans.spans import WHOLE, Consumed
-from lockstep._data.plans.window import Epoch
+from lockstep._data.position import Position
+from lockstep._data.settings import Settings
+from lockstep._data.window import Window
 from lockstep._model.cost import Cost
 
 FORMAT, VERSION = "lockstep.state", 1
@@ -17,61 +19,52 @@ _RECORD = {"step": int, "piece_sizes": list, "consumed": list}
 _KINDS = {FORMAT: "a dataset", "lockstep.stream": "a stream"}
 
 
-@dataclass(frozen=True)
-class Position:
-    """The point after ``step`` steps of an epoch's plan."""
-
-    epoch: Epoch
-    step: int = 0
-
-    @property
-    def steps_left(self) -> int:
-        return self.epoch.steps - self.step
-
-
 def save(position: Position) -> dict[str, Any]:
-    rows = position.epoch.job.rows
+    """Return the state of a source that has one window an epoch."""
+    assert position.window
+    problem = position.window.problem
     return {
         "format": FORMAT,
         "version": VERSION,
-        "rows": len(rows.lengths),
-        "lengths_checksum": rows.checksum,
-        "epoch": position.epoch.number,
-        "finished": position.steps_left == 0,
-        **record(position),
+        "rows": len(problem),
+        "lengths_checksum": problem.spans.checksum,
+        "epoch": position.epoch,
+        "finished": position.is_finished,
+        **record(position.window, position.step),
     }
 
 
-def record(position: Position) -> dict[str, Any]:
-    """Return the keys that say what has been consumed."""
-    history = [*position.epoch.history, position.epoch.consumed(position.step)]
+def restore(window: Window, state: Mapping[str, Any]) -> Position:
+    """Return the position that ``save`` stored, given the window of any epoch."""
+    check_form(state)
+    check_rows(window.problem, state)
+    window = replace(window, number=state["epoch"])
+    if state["finished"]:
+        return Position(state["epoch"], window, window.steps)
+    return Position(state["epoch"], *resume(window, state))
+
+
+def record(window: Window, step: int) -> dict[str, Any]:
+    """Return the keys of a state that say what has been consumed of a window."""
+    history = [*window.history, window.consumed(step)]
     return {
-        "step": position.step,
+        "step": step,
         "piece_sizes": [consumed.piece_size for consumed in history],
         "consumed": [consumed.bits for consumed in history],
     }
 
 
-def restore(job: Job, state: Mapping[str, Any]) -> Position:
-    check_form(state)
-    check_rows(job, state)
-    if state["finished"]:
-        epoch = Epoch(job, state["epoch"])
-        return Position(epoch, epoch.steps)
-    return resume(job, state["epoch"], state)
+def resume(window: Window, record: Mapping[str, Any]) -> tuple[Window, int]:
+    """Return the window and the step from which to serve what a record has not consumed.
 
-
-def resume(job: Job, number: int, record: Mapping[str, Any]) -> Position:
-    """Return the position in an epoch at which a record was made.
-
-    The saved step is only a guess at where today's plan has consumed the same. Where it is right
-    the run continues identically; anywhere else, what is left gets a plan of its own.
+    The saved step is only a guess at where today's plan has consumed the same samples. If the guess
+    is right, the run continues identically. Otherwise what is left gets a plan of its own.
     """
     *earlier, last = map(Consumed, record["piece_sizes"], record["consumed"])
-    epoch, step = Epoch(job, number, tuple(earlier)), record["step"]
-    if step == 0 or (step <= epoch.steps and epoch.consumed(step) == last):
-        return Position(epoch, step)
-    return Position(Epoch(job, number, (*earlier, last)))
+    window, step = replace(window, history=tuple(earlier)), record["step"]
+    if step == 0 or (step <= window.steps and window.consumed(step) == last):
+        return window, step
+    return replace(window, history=(*earlier, last)), 0
 
 
 def check_form(
@@ -106,19 +99,26 @@ def check_form(
         raise ValueError("the state is damaged: its record of consumed samples is invalid")
 
 
-def check_rows(job: Job, state: Mapping[str, Any]) -> None:
-    rows = len(job.rows.lengths)
+def check_rows(problem: Problem, state: Mapping[str, Any]) -> None:
+    rows = len(problem)
     if state["rows"] != rows:
         raise another_data_set(f"it had {state['rows']:,} rows, and this one has {rows:,}")
-    if state["lengths_checksum"] != job.rows.checksum:
+    if state["lengths_checksum"] != problem.spans.checksum:
         raise another_data_set("the rows differ in length or in order")
 
 
-def cost_of(state: Mapping[str, Any]) -> Cost:
+def record_of_cost(settings: Settings) -> dict[str, Any]:
+    """Return the key that keeps a measured cost, since a new measurement would plan otherwise."""
+    return {"cost": list(astuple(settings.cost))} if settings.measures_cost else {}
+
+
+def with_saved_cost(settings: Settings, state: Mapping[str, Any]) -> Settings:
+    if not (settings.measures_cost and isinstance(state, Mapping) and "cost" in state):
+        return settings
     values, names = state["cost"], [field.name for field in fields(Cost)]
     if not (isinstance(values, list) and list(map(type, values)) == [int] * len(names)):
         raise ValueError("the state is damaged: 'cost' is invalid")
-    return Cost(**dict(zip(names, values, strict=True)))
+    return replace(settings, cost=Cost(**dict(zip(names, values, strict=True))))
 
 
 def another_data_set(difference: str) -> ValueError:

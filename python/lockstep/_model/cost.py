@@ -1,13 +1,16 @@
 """The cost of a sample, which the planner balances."""
 
 import operator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-# The weight of one pair of tokens over all layers. It sets how finely the other terms are told.
+from lockstep._planner import ask
+
+# The weight of one pair of tokens over all layers. A larger weight gives the other terms,
+# which are integers, more precision.
 _PAIR = 16
 _MOST_TOKEN, _MOST_SAMPLE = 2**24, 2**30  # which keep an epoch's cost within the planner's 62 bits
 
@@ -18,6 +21,13 @@ class Cost:
 
     ``w`` is what is left of ``n*n`` for layers that look back at most ``window`` tokens:
     ``n*n`` up to the window, and ``2*window*n - window*window`` beyond it.
+
+    Args:
+        sample: What a sample costs whatever its length.
+        token: What a token costs in the linear layers.
+        square: What a pair of tokens costs in the layers that attend to the whole sample.
+        windowed: What a pair of tokens costs in the layers that attend to a sliding window.
+        window: The number of tokens in that sliding window.
     """
 
     sample: int = 0
@@ -31,20 +41,28 @@ class Cost:
             object.__setattr__(self, field.name, operator.index(getattr(self, field.name)))
 
     def __call__(self, lengths: ArrayLike) -> NDArray[np.float64]:
-        """Return the cost of a sample of each length."""
-        n = np.asarray(lengths, np.float64)
-        return self.sample + self.token * n + self._pairs(n)
+        """Return the cost of a sample of each length, as the planner computes it."""
+        given = np.asarray(lengths)
+        # The planner refuses a length that is out of range, so no such length may wrap around.
+        data = np.clip(given, -1, 2**31 - 1).astype(np.int32).tobytes()
+        answer = ask("costs", {"Cost": self._options()}, [data], kept=True)
+        return np.frombuffer(answer.output, np.int64).astype(np.float64).reshape(given.shape)
 
-    def _pairs(self, n: NDArray[np.float64]) -> NDArray[np.float64]:
-        seen = np.minimum(n, self.window)
-        return np.asarray(self.square * n * n + self.windowed * seen * (2 * n - seen))
+    def _options(self) -> dict[str, int]:
+        """Return the terms under the names of the planner's fields."""
+        return {name.title(): value for name, value in vars(self).items()}
 
     @classmethod
     def from_config(cls, config: Any, *, on_cpu: bool = False) -> "Cost":
         """Count the multiplications of a transformers model, with its windows and active experts.
 
-        Causal kernels skip half of all pairs. A GPU's run at about half a matrix product's speed,
-        so all pairs are charged there. A CPU's was measured to keep up with its matrix products.
+        Causal attention kernels skip half of all pairs of tokens. On a GPU those kernels are taken
+        to run at half the speed of a matrix product, so all pairs are charged. On a CPU the kernel
+        was measured to keep up with matrix products, so half of the pairs are charged.
+
+        Args:
+            config: The model's configuration.
+            on_cpu: Whether the model will train on a CPU.
         """
         config = config.get_text_config()
         each = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
@@ -92,9 +110,9 @@ class Cost:
             seconds: How long each took.
         """
         shape = self if self.square or self.windowed else Cost(square=_PAIR)
-        samples = [np.asarray(batch, np.float64) for batch in batches]
+        attention = replace(shape, sample=0, token=0)
         # The first term is for what a batch costs whatever it holds, which no plan can move.
-        terms = np.array([[1, len(n), n.sum(), shape._pairs(n).sum()] for n in samples])
+        terms = np.array([[1, len(n), sum(n), attention(n).sum()] for n in batches])
         _, sample, token, pairs = _non_negative_fit(terms / np.asarray(seconds)[:, None])
         if pairs * _MOST_TOKEN <= token:
             return Cost(sample=_within(_PAIR * sample / (token or 1), 0, _MOST_SAMPLE), token=_PAIR)

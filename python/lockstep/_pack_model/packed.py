@@ -27,8 +27,8 @@ class PackedCall:
     def __init__(self, call: BackboneCall, positioned: PositionedBatch, share: Share) -> None:
         self._call, self._exchange = call, share.exchange
         batch, device = positioned.batch, call.tokens.device
-        self._samples, row_indices = share.tree.layout()
-        samples, (padding, padding_indices) = share.tree.row(), _distinct_padding(positioned)
+        self._samples, row_indices = share.computed.layout()
+        samples, (padding, padding_indices) = share.computed.row(), _distinct_padding(positioned)
         row = np.concatenate([samples, padding]).T.astype(np.int64, order="C")
         self._tokens_and_positions, self._padding = torch.from_numpy(row).to(device), len(padding)
 

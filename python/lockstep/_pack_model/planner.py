@@ -11,7 +11,7 @@ from lockstep import _distributed
 from lockstep._model.cost import Cost
 from lockstep._pack_model.arguments import BackboneCall, UnpackableError
 from lockstep._pack_model.backbone import Backbone
-from lockstep._pack_model.balancing import Offer, Share, balance_ranks, cost_of
+from lockstep._pack_model.balancing import Offer, Share, balance_ranks
 from lockstep._pack_model.batch import CallersBatch
 from lockstep._pack_model.check import Findings
 from lockstep._pack_model.check_cache import CheckCache
@@ -149,7 +149,7 @@ class CallPlanner:
             offer = Offer(
                 (call.kind, torch.is_grad_enabled(), module.training, active_adapters(module)),
                 [sample.astype(np.int32) for sample in local.positioned.samples],
-                cost_of(local.tree, self._cost),
+                local.tree.cost(self._cost),
                 self._checks.capacity(call, 0, sharded),
                 local.findings.is_random,
             )

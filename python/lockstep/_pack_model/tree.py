@@ -1,4 +1,4 @@
-"""Lays samples out in one row, with the prefixes that they share computed once."""
+"""Finds the prefixes that a call's samples share, and makes the samples a window of one step."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,23 +6,72 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lockstep._data.plans.placement import NO_FILLER, Sample, place
-from lockstep._data.plans.prefixes import prefix_tree
+from lockstep._data.arrays import MAX_LENGTH
+from lockstep._data.plans.batch import row_numbers
+from lockstep._data.plans.placement import Placement
+from lockstep._data.plans.plan import Plan
+from lockstep._data.plans.prefixes import Prefixes, prefix_tree
+from lockstep._data.plans.problem import Problem
+from lockstep._data.plans.spans import Spans
+from lockstep._data.settings import Settings
+from lockstep._data.window import Window
+from lockstep._model.cost import Cost
 from lockstep._model.samples import Samples
 from lockstep._model.segments import Places, Segments, ranges
 
-# The part of a sample, and of a row, that sharing must save. Attending to ancestors costs about
-# as much as that, in calls on a CPU and in copies of keys on a GPU.
+# Sharing must save this fraction of a sample, and of all samples. Attending to a shared prefix
+# costs about that much, in further calls on a CPU and in copies of keys on a GPU.
 _WORTH_SHARING = 0.04
 
 
 @dataclass(frozen=True)
-class Tree:
-    """Samples in the order of their row. A sample has a token and a position in each line.
+class PackedSamples:
+    """The samples that one rank computes, in the order of its packed row.
 
     Attributes:
-        numbers: Each sample's number among those that the tree was made from.
-        shared: How many leading tokens each sample has in common with the one before.
+        samples: Each sample, as an array that holds a token and a position for each index.
+        numbers: Each sample's number among the samples that the ``Tree`` was made from.
+        placement: Where the samples' tokens lie in the row, if any tokens are shared.
+    """
+
+    samples: list[Places]
+    numbers: list[int]
+    placement: Placement | None
+
+    @property
+    def lengths(self) -> Places:
+        return _lengths(self.samples)
+
+    @property
+    def size(self) -> int:
+        """The number of tokens in the packed row."""
+        return int(self.placement.places.max() + 1 if self.placement else self.lengths.sum())
+
+    def row(self) -> Places:
+        """Return the token and the position at each index of the packed row."""
+        joined = np.concatenate(self.samples)
+        if self.placement is None:
+            return joined
+        row = np.empty_like(joined, shape=(self.size, joined.shape[1]))
+        row[self.placement.places] = joined[self.placement.origins]
+        return row
+
+    def layout(self) -> tuple[Samples | Segments, Places]:
+        """Return what attention needs, and the index in the row of each token of each sample."""
+        if self.placement:
+            return self.placement.segments, self.placement.places
+        lengths = self.lengths.tolist()
+        return Samples.of(lengths), ranges([(0, sum(lengths))])
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Samples in an order that puts those with a common prefix next to each other.
+
+    Attributes:
+        samples: Each sample, as an array that holds a token and a position for each index.
+        numbers: Each sample's number among the samples that the tree was made from.
+        shared: How many leading tokens each sample has in common with the sample before it.
     """
 
     samples: list[Places]
@@ -51,33 +100,43 @@ class Tree:
         return cls([samples[number] for number in numbers], numbers, shared)
 
     @property
-    def lengths(self) -> Places:
-        return np.array([len(sample) for sample in self.samples], np.int64)
-
-    @property
     def size(self) -> int:
-        """The number of tokens that are computed."""
-        return int((self.lengths - self.shared).sum())
+        """The number of tokens that one rank would compute."""
+        return int((_lengths(self.samples) - self.shared).sum())
 
-    def part(self, members: Sequence[int]) -> "Tree":
-        """Return the tree of some samples, which are given by their ascending places in this."""
-        between = zip([-1, *members], members, strict=False)
-        shared = [self.shared[before + 1 : i + 1].min() for before, i in between]
+    def cost(self, cost: Cost) -> float:
+        """Return the modelled cost of computing all the samples on one rank."""
+        whole, shared = cost([_lengths(self.samples), self.shared])
+        return float((whole - shared * (self.shared > 0)).sum())
+
+    def window(self, ranks: int, cost: Cost) -> Window:
+        """Return the samples as one step, with one batch for each rank."""
+        shares = bool(self.shared.any())
+        settings = Settings(
+            max_tokens=MAX_LENGTH,
+            num_replicas=ranks,
+            is_one_step=True,
+            cost=cost,
+            has_groups=True,
+            share_prefixes=shares,
+            divide_groups=True,
+        )
+        groups = np.cumsum(self.shared == 0, dtype=np.int32)  # Those that share a prefix.
+        prefixes = Prefixes(np.arange(len(groups), dtype=np.int32), self.shared.astype(np.int32))
+        lengths = _lengths(self.samples).astype(np.int32)
+        problem = Problem(Spans(lengths), groups, settings, prefixes)
+        return Window(problem, known_plan=Plan.of_one_batch(problem) if ranks == 1 else None)
+
+    def batch_of(self, window: Window, rank: int) -> PackedSamples:
+        """Return a rank's samples in a window that this tree has made."""
+        (batch,) = window.batches(0, rank)
+        members = row_numbers(batch)
         samples, numbers = [self.samples[i] for i in members], [self.numbers[i] for i in members]
-        return Tree(samples, numbers, np.array([0, *shared[1:]], np.int64))
+        return PackedSamples(samples, numbers, batch._placement)
 
-    def row(self) -> Places:
-        """Return the token and the position of each line that is computed."""
-        return np.concatenate([s[n:] for s, n in zip(self.samples, self.shared, strict=True)])
 
-    def layout(self) -> tuple[Samples | Segments, Places]:
-        """Return what attention needs, and where in the row each token of each sample is."""
-        lengths = self.lengths.tolist()
-        spans = enumerate(zip(self.shared.tolist(), lengths, strict=True))
-        entries = [(Sample(NO_FILLER, 0, i), start, stop) for i, (start, stop) in spans]
-        if self.shared.any() and (placement := place([entries], 0)[1]):
-            return placement.segments, placement.places
-        return Samples.of(lengths), ranges([(0, sum(lengths))])
+def _lengths(samples: Sequence[Places]) -> Places:
+    return np.array([len(sample) for sample in samples], np.int64)
 
 
 def _may_share(samples: Sequence[Places]) -> bool:

@@ -11,14 +11,16 @@ from typing import Any
 
 from lockstep._planner.binary import find_binary
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 Buffers = Sequence[bytes | memoryview]
 
 
 class Connection:
-    """A planner's process. It starts with the first request, and ends with this process at the
-    latest. Threads take turns, and a forked process starts its own."""
+    """A planner's process, which starts with the first request and never outlives this process.
+
+    Threads take turns to use it, and a forked process starts a planner of its own.
+    """
 
     def __init__(self) -> None:
         self._forget()
@@ -26,14 +28,17 @@ class Connection:
     def _forget(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
+        self._binary: str | None = None  # what LOCKSTEP_BINARY was when the process started
 
     def exchange(self, request: Mapping[str, Any], data: Buffers) -> tuple[Any, bytes]:
         """Send a request with its input, and return the answer with its output."""
         size = sum(memoryview(buffer).nbytes for buffer in data)
         line = json.dumps({"protocol": PROTOCOL, **request, "size": size}).encode() + b"\n"
         with self._lock:
-            if self._process is None or self._process.poll() is not None:
-                self._process = self._start()
+            binary = os.environ.get("LOCKSTEP_BINARY")
+            if self._process is None or self._process.poll() is not None or binary != self._binary:
+                self.close()
+                self._process, self._binary = self._start(), binary
             # Unless the exchange is completed, the next must not get this one's answer.
             process, self._process = self._process, None
             try:

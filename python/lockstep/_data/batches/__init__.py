@@ -1,1 +1,1 @@
-"""A stage of the path from rows to batches."""
+"""Collates samples into a batch, and weighs the batch within its step."""

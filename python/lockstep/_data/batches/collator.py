@@ -1,4 +1,4 @@
-"""Lays samples out as a batch: joined in one line, or padded to a rectangle."""
+"""Lays samples out as a batch: joined in one packed row, or padded to a rectangle."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,11 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lockstep._data.arguments import as_layout, as_names
 from lockstep._data.arrays import Ints
 from lockstep._data.rows.columns import left_out, refuse_to_lose
-from lockstep._data.rows.format import Format, Layout
-from lockstep._data.rows.read import Row, Rows, attachments, has, read_row, samples_of
+from lockstep._data.rows.format import Format
+from lockstep._data.rows.prepacked import samples_in
+from lockstep._data.rows.read import read_rows
+from lockstep._data.rows.row import Row, Rows, attachments, has
+from lockstep._data.settings import Layout, as_layout, as_names
+from lockstep._errors import InputError
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import IGNORE_INDEX, Labels
 
@@ -65,19 +68,17 @@ class PackedCollator:
         self._model = None if model is None else Format.of(ModelInfo(model))
 
     def __call__(self, features: Sequence[Any]) -> dict[str, Any]:
-        format = self.format_of(features)
-        samples = []
-        for i, row in enumerate(features):
-            place = f"sample {i} of the batch"
-            samples += samples_of(read_row(row, place, format), place, format)
-        refuse_to_lose(left_out(samples, format, self.columns), format)
+        format = self._format_of(features)
+        rows = samples_in(read_rows(features, _place, format), _place, format)
+        samples = [sample for own in rows for sample in own if len(sample["input_ids"])]
+        refuse_to_lose(left_out(samples, format), format)
         if not samples:
             raise ValueError("the batch has no tokens")
         return self._lay_out(Rows(samples, format))
 
     def _lay_out(self, samples: list[Row]) -> dict[str, Any]:
         """Collate rows that have been read and checked, and are each one sample."""
-        format = self.format_of(samples)
+        format = self._format_of(samples)
         grid = _Grid(samples, format, self.padding_side == "left")
         batch = {name: _column(samples, name, grid) for name in self.columns}
         batch.update(_inputs(samples, format, grid))
@@ -89,7 +90,7 @@ class PackedCollator:
         batch.update(grid.boundaries())
         return batch | {"use_cache": False} if grid.packed or format.use_cache else batch
 
-    def format_of(self, features: Sequence[Any]) -> Format:
+    def _format_of(self, features: Sequence[Any]) -> Format:
         format = features.format if isinstance(features, Rows) else Format()
         if self._model is not None and format.inputs is None:
             own = self._model.for_rows(features)
@@ -98,12 +99,26 @@ class PackedCollator:
             format,
             align=self.align or format.align,
             layout=self.layout or format.layout,
+            kept=self.columns,
             ignored=format.ignored.union(self.ignore_columns),
         )
 
 
+def _place(index: int) -> str:
+    return f"sample {index} of the batch"
+
+
 class _Grid:
-    """Where each sample's tokens go. A rectangle is a packing in which all take the same room."""
+    """Where each sample's tokens go, with the batch flattened to one dimension.
+
+    A padded batch is a packed one in which every sample takes as many slots as the longest.
+
+    Attributes:
+        sizes: The slots that each sample takes, with its padding.
+        sample: For each slot, the number of its sample.
+        firsts: The slot of each sample's first token.
+        index: For each slot, its distance from the first token of its sample.
+    """
 
     def __init__(self, samples: list[Row], format: Format, pads_left: bool) -> None:
         self.packed = format.layout == "packed"
@@ -114,12 +129,12 @@ class _Grid:
         self.sample = np.repeat(np.arange(len(samples), dtype=np.int32), self.sizes)
         before = self.sizes - self.lengths if pads_left and not self.packed else 0
         self.firsts = self.bounds[:-1] + before
-        self.place = np.arange(self.bounds[-1]) - np.repeat(self.firsts, self.sizes)
+        self.index = np.arange(self.bounds[-1]) - np.repeat(self.firsts, self.sizes)
         self.is_full = bool((self.sizes == self.lengths).all())
 
     @cached_property
     def real(self) -> NDArray[np.bool_]:
-        return np.asarray((self.place >= 0) & (self.place < np.repeat(self.lengths, self.sizes)))
+        return np.asarray((self.index >= 0) & (self.index < np.repeat(self.lengths, self.sizes)))
 
     def shaped(self, flat: NDArray[Any] | Tensor) -> Tensor:
         return torch.as_tensor(flat.reshape(1 if self.packed else len(self.sizes), -1))
@@ -163,9 +178,10 @@ def _values(samples: list[Row], name: str) -> list[Tensor]:
     try:
         return [_tensor(sample[name]) for sample in samples]
     except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(
-            f"the column {name!r} does not hold arrays of numbers: {error}\n"
-            "hint: turn it into numbers first, or list it in ignore_columns"
+        raise InputError(
+            f"the column {name!r} does not hold arrays of numbers: {error}",
+            "turn it into numbers first, or list it in ignore_columns",
+            ["ignore_columns"],
         ) from None
 
 
@@ -187,7 +203,7 @@ def _labels(samples: list[Row], kind: Labels, grid: _Grid) -> Tensor:
 def _positions(samples: list[Row], grid: _Grid) -> Tensor:
     given = [sample.get("position_ids") for sample in samples]
     if grid.is_full and all(own is None for own in given):
-        return grid.shaped(grid.place)
+        return grid.shaped(grid.index)
     own = [np.arange(n) if p is None else p for p, n in zip(given, grid.lengths, strict=True)]
     # Padding follows its sample, so causal attention hides it. It repeats the last position:
     # counting on could overrun a learned table or rescale dynamic RoPE for the real tokens,
@@ -223,8 +239,8 @@ def _inputs(samples: list[Row], format: Format, grid: _Grid) -> dict[str, Tensor
             rows = [s if has(s, name) else {name: np.zeros_like(s["input_ids"])} for s in samples]
             inputs[name] = grid.lay(_values(rows, name), 0)
         elif grid.packed:
-            raise ValueError(
-                f"a row has {name}, which cannot be packed\nhint: pass layout='padded'"
+            raise InputError(
+                f"a row has {name}, which cannot be packed", "pass layout='padded'", ["layout"]
             )
         else:
             inputs[name] = _join([_as_batch(name, value) for value in _values(having, name)], 0)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep._data.plans.placement import Placement
-from lockstep._data.rows.read import Row, Rows
+from lockstep._data.rows.row import Row, Rows
 from lockstep._model.check.observer import Collate
 from lockstep._model.loss import PACKING_KEYS
 from lockstep._model.segments import SEGMENT_KEYS
@@ -34,17 +34,17 @@ class Segmenting:
         taken = {name for part in parts for name in part if rows.format.takes(name)}
         for name in {"input_ids", "position_ids", *taken}:
             values = [part.get(name, torch.zeros_like(part["input_ids"])) for part in parts]
-            batch[name] = _line(torch.cat(values, dim=1)[0], placement)[None]
+            batch[name] = _packed_row(torch.cat(values, dim=1)[0], placement)[None]
         batch.update(dict.fromkeys(SEGMENT_KEYS, placement.segments))
         return {name: value for name, value in batch.items() if name not in _BOUNDARIES}
 
 
-def _line(values: Tensor, placement: Placement) -> Tensor:
+def _packed_row(values: Tensor, placement: Placement) -> Tensor:
     places, values = torch.from_numpy(placement.places), values[placement.origins]
-    line = values.new_empty(int(places.max()) + 1).index_copy(0, places, values)
-    if not torch.equal(line[places], values):
+    packed = values.new_empty(int(places.max()) + 1).index_copy(0, places, values)
+    if not torch.equal(packed[places], values):
         raise _changed("gives samples different tokens where they were planned to share them")
-    return line
+    return packed
 
 
 def _without_samples(batch: dict[str, Any]) -> dict[str, Any]:

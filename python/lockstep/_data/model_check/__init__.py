@@ -1,1 +1,217 @@
-"""A stage of the path from rows to batches."""
+"""Chooses the layout of batches by running the model on a few real rows.
+
+``ModelCheck`` decides when a check must run, ``layouts`` tries one layout after another, and
+``segments`` adds the checks for shared prefixes and context parallelism.
+"""
+
+import copy
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch.distributed as dist
+
+from lockstep._data.arrays import MAX_LENGTH
+from lockstep._data.model_check.choice import Choice
+from lockstep._data.model_check.layouts import Layouts
+from lockstep._data.rows.row import attachments, truncator
+from lockstep._data.settings import Layout, Settings
+from lockstep._data.window import Window
+from lockstep._errors import InexactError
+from lockstep._model.check.observer import Collate
+from lockstep._model.info import ModelInfo
+
+# Later windows may have shorter samples and fuller batches than the window that is checked. So that
+# most of them need no check of their own, the check adds a sample of this many tokens, and makes
+# its batches this many times as full.
+_SHORT_SAMPLE, _HEADROOM = 8, 2
+
+log = logging.getLogger("lockstep")
+
+
+@dataclass(frozen=True)
+class _Extent:
+    """How far some batches go.
+
+    Attributes:
+        inputs: The model's inputs that the rows have, beside their tokens.
+        sample: The most tokens in a sample.
+        batch: The most tokens in a batch.
+    """
+
+    inputs: frozenset[str]
+    sample: int
+    batch: int
+
+    def covers(self, other: "_Extent") -> bool:
+        return (
+            self.inputs >= other.inputs
+            and self.sample >= other.sample
+            and self.batch >= other.batch
+        )
+
+
+class _Request(NamedTuple):
+    """The settings that say what kind of batches are wanted."""
+
+    layout: Layout
+    one_sample: bool
+    share_prefixes: bool
+    context_parallel: bool
+
+    @classmethod
+    def of(cls, settings: Settings) -> "_Request":
+        one_sample = settings.max_samples == 1 and not settings.is_segmented
+        return cls(settings.layout, one_sample, settings.share_prefixes, settings.context_parallel)
+
+
+class _Question(NamedTuple):
+    """What a check is asked, apart from its extent."""
+
+    circumstances: Any
+    request: _Request
+    layout_is_fixed: bool
+
+
+class _Failure(NamedTuple):
+    """A window for which no layout was exact. One with a sample as long is not tried again."""
+
+    error: InexactError
+    sample: int
+    fallback: Choice | None
+
+
+@dataclass
+class CheckHistory:
+    """What the checks of some models have found. It holds no reference to the models."""
+
+    passed: dict[tuple[_Question, Choice, frozenset[str]], _Extent] = field(default_factory=dict)
+    failed: dict[_Question, _Failure] = field(default_factory=dict)
+    announced: set[str] = field(default_factory=set)
+
+    def choice_for(self, question: _Question, needed: _Extent) -> Choice | None:
+        for (asked, choice, _), extent in self.passed.items():
+            if asked == question and extent.covers(needed):
+                return choice
+        return None
+
+    def add(self, question: _Question, choice: Choice, extent: _Extent) -> None:
+        """Record a check that has passed. Long samples and full batches are checked apart."""
+        known = self.passed.get(key := (question, choice, extent.inputs), extent)
+        sample, batch = max(known.sample, extent.sample), max(known.batch, extent.batch)
+        self.passed[key] = _Extent(extent.inputs, sample, batch)
+
+
+@dataclass
+class ModelCheck:
+    """Finds the fastest layout that some models train exactly on.
+
+    There is one rule for checking again. A check holds for as long as the models keep their device,
+    dtype and attention, and no window has a new input, a longer sample or a fuller batch.
+
+    Attributes:
+        group: The ranks that check together.
+        more_follow: Whether later windows may have other rows than the first.
+    """
+
+    models: list[ModelInfo]
+    collate: Collate
+    group: "dist.ProcessGroup | None"
+    more_follow: bool
+    history: CheckHistory
+
+    def choose(
+        self, window: Window, settings: Settings, one_by_one: bool, fullest_batch: int | None = None
+    ) -> Choice:
+        """Return a layout for a window, and run the models unless an earlier check still holds.
+
+        Args:
+            one_by_one: Whether each sample may get a batch of its own, if nothing faster is exact.
+            fullest_batch: The most tokens in a batch of the window, if it has been planned.
+
+        Raises:
+            InexactError: No layout that the settings allow is exact.
+        """
+        question, needed = self._question(window, settings), self._extent(window, fullest_batch)
+        if choice := self.history.choice_for(question, needed):
+            return choice
+        failure = self.history.failed.get(question)
+        if failure and failure.sample <= needed.sample and (failure.fallback or not one_by_one):
+            if failure.fallback and one_by_one:
+                return failure.fallback
+            raise copy.copy(failure.error)
+
+        layouts = self._layouts(window, settings, needed)
+        extent, wanted = replace(needed, batch=layouts.tokens), _wanted(settings)
+        try:
+            choice = layouts.choose(wanted) if settings.check_isolation else layouts.assume(wanted)
+        except InexactError as error:
+            # The copy has no traceback, which would keep the models alive.
+            failure = self.history.failed[question] = _Failure(
+                copy.copy(error), needed.sample, None
+            )
+            if not one_by_one:
+                raise
+            choice = layouts.one_by_one(error)
+            self.history.failed[question] = failure._replace(fallback=choice)
+        else:
+            self.history.add(question, choice, extent)
+        for is_fixed in False, True:  # The batches that were chosen have passed in either case.
+            chosen = _Request.of(choice.applied_to(settings))
+            self.history.add(_Question(question.circumstances, chosen, is_fixed), choice, extent)
+        return choice
+
+    def assume(self, window: Window, settings: Settings) -> Choice:
+        """Return the layout that is likely to be exact, for models that cannot run yet."""
+        layouts = self._layouts(window, settings, self._extent(window, None))
+        return layouts.assume(_wanted(settings))
+
+    def announce(self, choice: Choice | None, unused_columns: Sequence[str] = ()) -> None:
+        """Say once how batches are laid out, and which columns are not in them."""
+        columns = unused_columns and f"columns not used: {', '.join(map(repr, unused_columns))}"
+        line = "; ".join(str(part) for part in (choice, columns) if part)
+        if line and line not in self.history.announced:
+            self.history.announced.add(line)
+            log.warning("lockstep: %s", line)
+
+    def _question(self, window: Window, settings: Settings) -> _Question:
+        models = tuple(model.circumstances for model in self.models)
+        circumstances = models, window.format.labels, settings.check_isolation
+        return _Question(circumstances, _Request.of(settings), settings.layout_is_fixed)
+
+    def _extent(self, window: Window, fullest_batch: int | None) -> _Extent:
+        problem, settings = window.problem, window.settings
+        longest, tokens = int(problem.sizes.max()), int(problem.sizes.sum(dtype=np.int64))
+        if fullest_batch is None and self.more_follow:  # Estimate one rank's share.
+            shared = int(problem.prefixes.shared.sum()) if problem.prefixes else 0
+            fullest_batch = max(tokens - shared, 0) // settings.num_replicas + longest
+        batch = min(tokens, settings.max_tokens, fullest_batch or tokens)
+        return _Extent(frozenset(filter(window.format.takes, window.examples)), longest, batch)
+
+    def _layouts(self, window: Window, settings: Settings, needed: _Extent) -> Layouts:
+        request, format = _Request.of(settings), replace(window.format, align=settings.align)
+        rows, tokens = window.sample_rows(), needed.batch
+        if self.more_follow:
+            tokens = min(_HEADROOM * tokens, settings.max_tokens)
+            can_shorten = not (request.one_sample or attachments(rows[0], format))
+            if can_shorten and len(rows[0]["input_ids"]) > _SHORT_SAMPLE:
+                rows.insert(0, truncator(format)(rows[0], _SHORT_SAMPLE))
+        return Layouts(
+            self.models,
+            rows,
+            format,
+            self.collate,
+            self.group,
+            budget=tokens if settings.max_tokens == MAX_LENGTH else settings.max_tokens,
+            tokens=tokens,
+            one_sample=request.one_sample,
+            shares=settings.share_prefixes,
+            farthest=needed.sample if settings.context_parallel else None,
+        )
+
+
+def _wanted(settings: Settings) -> Layout | None:
+    """Return the only layout to try, or None to try packed batches first and then padded ones."""
+    return settings.layout if settings.layout_is_fixed or settings.layout == "padded" else None

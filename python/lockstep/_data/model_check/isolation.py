@@ -7,10 +7,14 @@ import torch.distributed as dist
 from torch import nn
 
 from lockstep._data.batches.collator import PackedCollator
-from lockstep._data.model_check.layouts import cutter, first_of_all_ranks, telling_rows
-from lockstep._data.rows.read import Rows
-from lockstep._data.sources.indexed import Source
+from lockstep._data.model_check.layouts import first_of_all_ranks
+from lockstep._data.rows.format import Format
+from lockstep._data.rows.row import Rows, truncator
+from lockstep._data.settings import Settings
+from lockstep._data.sources.indexed import IndexedSource
+from lockstep._errors import InexactError
 from lockstep._model.check.batches import Trial, find_fault
+from lockstep._model.check.compare import PLAIN_TOKENS
 from lockstep._model.check.observer import Collate
 from lockstep._model.info import ModelInfo
 
@@ -25,7 +29,7 @@ def check_isolation(
     max_tokens: int = 1024,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> None:
-    """Raise a RuntimeError that names the cause unless the model keeps packed samples apart.
+    """Check that a model keeps the samples of a packed batch apart.
 
     This is the check that ``PackedLoader`` runs, for batches that you make yourself, so it puts
     no hooks on the model. A sample's outputs must not depend on its neighbours or on its place,
@@ -41,18 +45,25 @@ def check_isolation(
         dataset: The rows to choose some from. By default they are made up.
         max_tokens: The budget, up to which places in a batch are tried.
         process_group: The ranks that shard the model, so that they reach one verdict.
+
+    Raises:
+        RuntimeError: The model would train wrongly on packed batches. The message says why.
     """
     info = ModelInfo(model)
     if dataset is None:
-        draw, vocabulary = np.random.default_rng(0), min(info.vocabulary, 1000)
+        draw, vocabulary = np.random.default_rng(0), min(info.vocabulary, PLAIN_TOKENS)
         dataset = [draw.integers(vocabulary, size=min(n, info.context or n)) for n in _MADE_UP]
-    source = Source(dataset, [info] if info.causal else [], None, None, None, frozenset())
-    format = source.format
-    collate, cut = collate_fn or PackedCollator(), cutter(format)
-    numbers = telling_rows(source.lengths, max_tokens, list(source.examples.values()))
-    rows = [cut(source.dataset[number], max_tokens) for number in numbers]
+    settings = Settings.of(max_tokens=max_tokens, num_replicas=1, too_long="truncate")
+    source = IndexedSource(dataset, Format.of(info) if info.causal else Format(), settings)
+    window, collate = source.preview(settings), collate_fn or PackedCollator()
+    window.problem.refuse_too_long()
     trial = Trial(
-        rows, cut, lambda some: collate(Rows(some, format)), max_tokens, packed=True, marked=False
+        window.sample_rows(),
+        truncator(window.format),
+        lambda rows: collate(Rows(rows, window.format)),
+        max_tokens,
+        packed=True,
+        marked=False,
     )
     if fault := find_fault(info, trial, first_of_all_ranks(process_group)):
-        raise RuntimeError(f"{info.name} {fault.cause}\nhint: {fault.hint}")
+        raise InexactError(f"{info.name} {fault.cause}", fault.hint)

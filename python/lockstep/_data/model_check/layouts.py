@@ -1,143 +1,66 @@
-"""Fits batches to a model: chooses their layout, checks it, and says what each batch weighs."""
+"""Tries one layout after another on some models, from the fastest to the slowest."""
 
-import contextlib
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
-import torch
 import torch.distributed as dist
-from torch import Tensor, nn
 
 from lockstep import _distributed
-from lockstep._data.arrays import Ints
 from lockstep._data.batches.collator import PackedCollator
 from lockstep._data.batches.segmenting import Segmenting
+from lockstep._data.model_check.choice import Choice
 from lockstep._data.model_check.segments import SegmentCheck
-from lockstep._data.rows.format import Format, Layout
-from lockstep._data.rows.read import Row, Rows, attachments, cut
-from lockstep._data.sharing import WHOLE_SAMPLES
+from lockstep._data.rows.format import Format
+from lockstep._data.rows.row import Row, Rows, attachments, truncator
+from lockstep._data.settings import Layout
 from lockstep._errors import InexactError
 from lockstep._model.check.batches import UNSHIFTED, Trial, find_fault
 from lockstep._model.check.compare import Fault
 from lockstep._model.check.observer import Collate
-from lockstep._model.cost import Cost
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import Labels, LossShare, SharedTokenLoss
 
-Models = nn.Module | Sequence[nn.Module]
-
-_TYPICAL_ROWS = 3
 # The attention implementations that would score all pairs of tokens in a packed batch. Any other,
 # such as flash attention, reads the samples' boundaries from the batch by itself.
 _DENSE = "sdpa", "eager"
 
-log = logging.getLogger("lockstep")
-
-
-class _Required:
-    def __repr__(self) -> str:
-        return "required"
-
-
-REQUIRED: Any = _Required()
-
-
-def describe(model: Models | None, caller: str) -> list[ModelInfo]:
-    """Return what is known of each model that was passed."""
-    if model is REQUIRED:
-        raise TypeError(
-            f"{caller} needs to know the model, to give it batches that it trains on exactly\n"
-            "hint: pass model=model, or model=None if you keep packed samples apart yourself"
-        )
-    models = [] if model is None else model if isinstance(model, list | tuple) else [model]
-    return [ModelInfo(each) for each in models]
-
-
-def cost_of(models: list[ModelInfo]) -> Cost | None:
-    if not (models and models[0].core):
-        return None
-    # The model's own device says little, since it may be moved after the loader is made.
-    return Cost.from_config(models[0].config, on_cpu=not torch.accelerator.is_available())
-
-
-def telling_rows(lengths: Ints, budget: int, examples: Sequence[int] = ()) -> list[int]:
-    """Choose rows to try a model on, from the shortest to the longest. Length 0 rules a row out."""
-    usable = np.flatnonzero(lengths)
-    sizes = lengths[usable]
-    typical = np.linspace(0, len(usable) - 1, _TYPICAL_ROWS).astype(int)
-    shares_a_batch = np.where(2 * sizes <= budget, sizes, 0).argmax()
-    chosen = usable[[sizes.argmin(), sizes.argmax(), shares_a_batch, *typical]].tolist()
-    return sorted({*chosen, *(n for n in examples if lengths[n])}, key=lambda n: (lengths[n], n))
-
-
-@dataclass(frozen=True)
-class Choice:
-    layout: Layout
-    reason: str
-    whole: str | None = None  # why samples can be neither shared nor cut, if that was asked for
-    single: bool = False  # whether each batch must hold only one sample
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The settings of the plan that the choice changes."""
-        single = {"max_samples": 1} if self.single else {}
-        return {"layout": self.layout, **(WHOLE_SAMPLES if self.whole else {}), **single}
-
-    def __str__(self) -> str:
-        if self.single:
-            return f"each batch holds one sample, since {self.reason}"
-        if self.whole == self.reason:
-            return f"batches are {self.layout} and samples stay whole, since {self.reason}"
-        whole = f"; samples stay whole, since {self.whole}" if self.whole else ""
-        return f"batches are {self.layout}, since {self.reason}{whole}"
-
-    @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Have the planner's refusal of whole samples say why they are whole."""
-        try:
-            yield
-        except ValueError as error:
-            if not self.whole:
-                raise
-            raise ValueError(f"samples must stay whole, since {self.whole}; {error}") from None
-
 
 @dataclass
-class Fitting:
+class Layouts:
     """Some models, and the batches that they are to be given.
 
     Attributes:
-        rows: Those that ``telling_rows`` chose, as they are served.
-        tokens: Those of all rows, which no packed batch can exceed.
-        single: Whether a batch never holds more than one sample.
+        rows: A few real rows, from the shortest to the longest.
         group: The ranks that decide together.
+        budget: The most tokens in any batch.
+        tokens: The most tokens that a packed batch will have, which may be less than the budget.
+        one_sample: Whether a batch never holds more than one sample.
         shares: Whether prefixes are to be shared.
-        farthest: The length of the longest sample, if samples are to be cut.
+        farthest: The length of the longest sample, if samples are to be spread across ranks.
     """
 
     models: list[ModelInfo]
     rows: list[Row]
     format: Format
     collate: Collate
+    group: "dist.ProcessGroup | None"
+    _: KW_ONLY
     budget: int
     tokens: int
-    single: bool
-    group: "dist.ProcessGroup | None"
-    shares: bool = False
-    farthest: int | None = None
+    one_sample: bool
+    shares: bool
+    farthest: int | None
 
     def choose(self, wanted: Layout | None) -> Choice:
         """Return a layout in which all the models pass the check, or raise an InexactError."""
         return self._with_segments(self._choose(wanted), checks=True)
 
     def one_by_one(self, error: InexactError) -> Choice:
-        """Return the slowest choice, for a model that has failed the others with an error."""
+        """Return the slowest choice, given the error with which all the others have failed."""
         reason = error.problem
-        replace(self, single=True, shares=False, farthest=None).choose("padded")
-        return Choice("padded", reason, whole=reason, single=True)
+        replace(self, one_sample=True, shares=False, farthest=None).choose("padded")
+        return Choice("padded", reason, whole=reason, one_sample=True)
 
     def _choose(self, wanted: Layout | None) -> Choice:
         obstacle = None if wanted == "padded" else self._obstacle() or self._fault("packed")
@@ -170,7 +93,7 @@ class Fitting:
         return self._with_segments(choice, checks=False)
 
     def _with_segments(self, choice: Choice, checks: bool) -> Choice:
-        """Add any reason why samples cannot be shared or cut, if they are to be."""
+        """Add any reason why samples must stay whole, if they are to lie in segments."""
         if not (self.shares or self.farthest):
             return choice
         if choice.layout == "padded":
@@ -190,7 +113,7 @@ class Fitting:
         return choice
 
     def _against_segments(self, model: ModelInfo) -> str | None:
-        """Return what no run within the budget, without random draws, would be sure to show."""
+        """Return any fault that a check might miss, since it is random or needs a long row."""
         if model.core is None:
             return "has an attention of its own"
         if model.stateful_layers:
@@ -218,19 +141,19 @@ class Fitting:
             told = model.takes_any or "cu_seq_lens_q" in model.inputs
             if not told and model.attention in _DENSE:
                 return Fault(f"{model.name} would score all pairs of tokens in a packed batch")
-        return Fault("each holds one sample") if self.single else None
+        return Fault("each holds one sample") if self.one_sample else None
 
     def _trial(self, layout: Layout) -> Trial:
         format, packed = replace(self.format, layout=layout), layout == "packed"
         return Trial(
             self.rows,
-            cutter(format) if packed else lambda row, _: row,
+            truncator(format) if packed else lambda row, _: row,
             lambda rows: self.collate(Rows(rows, format)),
-            min(self.budget, self.tokens) if packed else self.budget,
+            self.tokens if packed else self.budget,
             packed,
             format.labels,
             format.align,
-            single=self.single,
+            single=self.one_sample,
         )
 
     def _fault(self, layout: Layout) -> Fault | None:
@@ -279,25 +202,5 @@ def _allow(model: ModelInfo, batches: str) -> Callable[[], None]:
 
 
 def first_of_all_ranks(group: "dist.ProcessGroup | None") -> Callable[[Fault | None], Fault | None]:
+    """Return a function that turns this rank's fault into the first fault of any rank."""
     return lambda fault: next(filter(None, _distributed.gather(fault, group)), None)
-
-
-def cutter(format: Format) -> Callable[[Row, int], Row]:
-    return lambda row, tokens: cut(row, 0, tokens, "a row", format)
-
-
-def announce(choice: Choice | None, unused: Sequence[str]) -> None:
-    """Say in one line how batches are laid out, and which columns are not in them."""
-    columns = unused and f"columns not used: {', '.join(map(repr, unused))}"
-    if parts := [str(part) for part in (choice, columns) if part]:
-        log.warning("lockstep: %s", "; ".join(parts))
-
-
-def mark(batch: Any, share: Tensor, filler: bool, samples: int) -> None:
-    """Add the keys that say what part of its step a batch is."""
-    batch["loss_share"] = share
-    batch["is_filler"] = filler
-    batch["num_samples_in_step"] = torch.tensor(samples)
-    if "seq_idx" not in batch and "attention_mask" in batch:  # so that it serves both layouts
-        lines, width = batch["input_ids"].shape
-        batch["seq_idx"] = torch.arange(lines, dtype=torch.int32)[:, None].repeat(1, width)

@@ -14,7 +14,7 @@ import torch
 from lockstep._data.batches.segmenting import Segmenting
 from lockstep._data.plans.placement import NO_FILLER, Sample, place
 from lockstep._data.rows.format import Format
-from lockstep._data.rows.read import Row, Rows, keep_tokens
+from lockstep._data.rows.row import Row, Rows, keep_tokens
 from lockstep._model.check.batches import LONGEST_EAGER, Check, Trial, check_outputs
 from lockstep._model.check.compare import (
     RUN,
@@ -38,7 +38,7 @@ class SegmentCheck:
 
     Attributes:
         shares: Whether prefixes are to be shared.
-        farthest: The length of the longest sample, if samples are to be cut.
+        farthest: The length of the longest sample, if samples are to be spread across ranks.
     """
 
     collate: Segmenting
@@ -62,7 +62,7 @@ class SegmentCheck:
             yield partial(self._check_far, observer, trial, min(RUN, self.farthest))
 
     def _tree(self, length: int) -> Pieces:
-        """Cut a row in three, and where prefixes are shared, branch off near its end."""
+        """Divide a row into three segments. If prefixes are shared, add a branch near its end."""
         one, two, fork = length // 3, 2 * length // 3, length - min(RUN, length // 4)
         branches = [(1, fork, length)] if self.shares else []
         return [(0, two, length), (0, 0, one), *branches, (0, one, two)]
@@ -78,7 +78,7 @@ class SegmentCheck:
     def _lay_out(
         self, observer: Observer, trial: Trial, length: int, pieces: Pieces
     ) -> tuple[list[Row], Batch, torch.Tensor]:
-        """Return rows, their batch, and where each of their tokens is in its line."""
+        """Return rows, their batch, and where each of their tokens is in the packed row."""
         rows = [self._row(observer, trial, length, 0)]
         for fork in (start for number, start, _ in pieces if number):
             rows.append(self._row(observer, trial, length, 1))

@@ -1,1 +1,1 @@
-"""A stage of the path from rows to batches."""
+"""Puts a window's samples to the Go planner, and reads its plan."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lockstep._data.arrays import Ints, to_numpy
 from lockstep._data.rows.format import Format
-from lockstep._data.rows.read import Row, has, is_per_token
+from lockstep._data.rows.row import Row, has, is_per_token
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,11 +18,12 @@ class Prefixes:
     """The prefix trees of all groups.
 
     Once a group is sorted by its tokens, no earlier row has more in common with a row than the one
-    right before it. So one number a row describes the tree, and that of any run of its rows.
+    right before it. So one number for each row describes the whole tree, and also the tree of any
+    consecutive rows.
 
     Attributes:
         order: The rows, by group and then by their tokens.
-        shared: For each of those, the leading tokens that it has in common with the one before.
+        shared: For each row in that order, how many leading tokens equal those of the row before.
     """
 
     order: Ints
@@ -30,13 +31,9 @@ class Prefixes:
 
     @classmethod
     def find(
-        cls, groups: Ints | None, read: Callable[[list[int]], Sequence[Row]], format: Format
+        cls, groups: Ints, read: Callable[[list[Any]], Sequence[Row]], format: Format
     ) -> "Prefixes":
-        if groups is None:
-            raise ValueError(
-                "share_prefixes needs to know which rows to compare\n"
-                "hint: pass group_size, or groups with a key for each prompt"
-            )
+        """Read each group's rows by their numbers, and compare their tokens."""
         _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
         order = np.argsort(firsts[numbers], kind="stable").astype(np.int32)
         shared = np.zeros_like(order)
@@ -47,7 +44,7 @@ class Prefixes:
         return cls(order, shared)
 
     def among(self, rows: Ints) -> "Prefixes":
-        """Return the trees of only some rows, which are numbered by their place in that list."""
+        """Return the trees of only some rows, which are numbered by their index in that list."""
         numbers = np.full(len(self.order), -1, np.int32)
         numbers[rows] = np.arange(len(rows))
         (kept,) = np.nonzero(numbers[self.order] >= 0)
@@ -62,7 +59,7 @@ def prefix_tree(samples: Sequence[NDArray[Any]]) -> tuple[list[int], list[int]]:
 
 
 def _inputs(rows: Sequence[Row], format: Format) -> list[NDArray[np.float64]]:
-    """Return all that the model is given for each token. Tokens are the same only if that is."""
+    """Return all the model's inputs for each token. Tokens can be shared only if all are equal."""
     names = {
         name
         for row in rows

@@ -1,1 +1,1 @@
-"""A stage of the path from rows to batches."""
+"""Reads and checks the rows of any source."""

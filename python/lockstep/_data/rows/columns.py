@@ -1,31 +1,49 @@
 """Accounts for the columns that a batch would leave out, so that none is lost unnoticed."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lockstep._data.arrays import to_numpy
 from lockstep._data.rows.format import Format
-from lockstep._data.rows.read import UNDERSTOOD, Row, has, is_per_token
+from lockstep._data.rows.read import UNDERSTOOD
+from lockstep._data.rows.row import Place, Row, has, is_per_token
+from lockstep._errors import InputError
 
 # What tokenizers add for each token, which says nothing of how to train on it.
 _BY_PRODUCTS = {"special_tokens_mask", "offset_mapping", "word_ids"}
 _BOUNDARIES = "could say where a row's samples begin"
 
 
-def left_out(rows: Sequence[Row], format: Format, kept: Collection[str]) -> dict[str, str | None]:
-    """Return the columns that are not for a batch, each with a reason to think that it matters.
+def left_out(rows: Sequence[Row], format: Format) -> dict[str, str | None]:
+    """Return the columns that a batch would leave out, each with any reason to think it matters.
 
-    Text, identifiers and the like have none.
+    Text, identifiers and the like have no such reason.
     """
-    names = {name for row in rows for name in row if has(row, name)}
-    names -= UNDERSTOOD | format.unused | set(kept)
+    names = set().union(*rows) - UNDERSTOOD - format.unused - set(format.kept or ())
+    having = {name: [row for row in rows if has(row, name)] for name in sorted(names, key=str)}
     return {
-        name: _meaning(name, [row for row in rows if has(row, name)], format)
-        for name in sorted(names, key=str)
-        if not format.takes(name)
+        name: _meaning(name, own, format)
+        for name, own in having.items()
+        if own and not format.takes(name)
     }
+
+
+def check_columns(samples: Sequence[Row], place: Place, format: Format) -> None:
+    """Refuse a sample whose columns the default collator would refuse, and say which sample."""
+    if format.kept is None:
+        return
+    for name in format.kept:
+        for index, sample in enumerate(samples):
+            if sample.get(name) is None:
+                raise InputError(f"{place(index)} has no column {name!r}", "give it to every row")
+    if left_out(samples, format):
+        for index, sample in enumerate(samples):
+            try:
+                refuse_to_lose(left_out([sample], format), format)
+            except InputError as error:
+                raise error.with_context(f"{place(index)}: ") from None
 
 
 def refuse_to_lose(columns: Mapping[str, str | None], format: Format) -> None:
@@ -34,24 +52,12 @@ def refuse_to_lose(columns: Mapping[str, str | None], format: Format) -> None:
             first = "" if format.inputs is not None else "if the model takes it, pass model; "
             if meaning == _BOUNDARIES:
                 first = "if it does, put the samples' lengths in a column seq_lengths; "
-            raise ValueError(
-                f"the column {name!r} {meaning}, but batches would leave it out\n"
-                f"hint: {first}to get it in each batch, list it in columns; "
-                "to train without it, list it in ignore_columns"
+            raise InputError(
+                f"the column {name!r} {meaning}, but batches would leave it out",
+                f"{first}to get it in each batch, list it in columns; to train without it, list it "
+                "in ignore_columns",
+                ["columns", "ignore_columns"],
             )
-
-
-def refuse_unmarked_padding(rows: Sequence[Row], pad_token_id: int | None) -> None:
-    """Refuse rows that were padded to one length, with nothing to keep the padding untrained."""
-    tokens = [row["input_ids"] for row in rows if not has(row, "attention_mask")]
-    if len({len(ids) for ids in tokens}) != 1:
-        return
-    pads = [ids == pad_token_id for ids in tokens]
-    if sum((is_pad[-3:].all() or is_pad[:3].all()) and not is_pad.all() for is_pad in pads) > 1:
-        raise ValueError(
-            f"rows are padded with token {pad_token_id}, but have no attention_mask, so the model "
-            "would be trained on padding\nhint: tokenize without padding, or keep attention_mask"
-        )
 
 
 def _meaning(name: str, rows: list[Row], format: Format) -> str | None:

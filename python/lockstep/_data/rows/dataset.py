@@ -1,14 +1,16 @@
 """Serves the rows that a batch names."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
-from lockstep._data.plans.window import PackedBatch, Piece
+from lockstep._data.plans.batch import PackedBatch, Piece, row_numbers
 from lockstep._data.rows.format import Format
-from lockstep._data.rows.read import Row, Rows, cut, read_row
+from lockstep._data.rows.read import numbered, read_rows
+from lockstep._data.rows.row import Row, Rows, piece_of
 from lockstep._model.loss import IGNORE_INDEX
 
 
@@ -19,6 +21,9 @@ class PackedDataset(Dataset[dict[str, Any]]):
     with ``input_ids`` and ``labels`` as arrays, and its other columns. Padding is removed by
     ``attention_mask``, loss masks are applied to the labels, a ``Piece`` is cut from every
     column that has one value a token, and all labels of filler are -100.
+
+    Args:
+        dataset: A map-style dataset of such rows.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -32,7 +37,7 @@ class PackedDataset(Dataset[dict[str, Any]]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, batch: list[int | Piece]) -> list[dict[str, Any]]:
-        numbers = [entry.row if isinstance(entry, Piece) else entry for entry in batch]
+        numbers = row_numbers(batch)
         rows, format = self._read(numbers), self._format
 
         if isinstance(batch, PackedBatch):
@@ -49,14 +54,25 @@ class PackedDataset(Dataset[dict[str, Any]]):
                     row["labels"] = np.full(planned, IGNORE_INDEX)
         for i, entry in enumerate(batch):
             if isinstance(entry, Piece):
-                rows[i] = cut(rows[i], entry.start, entry.stop, f"row {entry.row}", format)
+                rows[i] = piece_of(rows[i], entry.start, entry.stop, f"row {entry.row}", format)
         return Rows(rows, format, batch._placement if isinstance(batch, PackedBatch) else None)
 
     def _read(self, numbers: list[int]) -> list[Row]:
-        if fetch := getattr(self.dataset, "__getitems__", None):
-            fetched = fetch(numbers)
-        else:
-            fetched = [self.dataset[number] for number in numbers]
-        return [
-            read_row(row, f"row {n}", self._format) for n, row in zip(numbers, fetched, strict=True)
-        ]
+        return read_rows(fetch(self.dataset, numbers), numbered(numbers), self._format)
+
+
+class SamplesInMemory(PackedDataset):
+    """Serves samples that have been read and checked already, from a list or a dict by number."""
+
+    def __init__(self, samples: Sequence[Row] | dict[int, Row], format: Format) -> None:
+        self.dataset, self._format = samples, format
+
+    def _read(self, numbers: list[int]) -> list[Row]:
+        return [dict(self.dataset[number]) for number in numbers]
+
+
+def fetch(dataset: Any, numbers: list[int]) -> list[Any]:
+    """Return stored rows as a DataLoader would get them: in one call, if the dataset allows it."""
+    if get_several := getattr(dataset, "__getitems__", None):
+        return list(get_several(numbers))
+    return [dataset[number] for number in numbers]

@@ -1,97 +1,77 @@
-"""Opens a user's dataset for a loader."""
+"""The source of a map-style dataset."""
 
-import contextlib
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from lockstep._data import state
-from lockstep._data.arguments import group_numbers
-from lockstep._data.plans.plan import Job
+from lockstep._data.arrays import group_numbers
+from lockstep._data.position import Position
 from lockstep._data.rows.dataset import PackedDataset
-from lockstep._data.rows.format import Format, format_for
-from lockstep._data.rows.read import LOSS_MASKS, read_row
-from lockstep._data.sources.survey import read_column, spread, survey, token_checksum
+from lockstep._data.rows.format import Format
+from lockstep._data.rows.read import numbered, read_rows
+from lockstep._data.settings import Settings
+from lockstep._data.sources.survey import read_column, survey, token_checksum
 from lockstep._data.sources.unpacked import Unpacked
-from lockstep._model.info import ModelInfo
-
-_LABELS = {"labels", *LOSS_MASKS}
+from lockstep._data.sources.whole import WholeSource, spread, window_of
 
 
-class Source:
-    """A dataset with one sample a row, and what planning needs to know of it.
+class IndexedSource(WholeSource):
+    """A dataset whose rows are read by number when their batch is made.
 
-    Attributes:
-        examples: For each column, a row that has it.
-        has_labels: Whether rows choose the tokens to train on.
-        some_rows: A few rows from all over, among which every column occurs.
-        unpacked: What takes the stored rows apart, if any hold several samples.
+    Args:
+        lengths: The length of each row, or the name of a column, or None to find the lengths.
+        groups: The group of each row, or the name of a column.
     """
 
     def __init__(
         self,
         dataset: Any,
-        models: list[ModelInfo],
-        lengths: ArrayLike | str | None,
-        groups: ArrayLike | str | None,
-        group_size: int | None,
-        ignored: frozenset[str],
+        format: Format,
+        settings: Settings,
+        lengths: ArrayLike | str | None = None,
+        groups: ArrayLike | str | None = None,
     ) -> None:
         _check(dataset)
-        stored = {number: dataset[number] for number in spread(len(dataset))}
-        format = format_for(models, list(stored.values()), ignored)
-        some = {number: read_row(row, f"row {number}", format) for number, row in stored.items()}
-        self.has_labels = any(isinstance(r, Mapping) and _LABELS & set(r) for r in stored.values())
+        numbers = spread(len(dataset))
+        stored = [dataset[number] for number in numbers]
+        format = format.for_rows(stored)
+        some = dict(zip(numbers, read_rows(stored, numbered(numbers), format), strict=True))
         if isinstance(lengths, str):
             lengths = read_column(dataset, lengths)
         if isinstance(groups, str):
             groups = read_column(dataset, groups)
 
         found = survey(dataset, some, format, lengths)
-        self.token_checksum = token_checksum(dataset, some)
-        self.groups = group_numbers(groups, group_size, len(dataset))
-        self.unpacked = Unpacked(dataset, found, format) if found.starts else None
-        if self.unpacked is not None:
-            dataset, found = self.unpacked, self.unpacked.survey
-            self.groups = None if self.groups is None else self.groups[self.unpacked.rows]
-        self.lengths, self.examples = found.lengths, found.examples
-        self.dataset = PackedDataset(dataset)
-        self.dataset._format = format
-        examples = (self.dataset[number] for number in sorted(set(found.examples.values())))
-        self.some_rows = [*some.values(), *examples]
+        self._token_checksum = token_checksum(dataset, some)
+        keys = group_numbers(groups, settings.group_size, len(dataset))
+        self._unpacked = Unpacked(dataset, found, format) if found.starts else None
+        stored_rows = None
+        if self._unpacked is not None:
+            dataset, found, stored_rows = self._unpacked, self._unpacked.survey, self._unpacked.rows
+        rows = PackedDataset(dataset)
+        rows._format = format
+        window = window_of(found.lengths, keys, settings, rows, stored_rows)
+        examples = [rows[number] for number in sorted(set(found.examples.values()))]
+        super().__init__(replace(window, examples=found.examples), [*some.values(), *examples])
 
-    @property
-    def format(self) -> Format:
-        return self.dataset._format
+    def facts(self, start: Position) -> dict[str, Any]:
+        return super().facts(start) | {"the checksum of tokens": self._token_checksum}
 
-    def reformat(self, **changes: Any) -> None:
-        self.dataset._format = replace(self.format, **changes)
+    def save(self, position: Position) -> dict[str, Any]:
+        return super().save(position) | {"token_checksum": self._token_checksum}
 
-    def adopt(self, saved: Mapping[str, Any], job: Job) -> Mapping[str, Any]:
-        """Return a state in terms of these samples, unless it is of another dataset."""
+    def load(self, saved: Mapping[str, Any], settings: Settings) -> Position:
         state.check_form(saved)
-        if self.unpacked is not None and self.unpacked.is_of_stored_rows(saved):
-            saved = self.unpacked.by_sample(saved)
-        state.check_rows(job, saved)
+        if self._unpacked is not None and self._unpacked.is_of_stored_rows(saved):
+            saved = self._unpacked.by_sample(saved)
+        state.check_rows(self._window.problem, saved)
         theirs = saved.get("token_checksum")
-        if theirs and self.token_checksum and theirs != self.token_checksum:
+        if theirs and self._token_checksum and theirs != self._token_checksum:
             raise state.another_data_set("the rows have the same lengths, but other tokens")
-        return saved
-
-    @contextlib.contextmanager
-    def naming_rows(self) -> Iterator[None]:
-        """Have the planner's errors, which count samples, name the stored rows."""
-        try:
-            yield
-        except ValueError as error:
-            if self.unpacked is None:
-                raise
-            rows = self.unpacked.rows
-            message = re.sub(r"^row (\d+)", lambda m: f"row {rows[int(m[1])]}", str(error))
-            raise ValueError(message) from None
+        return super().load(saved, settings)
 
 
 def _check(dataset: Any) -> None:

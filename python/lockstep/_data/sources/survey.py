@@ -9,18 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lockstep._data.arrays import Ints, as_lengths, checksum, to_numpy
+from lockstep._data.rows.dataset import fetch
 from lockstep._data.rows.format import Format
-from lockstep._data.rows.read import (
-    OFFSETS,
-    Row,
-    has,
-    may_hold_several,
-    read_row,
-    restarts,
-    sample_starts,
-)
+from lockstep._data.rows.prepacked import restarts, starts_of_samples
+from lockstep._data.rows.read import OFFSETS, numbered, read_rows
+from lockstep._data.rows.row import Row, examples_in
+from lockstep._upstream.dataset_tables import row_order
 
-_PROBES = 32
+_ROWS_AT_ONCE = 64  # This is few enough that rows with images fit in memory.
 _BOUNDARIES = {"attention_mask", "position_ids", "seq_lengths", *OFFSETS}
 
 
@@ -44,11 +40,11 @@ def survey(dataset: Any, some: dict[int, Row], format: Format, given: ArrayLike 
 
     ``given`` lengths are trusted, unless the rows seem to be packed.
     """
-    examples = {k: n for n, row in some.items() for k in row if has(row, k)}
+    examples = examples_in(some.items())
     lengths = None if given is None else as_lengths(given)
     if lengths is not None and len(lengths) != len(dataset):
         raise ValueError(f"lengths has {len(lengths):,} values for {len(dataset):,} rows")
-    if any(len(sample_starts(row, f"row {n}")) > 1 for n, row in some.items()):
+    if starts_of_samples(list(some.values()), numbered(list(some))):
         return _read_every_row(dataset, format)
     if lengths is not None:
         return Survey(lengths, examples=examples)
@@ -71,19 +67,14 @@ def survey(dataset: Any, some: dict[int, Row], format: Format, given: ArrayLike 
     return Survey(as_lengths(found), examples=examples)
 
 
-def spread(rows: int) -> range:
-    """Return the numbers of a few rows from all over a dataset."""
-    return range(0, rows, max(rows // _PROBES, 1))
-
-
 def _read_every_row(dataset: Any, format: Format) -> Survey:
     found = Survey(np.zeros(len(dataset), np.int32))
-    for number in range(len(dataset)):
-        row = read_row(dataset[number], place := f"row {number}", format)
-        found.lengths[number] = len(row["input_ids"])
-        if may_hold_several(row) and len(starts := sample_starts(row, place)) > 1:
-            found.starts[number] = starts
-        found.examples.update((name, number) for name in row if has(row, name))
+    for first in range(0, len(dataset), _ROWS_AT_ONCE):
+        numbers = list(range(first, min(first + _ROWS_AT_ONCE, len(dataset))))
+        rows = read_rows(fetch(dataset, numbers), place := numbered(numbers), format)
+        found.lengths[numbers] = [len(row["input_ids"]) for row in rows]
+        found.starts.update((first + i, own) for i, own in starts_of_samples(rows, place).items())
+        found.examples.update(examples_in(zip(numbers, rows, strict=True)))
     return found
 
 
@@ -118,11 +109,9 @@ def _is_arrow(dataset: Any) -> bool:
 
 
 def _in_order(dataset: Any, stored: NDArray[Any]) -> NDArray[Any]:
-    """Apply select, filter and shuffle, which leave the table alone and keep a list of indices.
-
-    The public way to follow them, the "arrow" format, slices the table row by row in Python.
-    """
-    return stored if dataset._indices is None else stored[dataset._indices.column(0).to_numpy()]
+    """Put values that are in the order of the Arrow table into the order of the dataset's rows."""
+    order = row_order(dataset)
+    return stored if order is None else stored[order]
 
 
 def _list_lengths(chunk: Any) -> Ints:

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from lockstep._data.plans.spans import WHOLE, Consumed, Stretches
+from lockstep._data.plans.spans import WHOLE, Consumed, Spans
 from lockstep._data.rows.format import Format
-from lockstep._data.rows.read import Row, read_row, sample_of
+from lockstep._data.rows.prepacked import sample_of
+from lockstep._data.rows.read import numbered, read_rows
+from lockstep._data.rows.row import Row
 from lockstep._data.sources.survey import Survey
 
 
@@ -16,11 +18,11 @@ class Unpacked:
 
     Attributes:
         rows: The stored row that each sample comes from.
-        survey: That of this dataset.
+        survey: The lengths and columns of the samples.
     """
 
     def __init__(self, dataset: Any, stored: Survey, format: Format) -> None:
-        self._dataset, self._stored, self._format = dataset, Stretches(stored.lengths), format
+        self._dataset, self._stored, self._format = dataset, Spans(stored.lengths), format
         starts = [stored.starts.get(row, [0]) for row in range(len(dataset))]
         counts = np.array([len(own) for own in starts])
         self.rows = np.repeat(np.arange(len(dataset)), counts)
@@ -36,8 +38,9 @@ class Unpacked:
 
     def __getitem__(self, number: int) -> Row:
         row, start = int(self.rows[number]), int(self._starts[number])
-        whole = read_row(self._dataset[row], place := f"row {row}", self._format)
-        return sample_of(whole, start, start + self.survey.lengths[number], place, self._format)
+        (whole,) = read_rows([self._dataset[row]], numbered([row]), self._format)
+        stop = start + self.survey.lengths[number]
+        return sample_of(whole, start, stop, f"row {row}", self._format)
 
     def is_of_stored_rows(self, state: Mapping[str, Any]) -> bool:
         return state.get("lengths_checksum") == self._stored.checksum
@@ -57,7 +60,7 @@ class Unpacked:
         return {
             **state,
             "rows": len(self),
-            "lengths_checksum": Stretches(self.survey.lengths).checksum,
+            "lengths_checksum": Spans(self.survey.lengths).checksum,
             "step": int(served.any()),
             "piece_sizes": [WHOLE],
             "consumed": [np.packbits(served, bitorder="little").tobytes()],

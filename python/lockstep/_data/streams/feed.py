@@ -10,45 +10,39 @@ import numpy as np
 
 from lockstep._data import state
 from lockstep._data.arrays import Ints
-from lockstep._data.plans.window import Epoch, PackedBatch, Piece
-from lockstep._data.rows.dataset import PackedDataset
-from lockstep._data.rows.read import Row
-from lockstep._data.state import Position
+from lockstep._data.plans.batch import row_numbers
+from lockstep._data.position import Position
+from lockstep._data.rows.dataset import SamplesInMemory
+from lockstep._data.rows.row import Row, examples_in
 from lockstep._data.streams.cursor import Cursor
+from lockstep._data.streams.lineup import Lineup, NextWindow
 from lockstep._data.streams.mixer import Mixer
 from lockstep._data.streams.pins import Pins
 from lockstep._data.streams.reader import Request, Rows, ShardId
 from lockstep._data.streams.samples import Checks
-from lockstep._data.streams.window import Lineup, Sizing, plan_window, window_job
 from lockstep._data.streams.workers import Workers
-from lockstep._data.too_long import served_lengths
+from lockstep._data.window import Window
 from lockstep._distributed import Channel
+from lockstep._errors import InputError
 
 _GROWTH = 8  # the most by which a read exceeds those that its size is estimated from
 
 
 @dataclass(frozen=True)
-class Window:
-    """Some steps, with this rank's samples for them.
+class Bookmark:
+    """Where a window lies in a stream.
 
     Attributes:
         cursor: The text of the ``Cursor`` from which the window can be read again.
-        batches: This rank's, from ``start`` on.
-        telling: The longest sample, and one with each set of inputs. All ranks have them.
-        last: Whether the epoch is known to end with it.
-        steps_before: Those that the epoch had before the plan of ``start``.
+        record: What a loaded state says has been consumed of the window, which is yet to be read.
+        steps_before: The steps that the epoch had before the window's present plan.
         rows_read: The rows of the epoch, up to the end of the window.
     """
 
     cursor: str
-    start: Position
-    dataset: PackedDataset
-    batches: list[PackedBatch]
-    telling: list[Row]
-    warnings: dict[str, str]
-    last: bool
-    steps_before: int
-    rows_read: int
+    record: Mapping[str, Any] | None = None
+    steps_before: int = 0
+    rows_read: int = 0
 
 
 class Feed:
@@ -66,7 +60,6 @@ class Feed:
         channel: Channel,
         pins: Pins,
         checks: Checks,
-        sizing: Sizing,
         rank: int,
         epoch: int,
         cursor: Cursor,
@@ -74,7 +67,7 @@ class Feed:
         warn: Callable[[int, dict[str, str]], None],
     ) -> None:
         self._workers, self._channel, self._checks = workers, channel, checks
-        self._sizing, self._rank, self._cursor, self._saved = sizing, rank, cursor, saved
+        self._rank, self._cursor, self._saved = rank, cursor, saved
         self._warn = warn
         readers = max(workers.options.num_workers, 1)
         self._mixer = Mixer(workers.stream, epoch, cursor.account, pins, readers, self._read)
@@ -83,43 +76,83 @@ class Feed:
         self._shares_work = shards > 1 and ranks * readers > 1
         channel.together(partial(workers.begin, checks, epoch, cursor.account.counts[0], pins))
 
-    def __iter__(self) -> Iterator[Window]:
-        cursor, mixer, group_size = self._cursor, self._mixer, self._checks.group_size
+    def __iter__(self) -> Iterator[Position]:
+        cursor = self._cursor
         served = self._saved is not None
         if self._saved:
-            mixer.restore(cursor.runs)
+            self._mixer.restore(cursor.runs)
         while True:
-            if not self._saved:
-                self._fill()
+            lineup, window = self._read_saved_window() if self._saved else self._read_window()
             self._watch_for_state()
-            lineup = Lineup(mixer, group_size)
             if not len(lineup.notes):
                 break
-            start = self._channel.together(partial(self._plan, lineup))
-            cursor.size = len(start.epoch.job.rows.lengths)
-            if self._saved and not start.step:  # what is left of the window has a new plan
+            cursor.size, step = len(window.problem), 0
+            if self._saved and window.known_plan:
+                window, step = self._channel.together(partial(state.resume, window, self._saved))
+            if self._saved and not step:  # What is left of the window has a new plan.
                 cursor.steps_before += self._saved["step"]
-            window = self._deliver(lineup, start) if _has_samples(start) else None
-            if not (window or self._saved):
-                self._warn_of_skipping(lineup.notes["length"][: cursor.size])
 
-            cursor.rows_before += lineup.rows(cursor.size)
-            taken = np.bincount(lineup.runs[: cursor.size], minlength=len(lineup.keys))
-            for key, samples in zip(lineup.keys, taken.tolist(), strict=True):
-                run = mixer.runs[key]
-                run.consume(samples, group_size or 1)
-                if run.ended and not len(run.notes):
-                    del mixer.runs[key]
-            cursor.window, self._saved = cursor.window + 1, None
-            if window:
-                cursor.steps_before += start.epoch.steps
+            position = None
+            if len(window.left) and window.left.kept_lengths.any():
+                position = self._deliver(lineup, window, step)
+            elif not self._saved:
+                self._warn_of_skipping(window.problem.spans.lengths)
+            self._move_past(lineup, cursor.size)
+            if position and position.window:
+                cursor.steps_before += position.window.steps
                 served = True
-                yield window
+                yield position
         if cursor.rows_before and not served:
-            raise ValueError(
+            raise InputError(
                 f"all {cursor.rows_before:,} rows of the stream are empty or too long, so none "
-                "would be left\nhint: raise max_tokens or max_length, or choose another too_long"
+                "would be left",
+                "raise max_tokens or max_length, or choose another too_long",
+                ["max_tokens", "max_length", "too_long"],
             )
+
+    def _read_window(self) -> tuple[Lineup, Window]:
+        """Read until the planner has enough for a window. Earlier reads say how much to ask for."""
+        cursor = self._cursor
+        lineup, found = self._ask_planner()
+        while found.lacking:
+            draws = _GROWTH * max(cursor.recent_draws, 1)
+            if cursor.recent_load:
+                enough = (found.lacking + found.step) * cursor.recent_draws / cursor.recent_load
+                draws = min(draws, enough + 1)
+            draws, load_before = self._mixer.draw(draws), found.load
+            lineup, found = self._ask_planner()
+            cursor.recent_draws = cursor.recent_draws / 2 + draws
+            cursor.recent_load = cursor.recent_load / 2 + found.load - load_before
+        return lineup, found.window
+
+    def _read_saved_window(self) -> tuple[Lineup, Window]:
+        lineup, found = self._ask_planner(self._cursor.size)
+        return lineup, found.window
+
+    def _ask_planner(self, saved_size: int | None = None) -> tuple[Lineup, NextWindow]:
+        cursor, settings = self._cursor, self._checks.settings
+        lineup = Lineup(self._mixer, settings.group_size)
+        size = len(lineup.notes) if saved_size is None else saved_size
+        ask = partial(
+            NextWindow.of,
+            lineup.problem(settings).first(size),
+            lineup.notes["bytes"][:size],
+            number=self._mixer.epoch << 32 | cursor.window,
+            ended=cursor.account.ended and size == len(lineup.notes),
+            whole=saved_size is not None,
+        )
+        return lineup, self._channel.together(ask)
+
+    def _move_past(self, lineup: Lineup, size: int) -> None:
+        """Forget the samples of a window, and move the cursor on to the next window."""
+        cursor, runs = self._cursor, self._mixer.runs
+        cursor.rows_before += lineup.rows(size)
+        taken = np.bincount(lineup.runs[:size], minlength=len(lineup.keys))
+        for key, samples in zip(lineup.keys, taken.tolist(), strict=True):
+            runs[key].consume(samples, self._checks.settings.group_size or 1)
+            if runs[key].ended and not len(runs[key].notes):
+                del runs[key]
+        cursor.window, self._saved = cursor.window + 1, None
 
     def _watch_for_state(self) -> None:
         """Catch functions whose state did not show in the first rows, before any is trained on."""
@@ -128,10 +161,12 @@ class Feed:
             return
         if names := set().union(*self._channel.gather(self._workers.changed)):
             if self._shares_work:
-                raise ValueError(
+                raise InputError(
                     f"a function of the stream reads {min(names)}, which has changed, but each "
-                    "rank and worker has a copy of its own\nhint: pass stateful=True to have one "
-                    "process read all rows, or stateful=False if the change cannot affect them"
+                    "rank and worker has a copy of its own",
+                    "pass stateful=True to have one process read all rows, or stateful=False if "
+                    "the change cannot affect them",
+                    ["stateful"],
                 )
             account.stateful = True
 
@@ -142,22 +177,6 @@ class Feed:
             tokens = int(lengths.sum(dtype=np.int64))
             texts["too long"] = f"dropped {dropped:,} samples as too long, losing {tokens:,} tokens"
         self._warn(len(lengths), texts)
-
-    def _load(self) -> float:
-        return sum(float(self._sizing.loads(run.notes).sum()) for run in self._mixer.runs.values())
-
-    def _fill(self) -> None:
-        """Read until the runs hold a window and its tail, judging by the latest reads."""
-        cursor, load = self._cursor, self._load()
-        while (lacking := self._sizing.to_read - load) > 0 and not cursor.account.ended:
-            draws = _GROWTH * max(cursor.recent_draws, 1)
-            if cursor.recent_load:
-                enough = (lacking + self._sizing.step) * cursor.recent_draws / cursor.recent_load
-                draws = min(draws, enough + 1)
-            draws = self._mixer.draw(draws)
-            load, before = self._load(), load
-            cursor.recent_draws = cursor.recent_draws / 2 + draws
-            cursor.recent_load = cursor.recent_load / 2 + load - before
 
     def _read(self, requests: Mapping[ShardId, Request]) -> dict[ShardId, Rows]:
         own: dict[ShardId, Rows] = {}
@@ -174,34 +193,31 @@ class Feed:
         """A rank that cannot reach the others reads all that they would."""
         return self._mixer.host(key) % self._channel.size
 
-    def _plan(self, lineup: Lineup) -> Position:
-        cursor = self._cursor
-        number = self._mixer.epoch << 32 | cursor.window  # the planner shuffles by it
-        try:
-            if not self._saved:
-                return Position(plan_window(lineup, self._sizing, number, cursor.account.ended))
-            last = cursor.account.ended and cursor.size == len(lineup.notes)
-            job = window_job(lineup, self._sizing, cursor.size, last)
-            if not served_lengths(job).any():  # under a smaller budget than it was saved with
-                return Position(Epoch(job, number))
-            return state.resume(job, number, self._saved)
-        except ValueError as error:
-            raise ValueError(lineup.rename(str(error))) from None
+    def _deliver(self, lineup: Lineup, window: Window, step: int) -> Position:
+        """Give a window the samples that this rank needs, and return where to enter the window."""
+        cursor, problem = self._cursor, window.problem
+        samples: dict[int, Row] = {}
+        examples: dict[str, int] = {}
+        rows = SamplesInMemory(samples, self._checks.format)
+        window = replace(window, rows=rows, examples=examples)  # Its plan says how to fill these.
 
-    def _deliver(self, lineup: Lineup, start: Position) -> Window:
-        """Fetch the samples of this rank's batches from the ranks that read them."""
-        cursor, epoch, size = self._cursor, start.epoch, self._cursor.size
-        steps = range(start.step, epoch.steps)
-        batches = [batch for step in steps for batch in epoch.batches(step, self._rank)]
-        lengths = served_lengths(epoch.job)
-        usable = np.flatnonzero(lengths)
-        kinds = np.unique(lineup.notes["inputs"][usable], return_index=True)[1]
-        telling = sorted({int(lengths.argmax()), *usable[kinds].tolist()})
-        entries = itertools.chain(telling, *batches)
-        wanted = np.unique([entry.row if isinstance(entry, Piece) else entry for entry in entries])
-        if self._channel.size < epoch.job.settings.num_replicas:  # to count the others' labels
-            wanted = np.arange(size)
+        usable = np.flatnonzero(problem.kept_lengths)
+        # For the model's check, every rank gets one sample with each set of inputs.
+        kinds = usable[np.unique(lineup.notes["inputs"][usable], return_index=True)[1]].tolist()
+        batches = map(row_numbers, window.prepare(step, self._rank))
+        wanted = np.unique([*problem.sample_numbers(kinds), *itertools.chain(*batches)])
+        if self._channel.size < problem.settings.num_replicas:  # It counts the others' labels too.
+            wanted = np.arange(len(problem))
+        samples.update(self._fetch(lineup, wanted))
+        examples.update(examples_in((number, samples[number]) for number in kinds))
 
+        cursor.runs = {key: (run, run.to_reread()) for key, run in self._mixer.runs.items()}
+        rows_read = cursor.rows_before + lineup.rows(len(problem))
+        bookmark = Bookmark(cursor.to_text(), None, cursor.steps_before, rows_read)
+        return Position(self._mixer.epoch, window, step, bookmark)
+
+    def _fetch(self, lineup: Lineup, wanted: Ints) -> dict[int, Row]:
+        """Get some samples from the ranks that read them, and send those ranks what they want."""
         hosts = np.array([self._host(key) for key in lineup.keys])[lineup.runs[wanted]]
         asked = [wanted[hosts == host] for host in range(self._channel.size)]
         held = [self._mixer.runs[key].payloads for key in lineup.keys]
@@ -209,34 +225,5 @@ class Feed:
             [held[run][place] for run, place in np.c_[lineup.runs[n], lineup.places[n]].tolist()]
             for n in self._channel.exchange(asked)
         ]
-        payloads = itertools.chain(*self._channel.exchange(answers))
-        dataset = _Samples(dict(zip(np.concatenate(asked).tolist(), payloads, strict=True)))
-        dataset._format = self._checks.format
-
-        limit = min(epoch.job.settings.limit, epoch.job.settings.max_tokens)
-        shown = [Piece(n, 0, limit) if lineup.notes["length"][n] > limit else n for n in telling]
-        cursor.runs = {key: (run, run.to_reread()) for key, run in self._mixer.runs.items()}
-        return Window(
-            cursor.to_text(),
-            start,
-            dataset,
-            batches,
-            dataset.__getitems__(shown),
-            {about: lineup.rename(text) for about, text in epoch.plan.warnings.items()},
-            cursor.account.ended and size == len(lineup.notes),
-            cursor.steps_before,
-            cursor.rows_before + lineup.rows(size),
-        )
-
-
-def _has_samples(start: Position) -> bool:
-    """A window that was saved at its end may have none."""
-    left = start.epoch.left
-    return len(left.rows.lengths) > 0 and bool(served_lengths(left).any())
-
-
-class _Samples(PackedDataset):
-    """Serves samples, by their numbers in the window, that have already been read."""
-
-    def _read(self, numbers: list[int]) -> list[Row]:
-        return [dict(self.dataset[number]) for number in numbers]
+        samples = itertools.chain(*self._channel.exchange(answers))
+        return dict(zip(np.concatenate(asked).tolist(), samples, strict=True))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lockstep._data.rows.read import Row
+from lockstep._data.rows.row import Row
 from lockstep._data.streams.pins import Pins
 from lockstep._data.streams.reader import MOST_BYTES, Request, Reread, Rows, ShardId, checksum_of
 from lockstep._data.streams.samples import NOTE, Notes

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from lockstep._data.rows.read import Row
-from lockstep._data.streams.samples import NOTE, Checks, Notes
+from lockstep._data.rows.row import Row
+from lockstep._data.streams.samples import Checks, Notes, bytes_in
 from lockstep._data.streams.shards import (
     NO_ROW,
     Block,
@@ -24,11 +24,13 @@ from lockstep._data.streams.shards import (
     replay,
 )
 from lockstep._data.streams.usercode import UserCode
+from lockstep._errors import InputError
 
 T = TypeVar("T")
 Check = Callable[[Any, str], T]
 
 _PEEKED = 32  # rows of each source
+_ROWS_AT_ONCE = 128  # that are checked together. Checking more at once is hardly any faster.
 MOST_BYTES = 2**26  # from one shard in one read, in case its rows suddenly grow
 
 
@@ -94,14 +96,6 @@ def checksum_of(notes: Notes) -> int:
     return zlib.crc32(notes["checksum"].tobytes())
 
 
-@dataclass
-class _Cursor:
-    shard: Shard
-    rows: Generator[tuple[Any, float] | Mark, None, None]
-    row: int
-    draws: float
-
-
 class _Block(NamedTuple):
     """A block of a shard.
 
@@ -114,6 +108,64 @@ class _Block(NamedTuple):
     state: str | None
     stored: int
     output: Iterator[tuple[Any, float]] | None = None
+
+
+@dataclass
+class _Cursor:
+    """A shard that is being read.
+
+    Attributes:
+        items: Each block with its mark, followed by the block's rows with their draws.
+        block: The block that the latest rows came from.
+    """
+
+    shard: Shard
+    salt: list[int]
+    items: Generator[tuple[Any, float] | tuple[Mark, _Block], None, None]
+    row: int
+    draws: float
+    block: _Block | None = None
+
+
+class _Collected:
+    """The rows of one read. They are checked in bulk, but never with rows of another block."""
+
+    def __init__(self, cursor: _Cursor, checks: Checks) -> None:
+        self._cursor, self._checks, self._first_row = cursor, checks, cursor.row
+        self._unchecked: list[Any] = []
+        self._by_row: list[list[Row]] = []
+        self._draws: list[float] = []
+        self._sizes: list[int] = []
+        self.bytes = 0
+
+    def add(self, row: Any, draws: float) -> None:
+        self._unchecked.append(row)
+        self._draws.append(draws)
+        # The first rows are checked in small numbers, since they may be huge.
+        if len(self._unchecked) > min(len(self._by_row), _ROWS_AT_ONCE):
+            self.check()
+
+    def check(self) -> None:
+        shard, block = self._cursor.shard, self._cursor.block
+        if not (self._unchecked and block):
+            return
+        try:
+            by_row = self._checks.samples(self._unchecked, _place(shard, block, 0, len(block.rows)))
+        except Exception:
+            # Going through the block again, a row at a time, finds the stored row at fault.
+            again = block._replace(output=None)
+            salt = [*self._cursor.salt, block.stored]
+            deque(_checked(shard, again, lambda r, at: self._checks.samples([r], at), salt), 0)
+            raise
+        sizes = [bytes_in(sample) for own in by_row for sample in own]
+        self._by_row += by_row
+        self._sizes += sizes
+        self._unchecked, self.bytes = [], self.bytes + sum(sizes)
+
+    def finish(self) -> tuple[Notes, list[Row]]:
+        self.check()
+        notes = self._checks.notes(self._by_row, self._first_row, self._draws, self._sizes)
+        return notes, [sample for own in self._by_row for sample in own]
 
 
 class Reader:
@@ -209,8 +261,8 @@ class Reader:
     def _open(self, key: ShardId, mark: Mark) -> _Cursor:
         shard, salt = shard_of(self.stream, key), [self._epoch, key.lap, key.number]
         blocks = self._after_peek(shard, key, mark) or _blocks(shard, mark, self._epoch)
-        rows = _rows(shard, blocks, mark, self._checks.samples, salt)
-        self._cursors[key] = _Cursor(shard, rows, mark.rows, mark.draws)
+        items = _items(shard, blocks, mark, salt)
+        self._cursors[key] = _Cursor(shard, salt, items, mark.rows, mark.draws)
         return self._cursors[key]
 
     def _after_peek(self, shard: Shard, key: ShardId, mark: Mark) -> Iterator[_Block] | None:
@@ -240,47 +292,48 @@ class Reader:
                     rows.marks[:0] = [mark, *marks[1:]]
                     return rows
         of_state = (
-            "\nhint: the stream's functions have state, which was rebuilt from the start of the "
-            "epoch; if their state is only a cache, pass stateful=False"
+            "; the stream's functions have state, which was rebuilt from the start of the epoch, "
+            "so if their state is only a cache, pass stateful=False"
         )
-        raise ValueError(
+        raise InputError(
             f"{shard_of(self.stream, key).name} does not repeat the rows that it gave before the "
-            "state was saved, so what is left of it is unknown\n"
-            "hint: read and tokenize as the saved run did, with a seed for whatever is random, "
-            f"or start without its state{of_state if self._stateful else ''}"
+            "state was saved, so what is left of it is unknown",
+            "read and tokenize as the saved run did, with a seed for whatever is random, or start "
+            f"without its state{of_state if self._stateful else ''}",
+            ["stateful"] if self._stateful else [],
         )
 
     def _collect(
         self, cursor: _Cursor, draws: float = np.inf, rows: float = np.inf, keep: bool = True
     ) -> Rows:
         """Read whole groups, until there are so many draws or rows."""
-        size, room = self._checks.group_size or 1, MOST_BYTES if rows == np.inf else np.inf
-        notes, payloads, marks, group, ended = [], [], [], [], False
-        while cursor.row < rows and ((cursor.draws < draws and room > 0) or cursor.row % size):
+        size = self._checks.settings.group_size or 1
+        most_bytes = MOST_BYTES if rows == np.inf else np.inf
+        collected, marks, ended = _Collected(cursor, self._checks), [], False
+        while cursor.row < rows and (
+            (cursor.draws < draws and collected.bytes < most_bytes) or cursor.row % size
+        ):
             if self.stopped():
                 raise Stopped
-            found = next(cursor.rows, None)
-            if ended := found is None:
+            item = next(cursor.items, None)
+            if ended := item is None:
                 break
-            if isinstance(found, Mark):
-                marks.append(found)
+            if isinstance(item[1], _Block):
+                collected.check()
+                marks.append(item[0])
+                cursor.block = item[1]
                 continue
-            samples, cursor.draws = found
-            if samples is NO_ROW:
-                continue
-            group += [(cursor.row, sample) for sample in samples] if keep else []
-            cursor.row += 1
-            if group and cursor.row % size == 0:
-                notes += (noted := self._checks.note(group, cursor.draws))
-                room -= sum(note.bytes for note in noted)
-                payloads += [sample for _, sample in group]
-                group = []
+            row, cursor.draws = item
+            if row is not NO_ROW:
+                cursor.row += 1
+                if keep:
+                    collected.add(row, cursor.draws)
         if ended and cursor.row % size:
             raise ValueError(
                 f"{cursor.shard.name} has {cursor.row:,} rows, which do not divide into groups of "
                 f"{size}\nhint: correct group_size, or keep each group within one shard"
             )
-        return Rows(np.array(notes, NOTE), payloads, marks, cursor.draws, ended)
+        return Rows(*collected.finish(), marks, cursor.draws, ended)
 
 
 def shard_of(stream: Stream, key: ShardId) -> Shard:
@@ -295,15 +348,15 @@ def _drain(blocks: list[_Block]) -> Iterator[_Block]:
         yield blocks.pop()
 
 
-def _rows(
-    shard: Shard, blocks: Iterator[_Block], mark: Mark, check: Check[Any], salt: list[int]
-) -> Generator[tuple[Any, float] | Mark, None, None]:
-    """Yield each block's mark, and then its rows, each with the shard's draws up to it."""
+def _items(
+    shard: Shard, blocks: Iterator[_Block], mark: Mark, salt: list[int]
+) -> Generator[tuple[Any, float] | tuple[Mark, _Block], None, None]:
+    """Yield each block with its mark, and then its rows, each with the shard's draws up to it."""
     rows, before = mark.rows, mark.draws
     for block in blocks:
-        yield Mark(block.stored, rows, before, block.state)
+        yield Mark(block.stored, rows, before, block.state), block
         draws = 0.0
-        for row, draws in _checked(shard, block, check, [*salt, block.stored]):
+        for row, draws in _checked(shard, block, lambda row, _: row, [*salt, block.stored]):
             rows += row is not NO_ROW
             yield row, before + draws
         before += round(draws)
@@ -329,11 +382,7 @@ def _checked(
     def attempt(
         start: int, stop: int, rows: Iterator[tuple[Any, float]] | None = None
     ) -> Iterator[tuple[T, float]]:
-        place = f"row {block.stored + start} of {shard.name}"
-        if stop - start > 1:
-            place = (
-                f"one of rows {block.stored + start} to {block.stored + stop - 1} of {shard.name}"
-            )
+        place = _place(shard, block, start, stop)
         rows = rows or shard.functions.apply(block.rows[start:stop], salt)
         while True:
             try:
@@ -358,6 +407,13 @@ def _checked(
     except Exception:
         narrow(0, len(block.rows))
         raise
+
+
+def _place(shard: Shard, block: _Block, start: int, stop: int) -> str:
+    """Name some of a block's stored rows."""
+    first, last = block.stored + start, block.stored + stop - 1
+    rows = f"one of rows {first} to {last}" if last > first else f"row {first}"
+    return f"{rows} of {shard.name}"
 
 
 def _failure(place: str, error: BaseException | None) -> RuntimeError:

@@ -3,130 +3,113 @@
 import pickle
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lockstep._data.plans.plan import Settings
+from lockstep._data.arrays import Ints
 from lockstep._data.plans.prefixes import Prefixes
-from lockstep._data.rows.columns import left_out, refuse_to_lose
+from lockstep._data.plans.problem import Problem
+from lockstep._data.plans.spans import Spans
+from lockstep._data.rows.columns import check_columns
 from lockstep._data.rows.format import Format
-from lockstep._data.rows.mistakes import Vocabulary
-from lockstep._data.rows.read import UNDERSTOOD, Row, cut, has, read_row, samples_of
+from lockstep._data.rows.prepacked import samples_in
+from lockstep._data.rows.read import read_rows
+from lockstep._data.rows.row import Row, has, piece_of
+from lockstep._data.settings import Settings
 
+# What all ranks learn of a sample.
+NOTE = np.dtype(
+    [
+        ("row", "i8"),  # its row's number among the rows that the shard yields
+        ("draws", "f8"),  # how many rows had been taken from the shard when its group ended
+        ("length", "i4"),
+        ("bytes", "i8"),  # the memory that it takes
+        ("checksum", "u4"),  # of its tokens
+        ("inputs", "u4"),  # a checksum of the names of the model's other inputs that it has
+        ("order", "i4"),  # `Prefixes.order`, counted from the start of its group
+        ("shared", "i4"),  # `Prefixes.shared`
+    ]
+)
 Notes = NDArray[np.void]
 
 
-class Note(NamedTuple):
-    """What all ranks learn of a sample.
-
-    Attributes:
-        row: Its number among those that the shard yields. Every row has at least one sample.
-        draws: The shard's, up to the end of the row's group.
-        inputs: Stands for the set of the model's other inputs that it has.
-        order: That of ``Prefixes`` within the group, as is ``shared``.
-    """
-
-    row: int
-    draws: float
-    length: int
-    bytes: int
-    checksum: int
-    inputs: int
-    order: int
-    shared: int
-
-
-NOTE = np.dtype(
-    {"names": Note._fields, "formats": ["i8", "f8", "i4", "i8", "u4", "u4", "i4", "i4"]}
-)
-
-
-def check_alone(format: Format, vocabulary: Vocabulary | None, stored: Any, place: str) -> Any:
+def check_alone(format: Format, stored: Any, place: str) -> Any:
     """Make the checks that need no other rows. Return the row, or None if it has no tokens."""
-    row = read_row(stored, place, format.for_rows([stored]))
-    samples_of(row, place, format.for_rows([stored]))
-    if vocabulary:
-        vocabulary.check(row, place)
-    return stored if len(row["input_ids"]) else None
+    format = format.for_rows([stored])
+    rows = read_rows([stored], lambda _: place, format)
+    samples_in(rows, lambda _: place, format)
+    return stored if len(rows[0]["input_ids"]) else None
 
 
 @dataclass(frozen=True)
 class Checks:
-    """Finds whatever would fail later, on only the rank that is sent the sample.
-
-    Attributes:
-        columns: Those that the collator keeps, or None if it is the user's own.
-    """
+    """Finds whatever would otherwise fail later, and only on the rank that is sent the sample."""
 
     format: Format
-    vocabulary: Vocabulary | None
     settings: Settings
-    columns: Sequence[str] | None
-    group_size: int | None
 
-    @cached_property
-    def _limit(self) -> int:
-        return self.settings.limit
+    def samples(self, stored: Sequence[Any], place: str) -> list[list[Row]]:
+        """Return the samples of each stored row. Every row has at least one, which may be empty."""
 
-    def samples(self, stored: Any, place: str) -> list[Row]:
-        row = read_row(stored, place, self.format)
-        if self.vocabulary:
-            self.vocabulary.check(row, place)
-        samples = samples_of(row, place, self.format) or [row]
-        for sample in samples:
-            if len(samples) > 1:  # a pickled view would take along the whole row's tensor
-                sample.update({k: v.clone() for k, v in sample.items() if isinstance(v, Tensor)})
-            self._check_columns(sample, place)
-            self._check_length(sample, place)
-        return samples
+        def where(_: int) -> str:
+            return place
 
-    def _check_columns(self, sample: Row, place: str) -> None:
-        if self.columns is None:
+        by_row = samples_in(read_rows(stored, where, self.format), where, self.format)
+        samples = [sample for own in by_row for sample in own]
+        for sample in samples if len(samples) > len(by_row) else ():
+            # A pickled view of a tensor would take the whole row's tensor along.
+            sample.update({k: v.clone() for k, v in sample.items() if isinstance(v, Tensor)})
+        check_columns(samples, where, self.format)
+        self._check_lengths(samples, place)
+        return by_row
+
+    def _check_lengths(self, samples: list[Row], place: str) -> None:
+        lengths, settings = _lengths(samples), self.settings
+        if lengths.max(initial=0) <= settings.limit:
             return
-        for name in self.columns:
-            if sample.get(name) is None:
-                raise ValueError(f"{place} has no column {name!r}\nhint: give it to every row")
-        if sample.keys() - UNDERSTOOD - self.format.unused:
-            try:
-                refuse_to_lose(left_out([sample], self.format, self.columns), self.format)
-            except ValueError as error:
-                raise ValueError(f"{place}: {error}") from None
+        # Each sample is judged as a group of its own, since its group may not be complete yet.
+        groups = np.arange(len(samples), dtype=np.int32) if settings.has_groups else None
+        settings = replace(settings, divide_groups=settings.has_groups)
+        kept = Problem(Spans(lengths), groups, settings, name_row=lambda _: place).kept_lengths
+        for number in np.flatnonzero((kept > 0) & (kept < lengths)).tolist():
+            piece_of(samples[number], 0, int(kept[number]), place, self.format)
 
-    def _check_length(self, sample: Row, place: str) -> None:
-        tokens, limit = len(sample["input_ids"]), self._limit
-        if tokens <= limit or self.settings.too_long == "drop":
-            return
-        if self.settings.too_long == "error" or self.group_size:
-            name = "max_tokens" if limit == self.settings.capacity else "max_length"
-            choices = "'drop'" if self.group_size else "'truncate', 'drop' or 'split'"
-            raise ValueError(
-                f"{place}: {tokens:,} tokens exceed the {limit:,} that {name} allows\n"
-                f"hint: raise {name}, or choose too_long={choices}"
-            )
-        cut(sample, 0, limit, place, self.format)
+    def notes(
+        self, by_row: list[list[Row]], first_row: int, draws: list[float], sizes: list[int]
+    ) -> Notes:
+        """Return the notes on the samples of some consecutive rows, which are whole groups.
 
-    def note(self, group: list[tuple[int, Row]], draws: float) -> list[Note]:
-        """Return the notes on a group's numbered samples."""
-        order: Sequence[int] = range(len(group))
-        shared: Sequence[int] = [0] * len(group)
-        if self.settings.share_prefixes:
-            keys = np.zeros(len(group), np.int32)
-            tree = Prefixes.find(keys, lambda rows: [group[n][1] for n in rows], self.format)
-            order, shared = tree.order.tolist(), tree.shared.tolist()
+        Args:
+            draws: For each row, how many rows had been taken from the shard when it was yielded.
+            sizes: The bytes that each sample takes.
+        """
+        samples = [sample for own in by_row for sample in own]
+        size = self.settings.group_size or 1
+        rows = np.repeat(np.arange(len(by_row)), list(map(len, by_row)))
+        groups = (rows // size).astype(np.int32)
 
-        notes = []
-        for (row, sample), *prefix in zip(group, order, shared, strict=True):
-            ids, names = sample["input_ids"], sample.keys() & (self.format.inputs or ())
-            inputs = " ".join(sorted(n for n in names if has(sample, n))) if names else ""
-            checksums = zlib.crc32(np.ascontiguousarray(ids).data), zlib.crc32(inputs.encode())
-            notes.append(Note(row, draws, len(ids), _bytes_in(sample), *checksums, *prefix))
+        notes = np.zeros(len(samples), NOTE)
+        notes["row"], notes["length"] = first_row + rows, _lengths(samples)
+        notes["draws"] = np.array(draws[size - 1 :: size])[groups]
+        notes["bytes"] = sizes
+        notes["checksum"] = [zlib.crc32(np.ascontiguousarray(s["input_ids"]).data) for s in samples]
+        if inputs := sorted(filter(self.format.takes, set().union(*samples))):
+            names = (" ".join(name for name in inputs if has(s, name)) for s in samples)
+            notes["inputs"] = [zlib.crc32(own.encode()) for own in names]
+        if self.settings.share_prefixes and samples:
+            found = Prefixes.find(groups, lambda some: [samples[n] for n in some], self.format)
+            notes["order"] = found.order - np.searchsorted(groups, groups)
+            notes["shared"] = found.shared
         return notes
 
 
-def _bytes_in(sample: Row) -> int:
+def _lengths(samples: list[Row]) -> Ints:
+    return np.array([len(sample["input_ids"]) for sample in samples], np.int32)
+
+
+def bytes_in(sample: Row) -> int:
     return sum([getattr(v, "nbytes", 0) or len(pickle.dumps(v)) for v in sample.values()])

@@ -79,7 +79,7 @@ class BatchChoice:
             return f"{loss} has rows that cannot be packed ({str(error).splitlines()[0]})"
         try:
             found = own_loss.difference(
-                trainer, loader._adapter, self._count, own_batches.stay_unpacked
+                trainer, loader._pipeline, self._count, own_batches.stay_unpacked
             )
             self.loss_is_checked = True
         except own_loss.ForPackedBatchesError:

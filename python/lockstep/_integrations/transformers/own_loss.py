@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from lockstep import PackedCollator
-from lockstep._data.adapter import Adapter
-from lockstep._data.model_check.layouts import mark
-from lockstep._data.rows.read import Row, Rows, attachments, cut
+from lockstep._data.batches.shares import add_share
+from lockstep._data.pipeline import Pipeline
+from lockstep._data.rows.row import Row, Rows, attachments, piece_of
 from lockstep._errors import in_one_line
 from lockstep._integrations.transformers.row_reductions import RowReductions
 from lockstep._integrations.transformers.silent import modules_of, silent_copy
@@ -49,7 +49,7 @@ class ForPackedBatchesError(Exception):
 
 
 def difference(
-    trainer: Any, adapter: Adapter, count: Callable[..., Any], reads_padding: Callable[[], None]
+    trainer: Any, pipeline: Pipeline, count: Callable[..., Any], reads_padding: Callable[[], None]
 ) -> str | None:
     """Return why the trainer's loss must not get the loader's batches, or None if it may.
 
@@ -69,7 +69,7 @@ def difference(
             untouched(nn.ModuleList(modules_of(trainer))),
             conditions.applied(),
         ):
-            steps = _Steps(trainer, adapter, conditions, count)
+            steps = _Steps(trainer, pipeline, conditions, count)
             if steps.reads_padding():
                 reads_padding()
                 return "reads the outputs at padding"
@@ -87,13 +87,13 @@ class _Steps:
     """One step of a few rows, in both ways. Every rank takes the same one."""
 
     def __init__(
-        self, trainer: Any, adapter: Adapter, conditions: Conditions, count: Callable[..., Any]
+        self, trainer: Any, pipeline: Pipeline, conditions: Conditions, count: Callable[..., Any]
     ) -> None:
-        self._trainer, self._adapter, self._conditions = trainer, adapter, conditions
+        self._trainer, self._pipeline, self._conditions = trainer, pipeline, conditions
         self._count = count
         self._switches: set[str] = set()
         self._ranks = trainer.args.world_size // trainer.get_tp_size()
-        rows = itertools.cycle(reversed(adapter.sample_rows()))
+        rows = itertools.cycle(reversed(pipeline.preview.sample_rows()))
         self._rows = [self._shortened(row, part) for row, part in zip(rows, _PARTS, strict=False)]
 
     def reads_padding(self) -> bool:
@@ -123,9 +123,10 @@ class _Steps:
 
     def difference_in_a_full_row(self) -> str | None:
         """Put a row at the end of a full batch, after rows that have no labels."""
-        adapter, row = self._adapter, self._rows[1]
-        copies = (adapter.most_tokens - 1) // len(row["input_ids"])
-        if adapter.layout != "packed" or copies < 1:
+        preview, row = self._pipeline.preview, self._rows[1]
+        most_tokens = min(preview.settings.max_tokens, int(preview.problem.sizes.sum()))
+        copies = (most_tokens - 1) // len(row["input_ids"])
+        if preview.settings.layout != "packed" or copies < 1:
             return None
         unlabelled = {**row, "labels": np.full_like(row["labels"], IGNORE_INDEX)}
         want = self._loss(partial(self._packed, parts=[[row]]))
@@ -140,13 +141,13 @@ class _Steps:
         return None
 
     def _shortened(self, row: Row, part: float) -> Row:
-        format = self._adapter.source.format
+        format = self._pipeline.preview.format
         if attachments(row, format):
             return row
         by_token = format.labels.by_token and "labels" in row
         first = int(np.argmax(row["labels"] != IGNORE_INDEX)) if by_token else 0
         stop = first + max(round(part * min(len(row["input_ids"]) - first, _LABELS)), 3)
-        row = cut(row, max(first - _PROMPT, 0), stop, "a row", format)
+        row = piece_of(row, max(first - _PROMPT, 0), stop, "a row", format)
         if format.labels is Labels.NEXT:  # Some releases of Trainer would count the first label.
             row["labels"] = np.concatenate([[IGNORE_INDEX], row["labels"][1:]])
         return row
@@ -168,7 +169,7 @@ class _Steps:
 
     def _padded(self, silent: Any) -> Iterator[float]:
         """Take Trainer's own step. Two batches stand for several micro-batches, or ranks."""
-        args, has_labels = silent.args, self._adapter.source.has_labels
+        args, has_labels = silent.args, self._pipeline.preview.format.has_labels
         accumulates = args.gradient_accumulation_steps > 1
         collate = silent._get_collator_with_removed_columns(silent.data_collator, "training")
         if type(silent.data_collator) is PackedCollator:
@@ -196,16 +197,16 @@ class _Steps:
 
     def _packed(self, silent: Any, parts: list[list[Row]] | None = None) -> Iterator[float]:
         """Take PackedTrainer's step, by default in two batches that divide the rows anew."""
-        adapter = self._adapter
-        format = replace(adapter.source.format, layout=adapter.layout)
+        pipeline = self._pipeline
+        format = replace(pipeline.preview.format, layout=pipeline.settings.layout)
         parts = parts or [self._rows[:1], self._rows[1:]]
-        batches = [dict(adapter.collate(Rows(map(dict, part), format))) for part in parts]
+        batches = [dict(pipeline.collate(Rows(map(dict, part), format))) for part in parts]
         counts = [format.labels.count(batch) for batch in batches]
         total = (sum(counts, torch.tensor(0)) * self._ranks).clamp(min=1)
         silent._loss_is_checked = True
         for batch, count in zip(batches, counts, strict=True):
             batch["num_items_in_batch"] = total
-            mark(batch, count / total, False, len(self._rows) * self._ranks)
+            add_share(batch, count / total, False, len(self._rows) * self._ranks)
             type(silent).training_step(silent, silent.model, silent._prepare_input(batch), total)
             yield 1
 
