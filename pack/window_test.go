@@ -62,7 +62,7 @@ func TestWindowsPlanEveryRowOnceInNearlyAsFewSteps(t *testing.T) {
 }
 
 func TestOnlyTheLastWindowDropsItsLastStep(t *testing.T) {
-	windows := planStream(t, slices.Repeat([]int32{10}, 205), pack.Options{MaxTokens: 50, Ranks: 2, DropLast: true}, 4)
+	windows := planStream(t, slices.Repeat([]int32{10}, 200), pack.Options{MaxTokens: 50, Ranks: 2, DropLast: true}, 4)
 	for i, w := range windows {
 		if last := i == len(windows)-1; w.Options.DropLast != last || (w.Plan.Summary.DropLastSamples > 0) != last {
 			t.Errorf("window %d of %d drops %d samples", i, len(windows), w.Plan.Summary.DropLastSamples)
