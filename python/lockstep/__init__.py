@@ -36,8 +36,8 @@ if TYPE_CHECKING:
         MultipackDistributedBatchSampler as MultipackDistributedBatchSampler,
     )
     from lockstep._integrations.transformers import PackedTrainer as PackedTrainer
-    from lockstep._integrations.trl.trainers.dpo import PackedDPOTrainer as PackedDPOTrainer
-    from lockstep._integrations.trl.trainers.grpo import PackedGRPOTrainer as PackedGRPOTrainer
+    from lockstep._integrations.trl.dpo import PackedDPOTrainer as PackedDPOTrainer
+    from lockstep._integrations.trl.grpo import PackedGRPOTrainer as PackedGRPOTrainer
     from lockstep._model.cost import Cost as Cost
     from lockstep._model.log_probs import log_probs as log_probs
     from lockstep._model.targets import Targets as Targets
@@ -57,9 +57,9 @@ else:
         "MultipackDistributedBatchSampler": "_integrations.multipack",
         "PackedBatch": "_data.plans.batch",
         "PackedCollator": "_data.batches.collator",
-        "PackedDPOTrainer": "_integrations.trl.trainers.dpo",
+        "PackedDPOTrainer": "_integrations.trl.dpo",
         "PackedDataset": "_data.rows.dataset",
-        "PackedGRPOTrainer": "_integrations.trl.trainers.grpo",
+        "PackedGRPOTrainer": "_integrations.trl.grpo",
         "PackedLoader": "_data.loader",
         "PackedSampler": "_data.sampler",
         "PackedTrainer": "_integrations.transformers",

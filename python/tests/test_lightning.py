@@ -1,11 +1,15 @@
 """The manual's LightningModule, alone and on two real ranks."""
 
+import inspect
+
 import datasets
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loops import fetchers, fit_loop
 
+import lockstep
 from forked import fork, join_as_launched
 from support import backward_unpacked, make_model, make_rows, manual_code, rows_in, weights
 
@@ -108,8 +112,6 @@ def test_two_ranks_take_the_right_step_and_resume_on_two_or_one(tmp_path):
 
 
 def test_another_accumulation_than_the_loaders_is_refused():
-    import lockstep
-
     class Module(lightning.LightningModule):
         def training_step(self, batch): ...
 
@@ -119,3 +121,33 @@ def test_another_accumulation_than_the_loaders_is_refused():
     trainer = lightning.Trainer(accumulate_grad_batches=2, max_epochs=1, barebones=True)
     with pytest.raises(ValueError, match="weighs them in steps of 1"):
         trainer.fit(Module(), lockstep.PackedLoader(ROWS, 48, model=None))
+
+
+def rename_attribute(monkeypatch, kind, name):
+    """Have Lightning's own code use another name, as a later release might."""
+
+    def renamed(method):
+        names = tuple(f"{n}_renamed" if n == name else n for n in method.__code__.co_names)
+        return method.__code__.replace(co_names=names)
+
+    for method in filter(inspect.isfunction, vars(kind).values()):
+        monkeypatch.setattr(method, "__code__", renamed(method))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(fetchers._PrefetchDataFetcher, "batches"), (fit_loop._FitLoop, "_data_fetcher")],
+)
+def test_a_name_that_lightning_has_lost_is_an_error(tmp_path, monkeypatch, kind, name):
+    """Otherwise a checkpoint would count the batch that was fetched ahead, and skip it later."""
+    rename_attribute(monkeypatch, kind, name)
+    stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset(3)
+    with pytest.raises(RuntimeError, match=f"has no {name}, which Lockstep depends on"):
+        fit(tmp_path, dataset=stream, max_epochs=1)
+
+
+def test_a_loader_state_that_lightning_keeps_under_another_key_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(fit_loop._FitLoop, "on_save_checkpoint", lambda _: {"loaders": []})
+    stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset(3)
+    with pytest.raises(RuntimeError, match="checkpoint has no key 'combined_loader'"):
+        fit(tmp_path, dataset=stream, max_epochs=1)

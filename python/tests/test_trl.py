@@ -1,5 +1,6 @@
 """The DPO and GRPO trainers beside TRL's own: the same weights and metrics after some steps."""
 
+import contextlib
 import random
 import tempfile
 from functools import partial
@@ -16,13 +17,15 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     PreTrainedTokenizerFast,
+    Trainer,
+    TrainerCallback,
 )
+from trl.trainer import dpo_trainer
 from trl.trainer.utils import add_fused_lm_head
 
 import lockstep
 from calls import counting, forked_rows, labelled, padded
 from forked import fork, join_as_launched
-from lockstep._data.model_check.layouts import Layouts
 from support import VOCABULARY, gradients, make_model, weights
 
 COMMON = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "max_steps": 3, "bf16": False}
@@ -156,25 +159,41 @@ def test_one_rank(name):
     assert_same(both(name.partition(",")[0], **CASES[name]))
 
 
+class Steps(TrainerCallback):
+    """Records, for each step, the calls of one of a trainer's models and the bytes it loads."""
+
+    def __init__(self, attribute):
+        self.attribute, self.calls, self.bytes_read = attribute, [], []
+
+    def extend(self, kind):
+        def make(**given):
+            trainer = kind(**given, callbacks=[self])
+            self.model = getattr(trainer, self.attribute)
+            return trainer
+
+        return make
+
+    def on_step_begin(self, *_, **__):
+        self.hooks = contextlib.ExitStack()
+        self.tokens = self.hooks.enter_context(counting(self.model))
+        self.read_before = self.read_so_far()
+
+    def on_step_end(self, *_, **__):
+        self.hooks.close()
+        self.calls.append(len(self.tokens))
+        self.bytes_read.append(self.read_so_far() - self.read_before)
+
+    def read_so_far(self):
+        return self.model.offload_stats.bytes_read if self.attribute == "ref_model" else 0
+
+
 @pytest.mark.parametrize("method", ["DPO", "GRPO"])
 def test_an_offloaded_reference_is_loaded_once_for_a_steps_batches(method, tmp_path):
-    passes = []
-
-    def watching(kind):
-        class Watching(kind):
-            def _score_frozen(self, model, samples, batches):
-                before = model.offload_stats.bytes_read
-                scores = super()._score_frozen(model, samples, batches)
-                size = sum(parameter.nbytes for parameter in model.parameters())
-                passes.append((len(batches), (model.offload_stats.bytes_read - before) / size))
-                return scores
-
-        return Watching
-
-    train(method, True, str(tmp_path), extend=watching, **CASES[f"{method}, offloaded"])
-    batches, read = passes[-1]
-    assert 2 <= batches <= 8
-    assert read < 1
+    steps, case = Steps("ref_model"), CASES[f"{method}, offloaded"]
+    ours = case["ours"] | {"packing_kwargs": {"check_isolation": False}}  # which calls it too
+    train(method, True, str(tmp_path), extend=steps.extend, **case | {"ours": ours})
+    assert 2 <= steps.calls[-1] <= 8
+    assert 0 < steps.bytes_read[-1] < sum(weight.nbytes for weight in steps.model.parameters())
 
 
 def every_case(rank, method):
@@ -255,13 +274,46 @@ def test_a_rollout_over_the_budget_does_not_end_the_run():
         assert_same(both("GRPO", ours={"max_tokens": 8}))
 
 
-@pytest.mark.parametrize(("check_isolation", "proofs"), [(True, 1), (False, 0)])
-def test_dpo_checks_its_layout_once(tmp_path, monkeypatch, check_isolation, proofs):
-    calls, choose = [], Layouts.choose
-    monkeypatch.setattr(Layouts, "choose", lambda *a: calls.append(a) or choose(*a))
+@pytest.mark.parametrize("check_isolation", [True, False])
+def test_dpo_checks_its_layout_in_the_first_step_only(tmp_path, check_isolation):
+    """Each step fits in one batch, so any further call of the model belongs to the check."""
+    steps = Steps("model")
     ours = {"max_tokens": 4096, "packing_kwargs": {"check_isolation": check_isolation}}
-    train("DPO", True, str(tmp_path), ours=ours, max_steps=6)
-    assert len(calls) == proofs
+    train("DPO", True, str(tmp_path), ours=ours, extend=steps.extend, max_steps=6)
+    first, *others = steps.calls
+    assert (first > 1) == check_isolation
+    assert others == [1] * 5
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "case"),
+    [
+        (trl.GRPOTrainer, "_get_per_token_logps_and_entropies", "GRPO"),
+        (Trainer, "_prepare_inputs", "DPO"),
+        (dpo_trainer, "prepare_fsdp", "DPO, offloaded"),
+        (trl.trainer.utils, "use_adapter", "DPO, LoRA"),
+        (trl.trainer.utils, "add_fused_lm_head", "GRPO, offloaded"),
+    ],
+)
+def test_a_name_that_a_library_has_lost_is_an_error(tmp_path, monkeypatch, owner, name, case):
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(RuntimeError, match=f"has no {name}, which Lockstep depends on"):
+        train(case.partition(",")[0], True, str(tmp_path), **CASES[case])
+
+
+def test_metrics_that_trl_keeps_under_another_name_are_an_error(tmp_path):
+    """Otherwise the passes that only find gradients would be logged too."""
+
+    def without_metrics(kind):
+        def make(**given):
+            trainer = kind(**given)
+            del trainer._metrics
+            return trainer
+
+        return make
+
+    with pytest.raises(RuntimeError, match="has no _metrics"):
+        train("DPO", True, str(tmp_path), extend=without_metrics)
 
 
 def test_a_rollout_that_outgrows_long_rope_takes_trls_own_step(monkeypatch, caplog):
@@ -274,14 +326,14 @@ def test_a_rollout_that_outgrows_long_rope_takes_trls_own_step(monkeypatch, capl
     def with_a_late_long_rollout(kind):
         def roll_out(prompts, trainer):
             late = trainer.state.global_step == 1
-            answers = [
+            completions = [
                 [3 + n] * (30 if late and n == 0 else 3 + n % 4) for n in range(len(prompts))
             ]
             ids, scores = (
                 trainer.processing_class(prompts).input_ids,
-                [[0.0] * len(a) for a in answers],
+                [[0.0] * len(a) for a in completions],
             )
-            return {"prompt_ids": ids, "completion_ids": answers, "logprobs": scores}
+            return {"prompt_ids": ids, "completion_ids": completions, "logprobs": scores}
 
         return partial(kind, rollout_func=roll_out)
 

@@ -1,1 +1,5 @@
-"""One module a framework. They use the public names only, so anyone could write another."""
+"""Connects Lockstep to other frameworks, with one module or package for each framework.
+
+An integration uses Lockstep's public names wherever they will do, so that it can serve as an
+example for another. It reaches the private names of its framework only through ``_upstream``.
+"""

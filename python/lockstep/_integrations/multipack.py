@@ -1,4 +1,4 @@
-"""Multipack V2's interface, on Lockstep's planner."""
+"""The interface of Multipack V2's sampler, on Lockstep's planner."""
 
 from collections.abc import Iterator
 
@@ -9,10 +9,21 @@ from lockstep import PackedSampler
 
 
 class MultipackDistributedBatchSampler(PackedSampler):
-    """Stands in for Multipack V2's sampler: rows keep their order, so shuffle them first.
+    """A replacement for Multipack V2's sampler, with the same arguments and methods.
 
-    Where Multipack loses samples, this class does not. A row over the budget is an error, and
-    if too few rows are left for the ranks of a step, it warns and repeats one as filler.
+    Rows keep their order, as they do in Multipack, so shuffle the dataset first. Unlike Multipack,
+    this sampler loses no samples. If too few rows are left to give every rank a batch in the last
+    step, it warns and repeats a row as filler.
+
+    Args:
+        batch_max_length: The most tokens in one batch.
+        lengths: The token count of every row.
+        num_replicas: The number of data-parallel ranks. The default is the world size.
+        rank: This process's rank. The default is its rank in the world.
+        drop_last_batch: Whether to leave out the rows that remain after the last full step.
+
+    Raises:
+        ValueError: If a row is longer than ``batch_max_length``.
     """
 
     def __init__(
@@ -31,9 +42,9 @@ class MultipackDistributedBatchSampler(PackedSampler):
         self.drop_last_batch = drop_last_batch
 
     def iter(self) -> Iterator[NDArray[np.int64]]:
-        """Yield this rank's batches as arrays of row numbers."""
+        """Return an iterator over this rank's batches, each an array of row numbers."""
         return (np.array(batch, np.int64) for batch in self)
 
     def estimate_num_batches(self) -> int:
-        """Return the number of batches, which here is exact."""
+        """Return the number of this rank's batches. Despite the name, the number is exact."""
         return len(self)

@@ -16,7 +16,7 @@ from transformers import ProgressCallback, Trainer, TrainerCallback
 from transformers.trainer_utils import seed_worker
 
 from lockstep import PackedLoader
-from lockstep._integrations.setting import setting
+from lockstep._upstream.attributes import temporarily
 
 _ENDLESS = 2**40  # steps, for an epoch that only the stream's end can end
 
@@ -141,7 +141,7 @@ class StreamEpochs(TrainerCallback):
             return tuple(usual())
         self._loader, loader.epochs = loader, args.num_train_epochs
         self._owns_schedule = trainer.lr_scheduler is None or trainer._created_lr_scheduler
-        with setting(args, max_steps=max(math.ceil(steps * loader.epochs), 1)):
+        with temporarily(args, max_steps=max(math.ceil(steps * loader.epochs), 1)):
             _, epoch_steps, rows, _, *others = usual()
         return math.ceil(loader.epochs), epoch_steps, rows, rows * loader.epochs, *others
 
@@ -184,7 +184,7 @@ class StreamEpochs(TrainerCallback):
                 f"{type(scheduler).__name__} needs the number of steps in advance, which a "
                 "stream's length does not give\nhint: set max_steps"
             )
-        with setting(trainer, lr_scheduler=None, _created_lr_scheduler=False):
+        with temporarily(trainer, lr_scheduler=None, _created_lr_scheduler=False):
             trainer.create_scheduler(num_training_steps=steps)
             scheduler.lr_lambdas = trainer.lr_scheduler.lr_lambdas
         factors = (factor(scheduler.last_epoch) for factor in scheduler.lr_lambdas)

@@ -15,7 +15,6 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, seed_worker
 
 from lockstep import PackedCollator, Targets
-from lockstep._integrations.setting import setting
 from lockstep._integrations.transformers import overrides
 from lockstep._integrations.transformers.checkpoints import LoaderRun, read_checkpoint
 from lockstep._integrations.transformers.choice import BatchChoice
@@ -29,6 +28,7 @@ from lockstep._integrations.transformers.epochs import StreamEpochs, TrainerLoad
 from lockstep._integrations.transformers.neftune import noisy_embeddings
 from lockstep._integrations.transformers.token_counts import tokens_in_step
 from lockstep._integrations.trl.sft import SFTSupport
+from lockstep._upstream.attributes import temporarily
 
 
 class PackedTrainer(SFTSupport, Trainer):
@@ -183,7 +183,7 @@ class PackedTrainer(SFTSupport, Trainer):
     def _keeping_masks(self) -> contextlib.AbstractContextManager[None]:
         """Let PackedCollator see the loss masks, so that evaluation counts what training does."""
         removes = self.args.remove_unused_columns and type(self.data_collator) is not PackedCollator
-        return setting(self.args, remove_unused_columns=removes)
+        return temporarily(self.args, remove_unused_columns=removes)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -223,8 +223,8 @@ class PackedTrainer(SFTSupport, Trainer):
             return torch.where(share > 0, loss * share * replicas, 0)  # a mean of nothing is NaN
 
         with (
-            setting(self.args, average_tokens_across_devices=False),
-            setting(self, current_gradient_accumulation_steps=1, compute_loss=weighed),
+            temporarily(self.args, average_tokens_across_devices=False),
+            temporarily(self, current_gradient_accumulation_steps=1, compute_loss=weighed),
             noisy_embeddings(self.model, self._noise_alpha, inputs),
             self._with_sft_targets(inputs, targets) as inputs,
         ):
@@ -247,8 +247,8 @@ class PackedTrainer(SFTSupport, Trainer):
         if directory:
             self._saved = read_checkpoint(directory, self.args.ignore_data_skip)
         with (
-            setting(self.args, ignore_data_skip=self.args.ignore_data_skip),
-            setting(self, neftune_noise_alpha=None),  # since training_step adds the noise
+            temporarily(self.args, ignore_data_skip=self.args.ignore_data_skip),
+            temporarily(self, neftune_noise_alpha=None),  # since training_step adds the noise
         ):
             try:
                 return super().train(resume_from_checkpoint, *args, **kwargs)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lockstep import Targets
-from lockstep._integrations.trl.head import only_targets
+from lockstep._integrations.trl.head import head_on_targets
 
 # Columns that TRL would leave whole when it cuts the tokens that they belong to.
 _BY_TOKEN = {"attention_mask", "position_ids", "token_type_ids"}
@@ -50,7 +50,7 @@ class SFTSupport:
         if not (targets and self._is_sft()):
             yield inputs
             return
-        with only_targets(self.model, targets, inputs["input_ids"].shape[1]) as labels:
+        with head_on_targets(self.model, targets, inputs["input_ids"].shape[1]) as labels:
             yield {**inputs, "shift_labels": labels}
 
     def _check_sft_hook(self) -> None:

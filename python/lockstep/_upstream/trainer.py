@@ -1,0 +1,128 @@
+"""Private and undocumented names of ``transformers.Trainer``, tested with 4.57, 5.16 and 5.27."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from accelerate.utils import compare_versions
+from transformers import Trainer, TrainingArguments
+
+from lockstep._upstream import require
+from lockstep._upstream.attributes import temporarily
+
+# The methods through which a subclass changes the loss, and the one through which it chooses the
+# samples. If Trainer renamed one, a subclass's override of the new name would go unnoticed.
+LOSS_METHODS = ("compute_loss", "training_step", "_prepare_inputs")
+SAMPLER_METHOD = "_get_train_sampler"
+
+# The oldest tested release that has every argument which ``newer_argument`` is asked for.
+_HAS_NEWER_ARGUMENTS = "5.16"
+
+
+class TrainingValues(NamedTuple):
+    """The tuple that ``Trainer.set_initial_training_values`` returns.
+
+    Attributes:
+        epochs: How many times Trainer will iterate over the loader, at most.
+        steps_per_epoch: The optimizer steps in one epoch.
+        rows: The length of the dataset.
+        samples: The samples in the whole run, from which Trainer reports its speed.
+        batch_size: The samples in one step. transformers 4 has an unrelated bool in this place.
+        batches_per_epoch: The length of the loader.
+        max_steps: The optimizer steps in the whole run.
+    """
+
+    epochs: int
+    steps_per_epoch: int
+    rows: int
+    samples: float
+    batch_size: int | bool
+    batches_per_epoch: int | None
+    max_steps: int
+
+    def with_batch_size(self, batch_size: int) -> "TrainingValues":
+        """Return the same values with another batch size, if this release has one here."""
+        return self if isinstance(self.batch_size, bool) else self._replace(batch_size=batch_size)
+
+
+def require_overridable_methods() -> None:
+    """Raise unless Trainer still has the methods whose overrides Lockstep looks for."""
+    require(Trainer, *LOSS_METHODS, SAMPLER_METHOD)
+
+
+def newer_argument(args: TrainingArguments, name: str) -> Any:
+    """Return a training argument that transformers 4.57 lacks, or None on such an old release."""
+    if compare_versions("transformers", ">=", _HAS_NEWER_ARGUMENTS):
+        require(args, name)
+    return getattr(args, name, None)
+
+
+def training_collator(trainer: Trainer) -> Callable[[list[Any]], Any]:
+    """Return the trainer's collator as Trainer calls it, which is without the unused columns."""
+    require(trainer, "_get_collator_with_removed_columns")
+    collate: Callable[[list[Any]], Any] = trainer._get_collator_with_removed_columns(
+        trainer.data_collator, "training"
+    )
+    return collate
+
+
+def model_input_columns(trainer: Trainer) -> list[str]:
+    """Return the columns that the trainer takes to be inputs of its model."""
+    require(trainer, "_set_signature_columns_if_needed", "_signature_columns")
+    trainer._set_signature_columns_if_needed()
+    return list(trainer._signature_columns or ())
+
+
+def to_device(trainer: Trainer, batch: Mapping[str, Any]) -> Any:
+    """Move a batch as Trainer does, which under DeepSpeed also casts floating-point tensors."""
+    require(trainer, "_prepare_input")
+    return trainer._prepare_input(batch)
+
+
+def prepare_inputs(trainer: Trainer, inputs: Any) -> dict[str, Any]:
+    """Make a micro-batch ready for the loss. This is where GRPOTrainer samples its completions."""
+    require(trainer, "_prepare_inputs")
+    return trainer._prepare_inputs(inputs)
+
+
+def inputs_already_prepared(trainer: Trainer) -> AbstractContextManager[None]:
+    """Keep ``training_step`` from preparing its inputs a second time."""
+    return temporarily(trainer, _prepare_inputs=dict)
+
+
+def micro_batches_in_step(trainer: Trainer) -> int:
+    """Return the number of micro-batches in this step, which an epoch's last may have fewer of."""
+    require(trainer, "current_gradient_accumulation_steps")
+    return int(trainer.current_gradient_accumulation_steps)
+
+
+def one_micro_batch_in_step(trainer: Trainer) -> AbstractContextManager[None]:
+    """Keep ``training_step`` from dividing the loss by the number of micro-batches."""
+    return temporarily(trainer, current_gradient_accumulation_steps=1)
+
+
+def set_micro_batches_in_step(trainer: Trainer, count: int) -> None:
+    """Give a trainer the count that its training loop would, to call ``training_step`` without it.
+
+    Trainer creates the attribute only in that loop, so its presence cannot be required here. If
+    Trainer renames it, ``training_step`` and ``one_micro_batch_in_step`` both raise.
+    """
+    trainer.current_gradient_accumulation_steps = count
+
+
+def without_neftune(trainer: Trainer) -> AbstractContextManager[None]:
+    """Keep ``train`` from adding Trainer's own NEFTune noise to the embeddings."""
+    return temporarily(trainer, neftune_noise_alpha=None)
+
+
+def creates_its_scheduler(trainer: Trainer) -> bool:
+    """Return whether Trainer makes the learning-rate scheduler, because the user passed none."""
+    require(trainer, "_created_lr_scheduler")
+    return trainer.lr_scheduler is None or trainer._created_lr_scheduler
+
+
+def scheduler_for(trainer: Trainer, steps: int) -> Any:
+    """Return the scheduler that the trainer would make for a run, and leave its own in place."""
+    with temporarily(trainer, lr_scheduler=None, _created_lr_scheduler=False):
+        trainer.create_scheduler(num_training_steps=steps)
+        return trainer.lr_scheduler
