@@ -2,16 +2,27 @@
 
 import multiprocessing
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast, TrainerCallback, TrainingArguments
+from transformers import PreTrainedTokenizerFast, Trainer, TrainerCallback, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 from lockstep import PackedTrainer
-from support import RELEASED, VOCABULARY, backward_unpacked, make_model, make_rows, rows_in, weights
+from support import (
+    RELEASED,
+    ROOT,
+    VOCABULARY,
+    backward_unpacked,
+    make_model,
+    make_rows,
+    rows_in,
+    weights,
+)
 
 ROWS = make_rows(72)
 KINDS = ["trainer", "sft"]
@@ -258,10 +269,49 @@ def test_an_override_that_is_not_called_is_an_error(tmp_path, monkeypatch, metho
         make_trainer("trainer", tmp_path).train()
 
 
-def test_a_hook_that_trl_has_lost_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.delattr(SFTTrainer, "_prepare_dataset")
-    with pytest.raises(RuntimeError, match=r"has no SFTTrainer\._prepare_dataset"):
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (SFTTrainer, "_prepare_dataset"),
+        (Trainer, "_get_train_sampler"),
+        (Trainer, "_prepare_inputs"),
+    ],
+)
+def test_a_method_that_a_library_has_lost_is_an_error(tmp_path, monkeypatch, owner, name):
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(RuntimeError, match=f"has no {name}, which Lockstep depends on"):
         make_trainer("sft", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["completion_only_loss", "_total_train_tokens", "neftune_noise_alpha"]
+)
+def test_an_attribute_that_a_library_has_lost_is_an_error(tmp_path, name):
+    trainer = make_trainer("sft", tmp_path)
+    delattr(trainer, name)
+    with pytest.raises(RuntimeError, match=f"has no {name}, which Lockstep depends on"):
+        trainer.train()
+
+
+def test_the_trainer_needs_nothing_of_trl(tmp_path):
+    program = """
+import sys
+sys.modules["trl"] = None
+import lockstep, support, transformers
+args = transformers.TrainingArguments(sys.argv[1], use_cpu=True, max_steps=1, report_to=[])
+rows = support.make_rows(8)
+lockstep.PackedTrainer(support.make_model(), args, train_dataset=rows, max_tokens=48).train()
+assert not [name for name in sys.modules if name.startswith("lockstep.") and ".trl" in name]
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], cwd=ROOT / "python/tests", check=True)
+
+
+def test_a_hint_says_where_the_loaders_options_go(tmp_path):
+    trainer = make_trainer("trainer", tmp_path, max_tokens=8)
+    with pytest.raises(
+        ValueError, match=r"\nhint: .*PackedTrainer takes too_long in packing_kwargs"
+    ):
+        trainer.train()
 
 
 def test_speed_counts_packed_samples_and_not_the_batch_size(tmp_path):

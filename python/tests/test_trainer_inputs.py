@@ -123,7 +123,7 @@ def test_evaluation_needs_no_collator_and_heeds_the_masks(tmp_path):
     )
 
 
-def test_trls_default_length_cuts_nothing_and_a_line_says_so(tmp_path, caplog):
+def test_trls_default_length_cuts_nothing_and_the_log_says_so(tmp_path, caplog):
     rows = rows_of(1500, 9)
     assert_step(step(tmp_path, rows, "sft", max_tokens=2000), rows)
     assert "not cut at 1,024 tokens" in caplog.text

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy, kl_div
 
 from calls import counting
 from forked import fork, join_as_launched
-from lockstep import PackedTrainer
+from lockstep import PackedLoader, PackedTrainer
 from support import make_model, weights
 from test_trainer import make_tokenizer
 from test_trainer_inputs import rows_of
@@ -156,8 +156,12 @@ def test_the_update_is_trainers(tmp_path, caplog, loss, accumulation, gets_packe
 def on_a_rank(rank, directory):
     join_as_launched(rank, 2)
     losses = token_mean, batch_mean, names_its_inputs
-    trainers = ([train(directory, loss, packed)[0] for packed in (1, 0)] for loss in losses)
-    return [(bool(both[0]._run), *(weights(t.model).tolist() for t in both)) for both in trainers]
+    results = []
+    for loss in losses:
+        ours, plain = (train(directory, loss, packed)[0] for packed in (True, False))
+        is_packed = isinstance(ours.get_train_dataloader(), PackedLoader)
+        results.append((is_packed, weights(ours.model).tolist(), weights(plain.model).tolist()))
+    return results
 
 
 def test_two_ranks(tmp_path):
@@ -173,6 +177,14 @@ def test_a_loss_that_was_written_for_packed_batches_gets_them(tmp_path, caplog):
 
     ours, plain = train(tmp_path, by_seq_idx, True)[0], train(tmp_path, token_mean, False)[0]
     assert_same_weights(weights(ours.model), weights(plain.model))
+
+
+def test_a_name_that_is_lost_during_the_check_is_an_error(tmp_path, monkeypatch):
+    """Any other failure in the check only makes the trainer use Trainer's own micro-batches."""
+    monkeypatch.setattr(hf.Trainer, "_prepare_inputs", lambda self, inputs: inputs)
+    monkeypatch.delattr(hf.Trainer, "_prepare_input")
+    with pytest.raises(RuntimeError, match="has no _prepare_input, which Lockstep depends on"):
+        train(tmp_path, token_mean, True)
 
 
 def test_a_checkpoint_goes_on_with_the_batches_that_it_had(tmp_path):

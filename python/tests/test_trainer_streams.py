@@ -82,3 +82,15 @@ def test_a_stream_with_a_length_ends_within_an_epoch_or_after_rows_that_give_no_
     padded = run(tmp_path, Sized(empty_rows=900), **BY_EPOCH)
     assert list(logged(padded, "eval_loss")) == epoch_ends(padded)
     assert len(epoch_ends(padded)) == 2
+
+
+def test_a_scheduler_that_the_user_passes_is_left_alone(tmp_path):
+    model = with_dropout()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    halving = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+    arguments = {"logging_steps": 1, "num_train_epochs": 1, "save_strategy": "no"}
+    options = {"packing_kwargs": {"window": 1}, "optimizers": (optimizer, halving)}
+    result = train(make_trainer("trainer", tmp_path, Sized(), model, 48, arguments, **options))
+    rates = list(logged(result, "learning_rate").values())
+    assert len(rates) > 2
+    assert rates == pytest.approx([0.01 * 0.5**step for step in range(len(rates))])

@@ -1,48 +1,56 @@
-"""Keeps the loader's position in Trainer's checkpoints."""
+"""Keeps the loader's position in a file of its own in each of Trainer's checkpoints."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 
-from lockstep._integrations.transformers.epochs import TrainerLoader, TrainerStream
-
 STATE_NAME = "lockstep_state.pt"
 
 
-class LoaderRun:
-    """One call of ``train`` on the loader's batches."""
+class Position(NamedTuple):
+    """How far a run has come.
 
-    def __init__(
-        self, loader: TrainerLoader | TrainerStream, epochs: int, ignore_data_skip: bool
-    ) -> None:
-        self.loader, self.epochs, self.ignore_data_skip = loader, epochs, ignore_data_skip
-        self.before_step: tuple[int, dict[str, Any]] | None = None
-        self.saved_step: int | None = None
+    Attributes:
+        global_step: The optimizer steps that have been taken.
+        loader_state: The loader's state after those steps, or None to start an epoch over.
+    """
 
-    def save(self, directory: Path, step: int) -> None:
-        """The loader is a step further when a signal asks for a checkpoint in the middle of one."""
-        in_step = self.before_step and self.before_step[0] == step and self.before_step[1]
-        directory.mkdir(parents=True, exist_ok=True)
-        saved = {"global_step": step, "loader": in_step or self.loader.state_dict()}
-        torch.save(saved, directory / STATE_NAME)
-        self.saved_step = step
+    global_step: int
+    loader_state: Mapping[str, Any] | None
 
 
-def has_loader_state(directory: Path) -> bool:
-    return (directory / STATE_NAME).is_file()
+START = Position(0, None)
 
 
-def read_checkpoint(directory: Path, ignore_data_skip: bool) -> dict[str, Any]:
+def save_position(checkpoint: Path, position: Position) -> None:
+    """Write a position into a checkpoint's directory, which need not exist yet."""
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    saved = {"global_step": position.global_step, "loader": position.loader_state}
+    torch.save(saved, checkpoint / STATE_NAME)
+
+
+def has_loader_state(checkpoint: Path) -> bool:
+    """Return whether a checkpoint was trained on the loader's batches."""
+    return (checkpoint / STATE_NAME).is_file()
+
+
+def load_position(checkpoint: Path, ignore_data_skip: bool) -> Position:
+    """Read the position to resume from.
+
+    Raises:
+        FileNotFoundError: If the checkpoint has no loader state, and ``ignore_data_skip`` is false.
+    """
     if ignore_data_skip:
-        state = TrainerState.load_from_json(str(directory / TRAINER_STATE_NAME))
-        return {"global_step": state.global_step, "loader": None}
-    if not has_loader_state(directory):
+        state = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE_NAME))
+        return Position(state.global_step, None)
+    if not has_loader_state(checkpoint):
         raise FileNotFoundError(
-            f"{directory / STATE_NAME} is missing, so the samples already trained on are unknown\n"
+            f"{checkpoint / STATE_NAME} is missing, so the samples already trained on are unknown\n"
             "hint: resume from a checkpoint of PackedTrainer, or set ignore_data_skip=True"
         )
-    saved: dict[str, Any] = torch.load(directory / STATE_NAME, weights_only=True)
-    return saved
+    saved = torch.load(checkpoint / STATE_NAME, weights_only=True)
+    return Position(saved["global_step"], saved["loader"])

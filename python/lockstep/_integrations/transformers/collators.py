@@ -1,4 +1,4 @@
-"""Gives effect to a Trainer's ``data_collator`` in batches that it does not lay out."""
+"""Applies a Trainer's ``data_collator`` to batches that Lockstep lays out."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -9,130 +9,150 @@ import transformers
 from torch.utils.data import IterableDataset
 
 from lockstep import PackedCollator
+from lockstep._integrations.transformers.subclasses import package_and_name
+from lockstep._model.loss import IGNORE_INDEX
+from lockstep._upstream.trainer import training_collator
 
-_IGNORE_INDEX = -100
-_ROWS_LOOKED_AT = 64
+# How many rows are read to learn what a dataset's rows look like. The number was not tuned.
+_ROWS_TO_INSPECT = 64
 
-# Collators that only pad, so that nothing is lost by training without them.
+# Collators that only pad, so that training without them loses nothing.
 _ONLY_PAD = {
-    "default_data_collator",
-    "DefaultDataCollator",
-    "DataCollatorForTokenClassification",
-    "DataCollatorWithFlattening",
-    "DataCollatorWithPadding",
-    "PackedCollator",
+    ("lockstep", "PackedCollator"),
+    ("transformers", "default_data_collator"),
+    ("transformers", "DefaultDataCollator"),
+    ("transformers", "DataCollatorForTokenClassification"),
+    ("transformers", "DataCollatorWithFlattening"),
+    ("transformers", "DataCollatorWithPadding"),
+    ("trl", "DataCollatorForLanguageModeling"),  # The class of this name in transformers masks.
 }
 
 
-def default_collator(trainer: Any, keeps_columns: bool) -> Any:
-    """Return a collator for a trainer that was given none. Trainer's own cannot pad labels.
+def default_collator(trainer: Any, has_custom_loss: bool) -> Any:
+    """Return the collator for a trainer that was given none.
 
-    Args:
-        keeps_columns: Whether a loss may read any column, which only Trainer's own would pass on.
-            That one then stays, if it can collate the training rows.
+    Trainer's default cannot pad labels, so a padding ``PackedCollator`` replaces it. A custom loss
+    may read any column, though, and only Trainer's default passes all columns on. For such a loss
+    the default stays, provided that it can collate the training rows.
     """
-    own, options = trainer.data_collator, trainer.packing_kwargs
-    is_default = own is transformers.default_data_collator
-    if not (is_default or type(own) is transformers.DataCollatorWithPadding):
-        return own
-    if keeps_columns and _can_collate(trainer):
-        return own
+    current = trainer.data_collator
+    is_trainers_default = (
+        current is transformers.default_data_collator
+        or type(current) is transformers.DataCollatorWithPadding
+    )
+    if not is_trainers_default or (has_custom_loss and _can_collate(trainer)):
+        return current
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     return PackedCollator(
         layout="padded",
-        padding_side=getattr(tokenizer, "padding_side", "right"),
+        padding_side=getattr(tokenizer, "padding_side", "right"),  # There may be no tokenizer.
         model=trainer.model,
-        columns=options.get("columns", ()),
-        ignore_columns=options.get("ignore_columns", ()),
+        columns=trainer.packing_kwargs.get("columns", ()),
+        ignore_columns=trainer.packing_kwargs.get("ignore_columns", ()),
     )
 
 
 def _can_collate(trainer: Any) -> bool:
+    """Return whether the trainer's collator makes a usable batch from the first training rows."""
     rows = trainer.train_dataset
     if isinstance(rows, IterableDataset) or not hasattr(rows, "__len__"):
         return False
-    collate = trainer._get_collator_with_removed_columns(trainer.data_collator, "training")
+    collate = training_collator(trainer)
     try:
-        batch = collate([rows[number] for number in range(min(len(rows), _ROWS_LOOKED_AT))])
+        batch = collate([rows[number] for number in range(min(len(rows), _ROWS_TO_INSPECT))])
     except (ValueError, TypeError, RuntimeError):
         return False
-    # Without labels, the loss counts on those that PackedCollator makes.
+    # If the rows have no labels, the loss needs the labels that PackedCollator makes.
     return "labels" in batch or not trainer.label_names
 
 
 def only_pads(collator: Any, model: Any) -> bool:
-    kind = collator if hasattr(collator, "__name__") else type(collator)
-    if kind is transformers.DataCollatorForSeq2Seq:  # which also makes a decoder's inputs
+    """Return whether a collator is known to do nothing but pad the rows for this model."""
+    definition = collator if hasattr(collator, "__name__") else type(collator)
+    if definition is transformers.DataCollatorForSeq2Seq:  # It also makes a decoder's inputs.
         return not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    if kind.__name__ == "DataCollatorForLanguageModeling":  # transformers' makes labels
-        return bool(kind.__module__.startswith("trl."))
-    return kind.__name__ in _ONLY_PAD
+    return package_and_name(definition) in _ONLY_PAD
 
 
-class EachAlone:
-    """Runs a collator on each row by itself, and lays out what it makes of them.
+class PerRowCollator:
+    """Runs the user's collator on each row alone, and lays out the results as one batch.
 
     Args:
-        known: The columns that are the model's inputs. Any others that the collator returns are
-            for the loss, and are kept too.
+        collator: The user's collator, which may mask tokens or add columns.
+        model_inputs: The columns that the model takes. Any other columns that the collator returns
+            are meant for the loss, and are kept too.
     """
 
-    def __init__(self, collator: Callable[[list[Any]], Any], known: Collection[str]) -> None:
+    def __init__(self, collator: Callable[[list[Any]], Any], model_inputs: Collection[str]) -> None:
         self.collator = collator
-        self.known = {*known, "input_ids", "labels", "attention_mask", "position_ids"}
+        self.model_inputs = {*model_inputs, "input_ids", "labels", "attention_mask", "position_ids"}
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
-        rows[:] = map(self._collate, rows)  # in place, as the list knows its layout
-        return PackedCollator(columns=sorted(rows[0].keys() - self.known))(rows)
+        # The list is changed in place, because it carries the layout that the loader chose.
+        rows[:] = map(self._collate_one, rows)
+        return PackedCollator(columns=sorted(rows[0].keys() - self.model_inputs))(rows)
 
-    def _collate(self, row: dict[str, Any]) -> dict[str, Any]:
-        as_stored = {k: v.tolist() if _is_flat_array(v) else v for k, v in row.items()}
-        made = {name: _first(value) for name, value in self.collator([as_stored]).items()}
-        own, labels = row.get("labels"), made.get("labels")
-        if own is not None and labels is not None and np.shape(own) == row["input_ids"].shape:
-            # What the row's own labels and masks leave out stays out.
-            labels = made["labels"] = torch.as_tensor(labels).clone()
-            attended = torch.as_tensor(made.get("attention_mask", torch.ones_like(labels)))
-            if len(places := attended.nonzero().flatten()) == len(own) and labels.ndim == 1:
-                labels[places[torch.as_tensor(own) == _IGNORE_INDEX]] = _IGNORE_INDEX
-        return made
+    def _collate_one(self, row: dict[str, Any]) -> dict[str, Any]:
+        batch = self.collator([with_lists(row)])
+        collated = {name: _without_batch_axis(value) for name, value in batch.items()}
+        stored, labels = row.get("labels"), collated.get("labels")
+        if stored is None or labels is None or np.shape(stored) != row["input_ids"].shape:
+            return collated
+        # The collator must not bring back a label that the row's own labels or masks leave out.
+        labels = collated["labels"] = torch.as_tensor(labels).clone()
+        is_token = torch.as_tensor(collated.get("attention_mask", torch.ones_like(labels)))
+        token_indices = is_token.nonzero().flatten()
+        if len(token_indices) == len(stored) and labels.ndim == 1:
+            labels[token_indices[torch.as_tensor(stored) == IGNORE_INDEX]] = IGNORE_INDEX
+        return collated
 
 
-def _is_flat_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.ndim == 1
+def with_lists(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a row with lists in place of its flat arrays, as collators expect."""
+    return {
+        name: value.tolist() if isinstance(value, np.ndarray) and value.ndim == 1 else value
+        for name, value in row.items()
+    }
 
 
-def _first(value: Any) -> Any:
-    """Take away the axis of samples. Inputs with more axes, such as images, keep theirs."""
+def _without_batch_axis(value: Any) -> Any:
+    """Return the value of a batch's only row. Inputs with more axes, such as images, keep all."""
     if isinstance(value, list) or (getattr(value, "ndim", 0) in (1, 2) and len(value) == 1):
         return value[0]
     return value
 
 
-def without_padding(dataset: Any, collator: Any) -> Any:
-    """Mask the padding that only a causal ``DataCollatorForLanguageModeling`` would know of."""
+def with_padding_masked(dataset: Any, collator: Any) -> Any:
+    """Give an ``attention_mask`` to rows that were stored with padding and without a mask.
+
+    Such rows train correctly under a causal ``DataCollatorForLanguageModeling``, which drops the
+    labels of pad tokens. The mask lets the loader leave that padding out. With any other collator,
+    or if no inspected row ends in two pad tokens, the dataset is returned as it is.
+    """
     if type(collator) is not transformers.DataCollatorForLanguageModeling or collator.mlm:
         return dataset
     if not hasattr(dataset, "__len__") or isinstance(dataset, Mapping):
-        return dataset  # for the loader to explain
-    masked = _Masked(dataset, collator.tokenizer.pad_token_id)
-    rows = map(masked.stored, range(min(len(dataset), _ROWS_LOOKED_AT)))
+        return dataset  # The loader will explain why it cannot use this.
+    masked = _MaskedDataset(dataset, collator.tokenizer.pad_token_id)
+    rows = map(masked.stored_row, range(min(len(dataset), _ROWS_TO_INSPECT)))
     ends = (row.get("input_ids", ())[-2:] for row in rows if "attention_mask" not in row)
-    return masked if any(list(end) == [masked.pad] * 2 for end in ends) else dataset
+    return masked if any(list(end) == [masked.pad_token] * 2 for end in ends) else dataset
 
 
-class _Masked:
-    def __init__(self, dataset: Any, pad: int) -> None:
-        self.dataset, self.pad = dataset, pad
+class _MaskedDataset:
+    """A dataset whose rows get a mask that is false for the pad tokens at their end."""
+
+    def __init__(self, dataset: Any, pad_token: int) -> None:
+        self.dataset, self.pad_token = dataset, pad_token
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def stored(self, number: int) -> Mapping[str, Any]:
+    def stored_row(self, number: int) -> Mapping[str, Any]:
         row = self.dataset[number]
         return row if isinstance(row, Mapping) else {"input_ids": row}
 
     def __getitem__(self, number: int) -> dict[str, Any]:
-        row = self.stored(number)
-        is_token = np.asarray(row["input_ids"]) != self.pad
+        row = self.stored_row(number)
+        is_token = np.asarray(row["input_ids"]) != self.pad_token
         return {"attention_mask": np.logical_or.accumulate(is_token[::-1])[::-1].copy(), **row}

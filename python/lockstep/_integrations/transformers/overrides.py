@@ -1,36 +1,52 @@
-"""Tells which parts of a training step a subclass of Trainer has replaced."""
+"""Finds the parts of a training step that the user's own code has replaced."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
-# The classes whose training step is known to give the mean loss over a batch's labels.
-_KNOWN = "transformers.trainer", "transformers.trainer_seq2seq", "trl.trainer.sft_trainer"
+from transformers import Seq2SeqTrainer, Trainer
+
+from lockstep._upstream.trainer import LOSS_METHODS, SAMPLER_METHOD
 
 
-def own_loss(trainer: Any, loss_function: Any) -> str | None:
-    """Name the user's code that computes the loss, if there is any."""
+def custom_loss(trainer: Any, loss_function: Any, known: Collection[type]) -> str | None:
+    """Return the name of the user's code that computes the loss, or None if there is none.
+
+    Args:
+        trainer: The trainer, whose constructor need not have run.
+        loss_function: Its ``compute_loss_func``.
+        known: Classes from other libraries whose overrides do not count.
+    """
     if loss_function is not None:
         return "compute_loss_func"
     if "compute_loss" in vars(trainer):
         return "compute_loss"
-    return _override(type(trainer).__mro__, ("compute_loss", "training_step", "_prepare_inputs"))
+    return _first_override(type(trainer).__mro__, LOSS_METHODS, known)
 
 
-def own_batches(trainer: Any) -> str | None:
-    """Name a method that chooses the training batches, and that PackedTrainer would pass over."""
+def custom_batching(trainer: Any, known: Collection[type]) -> str | None:
+    """Return the name of a method that chooses batches and that the loader would bypass, or None.
+
+    A class that comes before PackedTrainer in the order of bases is not bypassed, since its
+    ``get_train_dataloader`` runs first. A custom sampler is bypassed wherever it is defined.
+    """
     classes = type(trainer).__mro__
-    ours = max(i for i, kind in enumerate(classes) if _is_ours(kind))
-    passed_over = _override(classes[ours:], ("get_train_dataloader", "get_batch_samples"))
-    return passed_over or _override(classes, ("_get_train_sampler",))
+    last_of_ours = max(index for index, base in enumerate(classes) if _is_from_lockstep(base))
+    methods = "get_train_dataloader", "get_batch_samples"
+    bypassed = _first_override(classes[last_of_ours:], methods, known)
+    return bypassed or _first_override(classes, [SAMPLER_METHOD], known)
 
 
-def _override(classes: Iterable[type], methods: Iterable[str]) -> str | None:
-    unknown = [kind for kind in classes if kind.__module__ not in _KNOWN and not _is_ours(kind)]
-    names = (
-        f"{kind.__name__}.{name}" for name in methods for kind in unknown if name in vars(kind)
-    )
-    return next(names, None)
+def _first_override(
+    classes: Iterable[type], methods: Iterable[str], known: Collection[type]
+) -> str | None:
+    known = {Trainer, Seq2SeqTrainer, *known}
+    unknown = [base for base in classes if base not in known and not _is_from_lockstep(base)]
+    for method in methods:
+        for base in unknown:
+            if method in vars(base):
+                return f"{base.__name__}.{method}"
+    return None
 
 
-def _is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("lockstep.")
+def _is_from_lockstep(base: type) -> bool:
+    return base.__module__.startswith("lockstep.")

@@ -1,4 +1,4 @@
-"""Notices a loss that computes something for each row, which on padded rows is each sample."""
+"""Detects a loss that reduces each row of a batch, because it takes a row to be one sample."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,30 +16,43 @@ _REDUCTIONS |= {"prod", "std", "var", "median", "logsumexp", "count_nonzero", "c
 
 
 class RowReductions(TorchFunctionMode):
-    """Watches a loss on one packed row of so many tokens, and passes over the models' own code.
+    """Watches the torch operations of a loss on one packed row, but not those inside a model.
+
+    Args:
+        tokens: The length of the packed row.
 
     Attributes:
-        found: The name of an operation that ran along the row, if any did.
+        found: The name of an operation that reduced along the row but not over the rows, if any.
     """
 
     def __init__(self, tokens: int) -> None:
         self.found: str | None = None
-        self._shapes, self._depth = {(1, tokens), (1, tokens - 1)}, 0
+        self._shapes = {(1, tokens), (1, tokens - 1)}  # Shifting the labels drops one token.
+        self._models_running = 0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        def count(module: nn.Module, _: Any, *output: Any) -> None:
-            self._depth += is_pretrained(module) * (-1 if output else 1)
+        """Watch the operations inside the block."""
 
-        with register_module_forward_pre_hook(count), register_module_forward_hook(count), self:
+        def enter(module: nn.Module, args: Any) -> None:
+            self._models_running += is_pretrained(module)
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            self._models_running -= is_pretrained(module)
+
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave), self:
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", None), kwargs or {}
-        if name in _REDUCTIONS and not self._depth and args and isinstance(args[0], Tensor):
-            axis = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
-            axes = axis if isinstance(axis, tuple | list) else [axis]
-            along = {each % args[0].ndim for each in axes if type(each) is int and args[0].ndim}
-            if args[0].shape[:2] in self._shapes and 1 in along and 0 not in along:
-                self.found = name
+        if name in _REDUCTIONS and not self._models_running and self._is_along_row(args, kwargs):
+            self.found = name
         return func(*args, **kwargs)
+
+    def _is_along_row(self, args: Any, kwargs: Any) -> bool:
+        if not (args and isinstance(args[0], Tensor) and args[0].shape[:2] in self._shapes):
+            return False
+        given = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
+        listed = given if isinstance(given, tuple | list) else [given]
+        axes = {axis % args[0].ndim for axis in listed if type(axis) is int}
+        return 1 in axes and 0 not in axes

@@ -10,11 +10,11 @@ from torch import Tensor
 def tokens_in_step(trainer: Any, batches: Sequence[Mapping[str, Any]]) -> int:
     """Count the tokens of a step's samples on all ranks, without padding or filler.
 
-    Trainers would count filler, miss shared tokens, and take any end-of-text token that is also
-    the pad token for padding.
+    The counts of Trainer and its subclasses are wrong on the loader's batches. They include filler,
+    count a shared token only once, and miss an end-of-text token that is also the pad token.
     """
-    own = torch.as_tensor(sum(_tokens_in(batch) for batch in batches), device=trainer.args.device)
-    return int(trainer.accelerator.gather(own).sum() // trainer.get_tp_size())
+    local = torch.as_tensor(sum(map(_tokens_in, batches)), device=trainer.args.device)
+    return int(trainer.accelerator.gather(local).sum() // trainer.get_tp_size())
 
 
 def _tokens_in(batch: Mapping[str, Any]) -> Tensor | int:
@@ -22,7 +22,7 @@ def _tokens_in(batch: Mapping[str, Any]) -> Tensor | int:
         return 0
     if "attention_mask" in batch:
         return torch.count_nonzero(batch["attention_mask"])
-    if "cu_seq_lens_q" not in batch:  # Its samples are shared or cut, and have no padding.
+    if "cu_seq_lens_q" not in batch:  # The samples are shared or cut, and have no padding.
         return int(batch.get("seq_idx", batch["input_ids"]).numel())
-    positions = batch["position_ids"].flatten()  # The padding from align repeats a position.
+    positions = batch["position_ids"].flatten()  # The padding that align adds repeats a position.
     return len(positions) - torch.count_nonzero((positions.diff() == 0) & (positions[1:] > 0))

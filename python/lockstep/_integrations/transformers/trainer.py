@@ -1,9 +1,8 @@
-"""The Trainer itself."""
+"""PackedTrainer, which overrides Trainer's methods and leaves the work to the other modules."""
 
 import contextlib
-import math
-import re
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,40 +10,55 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, seed_worker
 
 from lockstep import PackedCollator, Targets
-from lockstep._integrations.transformers import overrides
-from lockstep._integrations.transformers.checkpoints import LoaderRun, read_checkpoint
+from lockstep._errors import HintedError, InputError
+from lockstep._integrations.transformers import checkpoints, collators, overrides
 from lockstep._integrations.transformers.choice import BatchChoice
-from lockstep._integrations.transformers.collators import (
-    EachAlone,
-    default_collator,
-    only_pads,
-    without_padding,
-)
-from lockstep._integrations.transformers.epochs import StreamEpochs, TrainerLoader, TrainerStream
+from lockstep._integrations.transformers.choosing import choose_batches
+from lockstep._integrations.transformers.loaders import TrainerLoader, TrainerStream
 from lockstep._integrations.transformers.neftune import noisy_embeddings
-from lockstep._integrations.transformers.token_counts import tokens_in_step
-from lockstep._integrations.trl.sft import SFTSupport
+from lockstep._integrations.transformers.run import LoaderRun, RunCallback
+from lockstep._integrations.transformers.stream_schedule import StreamSchedule
+from lockstep._integrations.transformers.subclasses import support_for
+from lockstep._upstream import trainer as upstream
 from lockstep._upstream.attributes import temporarily
 
+# The loader's arguments that a user sets on the trainer or in its args, and not in packing_kwargs.
+_SET_ELSEWHERE = {"max_tokens", "check_isolation", "model", "collate_fn", "num_replicas"}
+_SET_ELSEWHERE |= {"gradient_accumulation_steps", "seed", "drop_last", "num_workers"}
 
-class PackedTrainer(SFTSupport, Trainer):
-    """A Trainer whose training batches come from a ``PackedLoader``.
 
-    To pack for a subclass of Trainer, put this class before it::
+class PackedTrainer(Trainer):
+    """A ``transformers.Trainer`` that trains on the batches of a ``PackedLoader``.
 
-        class PackedSFTTrainer(PackedTrainer, SFTTrainer): ...
+    Each batch holds up to ``max_tokens`` tokens, and the batches of a step take all ranks about
+    equally long. The loss of a step is the mean over all of its labels, on all ranks. Evaluation
+    uses Trainer's padded batches.
 
-    A loss of the subclass's or the user's own gets those batches only if it gives the same gradient
-    on them. Otherwise Trainer's own micro-batches run over ``pack_model``.
+    To combine this class with a subclass of Trainer, list this class first::
+
+        class PackedSFTTrainer(lockstep.PackedTrainer, trl.SFTTrainer):
+            pass
+
+    A custom loss gets packed batches only if a check shows that it gives the same gradient on
+    them. Otherwise the trainer uses Trainer's own micro-batches with ``pack_model``, and logs why.
 
     Args:
+        *args: The arguments of ``Trainer``, or of the subclass.
         max_tokens: The most tokens in one batch. It replaces ``per_device_train_batch_size``.
         packing_kwargs: Further arguments of ``PackedLoader``, such as ``too_long``.
-        check_isolation: Whether to check the batches on the model and the loss before training.
+        check_isolation: Whether to check before training that the model keeps packed samples
+            apart, and that a custom loss means the same on packed batches.
+        **kwargs: The arguments of ``Trainer``, or of the subclass.
+
+    Raises:
+        ValueError: If a setting cannot work with packed batches. Those are several GPUs in one
+            process, Trainer's context or sequence parallelism, and ``auto_find_batch_size``.
+            Label smoothing and NEFTune cannot be combined with ``share_prefixes`` or
+            ``context_parallel``, and a custom loss cannot be combined with ``context_parallel``.
     """
 
     def __init__(
@@ -55,313 +69,305 @@ class PackedTrainer(SFTSupport, Trainer):
         check_isolation: bool = True,
         **kwargs: Any,
     ) -> None:
+        upstream.require_overridable_methods()
         self.max_tokens = max_tokens
         self.packing_kwargs = {"check_isolation": check_isolation, **(packing_kwargs or {})}
-        self._own_batches: Callable[[], contextlib.AbstractContextManager[None]] | None = None
-        self._check_sft_hook()
-        loss = overrides.own_loss(self, kwargs.get("compute_loss_func"))
-        self._keeps_sft_limit = bool(loss or overrides.own_batches(self))
-        super().__init__(*args, **kwargs)
-        self._refuse_inexact_setups()
-        self._noise_alpha = self.neftune_noise_alpha
+        self._support = support_for(self)
         self._run: LoaderRun | None = None
-        self._saved: dict[str, Any] | None = None  # from the checkpoint that is being resumed
-        self._choice: BatchChoice | None = None
-        self._loss_is_checked = False
-        self._tokens_before_step, self._tokens_in_step = (0, 0), 0
-        self._stream_epochs = StreamEpochs(self)
-        self.add_callback(_Callback(self))
-        self.add_callback(self._stream_epochs)
-        if not (args[2] if len(args) > 2 else kwargs.get("data_collator")):
-            self.data_collator = default_collator(self, keeps_columns=bool(self._own_loss))
+        self._start = checkpoints.START
+
+        known = self._support.known_classes
+        loss = overrides.custom_loss(self, kwargs.get("compute_loss_func"), known)
+        with self._support.constructing(bool(loss or overrides.custom_batching(self, known))):
+            super().__init__(*args, **kwargs)
+        self._refuse_inexact_settings()
+        self._neftune_alpha = self.args.neftune_noise_alpha
+        self._stream_schedule = StreamSchedule(self)
+        self.add_callback(RunCallback(self))
+        self.add_callback(self._stream_schedule)
+        given_collator = args[2] if len(args) > 2 else kwargs.get("data_collator")
+        if not given_collator:
+            self.data_collator = collators.default_collator(self, bool(self._custom_loss))
 
     @property
-    def _own_loss(self) -> str | None:
-        return overrides.own_loss(self, self.compute_loss_func)
+    def _custom_loss(self) -> str | None:
+        """The name of the user's code that computes the loss, if there is any."""
+        return overrides.custom_loss(self, self.compute_loss_func, self._support.known_classes)
 
-    def _refuse_inexact_setups(self) -> None:
-        if self.args.n_gpu > 1:
-            raise ValueError(
-                "nn.DataParallel cannot split a packed batch\n"
-                "hint: launch one process a GPU with torchrun"
-            )
-        parallelism = getattr(self.accelerator, "parallelism_config", None)
-        if any(getattr(parallelism, name, 1) > 1 for name in ("cp_size", "sp_size")):
-            raise ValueError(
-                "PackedTrainer cannot keep samples apart under context or sequence parallelism\n"
-                "hint: turn it off, and pass packing_kwargs={'context_parallel': True}"
-            )
-        uses = {
-            "label_smoothing_factor": self.label_smoother,
-            "neftune_noise_alpha": self.neftune_noise_alpha,
-        }
-        for option in filter(self.packing_kwargs.get, ("context_parallel", "share_prefixes")):
-            # With a loss of its own, the trainer shares prefixes through pack_model.
-            needs = [self._own_loss] if option == "context_parallel" else []
-            for name in filter(None, [*needs, *filter(uses.get, uses)]):
-                raise ValueError(
-                    f"{name} needs each sample's tokens side by side, which {option} ends\n"
-                    "hint: leave one of them out"
-                )
-        if self.args.auto_find_batch_size:
-            raise ValueError(
-                "auto_find_batch_size cannot shrink a packed batch\n"
-                "hint: turn it off and lower max_tokens"
-            )
+    @cached_property
+    def _choice(self) -> BatchChoice:
+        """Which batches to train on. All ranks must first read this together."""
+        return choose_batches(self, None, super().get_batch_samples)
 
-    def _choose_batches(self, checkpoint: Path | None = None) -> BatchChoice:
-        """Choose once, and again for each checkpoint whose position in the data is resumed."""
-        checkpoint = None if self.args.ignore_data_skip else checkpoint
-        if self._choice is None or checkpoint:
-            self._choice = BatchChoice(self, checkpoint, super().get_batch_samples)
-            self._own_batches = self._choice.own_batches
-            self._loss_is_checked = self._choice.loss_is_checked
-        return self._choice
-
-    def get_train_dataloader(self) -> Any:
-        if (choice := self._choose_batches()).own_batches:
-            with self._keeping_masks():
-                return super().get_train_dataloader()
-        return self._new_loader() if (loader := choice.take_loader()) is None else loader
-
-    def _new_loader(self) -> TrainerLoader | TrainerStream:
-        if self.train_dataset is None:
-            raise ValueError("training needs a train_dataset")
-        is_stream = isinstance(dataset := self.train_dataset, IterableDataset)
-        dataset = dataset if is_stream else without_padding(dataset, self.data_collator)
-        kind = TrainerStream if is_stream else TrainerLoader
-        # Autocast is so that the check runs the kernels that training will.
-        with self.accelerator.autocast(), _hinting_at_packing_kwargs():
-            return kind(dataset, self.max_tokens, **self._loader_kwargs())
-
-    def _loader_kwargs(self) -> dict[str, Any]:
-        args = self.args
-        kwargs = {
-            "model": self.model,
-            "device": args.device,
-            "seed": args.seed if args.data_seed is None else args.data_seed,
-            "shuffle": getattr(args, "train_sampling_strategy", None) != "sequential",
-            "drop_last": args.dataloader_drop_last,
-            "num_workers": args.dataloader_num_workers,
-            "pin_memory": args.dataloader_pin_memory,
-            "persistent_workers": args.dataloader_persistent_workers,
-            "prefetch_factor": args.dataloader_prefetch_factor,
-            "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
-            "worker_init_fn": partial(
-                seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index
-            ),
-            "process_group": self._data_parallel_group,
-        }
-        if not only_pads(self.data_collator, self.model):
-            collator = self._get_collator_with_removed_columns(self.data_collator, "training")
-            self._set_signature_columns_if_needed()
-            kwargs["collate_fn"] = EachAlone(collator, self._signature_columns or ())
-
-        kwargs = self._with_sft_defaults(kwargs | self.packing_kwargs)
-        steps = kwargs.setdefault("gradient_accumulation_steps", args.gradient_accumulation_steps)
-        if steps != args.gradient_accumulation_steps:
-            raise ValueError("set gradient_accumulation_steps in the TrainingArguments")
-        return kwargs
+    @property
+    def _data_parallel_size(self) -> int:
+        return int(self.args.world_size // self.get_tp_size())
 
     @cached_property
     def _data_parallel_group(self) -> Any:
-        """Tensor-parallel peers are neighbouring ranks, and need the same batches."""
-        peers, world = self.get_tp_size(), self.args.world_size
+        """The ranks that get different batches, or None if all ranks do.
+
+        Tensor-parallel peers need the same batches, and they are neighbouring ranks.
+        """
+        peers, world_size = self.get_tp_size(), self.args.world_size
         if peers == 1:
             return None
-        groups = [list(range(first, world, peers)) for first in range(peers)]
+        groups = [list(range(first, world_size, peers)) for first in range(peers)]
         return dist.new_subgroups_by_enumeration(groups)[0]
 
+    def _refuse_inexact_settings(self) -> None:
+        if self.args.n_gpu > 1:
+            raise InputError(
+                "nn.DataParallel cannot split a packed batch",
+                "launch one process for each GPU, with lockstep run or torchrun",
+            )
+        parallelism = self.accelerator.parallelism_config
+        if parallelism and parallelism.non_data_parallel_size > parallelism.tp_size:
+            raise InputError(
+                "PackedTrainer cannot keep samples apart under context or sequence parallelism",
+                "turn it off, and pass packing_kwargs={'context_parallel': True}",
+            )
+        settings = "label_smoothing_factor", "neftune_noise_alpha"
+        need_whole_samples = [name for name in settings if getattr(self.args, name)]
+        # With a custom loss, pack_model shares the prefixes, and the loss sees whole samples.
+        conflicts = {
+            "context_parallel": [*filter(None, [self._custom_loss]), *need_whole_samples],
+            "share_prefixes": need_whole_samples,
+        }
+        for option, names in conflicts.items():
+            if names and self.packing_kwargs.get(option):
+                raise InputError(
+                    f"{names[0]} needs each sample's tokens side by side, which {option} ends",
+                    "leave one of them out",
+                )
+        if self.args.auto_find_batch_size:
+            raise InputError(
+                "auto_find_batch_size cannot shrink a packed batch",
+                "turn it off and lower max_tokens",
+            )
+
+    def get_train_dataloader(self) -> Any:
+        """Return the training loader. All ranks must call this together.
+
+        Returns:
+            A ``PackedLoader``, or Trainer's own loader if the trainer has chosen Trainer's own
+            micro-batches.
+
+        Raises:
+            ValueError: If there is no ``train_dataset``, or its rows cannot be packed.
+        """
+        if self._choice.own_batches:
+            with self._keeping_loss_masks():
+                return super().get_train_dataloader()
+        loader = self._choice.take_loader(self.model)
+        return self._new_loader() if loader is None else loader
+
+    def _new_loader(self) -> TrainerLoader | TrainerStream:
+        dataset = self.train_dataset
+        if dataset is None:
+            raise InputError("training needs a train_dataset")
+        try:
+            with self.accelerator.autocast():  # The check must run the same kernels as training.
+                if isinstance(dataset, IterableDataset):
+                    return TrainerStream(dataset, self.max_tokens, **self._loader_arguments())
+                dataset = collators.with_padding_masked(dataset, self.data_collator)
+                return TrainerLoader(dataset, self.max_tokens, **self._loader_arguments())
+        except HintedError as error:
+            if names := sorted(error.options - _SET_ELSEWHERE):
+                hint = f"{error.hint}; PackedTrainer takes {' and '.join(names)} in packing_kwargs"
+                raise error.with_hint(hint).with_traceback(error.__traceback__) from error.__cause__
+            raise
+
+    def _loader_arguments(self) -> dict[str, Any]:
+        args, workers = self.args, self.args.dataloader_num_workers
+        arguments = {
+            "model": self.model,
+            "device": args.device,
+            "seed": args.seed if args.data_seed is None else args.data_seed,
+            "shuffle": upstream.newer_argument(args, "train_sampling_strategy") != "sequential",
+            "drop_last": args.dataloader_drop_last,
+            "num_workers": workers,
+            "pin_memory": args.dataloader_pin_memory,
+            "persistent_workers": args.dataloader_persistent_workers,
+            "prefetch_factor": args.dataloader_prefetch_factor,
+            "multiprocessing_context": upstream.newer_argument(
+                args, "dataloader_multiprocessing_context"
+            ),
+            "worker_init_fn": partial(seed_worker, num_workers=workers, rank=args.process_index),
+            "process_group": self._data_parallel_group,
+            "gradient_accumulation_steps": args.gradient_accumulation_steps,
+        }
+        if not collators.only_pads(self.data_collator, self.model):
+            arguments["collate_fn"] = collators.PerRowCollator(
+                upstream.training_collator(self), upstream.model_input_columns(self)
+            )
+        arguments = self._support.loader_arguments(arguments | self.packing_kwargs)
+        if arguments["gradient_accumulation_steps"] != args.gradient_accumulation_steps:
+            raise InputError("set gradient_accumulation_steps in the TrainingArguments")
+        return arguments
+
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with self._keeping_masks():
+        """Return Trainer's loader for evaluation, whose labels follow the rows' loss masks."""
+        with self._keeping_loss_masks():
             return super().get_eval_dataloader(*args, **kwargs)
 
     def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with self._keeping_masks():
+        """Return Trainer's loader for prediction, whose labels follow the rows' loss masks."""
+        with self._keeping_loss_masks():
             return super().get_test_dataloader(*args, **kwargs)
 
-    def _keeping_masks(self) -> contextlib.AbstractContextManager[None]:
-        """Let PackedCollator see the loss masks, so that evaluation counts what training does."""
+    def _keeping_loss_masks(self) -> contextlib.AbstractContextManager[None]:
+        """Keep Trainer from removing columns such as ``loss_mask``, which PackedCollator reads."""
         removes = self.args.remove_unused_columns and type(self.data_collator) is not PackedCollator
         return temporarily(self.args, remove_unused_columns=removes)
-
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-    ) -> tuple[list[Any], Any]:
-        if self._own_batches:
-            return super().get_batch_samples(epoch_iterator, num_batches, device)
-        if self._run:
-            self._run.before_step = self.state.global_step, self._run.loader.state_dict()
-        batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
-        if not batches:  # or Trainer would go on asking for as many steps as it expected
-            self.control.should_epoch_stop = True
-        elif self._is_sft() or self.args.include_num_input_tokens_seen not in ("no", False):
-            self._tokens_in_step = tokens_in_step(self, batches)
-            self._tokens_before_step = self.state.num_input_tokens_seen, self._sft_tokens()
-        return batches, batches[0]["num_items_in_batch"] if batches else None
-
-    def training_step(
-        self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None
-    ) -> Any:
-        """Have the loss computed as for a step of this batch alone, and weigh it by its share.
-
-        Trainers, models and loss functions disagree on who divides by what when a step has
-        several batches or ranks. With one of each they all give the mean.
-        """
-        if self._own_batches:
-            with self._own_batches():
-                return super().training_step(model, inputs, num_items_in_batch)
-        share, compute_loss = inputs["loss_share"], self.compute_loss
-        targets = Targets(inputs) if "past_key_values" in inputs else None
-        if targets:  # what it computes, which is not always what it owns
-            share = len(targets.labels) / inputs["num_items_in_batch"]
-        count = (share * inputs["num_items_in_batch"]).round().long().clamp(min=1)
-        replicas = self.args.world_size // self.get_tp_size()
-
-        def weighed(*args: Any, **kwargs: Any) -> Any:
-            loss = compute_loss(*args, **kwargs)
-            return torch.where(share > 0, loss * share * replicas, 0)  # a mean of nothing is NaN
-
-        with (
-            temporarily(self.args, average_tokens_across_devices=False),
-            temporarily(self, current_gradient_accumulation_steps=1, compute_loss=weighed),
-            noisy_embeddings(self.model, self._noise_alpha, inputs),
-            self._with_sft_targets(inputs, targets) as inputs,
-        ):
-            inputs = {**inputs, "num_items_in_batch": count}
-            if self._loss_is_checked:  # Trainer's batches lack the key, so the loss may add it.
-                del inputs["num_items_in_batch"]
-            return super().training_step(model, inputs, count)
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        checkpoint = resume_from_checkpoint
-        if checkpoint is True:
-            checkpoint = get_last_checkpoint(self.args.output_dir)
-        self._saved = self._run = None
-        directory = Path(str(checkpoint)) if checkpoint else None
-        self._choose_batches(directory)
-        if self._own_batches:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
-        if directory:
-            self._saved = read_checkpoint(directory, self.args.ignore_data_skip)
-        with (
-            temporarily(self.args, ignore_data_skip=self.args.ignore_data_skip),
-            temporarily(self, neftune_noise_alpha=None),  # since training_step adds the noise
-        ):
-            try:
-                return super().train(resume_from_checkpoint, *args, **kwargs)
-            finally:
-                self._end_pass()
+        """Train as ``Trainer.train`` does.
 
-    def _end_pass(self) -> None:
+        A run can be resumed with another number of ranks, ``max_tokens`` or accumulation. No
+        sample is then lost or repeated.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's directory, or True for the latest checkpoint in
+                ``output_dir``.
+            *args: Further arguments of ``Trainer.train``.
+            **kwargs: Further arguments of ``Trainer.train``.
+
+        Returns:
+            Trainer's ``TrainOutput``.
+
+        Raises:
+            FileNotFoundError: If the checkpoint lacks the loader's state, as that of a plain
+                ``Trainer`` does, and ``ignore_data_skip`` is not set.
+        """
+        found = resume_from_checkpoint
+        if found is True:
+            found = get_last_checkpoint(self.args.output_dir)
+        checkpoint = Path(str(found)) if found else None
+        ignores_position = self.args.ignore_data_skip
+        self._run, self._start = None, checkpoints.START
+        if checkpoint and not ignores_position:  # The run must go on with the batches that it had.
+            self._choice = choose_batches(self, checkpoint, super().get_batch_samples)
+        if self._choice.own_batches:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+        if checkpoint:
+            self._start = checkpoints.load_position(checkpoint, ignores_position)
+        try:
+            with upstream.without_neftune(self):  # training_step adds the noise instead.
+                return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self.args.ignore_data_skip = ignores_position
+            self._end_run()
+
+    def _end_run(self) -> None:
         if self._run and isinstance(self._run.loader, TrainerLoader):
-            self._run.loader.end_pass()
+            self._run.loader.end_run()
 
     def set_initial_training_values(
         self, args: TrainingArguments, dataloader: Any, *others: Any, **named: Any
     ) -> Any:
-        usual: Any = partial(
-            super().set_initial_training_values, args, dataloader, *others, **named
-        )
-        if self._own_batches:
-            return usual()
+        """Move the loader to the run's starting position, and tell Trainer the run's length."""
+        compute: Any = super().set_initial_training_values
+
+        def usual_values() -> upstream.TrainingValues:
+            return upstream.TrainingValues(*compute(args, dataloader, *others, **named))
+
+        if self._choice.own_batches:
+            return usual_values()
         if isinstance(dataloader, TrainerStream):
-            values = self._stream_epochs.initial_values(dataloader, usual)
-            if self._saved and self._saved["loader"]:
-                dataloader.load_state_dict(self._saved["loader"])
-            self._begin_run(dataloader, values[0])
-            return values
-        epochs, epoch_steps, rows, samples, batch_size, _, max_steps = usual()
-
-        # Trainer reports speed from a batch size that packing replaces.
-        if args.max_steps > 0:
-            samples = rows * max_steps // epoch_steps
-        if not isinstance(batch_size, bool):  # before transformers 5, something else was here
-            batch_size = round(rows / epoch_steps)
-
-        step = self._saved["global_step"] if self._saved else 0
-        dataloader.start_at(step // epoch_steps, self._saved and self._saved["loader"])
-        # How far global_step is ahead of a run that had today's settings all along.
-        lead = step + dataloader.steps_left - (dataloader.epoch + 1) * epoch_steps
-        if args.max_steps > 0:
-            epochs = math.ceil((max_steps - lead) / epoch_steps)
+            values = self._stream_schedule.begin_run(dataloader, usual_values)
+            epochs = values.epochs
+            if self._start.loader_state:
+                dataloader.load_state_dict(self._start.loader_state)
         else:
-            max_steps += lead
-        self._begin_run(dataloader, epochs)
-        to_spare = max_steps // epoch_steps + 3 if step < max_steps else 0
-        return to_spare, epoch_steps, rows, samples, batch_size, len(dataloader), max_steps
+            values, epochs = dataloader.begin_run(self._start, usual_values(), args)
+        self._run = LoaderRun(self, dataloader, epochs)
+        # Trainer must skip no batches. RunCallback restores the user's value when training begins.
+        self.args.ignore_data_skip = True
+        return values
 
-    def _begin_run(self, loader: TrainerLoader | TrainerStream, epochs: int) -> None:
-        self._run = LoaderRun(loader, epochs, self.args.ignore_data_skip)
-        self.args.ignore_data_skip = True  # until training begins
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Any]:
+        """Return this rank's batches for the next step, and the step's labels on all ranks."""
+        if self._choice.own_batches:
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        if self._run:
+            self._run.note_position()
+        batches = list(itertools.islice(epoch_iterator, num_batches))
+        if not batches:
+            # Trainer would otherwise go on asking for as many steps as it expected.
+            self.control.should_epoch_stop = True
+            return [], None
+        if self._run:
+            self._run.count_tokens(batches)
+        return batches, batches[0]["num_items_in_batch"]
+
+    def training_step(
+        self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None
+    ) -> Any:
+        """Run the forward and backward passes of one batch.
+
+        The loss is computed as if the batch were a whole step on one device, where every trainer,
+        model and loss function gives the mean over the labels. It is then multiplied by the
+        batch's share of the step's labels.
+
+        Args:
+            model: The model, with any wrapper such as DDP.
+            inputs: A batch of the training loader.
+            num_items_in_batch: The labels in the step. The loader's batches carry their own count.
+
+        Returns:
+            The weighted loss, detached.
+        """
+        if own_batches := self._choice.own_batches:
+            with own_batches():
+                return super().training_step(model, inputs, num_items_in_batch)
+
+        share, labels_in_step = inputs["loss_share"], inputs["num_items_in_batch"]
+        loss_inputs: contextlib.AbstractContextManager[Any] = contextlib.nullcontext(inputs)
+        if "past_key_values" in inputs:  # The batch's samples are shared, or cut across ranks.
+            # This rank computes the labels that its tokens predict, which may be another rank's.
+            targets = Targets(inputs)
+            share = len(targets.labels) / labels_in_step
+            loss_inputs = self._support.inputs_for_targets(inputs, targets)
+        labels_in_batch = (share * labels_in_step).round().long().clamp(min=1)
+        compute_loss = self.compute_loss
+
+        def weighted_loss(*args: Any, **kwargs: Any) -> Any:
+            # DDP divides the gradient by the number of ranks. A batch without labels may give NaN.
+            loss = compute_loss(*args, **kwargs) * share * self._data_parallel_size
+            return torch.where(share > 0, loss, 0)
+
+        with (
+            temporarily(self, compute_loss=weighted_loss),
+            temporarily(self.args, average_tokens_across_devices=False),
+            upstream.one_micro_batch_in_step(self),
+            noisy_embeddings(self.model, self._neftune_alpha, inputs),
+            loss_inputs as inputs,
+        ):
+            inputs = {**inputs, "num_items_in_batch": labels_in_batch}
+            if self._choice.loss_is_checked:
+                # The loss was written for Trainer's batches, so it may add this key itself.
+                del inputs["num_items_in_batch"]
+            return super().training_step(model, inputs, labels_in_batch)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Log as Trainer does, but without ``train_samples_per_second`` for a stream.
+
+        Trainer derives that figure from ``per_device_train_batch_size``, which does not apply.
+        """
         if self._run and isinstance(self._run.loader, TrainerStream):
-            logs.pop("train_samples_per_second", None)  # which is from a batch size
+            logs.pop("train_samples_per_second", None)
         super().log(logs, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        step = self.state.global_step
-        is_checkpoint = output_dir and Path(output_dir).name == f"{PREFIX_CHECKPOINT_DIR}-{step}"
-        if self._run and output_dir and is_checkpoint and self.args.should_save:
-            self._run.save(Path(output_dir), step)
+        """Save the model as Trainer does. A checkpoint also gets the loader's state."""
+        if self._run and output_dir and self.args.should_save:
+            directory = Path(output_dir)
+            if directory.name == f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}":
+                self._run.save(directory)
         super().save_model(output_dir, *args, **kwargs)
-
-
-class _Callback(TrainerCallback):
-    """Does what must wait for the wrapped model, and sees that Trainer called the overrides."""
-
-    def __init__(self, trainer: PackedTrainer) -> None:
-        self.trainer = trainer
-
-    @property
-    def run(self) -> LoaderRun | None:
-        """The run on the loader's batches, or None if Trainer's own are used."""
-        if self.trainer._run is None and not self.trainer._own_batches:
-            raise _not_called("set_initial_training_values")
-        return self.trainer._run
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if run := self.run:
-            args.ignore_data_skip, state.num_train_epochs = run.ignore_data_skip, run.epochs
-            with self.trainer.accelerator.autocast():
-                run.loader.check(self.trainer.model_wrapped)
-
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self.run:
-            trainer, (seen, seen_by_sft) = self.trainer, self.trainer._tokens_before_step
-            if args.include_num_input_tokens_seen not in ("no", False):
-                state.num_input_tokens_seen = seen + trainer._tokens_in_step
-            trainer._set_sft_tokens(seen_by_sft + trainer._tokens_in_step)
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if run := self.run:
-            if run.before_step is None:
-                raise _not_called("get_batch_samples")
-            state.epoch = run.loader.epochs_done
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if (run := self.run) and args.should_save and run.saved_step != state.global_step:
-            raise _not_called("save_model")
-
-
-def _not_called(method: str) -> RuntimeError:
-    return RuntimeError(
-        f"Trainer did not call PackedTrainer's {method}, which training depends on\n"
-        "hint: have an override of it call super(), or upgrade lockstep-torch"
-    )
-
-
-@contextlib.contextmanager
-def _hinting_at_packing_kwargs() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, RuntimeError) as error:
-        if re.search(
-            r"\nhint: .*\b(too_long|layout|max_length|\w*columns|divide_groups|divided|stateful)\b",
-            str(error),
-        ):
-            error.args = (f"{error}\nhint: PackedTrainer takes such arguments in packing_kwargs",)
-        raise

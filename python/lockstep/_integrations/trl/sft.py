@@ -1,95 +1,95 @@
-"""What TRL's SFTTrainer needs beyond being a Trainer."""
+"""What PackedTrainer needs to know when it is combined with TRL's SFTTrainer."""
 
 import contextlib
 import copy
 import dataclasses
 import logging
-import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-from lockstep import Targets
-from lockstep._integrations.trl.head import head_on_targets
+from trl.trainer.sft_trainer import SFTTrainer
 
-# Columns that TRL would leave whole when it cuts the tokens that they belong to.
-_BY_TOKEN = {"attention_mask", "position_ids", "token_type_ids"}
+from lockstep import Targets
+from lockstep._integrations.transformers.subclasses import SubclassSupport
+from lockstep._integrations.trl.head import head_on_targets
+from lockstep._upstream.trl import sft as upstream
+
+# Columns with a value for each token, which TRL leaves whole when it truncates the tokens.
+_PER_TOKEN_COLUMNS = {"attention_mask", "position_ids", "token_type_ids"}
 
 log = logging.getLogger("lockstep")
 
 
-class SFTSupport:
-    """Keeps SFTConfig's default ``max_length``, which is for padded batches, from cutting rows.
+class SFTSupport(SubclassSupport):
+    """Adapts SFTTrainer's truncation, fused head and token count to the loader's batches.
 
-    A limit that the user chose is left to TRL, as is that of a trainer with a loss of its own,
-    which may run TRL's padded batches.
+    SFTConfig's default ``max_length`` exists to bound the size of a padded batch, so it is not
+    applied to the training rows. A limit that the user chose is left to TRL. So is the default, for
+    a trainer that may end up on TRL's padded batches.
     """
 
-    model: Any
-    packing_kwargs: dict[str, Any]
-    _total_train_tokens: int
-    _metrics: dict[str, Any]
-    _keeps_sft_limit = _lifted_limit = False
+    known_classes = (SFTTrainer,)
+    counters = (upstream.TOKEN_COUNTER,)
 
-    def _is_sft(self) -> bool:
-        module = sys.modules.get("trl.trainer.sft_trainer")
-        return module is not None and isinstance(self, module.SFTTrainer)
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self._may_use_own_batches = self._lifted_max_length = False
 
-    def _sft_tokens(self) -> int:
-        """Return the count that SFTTrainer logs as ``num_tokens``."""
-        return self._total_train_tokens if self._is_sft() else 0
+    def constructing(self, may_use_own_batches: bool) -> AbstractContextManager[None]:
+        self._may_use_own_batches = may_use_own_batches
+        return upstream.changing_the_training_data(self.trainer, self._adjust_truncation)
 
-    def _set_sft_tokens(self, count: int) -> None:
-        if self._is_sft():
-            self._total_train_tokens, self._metrics["train"]["num_tokens"] = count, [count]
+    def _adjust_truncation(self, dataset: Any, config: Any) -> tuple[Any, Any]:
+        """Return the training dataset and the config that TRL should tokenize it with."""
+        if config.packing or config.max_length is None:
+            return dataset, config
+        (default,) = (f.default for f in dataclasses.fields(config) if f.name == "max_length")
+        wants_default = self.trainer.packing_kwargs.get("max_length") == default
+        if config.max_length != default or wants_default or self._may_use_own_batches:
+            return _truncate_per_token_columns(dataset, config), config
+
+        self._lifted_max_length = True
+        if config.process_index == 0:
+            log.warning(
+                f"lockstep: training rows are not cut at {default:,} tokens, since that is "
+                "SFTConfig's default max_length for padded batches; to cut them there, pass "
+                f"packing_kwargs={{'max_length': {default}}}"
+            )
+        unlimited = copy.copy(config)
+        unlimited.max_length = None
+        return dataset, unlimited
+
+    def loader_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if not upstream.trains_on_completions_only(self.trainer):
+            ignored = [*arguments.get("ignore_columns", ()), "completion_mask"]
+            arguments = {**arguments, "ignore_columns": ignored}
+        # A long row was no error in TRL, so it is none here. But groups cannot be truncated.
+        has_groups = arguments.get("groups") is not None or arguments.get("group_size")
+        if self._lifted_max_length and not has_groups:
+            return {"too_long": "truncate", **arguments}
+        return arguments
 
     @contextlib.contextmanager
-    def _with_sft_targets(
-        self, inputs: dict[str, Any], targets: Targets | None
+    def inputs_for_targets(
+        self, inputs: dict[str, Any], targets: Targets
     ) -> Iterator[dict[str, Any]]:
-        """Tell SFTTrainer's own head what the tokens of shared or cut samples predict."""
-        if not (targets and self._is_sft()):
-            yield inputs
-            return
-        with head_on_targets(self.model, targets, inputs["input_ids"].shape[1]) as labels:
+        with head_on_targets(self.trainer.model, targets, inputs["input_ids"].shape[1]) as labels:
             yield {**inputs, "shift_labels": labels}
 
-    def _check_sft_hook(self) -> None:
-        if self._is_sft() and not hasattr(super(), "_prepare_dataset"):
-            raise RuntimeError(
-                "this release of TRL has no SFTTrainer._prepare_dataset, so PackedTrainer cannot "
-                "keep it from cutting samples\nhint: upgrade lockstep-torch, or install TRL 1.20"
-            )
+    def logged_tokens(self) -> int:
+        return upstream.logged_tokens(self.trainer)
 
-    def _prepare_dataset(
-        self, dataset: Any, processing_class: Any, args: Any, *others: Any, **named: Any
-    ) -> Any:
-        prepare = super()._prepare_dataset  # type: ignore[misc]
-        for_training = named.get("dataset_name", others and others[-1]) == "train"
-        if not (self._is_sft() and for_training) or args.packing or args.max_length is None:
-            return prepare(dataset, processing_class, args, *others, **named)
+    def set_logged_tokens(self, count: int) -> None:
+        upstream.set_logged_tokens(self.trainer, count)
 
-        (default,) = (f.default for f in dataclasses.fields(args) if f.name == "max_length")
-        chosen = self._keeps_sft_limit or self.packing_kwargs.get("max_length") == default
-        if args.max_length == default and not chosen:
-            args, self._lifted_limit = copy.copy(args), True
-            args.max_length = None
-            if args.process_index == 0:
-                log.warning(
-                    f"lockstep: training rows are not cut at {default:,} tokens, since that is "
-                    "SFTConfig's default max_length for padded batches; to cut them there, pass "
-                    f"packing_kwargs={{'max_length': {default}}}"
-                )
-        elif names := sorted(_BY_TOKEN.intersection(dataset.column_names or ())):
-            keeps_end = getattr(args, "truncation_mode", None) == "keep_end"
-            kept = slice(-args.max_length, None) if keeps_end else slice(args.max_length)
-            dataset = dataset.map(lambda row: {name: row[name][kept] for name in names})
-        return prepare(dataset, processing_class, args, *others, **named)
 
-    def _with_sft_defaults(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Complete the loader's arguments."""
-        if not getattr(self, "completion_only_loss", True):
-            kwargs["ignore_columns"] = [*kwargs.get("ignore_columns", ()), "completion_mask"]
-        has_groups = kwargs.get("groups") is not None or kwargs.get("group_size")  # never truncated
-        if self._lifted_limit and not has_groups:  # A long row was no error in TRL either.
-            kwargs.setdefault("too_long", "truncate")
-        return kwargs
+def _truncate_per_token_columns(dataset: Any, config: Any) -> Any:
+    """Truncate the columns that TRL would otherwise leave longer than their row's tokens."""
+    names = sorted(_PER_TOKEN_COLUMNS.intersection(dataset.column_names or ()))
+    if not names:
+        return dataset
+    # A release of TRL that lacks this option always keeps the start.
+    keeps_end = getattr(config, "truncation_mode", None) == "keep_end"
+    kept = slice(-config.max_length, None) if keeps_end else slice(config.max_length)
+    return dataset.map(lambda row: {name: row[name][kept] for name in names})

@@ -13,7 +13,7 @@ from lockstep._upstream import require
 from lockstep._upstream.attributes import temporarily
 
 
-class GRPOTrainerWithHook(GRPOTrainer):  # type: ignore[misc]
+class GRPOTrainerWithHook(GRPOTrainer):
     """A GRPOTrainer that lets a subclass take over the passes which compute log-probabilities.
 
     The passes of the reference and of the old policy go through a private method and no public one.
