@@ -20,6 +20,8 @@ from transformers import (
     Trainer,
     TrainerCallback,
 )
+from trl.generation.vllm_client import VLLMClient
+from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer import dpo_trainer
 from trl.trainer.utils import add_fused_lm_head
 
@@ -299,6 +301,37 @@ def test_a_name_that_a_library_has_lost_is_an_error(tmp_path, monkeypatch, owner
     monkeypatch.delattr(owner, name)
     with pytest.raises(RuntimeError, match=f"has no {name}, which Lockstep depends on"):
         train(case.partition(",")[0], True, str(tmp_path), **CASES[case])
+
+
+@pytest.fixture
+def with_a_server(tmp_path, monkeypatch):
+    """Return a function that makes a GRPO trainer whose vLLM client connects to nothing."""
+    monkeypatch.setattr(VLLMClient, "__init__", lambda *_, **__: None)
+    server = {
+        "use_vllm": True,
+        "vllm_mode": "server",
+        "vllm_server_base_url": "http://vllm.invalid",
+    }
+    args = trl.GRPOConfig(tmp_path, vllm_importance_sampling_correction=False, **COMMON | server)
+    given = {"train_dataset": texts("prompt"), "processing_class": tokenizer(), "max_tokens": 48}
+    return lambda: lockstep.PackedGRPOTrainer(make_model(), reward, args, **given)
+
+
+def test_grpo_sends_its_weights_to_a_server_through_one_weight_sync(with_a_server, monkeypatch):
+    calls = []
+    monkeypatch.setattr(lockstep.WeightSync, "__init__", lambda _, **given: calls.append(given))
+    monkeypatch.setattr(lockstep.WeightSync, "run", lambda _: calls.append("run"))
+    trainer = with_a_server()
+    for _ in range(2):
+        trainer.vllm_generation.sync_weights()
+    assert calls == [{"send": trainer.model, "to": "http://vllm.invalid"}, "run", "run"]
+
+
+@pytest.mark.parametrize("name", ["_init_vllm", "sync_weights"])
+def test_a_method_that_trls_generation_has_lost_is_an_error(with_a_server, monkeypatch, name):
+    monkeypatch.delattr(VLLMGeneration, name)
+    with pytest.raises(RuntimeError, match=f"has no {name}, which Lockstep depends on"):
+        with_a_server()
 
 
 def test_metrics_that_trl_keeps_under_another_name_are_an_error(tmp_path):
