@@ -14,7 +14,7 @@ from calls import attend_in_layer, forked_rows, labelled, padded
 from device import DEVICE, ON_GPU
 from lockstep._data.plans.placement import NO_FILLER, Sample, place
 from lockstep._model.attention import kernels
-from lockstep._model.samples import AttentionWindow, Samples
+from lockstep._model.bounds import AttentionWindow, SampleBounds
 
 LENGTHS = [1, 700, 33, 128, 2, 257]
 SCALE = 0.1
@@ -52,7 +52,7 @@ class Attention(unittest.TestCase):
 
     def test_outputs_and_gradients(self):
         bounds = torch.tensor([0, *LENGTHS], device=DEVICE).cumsum(0).int()
-        samples = Samples(bounds, max(LENGTHS))
+        samples = SampleBounds(bounds, max(LENGTHS))
         for size, shared, window in itertools.product([64, 128], [1, 4], [None, 3, 100]):
             with self.subTest(size=size, shared=shared, window=window):
                 torch.manual_seed(0)

@@ -19,7 +19,7 @@ from lockstep import PackedLoader
 from lockstep._data.plans.placement import NO_FILLER, Sample, place
 from lockstep._model.attention import by_sample, kernels, merging
 from lockstep._model.attention.call import AttentionCall
-from lockstep._model.samples import AttentionWindow, Samples
+from lockstep._model.bounds import AttentionWindow, SampleBounds
 
 LAYER = LlamaAttention(LlamaConfig(hidden_size=32, num_attention_heads=4, num_key_value_heads=2), 0)
 
@@ -29,7 +29,7 @@ def states(tokens, **options):
 
 
 def attend(query, key, value, samples, window=None, implementation="sdpa", **options):
-    samples = Samples.of(samples) if isinstance(samples, list) else samples
+    samples = SampleBounds.from_lengths(samples) if isinstance(samples, list) else samples
     return attend_in_layer(LAYER, query, key, value, samples, window, implementation, **options)
 
 
@@ -74,7 +74,7 @@ def test_equals_a_dense_mask(lengths, window, implementation):
 )
 def test_many_short_samples_or_segments_equal_a_dense_mask(lengths, window, implementation, split):
     torch.manual_seed(0)
-    inputs, samples = states(sum(lengths)), Samples.of(lengths)
+    inputs, samples = states(sum(lengths)), SampleBounds.from_lengths(lengths)
     if split and max(lengths) > 1:
         halves = (
             (n, a, b)
@@ -166,7 +166,7 @@ def test_the_variable_length_kernel_is_given_the_right_arguments(
     monkeypatch.setattr(kernels, "_fits_variable_length", lambda _: True)
     monkeypatch.setattr(kernels, "_varlen_attn", lambda: kernel)
     monkeypatch.setattr(kernels, "_parameters", lambda _: {"enable_gqa"} if shares_keys else ())
-    inputs, samples = states(30), Samples.of([3, 20, 7])
+    inputs, samples = states(30), SampleBounds.from_lengths([3, 20, 7])
     assert_same(in_segments(inputs, window), dense(*inputs, [30], window), inputs)
     for _ in range(2):
         assert_same(attend(*inputs, samples, window), dense(*inputs, [3, 20, 7], window), inputs)
@@ -212,7 +212,9 @@ def test_a_kernel_that_fails_its_test_is_replaced(monkeypatch, caplog, fault):
 def call_on_meta(lengths, heads, size, window=None):
     shapes = ((1, count, sum(lengths), size) for count in heads)
     inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
-    return AttentionCall(LAYER, "sdpa", *inputs, Samples.of(lengths), None, window, {})
+    return AttentionCall(
+        LAYER, "sdpa", *inputs, SampleBounds.from_lengths(lengths), None, window, {}
+    )
 
 
 @pytest.mark.skipif(kernels._varlen_attn() is None, reason="needs torch 2.11")

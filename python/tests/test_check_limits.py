@@ -20,7 +20,7 @@ def test_the_limits_are_the_documented_ones(part_of_noise, is_systematic, is_fou
     noise = conditions.precision / 4
 
     def run():
-        generator = torch.Generator().manual_seed(0 if is_systematic else conditions.salt)
+        generator = torch.Generator().manual_seed(0 if is_systematic else conditions.noise_seed)
         signs = torch.randn(right.shape, generator=generator).sign()
         return [(right + part_of_noise * noise * signs, right)]
 

@@ -14,7 +14,7 @@ from lockstep._data.rows.mistakes import (
 from lockstep._data.rows.row import Rows
 from lockstep._data.settings import Settings
 from lockstep._data.sources import Source
-from lockstep._model.check.observer import Collate
+from lockstep._model.check.runner import Collate
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import Labels
 

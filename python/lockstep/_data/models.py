@@ -9,7 +9,7 @@ from torch import nn
 from lockstep._data.batches.collator import PackedCollator
 from lockstep._data.rows.format import Format, Vocabulary
 from lockstep._data.settings import Settings, as_names
-from lockstep._model.check.observer import Collate
+from lockstep._model.check.runner import Collate
 from lockstep._model.info import ModelInfo
 
 Models = nn.Module | Sequence[nn.Module]

@@ -24,7 +24,7 @@ from lockstep._data.settings import Settings
 from lockstep._data.sources import Source
 from lockstep._data.window import Window
 from lockstep._errors import InexactError, InputError
-from lockstep._model.check.observer import Collate
+from lockstep._model.check.runner import Collate
 from lockstep._model.info import ModelInfo
 
 # Yields this rank's collated batches, from a position until the end of the position's window.

@@ -19,15 +19,15 @@ from lockstep._data.ranks import Ranks
 from lockstep._data.settings import Attention, Layout, Settings
 from lockstep._data.sources.whole import StepSource
 from lockstep._distributed import agreement
+from lockstep._model.bounds import outside_inference_mode
 from lockstep._model.cost import Cost
-from lockstep._model.samples import for_any_mode
 
 # Each call makes a pipeline of its own, so what the checks have found is kept with the model.
 _histories: WeakKeyDictionary[nn.Module, CheckHistory] = WeakKeyDictionary()
 _history_without_model = CheckHistory()
 
 
-@for_any_mode
+@outside_inference_mode
 def pack_step(
     rows: Sequence[Any],
     max_tokens: int | None,

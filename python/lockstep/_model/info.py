@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import sys
 from functools import cached_property
 from typing import Any, cast
 
@@ -12,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from lockstep._upstream.torch.compiler import uncompiled
 from lockstep._upstream.transformers import attention_implementation
+from lockstep._upstream.transformers_loading import is_transformers_model
 
 # How the class names of recurrent and convolutional layers end.
 _STATEFUL_LAYERS = ("Mixer", "Conv1d", "DeltaNet", "Rglru", "RwkvSelfAttention", "LSTM", "GRU")
@@ -30,7 +30,7 @@ class ModelInfo:
         config: The configuration of the text part of ``core``, or None.
         name: The name by which messages refer to the model.
         inputs: The names of the arguments that the model's forward method declares.
-        takes_any: Whether the forward method also accepts other keyword arguments.
+        takes_kwargs: Whether the forward method also accepts other keyword arguments.
     """
 
     def __init__(self, model: Any) -> None:
@@ -40,16 +40,16 @@ class ModelInfo:
                 "hint: pass the model that will be given the batches"
             )
         self.module = model = _unwrap(model)
-        self.core: Any = next(filter(is_pretrained, model.modules()), None)
+        self.core: Any = next(filter(is_transformers_model, model.modules()), None)
         self.config: Any = self.core and self.core.config.get_text_config()
         self.name = type(self.core or model).__name__.removeprefix("FSDP")
         if hasattr(model, "peft_config"):
             self.name += " with its adapter"
 
         # A wrapper such as PEFT's passes the arguments that it does not name to the model inside.
-        self.inputs, self.takes_any = _forward_parameters(model)
-        if self.core and self.takes_any:
-            named, self.takes_any = _forward_parameters(self.core)
+        self.inputs, self.takes_kwargs = _forward_parameters(model)
+        if self.core and self.takes_kwargs:
+            named, self.takes_kwargs = _forward_parameters(self.core)
             self.inputs |= named
 
     @property
@@ -59,7 +59,7 @@ class ModelInfo:
         # Llama 4's base_model is the whole model. OPT's has a single child, which the head calls
         # directly. In both cases the backbone lies further inside.
         while backbone.can_generate() or len(list(backbone.children())) == 1:
-            parts = filter(is_pretrained, backbone.children())
+            parts = filter(is_transformers_model, backbone.children())
             inner = [part for part in parts if part.config.get_text_config() is self.config]
             if not inner:
                 break
@@ -184,12 +184,6 @@ class ModelInfo:
         if not self.weight.numel() or self.weight.is_meta:
             return False
         return device is None or device.type == self.weight.device.type
-
-
-def is_pretrained(module: nn.Module) -> bool:
-    """Report whether a module is a transformers model, without importing transformers."""
-    library = sys.modules.get("transformers.modeling_utils")
-    return library is not None and isinstance(module, library.PreTrainedModel)
 
 
 def _unwrap(model: nn.Module) -> nn.Module:

@@ -62,7 +62,7 @@ class Labels(enum.Enum):
         return (labels != IGNORE_INDEX).sum()
 
 
-class LossShare:
+class LossHooks:
     """The hooks that scale a model's loss. They are methods, so a copy of the model has its own.
 
     Attributes:
@@ -74,19 +74,19 @@ class LossShare:
     def __init__(self, model: ModelInfo) -> None:
         self.labels = Labels.NEXT
         self.shifts_labels = False
-        self._unwanted = set() if model.takes_any else set(_OPTIONAL_KEYS) - model.inputs
+        self._unwanted = set() if model.takes_kwargs else set(_OPTIONAL_KEYS) - model.inputs
         # The share cannot travel in the call's arguments, because the model would receive it.
         self._share = CallState[Tensor]()
 
     @classmethod
-    def of(cls, model: ModelInfo) -> "LossShare":
+    def of(cls, model: ModelInfo) -> "LossHooks":
         """Return the model's hooks, and install them if it has none."""
         module = model.module
         if "_lockstep_loss" not in vars(module):
             hooks = vars(module)["_lockstep_loss"] = cls(model)
             module.register_forward_pre_hook(hooks._before, with_kwargs=True)
             module.register_forward_hook(hooks._after)
-        found: LossShare = vars(module)["_lockstep_loss"]
+        found: LossHooks = vars(module)["_lockstep_loss"]
         return found
 
     # torch.compile traces these two hooks, so they add no graph break to an ordinary call. It must

@@ -20,7 +20,7 @@ _LARGEST_COPIED_BUFFER = 2**16
 
 
 @contextlib.contextmanager
-def same_draws(gpus: Sequence[int] = ()) -> Iterator[None]:
+def fixed_random_state(gpus: Sequence[int] = ()) -> Iterator[None]:
     """Seed the CPU's generators alike on all ranks, and restore every generator afterwards.
 
     Args:
@@ -39,7 +39,7 @@ def same_draws(gpus: Sequence[int] = ()) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def untouched(model: nn.Module) -> Iterator[None]:
+def preserving_state(model: nn.Module) -> Iterator[None]:
     """Restore the modules' training flags, their buffers and the random state after a block.
 
     This changes no weights, and may be used in the middle of a call of the model.
@@ -47,7 +47,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     restorers = [_save_state(module) for module in model.modules()]
     try:
-        with same_draws(gpus_of(model)):
+        with fixed_random_state(gpus_of(model)):
             yield
     finally:
         for module, was_training in modes:
@@ -64,7 +64,7 @@ def as_in_training(model: ModelInfo) -> Iterator[None]:
     """Put a whole model in training mode for a block. Use this only between the user's calls."""
     _reshard(model.module)
     try:
-        with untouched(model.module), _autocast_for(model):
+        with preserving_state(model.module), _autocast_for(model):
             model.module.train()
             yield
     finally:

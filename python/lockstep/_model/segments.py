@@ -19,18 +19,18 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lockstep._model.bounds import AttentionWindow, SampleBounds, outside_inference_mode
 from lockstep._model.exchange import Exchange
-from lockstep._model.samples import AttentionWindow, Samples, for_any_mode
 
 # The keys under which a batch holds its segments. They are the old and the new name of
 # transformers' cache, so a model without Lockstep's hooks fails on the batch under every release.
 # Such a model would ignore a key of Lockstep's own, and compute each segment without its ancestors.
 SEGMENT_KEYS = "past_key_values", "cache"
 
-Places = NDArray[np.int64]
+Indices = NDArray[np.int64]
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """Positions ``start:stop`` of a sample, which begin at ``offset`` in a rank's packed row."""
 
     rank: int
@@ -46,25 +46,25 @@ class Run(NamedTuple):
 class Segment(NamedTuple):
     """A span of a sample, and the spans that hold the sample's earlier tokens."""
 
-    span: Run
-    ancestors: list[Run]
+    span: Span
+    ancestors: list[Span]
 
-    def visible_ancestors(self, window: AttentionWindow | None) -> list[Run]:
+    def visible_ancestors(self, window: AttentionWindow | None) -> list[Span]:
         """Return the parts of the ancestors that a layer with this window attends to."""
         start = self.span.start
-        return clip(self.ancestors, window.first_visible(start) if window else 0, start)
+        return clip_spans(self.ancestors, window.first_visible(start) if window else 0, start)
 
 
-def clip(spans: Iterable[Run], start: int, stop: int) -> list[Run]:
+def clip_spans(spans: Iterable[Span], start: int, stop: int) -> list[Span]:
     """Return the parts of some spans that lie between two positions."""
     clipped = (
-        Run(s.rank, s.offset + max(start - s.start, 0), max(s.start, start), min(s.stop, stop))
+        Span(s.rank, s.offset + max(start - s.start, 0), max(s.start, start), min(s.stop, stop))
         for s in spans
     )
     return [span for span in clipped if span.size > 0]
 
 
-def ranges(starts_and_sizes: Iterable[tuple[int, int]]) -> Places:
+def join_ranges(starts_and_sizes: Iterable[tuple[int, int]]) -> Indices:
     """Return the numbers of several ranges in one array: (5, 2) and (0, 1) give [5, 6, 0]."""
     starts, sizes = np.array([*starts_and_sizes], np.int64).reshape(-1, 2).T
     return np.asarray(np.arange(sizes.sum()) + np.repeat(starts - sizes.cumsum() + sizes, sizes))
@@ -75,18 +75,18 @@ class Route:
     """How values move between the tokens that a rank computes and the samples that it owns.
 
     Attributes:
-        places: For each token that this rank computes, its index in the packed row. A shared
+        row_indices: For each token that this rank computes, its index in the packed row. A shared
             token is listed once for each of its samples. The list is sorted by the rank that owns
             the sample.
-        sends: How many entries of ``places`` belong to each rank.
+        sends: How many entries of ``row_indices`` belong to each rank.
         arrivals: For each token of this rank's own samples, its index when those samples are laid
             end to end. The list is sorted by the rank that computes the token.
         receives: How many entries of ``arrivals`` each rank computes.
     """
 
-    places: Places
+    row_indices: Indices
     sends: list[int]
-    arrivals: Places
+    arrivals: Indices
     receives: list[int]
 
 
@@ -114,16 +114,16 @@ class SegmentKeys:
         self._spans, self._device = spans, device
 
     @cached_property
-    @for_any_mode
+    @outside_inference_mode
     def indices(self) -> Tensor:
         """The indices of the first segment's keys, followed by those of the second, and so on."""
-        indices = ranges(span for spans in self._spans for span in spans)
+        indices = join_ranges(span for spans in self._spans for span in spans)
         return torch.from_numpy(indices).to(self._device)
 
     @cached_property
-    def bounds(self) -> Samples:
+    def bounds(self) -> SampleBounds:
         """Where each segment's keys begin and end in ``indices``."""
-        return Samples.of([sum(size for _, size in spans) for spans in self._spans])
+        return SampleBounds.from_lengths([sum(size for _, size in spans) for spans in self._spans])
 
     @cached_property
     def parts(self) -> list[AttentionPart]:
@@ -180,14 +180,14 @@ class Segments:
         self._tokens = sum(segment.span.size for segment in self._own)
         self._fetch_plans: dict[tuple[AttentionWindow | None, torch.device], _FetchPlan] = {}
         self._group: dist.ProcessGroup | None = None
-        self.bounds = Samples.of([segment.span.size for segment in self._own])
-        self.shares = len(route.places) > self._tokens
+        self.bounds = SampleBounds.from_lengths([segment.span.size for segment in self._own])
+        self.shares = len(route.row_indices) > self._tokens
         self.exchanges = len(route.sends) > 1
 
     @property
-    def places(self) -> Tensor:
-        """The route's ``places``, as a tensor."""
-        return torch.from_numpy(self._route.places)
+    def row_indices(self) -> Tensor:
+        """The route's ``row_indices``, as a tensor."""
+        return torch.from_numpy(self._route.row_indices)
 
     def connect(self, group: "dist.ProcessGroup | None") -> None:
         """Set the process group for the exchanges. The worker that made the batch has no group."""
@@ -196,7 +196,7 @@ class Segments:
     def spread(self, values: Tensor) -> Tensor:
         """Send a value for each token of the batch's own samples to the rank that computes it.
 
-        The result has a value for each entry of ``places``.
+        The result has a value for each entry of ``row_indices``.
         """
         route = self._route
         if len(values) != len(route.arrivals):
@@ -237,10 +237,10 @@ class Segments:
             self._fetch_plans[window, device] = self._plan_fetch(window, device)
         return self._fetch_plans[window, device]
 
-    @for_any_mode
+    @outside_inference_mode
     def _plan_fetch(self, window: AttentionWindow | None, device: torch.device) -> _FetchPlan:
-        incoming: list[list[Run]] = [[] for _ in self._route.sends]
-        outgoing: list[list[Run]] = [[] for _ in self._route.sends]
+        incoming: list[list[Span]] = [[] for _ in self._route.sends]
+        outgoing: list[list[Span]] = [[] for _ in self._route.sends]
         for segment in self._segments:
             for ancestor in segment.visible_ancestors(window):
                 if segment.span.rank == self._rank != ancestor.rank:
@@ -249,12 +249,12 @@ class Segments:
                     outgoing[segment.span.rank].append(ancestor)
         # A key travels to a rank only once, even if several segments there attend to it.
         received, sent = (
-            [np.unique(ranges((s.offset, s.size) for s in spans)) for spans in by_rank]
+            [np.unique(join_ranges((s.offset, s.size) for s in spans)) for spans in by_rank]
             for by_rank in (incoming, outgoing)
         )
         first_from_rank = np.cumsum([self._tokens, *map(len, received)])
 
-        def first_index(span: Run) -> int:
+        def first_index(span: Span) -> int:
             if span.rank == self._rank:
                 return span.offset
             return int(first_from_rank[span.rank] + received[span.rank].searchsorted(span.offset))

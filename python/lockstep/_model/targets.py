@@ -44,7 +44,7 @@ class Targets:
         self._count, self.labels = len(predicted), predicted[self._labelled]
         self.places = self._labelled
         if self._segments:
-            self.places = self._segments.places.to(labels.device)[self._labelled]
+            self.places = self._segments.row_indices.to(labels.device)[self._labelled]
 
     def take(self, column: Tensor) -> Tensor:
         """Pick each target's value from a tensor that lines up with the batch's labels.

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lockstep import _distributed
 from lockstep._model.cost import Cost
 from lockstep._model.exchange import Exchange
-from lockstep._model.segments import Places, ranges
+from lockstep._model.segments import Indices, join_ranges
 from lockstep._pack_model.tree import PackedSamples, Tree
 
 # An exchange must save this fraction of the slowest rank's time. The cost model is no finer.
@@ -27,7 +27,7 @@ class Share:
     """
 
     computed: PackedSamples
-    sent: Places | slice
+    sent: Indices | slice
     exchange: Exchange | None
     arriving: list[int]
 
@@ -50,7 +50,7 @@ class Offer:
     """
 
     kind: Hashable
-    samples: list[Places]
+    samples: list[Indices]
     cost: float
     capacity: int
     is_random: bool
@@ -99,7 +99,7 @@ def _route(batches: list[PackedSamples], counts: list[int], group: dist.ProcessG
     own = batches[rank]
     owners, lengths = owner[own.numbers], own.lengths
     by_owner = np.argsort(owners, kind="stable")
-    sent = ranges(zip((lengths.cumsum() - lengths)[by_owner], lengths[by_owner], strict=True))
+    sent = join_ranges(zip((lengths.cumsum() - lengths)[by_owner], lengths[by_owner], strict=True))
     sends = [int(lengths[owners == other].sum()) for other in range(ranks)]
     receives = [int(batch.lengths[owner[batch.numbers] == rank].sum()) for batch in batches]
     arriving = [n - sum(counts[:rank]) for b in batches for n in b.numbers if owner[n] == rank]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lockstep._model.segments import Places
+from lockstep._model.segments import Indices
 from lockstep._pack_model.arguments import BackboneCall, UnpackableError
 
 Flags = NDArray[np.bool_]
@@ -28,10 +28,10 @@ class CallersBatch:
         given_positions: The caller's ``position_ids``, if it passed any.
     """
 
-    tokens: Places | None
+    tokens: Indices | None
     is_real: Flags
     is_first: Flags
-    given_positions: Places | None
+    given_positions: Indices | None
 
     @classmethod
     def of(cls, call: BackboneCall) -> "CallersBatch":
@@ -59,12 +59,12 @@ class CallersBatch:
         return cls(tokens, is_real, is_first, positions)
 
     @cached_property
-    def starts(self) -> Places:
+    def starts(self) -> Indices:
         """The index of each sample's first token."""
         return np.flatnonzero(self.is_first)
 
     @cached_property
-    def lengths(self) -> Places:
+    def lengths(self) -> Indices:
         """The length of each sample."""
         return np.add.reduceat(self.is_real.ravel(), self.starts, dtype=np.int64)
 
@@ -74,7 +74,7 @@ class CallersBatch:
         return bool(self.is_first.sum(axis=1).max() > 1)
 
     @cached_property
-    def last_left_padding(self) -> Places:
+    def last_left_padding(self) -> Indices:
         """The index of each padding token that comes right before a row's first real token.
 
         The model's output at that padding predicts the real token, so a loss may read it.
@@ -82,7 +82,7 @@ class CallersBatch:
         (rows,) = np.nonzero(self.is_real.any(axis=1) & ~self.is_real[:, 0])
         return np.asarray(rows * self.is_real.shape[1] + self.is_real[rows].argmax(axis=1) - 1)
 
-    def positions(self, from_zero: bool) -> Places:
+    def positions(self, from_zero: bool) -> Indices:
         """Return each token's position. The caller's own positions are never changed.
 
         Args:
@@ -103,7 +103,7 @@ class CallersBatch:
         return int(self.positions(from_zero=False).max())
 
 
-def _as_array(given: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Places | None:
+def _as_array(given: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Indices | None:
     """Return an argument that has an integer for each token, or None if it was not passed."""
     if (value := given.get(name)) is None:
         return None
@@ -116,7 +116,7 @@ def _as_array(given: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Pl
     return np.broadcast_to(value.long().numpy(), shape)
 
 
-def _firsts_by_mask(mask: Places | None, is_real: Flags) -> Flags:
+def _firsts_by_mask(mask: Indices | None, is_real: Flags) -> Flags:
     """Find the first tokens by a mask that has 1 for real tokens, or that numbers the samples."""
     is_first = is_real.copy()
     is_first[:, 1:] &= False if mask is None else mask[:, 1:] != mask[:, :-1]
@@ -127,7 +127,7 @@ def _firsts_by_mask(mask: Places | None, is_real: Flags) -> Flags:
     return is_first
 
 
-def _firsts_by_offsets(offsets: Places, is_real: Flags) -> Flags:
+def _firsts_by_offsets(offsets: Indices, is_real: Flags) -> Flags:
     """Find the first tokens by offsets that count through all rows, with or without the padding."""
     counted = np.arange(is_real.size) if offsets[-1] == is_real.size else np.flatnonzero(is_real)
     if offsets.ndim != 1 or offsets[-1] != len(counted) or (np.diff(offsets) < 0).any():
@@ -137,7 +137,7 @@ def _firsts_by_offsets(offsets: Places, is_real: Flags) -> Flags:
     return is_first & is_real
 
 
-def _firsts_by_positions(positions: Places, is_inside: Flags, only_positions: bool) -> Flags:
+def _firsts_by_positions(positions: Indices, is_inside: Flags, only_positions: bool) -> Flags:
     """Find the further first tokens, at which the positions restart.
 
     transformers' attention implementations disagree about some batches, which then run unpacked.

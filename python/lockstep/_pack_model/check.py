@@ -20,9 +20,9 @@ from lockstep._errors import in_one_line
 from lockstep._model.check.compare import (
     ATTEMPTS,
     LEAK_SAMPLE_TOKENS,
-    RUN,
+    SPAN_TOKENS,
     NoOutputsError,
-    Pair,
+    OutputPair,
     leaks,
     random_tokens,
     same_gradient,
@@ -30,8 +30,8 @@ from lockstep._model.check.compare import (
 )
 from lockstep._model.check.conditions import Conditions
 from lockstep._model.info import ModelInfo
-from lockstep._model.sandbox import untouched
-from lockstep._model.segments import Places
+from lockstep._model.sandbox import preserving_state
+from lockstep._model.segments import Indices
 from lockstep._pack_model.arguments import BackboneCall
 from lockstep._pack_model.backbone import Backbone
 from lockstep._pack_model.balancing import Share
@@ -41,13 +41,13 @@ from lockstep._pack_model.positions import PositionedBatch
 from lockstep._pack_model.tree import Tree
 
 # The made-up batch has this width, and each of its rows has a sample in these columns.
-_WIDTH = 2 * RUN
+_WIDTH = 2 * SPAN_TOKENS
 _COLUMNS = [
     (0, _WIDTH),
-    (0, RUN + 5),
+    (0, SPAN_TOKENS + 5),
     (0, 3),
-    (RUN, _WIDTH),
-    (RUN - 7, _WIDTH),
+    (SPAN_TOKENS, _WIDTH),
+    (SPAN_TOKENS - 7, _WIDTH),
 ]
 _IS_REAL = np.array([[start <= i < stop for i in range(_WIDTH)] for start, stop in _COLUMNS])
 _LEFT_PADDED_ROWS = [row for row, (start, _) in enumerate(_COLUMNS) if start]
@@ -173,7 +173,7 @@ class BackboneCheck:
 
     def _long_row(self, tokens: int, width: int) -> LongRowFindings:
         backbone, conditions, count = self._backbone, self._conditions, _COMPARED_SAMPLES
-        length = min(_LONG_ROW_SAMPLE, backbone.context or sys.maxsize, max(width, RUN))
+        length = min(_LONG_ROW_SAMPLE, backbone.context or sys.maxsize, max(width, SPAN_TOKENS))
         rows = 3 * count + max(tokens // length - 2 * count, 0)
         first, moved, last = slice(count), slice(count, 2 * count), slice(-count, None)
         positions = np.tile(np.arange(length), (rows, 1))
@@ -185,8 +185,8 @@ class BackboneCheck:
             call = self._call_on(ids, position_ids=positions)
             by_seed: dict[int, Tensor] = {}  # The two comparisons share their runs.
 
-            def beside_first(copies: slice) -> list[Pair]:
-                if (seed := conditions.salt) not in by_seed:
+            def beside_first(copies: slice) -> list[OutputPair]:
+                if (seed := conditions.noise_seed) not in by_seed:
                     states = self._packed(call, shares=False)[0]
                     by_seed[seed] = torch.cat([states[first], states[moved], states[last]])
                 kept = by_seed[seed].float().cpu()
@@ -204,7 +204,7 @@ class BackboneCheck:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        with untouched(self._backbone.module), self._conditions.applied():
+        with preserving_state(self._backbone.module), self._conditions.applied():
             yield
 
     def _in_every_attempt(self, find: Callable[[], set[_Failure]]) -> set[_Failure]:
@@ -227,7 +227,7 @@ class BackboneCheck:
         call = self._call_on(ids, attention_mask=_IS_REAL.astype(np.int64))
         meanings: list[_Failure] = []
 
-        def compare() -> list[Pair]:
+        def compare() -> list[OutputPair]:
             pairs = self._output_pairs(call, exchanges)
             meanings[:] = [failure for failure, _ in pairs]
             return [pair for _, pair in pairs]
@@ -244,7 +244,9 @@ class BackboneCheck:
     def _outputs_of_samples(self, samples: list[Any]) -> Sequence[Tensor]:
         return [*self._packed(self._call_on(np.stack(samples)), shares=False)[0].float().cpu()]
 
-    def _output_pairs(self, call: BackboneCall, exchanges: bool) -> list[tuple[_Failure, Pair]]:
+    def _output_pairs(
+        self, call: BackboneCall, exchanges: bool
+    ) -> list[tuple[_Failure, OutputPair]]:
         """Pair packed outputs with the right ones, and say which failure a difference would be."""
         want = _all_features(self._unpacked(call))
         from_column = _all_features(self._packed(call))
@@ -284,7 +286,7 @@ class BackboneCheck:
         assert got
         return same_gradient(self._conditions, got, want, measure_unpacked)
 
-    def _call_on(self, ids: Places, **arrays: Places) -> BackboneCall:
+    def _call_on(self, ids: Indices, **arrays: Indices) -> BackboneCall:
         """Return a call that has the user's options, with these tokens and other inputs."""
         given = {name: self._on_device(array) for name, array in arrays.items()}
         given["input_ids"] = self._on_device(ids)

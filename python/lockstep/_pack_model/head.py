@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from lockstep._model.compiling import not_compiled
-from lockstep._model.info import is_pretrained
 from lockstep._model.targets import IGNORE_INDEX
 from lockstep._pack_model.arguments import BackboneCall, has_cache
 from lockstep._pack_model.batch import Flags
 from lockstep._pack_model.fused_head import FUSED_HEAD, PredictingTokens
 from lockstep._upstream.torch.modules import forward_pre_hooks
+from lockstep._upstream.transformers_loading import is_transformers_model
 
 _ATTRIBUTE = "lockstep_model_call"
 
@@ -97,7 +97,11 @@ def _before_model(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _after_model(model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-    return _restore_shape(kwargs, output) if FUSED_HEAD in kwargs and is_pretrained(model) else None
+    return (
+        _restore_shape(kwargs, output)
+        if FUSED_HEAD in kwargs and is_transformers_model(model)
+        else None
+    )
 
 
 @not_compiled
@@ -108,7 +112,7 @@ def _attach_model_call(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         shifts_labels=shifted is None and model.can_generate(),
         generates=_is_from_generate(kwargs),
         trains=torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()),
-        fused_head_tokens=PredictingTokens.of(kwargs) if is_pretrained(model) else None,
+        fused_head_tokens=PredictingTokens.of(kwargs) if is_transformers_model(model) else None,
     )
     if model_call.labels is None and not (model_call.generates or model_call.trains):
         return None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lockstep._model.attention.masks import LayoutMask
 from lockstep._model.check.conditions import is_checking
 from lockstep._model.compiling import not_compiled
-from lockstep._model.info import ModelInfo, is_pretrained
+from lockstep._model.info import ModelInfo
 from lockstep._pack_model.arguments import CACHE_NAMES, BackboneCall, has_cache
 from lockstep._pack_model.backbone import Backbone
 from lockstep._pack_model.cache import DeferredCache
@@ -20,6 +20,7 @@ from lockstep._pack_model.fused_head import PredictingTokens
 from lockstep._pack_model.head import fused_head_tokens, generates, install_head_hooks
 from lockstep._pack_model.packed import PackedCall
 from lockstep._pack_model.planner import CallPlanner
+from lockstep._upstream.transformers_loading import is_transformers_model
 
 
 def install(model: ModelInfo, group: "dist.ProcessGroup | None") -> str | None:
@@ -29,7 +30,7 @@ def install(model: ModelInfo, group: "dist.ProcessGroup | None") -> str | None:
         None, or the reason why one of those models can never be packed, in words that follow "it".
     """
     reasons = []
-    for core in map(ModelInfo, _outermost_pretrained(model.module)):
+    for core in map(ModelInfo, _outermost_models(model.module)):
         if core.stateful_layers:
             reasons.append(f"carries state along the sequence, in {core.stateful_layers[0]}")
         elif core.encoder_decoder or not core.has_causal_attention:
@@ -52,10 +53,10 @@ def _names_its_embedding(model: ModelInfo) -> bool:
         return False
 
 
-def _outermost_pretrained(module: nn.Module) -> list[nn.Module]:
-    if is_pretrained(module):
+def _outermost_models(module: nn.Module) -> list[nn.Module]:
+    if is_transformers_model(module):
         return [module]
-    return [core for child in module.children() for core in _outermost_pretrained(child)]
+    return [core for child in module.children() for core in _outermost_models(child)]
 
 
 class BackboneHooks:

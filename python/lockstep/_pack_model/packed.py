@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lockstep._model.attention.layer import mask_for
 from lockstep._model.attention.masks import PackedRow
-from lockstep._model.segments import Places, ranges
+from lockstep._model.segments import Indices, join_ranges
 from lockstep._pack_model.arguments import BackboneCall
 from lockstep._pack_model.balancing import Share
 from lockstep._pack_model.head import trains_head
@@ -36,7 +36,7 @@ class PackedCall:
         # packed row, or after an exchange an index in the outputs that arrive, which the padding
         # follows. Padding that is not computed keeps the index 0.
         arriving = zip(batch.starts[share.arriving], batch.lengths[share.arriving], strict=True)
-        real, sources = ranges(arriving), np.zeros(batch.is_real.size, np.int64)
+        real, sources = join_ranges(arriving), np.zeros(batch.is_real.size, np.int64)
         sources[real] = np.arange(len(real)) if share.exchange else row_indices
         first_padding = len(real) if share.exchange else len(samples)
         sources[positioned.computed_padding] = first_padding + padding_indices
@@ -110,7 +110,7 @@ class PackedCall:
         return states if len(features) == 1 else states.view(*states.shape[:-1], *features)
 
 
-def _distinct_padding(positioned: PositionedBatch) -> tuple[Places, Places]:
+def _distinct_padding(positioned: PositionedBatch) -> tuple[Indices, Indices]:
     """Return the padding at the end of the packed row, as pairs of a token id and a position.
 
     Equal pairs are computed once. The second result says which pair belongs to each entry of

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lockstep._model.segments import Places
+from lockstep._model.segments import Indices
 from lockstep._pack_model.batch import CallersBatch, Flags
 
 
@@ -22,8 +22,8 @@ class PositionedBatch:
     """
 
     batch: CallersBatch
-    pairs: Places
-    computed_padding: Places
+    pairs: Indices
+    computed_padding: Indices
     highest_position: int | None
 
     @classmethod
@@ -61,7 +61,7 @@ class PositionedBatch:
         return is_skipped
 
     @property
-    def samples(self) -> list[Places]:
+    def samples(self) -> list[Indices]:
         """The pairs of each sample."""
         spans = zip(self.batch.starts.tolist(), self.batch.lengths.tolist(), strict=True)
         return [self.pairs[start : start + length] for start, length in spans]

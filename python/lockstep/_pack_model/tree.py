@@ -15,9 +15,9 @@ from lockstep._data.plans.problem import Problem
 from lockstep._data.plans.spans import Spans
 from lockstep._data.settings import Settings
 from lockstep._data.window import Window
+from lockstep._model.bounds import SampleBounds
 from lockstep._model.cost import Cost
-from lockstep._model.samples import Samples
-from lockstep._model.segments import Places, Segments, ranges
+from lockstep._model.segments import Indices, Segments, join_ranges
 
 # Sharing must save this fraction of a sample, and of all samples. Attending to a shared prefix
 # costs about that much, in further calls on a CPU and in copies of keys on a GPU.
@@ -34,12 +34,12 @@ class PackedSamples:
         placement: Where the samples' tokens lie in the row, if any tokens are shared.
     """
 
-    samples: list[Places]
+    samples: list[Indices]
     numbers: list[int]
     placement: Placement | None
 
     @property
-    def lengths(self) -> Places:
+    def lengths(self) -> Indices:
         return _lengths(self.samples)
 
     @property
@@ -47,7 +47,7 @@ class PackedSamples:
         """The number of tokens in the packed row."""
         return int(self.placement.places.max() + 1 if self.placement else self.lengths.sum())
 
-    def row(self) -> Places:
+    def row(self) -> Indices:
         """Return the token and the position at each index of the packed row."""
         joined = np.concatenate(self.samples)
         if self.placement is None:
@@ -56,12 +56,12 @@ class PackedSamples:
         row[self.placement.places] = joined[self.placement.origins]
         return row
 
-    def layout(self) -> tuple[Samples | Segments, Places]:
+    def layout(self) -> tuple[SampleBounds | Segments, Indices]:
         """Return what attention needs, and the index in the row of each token of each sample."""
         if self.placement:
             return self.placement.segments, self.placement.places
         lengths = self.lengths.tolist()
-        return Samples.of(lengths), ranges([(0, sum(lengths))])
+        return SampleBounds.from_lengths(lengths), join_ranges([(0, sum(lengths))])
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,12 @@ class Tree:
         shared: How many leading tokens each sample has in common with the sample before it.
     """
 
-    samples: list[Places]
+    samples: list[Indices]
     numbers: list[int]
-    shared: Places
+    shared: Indices
 
     @classmethod
-    def of(cls, samples: Sequence[Places], shares: bool, duplicates_apart: bool = False) -> "Tree":
+    def of(cls, samples: Sequence[Indices], shares: bool, duplicates_apart: bool = False) -> "Tree":
         """Find the prefixes that are worth sharing.
 
         Args:
@@ -135,17 +135,17 @@ class Tree:
         return PackedSamples(samples, numbers, batch._placement)
 
 
-def _lengths(samples: Sequence[Places]) -> Places:
+def _lengths(samples: Sequence[Indices]) -> Indices:
     return np.array([len(sample) for sample in samples], np.int64)
 
 
-def _may_share(samples: Sequence[Places]) -> bool:
+def _may_share(samples: Sequence[Indices]) -> bool:
     """Rule out most batches of unrelated samples quickly."""
     start = max(int(_WORTH_SHARING * min(map(len, samples))), 1)
     return len({sample[:start].tobytes() for sample in samples}) < len(samples)
 
 
-def _without_duplicates(samples: Sequence[Places]) -> list[list[int]]:
+def _without_duplicates(samples: Sequence[Indices]) -> list[list[int]]:
     """Divide the samples' numbers into lists: each sample's first copy, its second, and so on."""
     copies = Counter[bytes]()
     parts: dict[int, list[int]] = {}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep._data.plans.placement import Placement
 from lockstep._data.rows.row import Row, Rows
-from lockstep._model.check.observer import Collate
+from lockstep._model.check.runner import Collate
 from lockstep._model.loss import PACKING_KEYS
 from lockstep._model.segments import SEGMENT_KEYS
 

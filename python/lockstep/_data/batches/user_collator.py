@@ -5,8 +5,8 @@ from typing import Any
 
 from lockstep._data.rows.row import Row, Rows
 from lockstep._errors import in_one_line
-from lockstep._model.check.observer import Collate
-from lockstep._model.sandbox import same_draws
+from lockstep._model.check.runner import Collate
+from lockstep._model.sandbox import fixed_random_state
 
 
 class WithoutLabels:
@@ -21,7 +21,7 @@ class WithoutLabels:
 
 def working_collator(collate: Collate, rows: Rows) -> Collate:
     """Return a way to call a collator on rows of different lengths, or say why there is none."""
-    with same_draws():
+    with fixed_random_state():
         try:
             collate(Rows(map(dict, rows), rows.format))
         except Exception as error:
@@ -44,7 +44,7 @@ def _makes_labels(collate: Collate, rows: Rows) -> bool:
 
 def labels_each_token(collate: Collate, rows: Rows) -> bool:
     """Report whether a collator makes a label for each token, as a masked language model's does."""
-    with same_draws():
+    with fixed_random_state():
         batch = collate(rows)
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     return labels is not None and labels.shape == batch["input_ids"].shape

@@ -20,7 +20,7 @@ from lockstep._data.rows.row import attachments, truncator
 from lockstep._data.settings import Layout, Settings
 from lockstep._data.window import Window
 from lockstep._errors import InexactError
-from lockstep._model.check.observer import Collate
+from lockstep._model.check.runner import Collate
 from lockstep._model.info import ModelInfo
 
 # Later windows may have shorter samples and fuller batches than the window that is checked. So that

@@ -13,9 +13,9 @@ from lockstep._data.rows.row import Rows, truncator
 from lockstep._data.settings import Settings
 from lockstep._data.sources.indexed import IndexedSource
 from lockstep._errors import InexactError
-from lockstep._model.check.batches import Trial, find_fault
+from lockstep._model.check.batches import CheckInputs, find_fault
 from lockstep._model.check.compare import PLAIN_TOKENS
-from lockstep._model.check.observer import Collate
+from lockstep._model.check.runner import Collate
 from lockstep._model.info import ModelInfo
 
 _MADE_UP = 12, 40, 300  # the lengths of rows where none are given
@@ -57,13 +57,13 @@ def check_isolation(
     source = IndexedSource(dataset, Format.of(info) if info.causal else Format(), settings)
     window, collate = source.preview(settings), collate_fn or PackedCollator()
     window.problem.refuse_too_long()
-    trial = Trial(
+    inputs = CheckInputs(
         window.sample_rows(),
         truncator(window.format),
         lambda rows: collate(Rows(rows, window.format)),
         max_tokens,
         packed=True,
-        marked=False,
+        from_loader=False,
     )
-    if fault := find_fault(info, trial, first_of_all_ranks(process_group)):
+    if fault := find_fault(info, inputs, first_of_all_ranks(process_group)):
         raise InexactError(f"{info.name} {fault.cause}", fault.hint)

@@ -15,11 +15,11 @@ from lockstep._data.rows.format import Format
 from lockstep._data.rows.row import Row, Rows, attachments, truncator
 from lockstep._data.settings import Layout
 from lockstep._errors import InexactError
-from lockstep._model.check.batches import UNSHIFTED, Trial, find_fault
+from lockstep._model.check.batches import UNSHIFTED, CheckInputs, find_fault
 from lockstep._model.check.compare import Fault
-from lockstep._model.check.observer import Collate
+from lockstep._model.check.runner import Collate
 from lockstep._model.info import ModelInfo
-from lockstep._model.loss import Labels, LossShare, SharedTokenLoss
+from lockstep._model.loss import Labels, LossHooks, SharedTokenLoss
 
 # The attention implementations that would score all pairs of tokens in a packed batch. Any other,
 # such as flash attention, reads the samples' boundaries from the batch by itself.
@@ -105,7 +105,9 @@ class Layouts:
             if not cause:
                 undo = self._prepare_for_segments(model)
                 agree = first_of_all_ranks(self.group)
-                if checks and (fault := find_fault(model, self._trial("packed"), agree, check)):
+                if checks and (
+                    fault := find_fault(model, self._check_inputs("packed"), agree, check)
+                ):
                     undo()
                     cause = fault.cause
             if cause:
@@ -138,14 +140,14 @@ class Layouts:
         if attached := [name for row in self.rows for name in attachments(row, self.format)]:
             return Fault(f"rows have {attached[0]}, which cannot be packed")
         for model in self.models:
-            told = model.takes_any or "cu_seq_lens_q" in model.inputs
+            told = model.takes_kwargs or "cu_seq_lens_q" in model.inputs
             if not told and model.attention in _DENSE:
                 return Fault(f"{model.name} would score all pairs of tokens in a packed batch")
         return Fault("each holds one sample") if self.one_sample else None
 
-    def _trial(self, layout: Layout) -> Trial:
+    def _check_inputs(self, layout: Layout) -> CheckInputs:
         format, packed = replace(self.format, layout=layout), layout == "packed"
-        return Trial(
+        return CheckInputs(
             self.rows,
             truncator(format) if packed else lambda row, _: row,
             lambda rows: self.collate(Rows(rows, format)),
@@ -157,17 +159,17 @@ class Layouts:
         )
 
     def _fault(self, layout: Layout) -> Fault | None:
-        trial = self._trial(layout)
+        inputs = self._check_inputs(layout)
         for model in self.models:
             undo = self._prepare(model, layout)
-            fault = find_fault(model, trial, first_of_all_ranks(self.group))
+            fault = find_fault(model, inputs, first_of_all_ranks(self.group))
             if fault == UNSHIFTED:
-                LossShare.of(model).shifts_labels = True
-                fault = find_fault(model, trial, first_of_all_ranks(self.group))
-            if fault and trial.packed and model.core and model.attention not in _DENSE:
+                LossHooks.of(model).shifts_labels = True
+                fault = find_fault(model, inputs, first_of_all_ranks(self.group))
+            if fault and inputs.packed and model.core and model.attention not in _DENSE:
                 undo = _allow(model, "takes_samples")  # Lockstep's attention may yet be exact
-                fault = find_fault(model, trial, first_of_all_ranks(self.group))
-            if not fault and trial.packed and _attends_densely(model):
+                fault = find_fault(model, inputs, first_of_all_ranks(self.group))
+            if not fault and inputs.packed and _attends_densely(model):
                 fault = Fault("would score all pairs of tokens in a packed batch")
             if fault:
                 undo()
@@ -176,7 +178,7 @@ class Layouts:
 
     def _prepare(self, model: ModelInfo, layout: Layout) -> Callable[[], None]:
         """Install the hooks. Return a function that turns off an attention that fails the check."""
-        LossShare.of(model).labels = self.format.labels
+        LossHooks.of(model).labels = self.format.labels
         if layout == "padded" or model.core is None or model.attention not in _DENSE:
             return lambda: None
         return _allow(model, "takes_samples")

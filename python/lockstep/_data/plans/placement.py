@@ -11,7 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lockstep._model.segments import Places, Route, Run, Segment, Segments, clip, ranges
+from lockstep._model.segments import (
+    Indices,
+    Route,
+    Segment,
+    Segments,
+    Span,
+    clip_spans,
+    join_ranges,
+)
 
 
 class Sample(NamedTuple):
@@ -28,7 +36,7 @@ class Sample(NamedTuple):
 NO_FILLER = -1
 
 Entry = tuple[Sample, int, int]  # and the tokens of it that a batch computes
-Paths = Mapping[Sample, list[Run]]
+Paths = Mapping[Sample, list[Span]]
 
 
 @dataclass(frozen=True)
@@ -43,8 +51,8 @@ class Placement:
     """
 
     owned: int
-    places: Places
-    origins: Places
+    places: Indices
+    origins: Indices
     segments: Segments
 
 
@@ -90,16 +98,21 @@ def place(
     here = [(s, run) for s in by_owner for run in paths[s] if run.rank == rank]
     away = sorted(((s, run) for s in owned for run in paths[s]), key=lambda pair: pair[1].rank)
     route = Route(
-        places=ranges((run.offset, run.size) for _, run in here),
+        row_indices=join_ranges((run.offset, run.size) for _, run in here),
         sends=_tokens_by_rank(len(batches), ((owners[s], run) for s, run in here)),
-        arrivals=ranges((firsts[s] + run.start, run.size) for s, run in away),
+        arrivals=join_ranges((firsts[s] + run.start, run.size) for s, run in away),
         receives=_tokens_by_rank(len(batches), ((run.rank, run) for _, run in away)),
     )
     segments = sorted(
-        Segment(run, clip(paths[s], 0, run.start)) for s in lengths for run in runs[s] if run.size
+        Segment(run, clip_spans(paths[s], 0, run.start))
+        for s in lengths
+        for run in runs[s]
+        if run.size
     )
-    origins = ranges((firsts[s] + run.start, run.size) for s, run in here)
-    return lengths, Placement(len(owned), route.places, origins, Segments(rank, segments, route))
+    origins = join_ranges((firsts[s] + run.start, run.size) for s, run in here)
+    return lengths, Placement(
+        len(owned), route.row_indices, origins, Segments(rank, segments, route)
+    )
 
 
 def _runs(batches: Sequence[Sequence[Entry]]) -> Paths:
@@ -108,22 +121,22 @@ def _runs(batches: Sequence[Sequence[Entry]]) -> Paths:
     for rank, entries in enumerate(batches):
         offset = 0
         for sample, start, stop in entries:
-            runs[sample].append(Run(rank, offset, start, stop))
+            runs[sample].append(Span(rank, offset, start, stop))
             offset += stop - start
     return {sample: sorted(own, key=lambda run: run.start) for sample, own in runs.items()}
 
 
 def _paths(runs: Paths) -> Paths:
     """Return the runs of all tokens of each sample. Its first may be those of the row before."""
-    paths: dict[Sample, list[Run]] = {}
+    paths: dict[Sample, list[Span]] = {}
     for sample in sorted(runs):
         shared = runs[sample][0].start
-        prefix = clip(paths[sample._replace(row=sample.row - 1)], 0, shared) if shared else []
+        prefix = clip_spans(paths[sample._replace(row=sample.row - 1)], 0, shared) if shared else []
         paths[sample] = prefix + [run for run in runs[sample] if run.size]
     return paths
 
 
-def _tokens_by_rank(ranks: int, runs: Iterable[tuple[int, Run]]) -> list[int]:
+def _tokens_by_rank(ranks: int, runs: Iterable[tuple[int, Span]]) -> list[int]:
     tokens = [0] * ranks
     for rank, run in runs:
         tokens[rank] += run.size

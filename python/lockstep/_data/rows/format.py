@@ -93,7 +93,7 @@ class Format:
             labels=labels,
             pad_token_id=model.pad_token_id,
             inputs=model.inputs - _NOT_COLUMNS,
-            use_cache="use_cache" in model.inputs or (model.causal and model.takes_any),
+            use_cache="use_cache" in model.inputs or (model.causal and model.takes_kwargs),
             label_names=names,
         )
 

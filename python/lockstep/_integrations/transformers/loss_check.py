@@ -25,10 +25,10 @@ from lockstep._integrations.transformers.collators import with_lists
 from lockstep._integrations.transformers.dry_run import dry_run_copy, modules_of
 from lockstep._integrations.transformers.row_reductions import RowReductions
 from lockstep._model.check.compare import ATTEMPTS, same_gradient, same_value
-from lockstep._model.check.conditions import Conditions, Measured
+from lockstep._model.check.conditions import Conditions, MeasuredLoss
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import IGNORE_INDEX, LOOP_KEYS, PACKING_KEYS, Labels
-from lockstep._model.sandbox import as_in_training, untouched
+from lockstep._model.sandbox import as_in_training, preserving_state
 from lockstep._pack_model.padding import changing_padding
 from lockstep._upstream import UpstreamChanged
 from lockstep._upstream import trainer as upstream
@@ -84,7 +84,7 @@ def difference(
     try:
         with (
             as_in_training(model),
-            untouched(nn.ModuleList(modules_of(trainer))),
+            preserving_state(nn.ModuleList(modules_of(trainer))),
             conditions.applied(),
         ):
             check = _LossCheck(trainer, pipeline, conditions, get_batch_samples)
@@ -134,7 +134,7 @@ class _LossCheck:
         conditions = self._conditions
         measure_padded = partial(self._measure, self._padded_step)
         for attempt in range(ATTEMPTS):
-            conditions.salt = 2 * attempt
+            conditions.begin_attempt(attempt)
             padded = measure_padded()
             if self._switches:
                 return f"reads {min(self._switches)}, and so may change after the check"
@@ -167,7 +167,9 @@ class _LossCheck:
         if reductions.found:
             return f"calls {reductions.found} along each row, and a packed row holds many samples"
         if not same_value(
-            self._conditions, Measured(float(at_the_end), None), Measured(float(alone), None)
+            self._conditions,
+            MeasuredLoss(float(at_the_end), None),
+            MeasuredLoss(float(alone), None),
         ):
             return "depends on a token's index in its row"
         return None
@@ -185,7 +187,7 @@ class _LossCheck:
             row["labels"] = np.concatenate([[IGNORE_INDEX], row["labels"][1:]])
         return row
 
-    def _measure(self, step: Step) -> Measured:
+    def _measure(self, step: Step) -> MeasuredLoss:
         measured = self._conditions.measure(partial(self._loss, step))
         assert measured
         return measured

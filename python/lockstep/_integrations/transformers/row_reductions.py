@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from lockstep._model.info import is_pretrained
+from lockstep._upstream.transformers_loading import is_transformers_model
 
 # The operations whose second argument is an axis that they reduce or scan.
 _REDUCTIONS = {"sum", "mean", "any", "all", "max", "min", "amax", "amin", "argmax", "argmin"}
@@ -35,10 +35,10 @@ class RowReductions(TorchFunctionMode):
         """Watch the operations inside the block."""
 
         def enter(module: nn.Module, args: Any) -> None:
-            self._models_running += is_pretrained(module)
+            self._models_running += is_transformers_model(module)
 
         def leave(module: nn.Module, args: Any, output: Any) -> None:
-            self._models_running -= is_pretrained(module)
+            self._models_running -= is_transformers_model(module)
 
         with register_module_forward_pre_hook(enter), register_module_forward_hook(leave), self:
             yield

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep._model.samples import AttentionWindow, Samples
+from lockstep._model.bounds import AttentionWindow, SampleBounds
 from lockstep._model.segments import SegmentKeys
 
 
@@ -30,13 +30,13 @@ class AttentionCall:
     query: Tensor
     key: Tensor
     value: Tensor
-    query_bounds: Samples
+    query_bounds: SampleBounds
     segment_keys: SegmentKeys | None
     window: AttentionWindow | None
     options: dict[str, Any]
 
     @property
-    def key_bounds(self) -> Samples:
+    def key_bounds(self) -> SampleBounds:
         """Where the keys of each sample or segment begin and end in ``keys_and_values``."""
         return self.segment_keys.bounds if self.segment_keys else self.query_bounds
 

@@ -6,12 +6,13 @@ from torch import nn
 
 from lockstep._model.attention.layer import mask_for
 from lockstep._model.attention.masks import PackedRow
+from lockstep._model.bounds import SampleBounds
 from lockstep._model.check.conditions import is_checking
 from lockstep._model.compiling import not_compiled
-from lockstep._model.info import ModelInfo, is_pretrained
-from lockstep._model.samples import Samples
+from lockstep._model.info import ModelInfo
 from lockstep._model.segments import SEGMENT_KEYS, Segments, segments_in
 from lockstep._upstream.transformers import attention_implementation, eager_sources
+from lockstep._upstream.transformers_loading import is_transformers_model
 
 
 class AttentionHooks:
@@ -35,7 +36,9 @@ class AttentionHooks:
         """Return the model's hooks, and install them on each module that a loop might call."""
         hooks: AttentionHooks = vars(model.core).get("_lockstep_attention") or cls(model)
         for module in model.module.modules():
-            is_backbone = is_pretrained(module) and vars(module).get("config") is model.config
+            is_backbone = (
+                is_transformers_model(module) and vars(module).get("config") is model.config
+            )
             is_called = is_backbone or module is model.module or module is model.core
             if is_called and "_lockstep_attention" not in vars(module):
                 vars(module)["_lockstep_attention"] = hooks
@@ -52,19 +55,19 @@ class AttentionHooks:
 
     @not_compiled
     def _with_layout(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        samples: Samples | Segments | None = segments_in(kwargs)
+        samples: SampleBounds | Segments | None = segments_in(kwargs)
         if samples and self.takes_segments:
             unwanted = {*SEGMENT_KEYS, "seq_idx"}
             kwargs = {name: value for name, value in kwargs.items() if name not in unwanted}
         elif self.takes_samples and _is_packed(kwargs):
-            samples = Samples(kwargs["cu_seq_lens_q"], kwargs["max_length_q"])
+            samples = SampleBounds(kwargs["cu_seq_lens_q"], kwargs["max_length_q"])
         else:
             return kwargs
         given = *args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")
         tokens = next(each for each in given if each is not None)
         # A user's loss may have shortened the batch, and a GPU's kernel would then end the process.
         # Only a check tests for this, because reading the offsets waits for the GPU.
-        is_checked = is_checking() and isinstance(samples, Samples)
+        is_checked = is_checking() and isinstance(samples, SampleBounds)
         if is_checked and kwargs["cu_seq_lens_q"][-1] != tokens.shape[1]:
             raise ValueError("the batch's tokens do not end where its cu_seq_lens_q does")
         row = PackedRow(samples, attention_implementation(self._config), on_use=self._note_use)

@@ -15,7 +15,7 @@ from lockstep._model.attention.by_sample import attend_by_sample
 from lockstep._model.attention.call import AttentionCall
 from lockstep._model.attention.merging import attention_in_parts
 from lockstep._model.attention.rectangles import attention_in_rectangles
-from lockstep._model.samples import AttentionWindow, Samples
+from lockstep._model.bounds import AttentionWindow, SampleBounds
 from lockstep._model.sandbox import separate_autograd
 from lockstep._model.segments import SegmentKeys
 from lockstep._upstream.transformers import registered_attention
@@ -174,7 +174,7 @@ def _find_fault(kernel: Kernel, real_call: AttentionCall) -> str | None:
 
 def _test_call(real: AttentionCall) -> AttentionCall:
     """Return a small call with random states, which has the layer and features of a real call."""
-    bounds = Samples.of([spans[-1][1] for spans in _TEST_KEYS])
+    bounds = SampleBounds.from_lengths([spans[-1][1] for spans in _TEST_KEYS])
     generator = torch.Generator().manual_seed(0)
 
     def random(states: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from lockstep._model.attention.call import AttentionCall, compute_dtype
 from lockstep._model.attention.kernels import choose_kernel
 from lockstep._model.attention.masks import LayerMask, LayoutMask, PackedRow, make_layer_mask
+from lockstep._model.bounds import AttentionWindow
 from lockstep._model.compiling import not_compiled
-from lockstep._model.samples import AttentionWindow
 from lockstep._model.segments import Segments
 from lockstep._upstream.transformers import divert_attention, divert_masks
 

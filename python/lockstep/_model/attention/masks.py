@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep._model.bounds import AttentionWindow, SampleBounds
 from lockstep._model.compiling import not_compiled
-from lockstep._model.samples import AttentionWindow, Samples
 from lockstep._model.segments import Segments
 from lockstep._upstream.torch.tensors import NO_TORCH_FUNCTION
 
@@ -30,7 +30,7 @@ class PackedRow:
         on_use: A function that is called whenever a layer's attention uses this layout.
     """
 
-    samples: Samples | Segments
+    samples: SampleBounds | Segments
     implementation: str
     padding: int = 0
     unpack: Callable[[Any], Any] | None = None

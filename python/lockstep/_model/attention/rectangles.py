@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lockstep._model.attention.by_sample import dense_attention
 from lockstep._model.attention.call import AttentionCall
-from lockstep._model.segments import Places
+from lockstep._model.segments import Indices
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _plan(call: AttentionCall) -> tuple[list[_Rectangle], Tensor]:
     return rectangles, on_device(order)
 
 
-def _padded_ranges(lengths: Places, members: Places) -> Places:
+def _padded_ranges(lengths: Indices, members: Indices) -> Indices:
     """Return a row of indices for each member among samples that lie end to end."""
     starts, own = (lengths.cumsum() - lengths)[members, None], lengths[members, None]
     return np.asarray(starts + np.minimum(np.arange(own.max()), own - 1))

@@ -14,7 +14,7 @@ from lockstep._model.check.compare import (
     LEAK_SAMPLE_TOKENS,
     Fault,
     NoOutputsError,
-    Pair,
+    OutputPair,
     UnreadableError,
     leaks,
     same_gradient,
@@ -22,8 +22,8 @@ from lockstep._model.check.compare import (
     weighted_sum,
     wrong_outputs,
 )
-from lockstep._model.check.conditions import Measured
-from lockstep._model.check.observer import Batch, Collate, Observer, Row, Span
+from lockstep._model.check.conditions import MeasuredLoss
+from lockstep._model.check.runner import Batch, BatchRunner, Collate, Row, SampleLocation
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import IGNORE_INDEX, Labels
 from lockstep._model.sandbox import as_in_training
@@ -48,7 +48,7 @@ _LET_THE_LOADER_PAD = "pass it to PackedLoader as model, which pads where it can
 
 
 @dataclass(frozen=True)
-class Trial:
+class CheckInputs:
     """The rows on which a model is checked, and how they are made into batches.
 
     Attributes:
@@ -56,22 +56,22 @@ class Trial:
         truncate: A function that returns a row's first tokens, or the whole row if the row cannot
             be truncated.
         collate: The function that makes a batch of some rows.
-        budget: The most tokens in a batch.
+        max_tokens: The most tokens in a batch.
         packed: Whether the batches are packed. Otherwise they are padded.
         labels: What the model's labels belong to.
         align: The number to a multiple of which the collator pads each sample's length.
-        marked: Whether the batches will come from Lockstep's loader, and get its hooks.
+        from_loader: Whether the batches will come from Lockstep's loader, and get its hooks.
         single: Whether a batch never holds more than one sample.
     """
 
     rows: list[Row]
     truncate: Callable[[Row, int], Row]
     collate: Collate
-    budget: int
+    max_tokens: int
     packed: bool
     labels: Labels = Labels.NEXT
     align: int = 1
-    marked: bool = True
+    from_loader: bool = True
     single: bool = False
 
     def size(self, row: Row) -> int:
@@ -84,14 +84,14 @@ class Trial:
 
 
 # A function that runs the model to look for one kind of fault.
-Check = Callable[[], Fault | None]
+Comparison = Callable[[], Fault | None]
 
 
 def find_fault(
     model: ModelInfo,
-    inputs: Trial,
+    inputs: CheckInputs,
     agree: Callable[[Fault | None], Fault | None],
-    comparisons: Callable[[Observer, Trial], Iterator[Check]] | None = None,
+    comparisons: Callable[[BatchRunner, CheckInputs], Iterator[Comparison]] | None = None,
 ) -> Fault | None:
     """Return the first fault that a model shows in training mode, and leave the model as it was.
 
@@ -100,7 +100,7 @@ def find_fault(
             ranks of a sharded model go on to make the same calls.
         comparisons: A function that yields the comparisons to make, in place of the usual ones.
     """
-    runner = Observer(model, inputs.collate, inputs.labels, inputs.marked)
+    runner = BatchRunner(model, inputs.collate, inputs.labels, inputs.from_loader)
     # Batches that were made under inference mode could not be differentiated.
     with torch.inference_mode(False), as_in_training(model), runner.conditions.applied():
         for comparison in (comparisons or _usual_comparisons)(runner, inputs):
@@ -113,7 +113,7 @@ def find_fault(
     return None
 
 
-def _run(comparison: Check, layout: str) -> Fault | None:
+def _run(comparison: Comparison, layout: str) -> Fault | None:
     """Run a comparison, and turn any error but a lack of memory into a fault."""
     try:
         return comparison()
@@ -130,7 +130,7 @@ def _run(comparison: Check, layout: str) -> Fault | None:
         return Fault(f"cannot run {layout} batches ({in_one_line(error)})", hint)
 
 
-def _usual_comparisons(runner: Observer, inputs: Trial) -> Iterator[Check]:
+def _usual_comparisons(runner: BatchRunner, inputs: CheckInputs) -> Iterator[Comparison]:
     """Yield the comparisons for a layout, with the cheapest first."""
     if inputs.packed:
         yield partial(_check_leaks, runner, inputs)
@@ -142,12 +142,12 @@ def _usual_comparisons(runner: Observer, inputs: Trial) -> Iterator[Check]:
     yield partial(_check_loss, runner, inputs)
 
 
-def _packed_batches(model: ModelInfo, inputs: Trial) -> Iterator[tuple[list[Row], list[int]]]:
+def _packed_batches(model: ModelInfo, inputs: CheckInputs) -> Iterator[tuple[list[Row], list[int]]]:
     """Yield the rows of each packed batch to check, with the numbers of the rows to compare."""
-    limit = _longest_alone(model) or inputs.budget
+    limit = _longest_alone(model) or inputs.max_tokens
     short = inputs.truncate(inputs.rows[0], limit)
     long = inputs.truncate(
-        inputs.rows[-1], inputs.longest_within(inputs.budget - inputs.size(short))
+        inputs.rows[-1], inputs.longest_within(inputs.max_tokens - inputs.size(short))
     )
     if not len(long["input_ids"]):
         yield [short], [0]
@@ -167,11 +167,11 @@ def _longest_alone(model: ModelInfo) -> int | None:
     return _LONGEST_MASKED if model.attention == "sdpa" and any(windows) else None
 
 
-def _full_batch(inputs: Trial) -> tuple[list[Row], list[int]]:
+def _full_batch(inputs: CheckInputs) -> tuple[list[Row], list[int]]:
     """Fill a packed row, with the same few samples at both ends. Only those are compared."""
-    length = max(inputs.longest_within(inputs.budget // 2 // len(inputs.rows)), 1)
+    length = max(inputs.longest_within(inputs.max_tokens // 2 // len(inputs.rows)), 1)
     ends = [inputs.truncate(row, min(length, LONGEST_EAGER)) for row in inputs.rows]
-    middle, free = [], inputs.budget - 2 * sum(map(inputs.size, ends))
+    middle, free = [], inputs.max_tokens - 2 * sum(map(inputs.size, ends))
     while tokens := inputs.longest_within(free):
         middle.append(inputs.truncate(inputs.rows[-1], tokens))
         free -= inputs.size(middle[-1])
@@ -179,14 +179,14 @@ def _full_batch(inputs: Trial) -> tuple[list[Row], list[int]]:
     return rows, [*range(len(ends)), *range(len(rows) - len(ends), len(rows))]
 
 
-def _padded_batch(inputs: Trial) -> list[Row]:
+def _padded_batch(inputs: CheckInputs) -> list[Row]:
     """Return the longest row that can share a padded batch, after as many short rows as fit."""
-    can_share = [row for row in inputs.rows if 2 * inputs.size(row) <= inputs.budget]
+    can_share = [row for row in inputs.rows if 2 * inputs.size(row) <= inputs.max_tokens]
     *shorter, widest = can_share or inputs.rows[:1]
-    return [*shorter[: inputs.budget // inputs.size(widest) - 1], widest]
+    return [*shorter[: inputs.max_tokens // inputs.size(widest) - 1], widest]
 
 
-def _check_leaks(runner: Observer, inputs: Trial) -> Fault | None:
+def _check_leaks(runner: BatchRunner, inputs: CheckInputs) -> Fault | None:
     template, batches = inputs.truncate(inputs.rows[-1], LEAK_SAMPLE_TOKENS), []
 
     def run(samples: list[Any]) -> list[Tensor]:
@@ -200,19 +200,19 @@ def _check_leaks(runner: Observer, inputs: Trial) -> Fault | None:
 
 
 def check_outputs(
-    runner: Observer, inputs: Trial, rows: list[Row], compared: Sequence[int]
+    runner: BatchRunner, inputs: CheckInputs, rows: list[Row], compared: Sequence[int]
 ) -> Fault | None:
     """Put some rows in one batch, and compare the outputs of a few with their outputs alone."""
     batch, locations = runner.collate(rows, inputs.packed)
     singles = [runner.alone(rows[i], batch, locations[i], inputs.packed) for i in compared]
 
-    def run() -> list[Pair]:
+    def run() -> list[OutputPair]:
         alone: dict[tuple[int, bytes], Tensor] = {}  # A row that occurs twice runs alone only once.
         together, pairs = runner.outputs(batch, [locations[i] for i in compared]), []
         for i, single, outputs in zip(compared, singles, together, strict=True):
             key = id(rows[i]), single["input_ids"].cpu().numpy().tobytes()
             if key not in alone:
-                (alone[key],) = runner.outputs(single, [Span(0, 0, locations[i].size)])
+                (alone[key],) = runner.outputs(single, [SampleLocation(0, 0, locations[i].size)])
             # An encoder-decoder's outputs in the batch continue into the padding of its labels.
             pairs.append((outputs[: len(alone[key])], alone[key]))
         return pairs
@@ -221,7 +221,7 @@ def check_outputs(
     return _explain_wrong_outputs(runner.model, inputs, wrong) if any(wrong) else None
 
 
-def _check_loss(runner: Observer, inputs: Trial) -> Fault | None:
+def _check_loss(runner: BatchRunner, inputs: CheckInputs) -> Fault | None:
     """Check that a batch's loss is its samples' summed loss, divided by the labels of its step."""
     rows = _rows_for_loss(inputs)
     batch, locations = runner.collate(rows, inputs.packed)
@@ -238,11 +238,11 @@ def _check_loss(runner: Observer, inputs: Trial) -> Fault | None:
     if must_shift and runner.leaves_labels_unshifted(singles[-1]):
         return UNSHIFTED
 
-    def sum_over_samples() -> Measured:
+    def sum_over_samples() -> MeasuredLoss:
         counted = ((single, int(count(single))) for single in singles)
         return weighted_sum((runner.loss(single, None), n / total) for single, n in counted if n)
 
-    def sum_over_labels() -> Measured:
+    def sum_over_labels() -> MeasuredLoss:
         parts = ({**batch, "labels": labels} for labels in _split_labels(batch))
         return weighted_sum((runner.loss(part, total), 1) for part in parts)
 
@@ -259,25 +259,25 @@ def _check_loss(runner: Observer, inputs: Trial) -> Fault | None:
                 return None
     if has_right_value:
         cause = "gives a sample another gradient when it shares a batch"
-        return Fault(cause, "pass max_samples=1" if inputs.marked else _LET_THE_LOADER_PAD)
+        return Fault(cause, "pass max_samples=1" if inputs.from_loader else _LET_THE_LOADER_PAD)
     return Fault(
         "does not return the batch's summed loss over num_items_in_batch",
         "pass max_samples=1, or compute the loss yourself and pass model=None"
-        if inputs.marked
+        if inputs.from_loader
         else "pass it to PackedLoader as model, which weighs its loss",
     )
 
 
-def _rows_for_loss(inputs: Trial) -> list[Row]:
+def _rows_for_loss(inputs: CheckInputs) -> list[Row]:
     """Return a short row and a longer one, or only the short one if they cannot share a batch."""
-    fitting = inputs.budget // (2 * _LENGTH_RATIO)  # The two rows then fit even when padded.
+    fitting = inputs.max_tokens // (2 * _LENGTH_RATIO)  # The two rows then fit even when padded.
     tokens = max(min(fitting, _LONGEST_FOR_LOSS), _SHORTEST_FOR_LOSS)
     first, second, *_ = inputs.rows * 2
     short = inputs.truncate(first, tokens)
     long = inputs.truncate(inputs.rows[-1], _LENGTH_RATIO * tokens)
     if inputs.size(long) > _LENGTH_RATIO * tokens + inputs.align:  # It could not be truncated.
         long = second
-    limit = max(inputs.budget, 2 * _LENGTH_RATIO * _SHORTEST_FOR_LOSS)
+    limit = max(inputs.max_tokens, 2 * _LENGTH_RATIO * _SHORTEST_FOR_LOSS)
     shares_batch = not inputs.single and (inputs.packed or 2 * inputs.size(long) <= limit)
     rows = [short, long] if shares_batch else [short]
     return [*map(_with_some_labels, rows)] if inputs.labels is Labels.NEXT else rows
@@ -314,7 +314,7 @@ def _explain_leak(model: ModelInfo, batch: Mapping[str, Any]) -> Fault:
     return Fault(f"lets packed samples see each other: {cause}", hint)
 
 
-def _explain_wrong_outputs(model: ModelInfo, inputs: Trial, wrong: list[bool]) -> Fault:
+def _explain_wrong_outputs(model: ModelInfo, inputs: CheckInputs, wrong: list[bool]) -> Fault:
     """Name the most likely reason why some samples' outputs in a batch are wrong."""
     if limit := model.rope_limit:
         return Fault(

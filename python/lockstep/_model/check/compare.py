@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lockstep._model.check.conditions import Conditions, Measured
+from lockstep._model.check.conditions import Conditions, MeasuredLoss
 
 # A fault counts only if it shows in each of this many attempts.
 ATTEMPTS = 3
 # Outputs are judged in spans of this many consecutive tokens, by their median error. One token for
 # which a router chose another expert then does not count.
-RUN = 16
+SPAN_TOKENS = 16
 # The length of each sample in the check for leaks.
 LEAK_SAMPLE_TOKENS = 4
 # Made-up samples use only token ids below this. The special ids for images and audio are higher.
@@ -37,7 +37,7 @@ _WATCHED_SAMPLES, _NEGLIGIBLE_LEAK = 5, 1e-5
 
 # A sample's outputs in the layout that is checked, and the outputs that it should have. Both have
 # the shape [tokens, features].
-Pair = tuple[Tensor, Tensor]
+OutputPair = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class NoOutputsError(Exception):
 
 def random_tokens(conditions: Conditions, shape: Any, seed: int = 0) -> NDArray[np.int64]:
     """Return made-up token ids, which are the same on all ranks and differ between attempts."""
-    generator = np.random.default_rng([conditions.salt, seed])
+    generator = np.random.default_rng([conditions.noise_seed, seed])
     vocabulary = min(conditions.model.vocabulary, PLAIN_TOKENS)
     return np.asarray(generator.integers(vocabulary, size=shape))
 
@@ -98,7 +98,7 @@ def leaks(
 
 
 def wrong_outputs(
-    conditions: Conditions, run: Callable[[], list[Pair]], precision: float = 0
+    conditions: Conditions, run: Callable[[], list[OutputPair]], precision: float = 0
 ) -> list[bool]:
     """Report, for each of some samples, whether its outputs are wrong by more than rounding.
 
@@ -112,7 +112,7 @@ def wrong_outputs(
         raise NoOutputsError
     least_noise = _LEAST_NOISE * max(conditions.precision, precision) * right.norm(dim=-1).mean()
     errors = [got - want for got, want in first]
-    sizes = [span.median() for error in errors for span in error.norm(dim=-1).split(RUN)]
+    sizes = [span.median() for error in errors for span in error.norm(dim=-1).split(SPAN_TOKENS)]
     # No second run could make a fault of errors this small. A sharded model runs again anyway,
     # because other ranks may have larger errors.
     if torch.stack(sizes).max() <= _SYSTEMATIC_SIZE * least_noise and not conditions.is_sharded:
@@ -121,7 +121,7 @@ def wrong_outputs(
     second = conditions.with_other_noise(run)
     noise = (right - torch.cat([want for _, want in second])).norm(dim=-1) + least_noise
     both = (torch.stack([e, got - want]) for e, (got, want) in zip(errors, second, strict=True))
-    return [any(_is_fault(span, noise) for span in each.split(RUN, dim=1)) for each in both]
+    return [any(_is_fault(span, noise) for span in each.split(SPAN_TOKENS, dim=1)) for each in both]
 
 
 def _is_fault(errors: Tensor, noise: Tensor) -> bool:
@@ -133,28 +133,28 @@ def _is_fault(errors: Tensor, noise: Tensor) -> bool:
     if not size <= _NOISE_MARGIN * noise.quantile(_NOISE_QUANTILE):
         return True
     cosine = torch.cosine_similarity(errors[0], errors[1], dim=-1).median()
-    is_systematic = errors.shape[1] == RUN and cosine > _SYSTEMATIC_COSINE
+    is_systematic = errors.shape[1] == SPAN_TOKENS and cosine > _SYSTEMATIC_COSINE
     return bool(is_systematic and size > _SYSTEMATIC_SIZE * noise.median())
 
 
-def weighted_sum(parts: Iterable[tuple[Measured | None, float]]) -> Measured:
+def weighted_sum(parts: Iterable[tuple[MeasuredLoss | None, float]]) -> MeasuredLoss:
     """Add up some losses and their gradients, each multiplied by its weight."""
     known = [(part, weight) for part, weight in parts if part]
     gradients = [p.gradient * weight for p, weight in known if p.gradient is not None]
     value = sum(part.value * weight for part, weight in known)
-    return Measured(value, torch.stack(gradients).sum(0) if gradients else None)
+    return MeasuredLoss(value, torch.stack(gradients).sum(0) if gradients else None)
 
 
-def same_value(conditions: Conditions, got: Measured, want: Measured) -> bool:
+def same_value(conditions: Conditions, got: MeasuredLoss, want: MeasuredLoss) -> bool:
     """Report whether two losses are equal up to rounding."""
     return abs(got.value - want.value) <= _LOSS_TOLERANCE * conditions.precision * abs(want.value)
 
 
 def same_gradient(
     conditions: Conditions,
-    got: Measured,
-    want: Measured,
-    again: Callable[[], Measured | None],
+    got: MeasuredLoss,
+    want: MeasuredLoss,
+    again: Callable[[], MeasuredLoss | None],
 ) -> bool:
     """Report whether two gradients are equal up to rounding, or cannot be compared.
 

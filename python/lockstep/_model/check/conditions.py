@@ -25,7 +25,7 @@ _IMITATED_WEIGHTS = 0.05
 # The standard deviation by which the scales of normalization layers are varied. A new model's
 # scales are all equal, and a normalization after RoPE then seems to ignore absolute positions.
 _IMITATED_SCALES = 0.1
-# The seeds of the random changes that are the same under every salt, which is never negative.
+# The seeds of the random changes that are the same under every noise_seed, which is never negative.
 _DISTORTION_SEED, _WEIGHTS_SEED, _SCALES_SEED = -1, -2, -3
 # A check differentiates the loss by a table of zeros of this shape, which is added to the
 # embeddings. The backward pass then goes through every layer, even if all weights are frozen.
@@ -38,7 +38,7 @@ _SMALL_WEIGHT, _COMPARED_ELEMENTS = 2**17, 256
 _running: ContextVar[tuple["Conditions", ...]] = ContextVar("lockstep_checks", default=())
 
 
-class Measured(NamedTuple):
+class MeasuredLoss(NamedTuple):
     """The value of a loss, and some elements of its gradient if a backward pass was possible."""
 
     value: float
@@ -55,7 +55,7 @@ class Conditions:
 
     Attributes:
         precision: The relative rounding error of the coarsest dtype that the model computes in.
-        salt: The seed of a random change to the embeddings, which is as small as that
+        noise_seed: The seed of a random change to the embeddings, which is as small as that
             rounding error and the same for every token. With another seed the model is practically
             the same, but its rounding errors differ. Comparing two seeds therefore shows how large
             a difference rounding alone can cause.
@@ -69,7 +69,7 @@ class Conditions:
     def __init__(self, model: ModelInfo, device: torch.device) -> None:
         self.model, self.is_sharded = model, is_sharded(model.module)
         self.precision = _TF32_PRECISION if device.type == "cuda" else _FLOAT32_PRECISION
-        self.salt, self.distortion, self.is_random = 0, 0.0, False
+        self.noise_seed, self.distortion, self.is_random = 0, 0.0, False
         self._has_run = False
         self._embedding = model.embedding
         self._has_zero_weights: dict[nn.Module, bool] = {}
@@ -80,7 +80,7 @@ class Conditions:
     def applied(self) -> Iterator[None]:
         """Put the hooks on the model for the length of a block, which runs without gradients.
 
-        Use this inside ``untouched``, which restores the training flags that ``run`` clears.
+        Use this inside ``preserving_state``, which restores the training flags that ``run`` clears.
         The hooks are removed afterwards, because a hook on every module would slow training down.
         """
         with self._cleanup as stack:
@@ -110,23 +110,23 @@ class Conditions:
 
     def begin_attempt(self, attempt: int) -> None:
         """Choose noise that no earlier attempt has used, even through ``with_other_noise``."""
-        self.salt = 2 * attempt
+        self.noise_seed = 2 * attempt
 
     def with_other_noise(self, function: Callable[[], Result]) -> Result:
         """Call a function under the next seed, so that the model's rounding errors differ."""
-        self.salt += 1
+        self.noise_seed += 1
         try:
             return function()
         finally:
-            self.salt -= 1
+            self.noise_seed -= 1
 
-    def measure(self, loss: Callable[[], Tensor | None]) -> Measured | None:
+    def measure(self, loss: Callable[[], Tensor | None]) -> MeasuredLoss | None:
         """Compute a loss, and differentiate it if that is possible. No ``grad`` is changed."""
         trained = [p for p in self.model.module.parameters() if p.requires_grad]
         # A parameter of another type may say that it requires a gradient, and yet refuse one.
         if self.is_sharded or {type(weight) for weight in trained} != {nn.Parameter}:
             value = loss()
-            return None if value is None else Measured(float(value), None)
+            return None if value is None else MeasuredLoss(float(value), None)
         # Autocast may have cached casts of the weights that were made without gradients.
         torch.clear_autocast_cache()
         with separate_autograd():
@@ -135,7 +135,7 @@ class Conditions:
                 if (value := loss()) is None:
                     return None
                 small = (p for p in trained if p.numel() <= _SMALL_WEIGHT and not p.is_inference())
-                return Measured(float(value.detach()), _gradient(value, [self._table, *small]))
+                return MeasuredLoss(float(value.detach()), _gradient(value, [self._table, *small]))
             finally:
                 self._table = None
 
@@ -156,7 +156,7 @@ class Conditions:
         return None
 
     def _change_embeddings(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        noise = self.precision / 2 * _random_by_feature(output, self.salt)
+        noise = self.precision / 2 * _random_by_feature(output, self.noise_seed)
         distortion = self.distortion * _random_by_feature(output, _DISTORTION_SEED)
         changed = output * (1 + noise + distortion)
         if self._table is not None and module is self._embedding and args:

@@ -13,13 +13,13 @@ Value = TypeVar("Value")
 # A batch may be scored under inference mode and trained on later. Autograd cannot save a tensor
 # that was made in that mode, so the functions that make a batch's lasting tensors have this
 # decorator.
-for_any_mode = torch.inference_mode(False)
+outside_inference_mode = torch.inference_mode(False)
 
 # CUDA's efficient attention needs each row of a mask to start at a multiple of this many elements.
 _MASK_ALIGNMENT = 16
 
 
-class Samples:
+class SampleBounds:
     """The boundaries of the samples in a packed row. All layers of a forward pass share one.
 
     Attributes:
@@ -33,7 +33,7 @@ class Samples:
         self._cache: dict[tuple[object, ...], Any] = {}
 
     @classmethod
-    def of(cls, lengths: list[int]) -> "Samples":
+    def from_lengths(cls, lengths: list[int]) -> "SampleBounds":
         return cls(torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32), max(lengths))
 
     @cached_property
@@ -44,7 +44,7 @@ class Samples:
     def cached(self, key: tuple[object, ...], make: Callable[[], Value]) -> Value:
         """Return the result of ``make``, which runs once for all layers and calls of this batch."""
         if key not in self._cache:
-            self._cache[key] = for_any_mode(make)()
+            self._cache[key] = outside_inference_mode(make)()
         value: Value = self._cache[key]
         return value
 

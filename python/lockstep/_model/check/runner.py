@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep._model.check.compare import RUN, UnreadableError
-from lockstep._model.check.conditions import Conditions, Measured
+from lockstep._model.check.compare import SPAN_TOKENS, UnreadableError
+from lockstep._model.check.conditions import Conditions, MeasuredLoss
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import PACKING_KEYS, Labels, loss_of
 from lockstep._model.sandbox import call_model
@@ -27,7 +27,7 @@ _CLOSER_TO_UNSHIFTED = 100
 
 
 @dataclass(frozen=True)
-class Span:
+class SampleLocation:
     """Where a sample lies in a batch: in columns ``start:stop`` of one row.
 
     Attributes:
@@ -46,33 +46,35 @@ class Span:
     @property
     def compared_columns(self) -> Tensor:
         """The columns of the tokens whose outputs are compared."""
-        if self.size <= _COMPARED_SPANS * RUN:
+        if self.size <= _COMPARED_SPANS * SPAN_TOKENS:
             columns = torch.arange(self.start, self.stop)
         else:
-            firsts = torch.linspace(self.start, self.stop - RUN, _COMPARED_SPANS).long()
-            columns = (firsts[:, None] + torch.arange(RUN)).flatten()
+            firsts = torch.linspace(self.start, self.stop - SPAN_TOKENS, _COMPARED_SPANS).long()
+            columns = (firsts[:, None] + torch.arange(SPAN_TOKENS)).flatten()
         return columns if self.scattered is None else self.scattered[columns]
 
 
-class Observer:
+class BatchRunner:
     """Collates rows, and runs a model on the batches under a check's conditions.
 
     Args:
-        marked: Whether to mark each batch as the loader's, so that Lockstep's hooks act on it.
+        from_loader: Whether to mark each batch as the loader's, so that Lockstep's hooks act on it.
 
     Attributes:
         has_other_losses: Whether the output of the last call of ``loss`` had an auxiliary loss,
             such as a router's.
     """
 
-    def __init__(self, model: ModelInfo, collate: Collate, labels: Labels, marked: bool) -> None:
+    def __init__(
+        self, model: ModelInfo, collate: Collate, labels: Labels, from_loader: bool
+    ) -> None:
         self.model, self.labels = model, labels
         self.conditions = Conditions(model, model.weight.device)
         self.has_other_losses = False
         self._collate = collate
-        self._mark = {"loss_share": torch.tensor(1.0)} if marked else {}
+        self._mark = {"loss_share": torch.tensor(1.0)} if from_loader else {}
 
-    def collate(self, rows: Sequence[Row], packed: bool) -> tuple[Batch, list[Span]]:
+    def collate(self, rows: Sequence[Row], packed: bool) -> tuple[Batch, list[SampleLocation]]:
         """Return a batch of some rows, and where each of them lies in the batch."""
         batch = self._collate([dict(row) for row in rows])
         tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
@@ -83,13 +85,13 @@ class Observer:
             raise UnreadableError(f"collate_fn does not put the samples {layout}")
 
         locations = _locate(batch, [len(row["input_ids"]) for row in rows], packed)
-        if self._mark and not self.model.takes_any:
+        if self._mark and not self.model.takes_kwargs:
             # The user's loop must remove the keys that such a model cannot take.
             needed = {"input_ids", "labels", *self.model.inputs}
             return {name: value for name, value in batch.items() if name in needed}, locations
         return dict(batch), locations
 
-    def alone(self, row: Row, batch: Batch, location: Span, packed: bool) -> Batch:
+    def alone(self, row: Row, batch: Batch, location: SampleLocation, packed: bool) -> Batch:
         """Return an ordinary batch that holds only one of another batch's samples."""
         single, (own,) = self.collate([row], packed)
         shape = single["input_ids"].shape
@@ -105,7 +107,7 @@ class Observer:
         unneeded = {*PACKING_KEYS, "position_ids"} - row.keys() if packed else set()
         return _without(single, *unneeded)
 
-    def outputs(self, batch: Batch, locations: Sequence[Span]) -> list[Tensor]:
+    def outputs(self, batch: Batch, locations: Sequence[SampleLocation]) -> list[Tensor]:
         """Run a batch, and return some outputs of each sample in the shape [tokens, features]."""
         inputs = {**batch, **self._mark}
         if self.model.core is None:
@@ -129,12 +131,12 @@ class Observer:
                 raise UnreadableError("it takes a packed batch for one sample")
             picked = [values[each.row].reshape(1, -1) for each in locations]
         elif self.model.encoder_decoder:
-            picked = [values[each.row, :RUN] for each in locations]
+            picked = [values[each.row, :SPAN_TOKENS] for each in locations]
         else:
             picked = [values[each.row, own] for each, own in zip(locations, columns, strict=True)]
         return [value.flatten(1)[:, :_COMPARED_FEATURES].float().cpu() for value in picked]
 
-    def loss(self, batch: Batch, total: int | None) -> Measured | None:
+    def loss(self, batch: Batch, total: int | None) -> MeasuredLoss | None:
         """Return a batch's loss in a step that has ``total`` labels, or else its mean loss."""
         if total is None and self.model.core is None:
             total = int(self.labels.count(batch))
@@ -170,15 +172,15 @@ class Observer:
         return self.conditions.run(lambda: call_model(self.model, inputs))
 
 
-def _locate(batch: Mapping[str, Any], lengths: list[int], packed: bool) -> list[Span]:
+def _locate(batch: Mapping[str, Any], lengths: list[int], packed: bool) -> list[SampleLocation]:
     if packed:
         starts = batch.get("cu_seq_lens_q", torch.tensor([0, *lengths]).cumsum(0)).tolist()
-        return [Span(0, i, i + n) for i, n in zip(starts, lengths, strict=False)]
+        return [SampleLocation(0, i, i + n) for i, n in zip(starts, lengths, strict=False)]
     mask = batch.get("attention_mask")
     if mask is not None and mask.ndim == 2:
         real = (row.nonzero().flatten().tolist() for row in mask)
-        return [Span(i, columns[0], columns[-1] + 1) for i, columns in enumerate(real)]
-    return [Span(i, 0, length) for i, length in enumerate(lengths)]
+        return [SampleLocation(i, columns[0], columns[-1] + 1) for i, columns in enumerate(real)]
+    return [SampleLocation(i, 0, length) for i, length in enumerate(lengths)]
 
 
 def _without(batch: Batch, *names: str) -> Batch:
