@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lockstep import Targets
 from lockstep._model.loss import IGNORE_INDEX
+from lockstep._upstream import peft
 
 
 @contextlib.contextmanager
@@ -40,6 +41,5 @@ def head_on_targets(model: Any, targets: Targets, width: int) -> Iterator[Tensor
         states = output.last_hidden_state[:, -width:].flatten(0, 1)
         output.last_hidden_state = states.index_select(0, indices.to(states.device))[None]
 
-    without_peft = model.get_base_model() if hasattr(model, "peft_config") else model
-    with without_peft.base_model.register_forward_hook(select_states):
+    with peft.base_model(model).base_model.register_forward_hook(select_states):
         yield nn.functional.pad(targets.labels, (0, 1), value=IGNORE_INDEX)[None]

@@ -52,10 +52,9 @@ _GRADIENT_TOLERANCE = 1e-3
 # their activations are all in memory at once. The number is a compromise, and was not measured.
 _BATCHES_PER_LOAD = 8
 
-# The arguments of pack_step that the trainer decides, and those that are left to the user.
+# The arguments of pack_step that the trainer decides. The others are left to the user.
 _TRAINERS_ARGUMENTS = {"rows", "max_tokens", "model", "groups", "group_size", "fallback"}
 _TRAINERS_ARGUMENTS |= {"columns", "ignore_columns", "device", "process_group", "device_mesh"}
-_USERS_ARGUMENTS = sorted(inspect.signature(pack_step).parameters.keys() - _TRAINERS_ARGUMENTS)
 
 log = logging.getLogger("lockstep")
 
@@ -117,10 +116,11 @@ class PackedStepTrainer(Trainer):
     ref_model: Any
 
     def _set_up_packing(self, max_tokens: int, packing_kwargs: Mapping[str, Any]) -> None:
-        if unknown := sorted(packing_kwargs.keys() - _USERS_ARGUMENTS):
+        allowed = inspect.signature(pack_step).parameters.keys() - _TRAINERS_ARGUMENTS
+        if unknown := sorted(packing_kwargs.keys() - allowed):
             raise TypeError(
                 f"packing_kwargs cannot have {unknown[0]!r}, since TRL chooses and shortens the "
-                f"samples\nhint: it takes {', '.join(_USERS_ARGUMENTS)}"
+                f"samples\nhint: it takes {', '.join(sorted(allowed))}"
             )
         self.max_tokens, self.packing_kwargs = max_tokens, dict(packing_kwargs)
         self._pending_micro_batches: list[Batch] = []
