@@ -13,8 +13,6 @@ MAX_LENGTH = 2**31 - 1
 
 def to_numpy(values: Any) -> NDArray[Any]:
     """Like ``np.asarray``, but also for a tensor on any device."""
-    if type(values) is np.ndarray:
-        return values
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
 

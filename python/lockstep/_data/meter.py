@@ -3,13 +3,10 @@
 The launcher's observer reads ``totals`` if this module has been imported.
 """
 
-import numpy as np
-from numpy.typing import NDArray
-
 totals = {"seconds": 0.0, "elapsed": 0.0, "own": 0.0, "mean": 0.0, "most": 0.0}
 
 
-def count_step(costs: NDArray[np.float64], rank: int, seconds: float, elapsed: float) -> None:
+def count_step(costs: list[int], rank: int, seconds: float, elapsed: float) -> None:
     """Add one step to the totals.
 
     Args:
@@ -19,6 +16,6 @@ def count_step(costs: NDArray[np.float64], rank: int, seconds: float, elapsed: f
     """
     totals["seconds"] += seconds
     totals["elapsed"] += elapsed
-    totals["own"] += float(costs[rank])
-    totals["mean"] += float(costs.mean())
-    totals["most"] += float(costs.max())
+    totals["own"] += costs[rank]
+    totals["mean"] += sum(costs) / len(costs)
+    totals["most"] += max(costs)

@@ -1,6 +1,6 @@
 """A point in an epoch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from lockstep._data.window import Window
@@ -31,4 +31,4 @@ class Position:
 
     def at(self, step: int) -> "Position":
         """Return the point before a step of the same window."""
-        return replace(self, step=step)
+        return Position(self.epoch, self.window, step, self.bookmark)

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lockstep._data.plans.batch import PackedBatch, Piece
 from lockstep._data.plans.ledger import Ledger
@@ -126,11 +125,14 @@ class Window:
         """Report which of a rank's batches for a step are filler."""
         return [number in self.plan.filler for number in self._own_numbers(step, rank)]
 
-    def costs(self, step: int) -> NDArray[np.float64]:
+    def costs(self, step: int) -> list[int]:
         """Return each rank's modelled cost in a step."""
         numbers = self._numbers(step)
-        costs = self.plan.costs[numbers.start : numbers.stop]
-        return np.asarray(costs.reshape(-1, self.settings.num_replicas).sum(axis=0), np.float64)
+        costs, ranks = (
+            self.plan.costs[numbers.start : numbers.stop].tolist(),
+            self.settings.num_replicas,
+        )
+        return [sum(costs[rank::ranks]) for rank in range(ranks)]
 
     def count_samples(self, step: int) -> int:
         """Count a step's samples on all ranks, without filler."""
@@ -181,7 +183,7 @@ class Window:
         lengths = self.problem.spans.lengths[rows]
 
         batch = PackedBatch(rows.tolist())
-        for i in np.flatnonzero(sizes != lengths).tolist():
+        for i in (sizes != lengths).nonzero()[0].tolist():
             batch[i] = Piece(int(rows[i]), int(starts[i]), int(starts[i] + sizes[i]))
         batch.filler = number in self.plan.filler
         batch.lengths = lengths.tolist()

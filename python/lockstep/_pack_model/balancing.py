@@ -82,7 +82,7 @@ def balance_ranks(
     if everything.cost(cost) / len(offers) > goal:
         return None
     window = everything.window(len(offers), cost)
-    if window.plan.filler or window.plan.accumulation > 1 or window.costs(0).max() > goal:
+    if window.plan.filler or window.plan.accumulation > 1 or max(window.costs(0)) > goal:
         return None
     batches = [everything.batch_of(window, rank) for rank in range(len(offers))]
     sizes = [batch.size for batch in batches]

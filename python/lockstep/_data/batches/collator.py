@@ -69,8 +69,8 @@ class PackedCollator:
 
     def __call__(self, features: Sequence[Any]) -> dict[str, Any]:
         format = self._format_of(features)
-        rows = samples_in(read_rows(features, _place, format), _place, format)
-        samples = [sample for own in rows for sample in own if len(sample["input_ids"])]
+        samples, _ = samples_in(read_rows(features, _place, format), _place, format)
+        samples = [sample for sample in samples if len(sample["input_ids"])]
         refuse_to_lose(left_out(samples, format), format)
         if not samples:
             raise ValueError("the batch has no tokens")
@@ -82,7 +82,8 @@ class PackedCollator:
         grid = _Grid(samples, format, self.padding_side == "left")
         batch = {name: _column(samples, name, grid) for name in self.columns}
         batch.update(_inputs(samples, format, grid))
-        batch["input_ids"] = grid.lay_ids([s["input_ids"] for s in samples], format.pad_token_id)
+        tokens = [sample["input_ids"] for sample in samples]
+        batch["input_ids"] = grid.shaped(grid.flat_ids(tokens, format.pad_token_id))
         if any("labels" in sample for sample in samples):
             batch["labels"] = _labels(samples, format.labels, grid)
         if grid.packed or any(sample.get("position_ids") is not None for sample in samples):
@@ -95,8 +96,7 @@ class PackedCollator:
         if self._model is not None and format.inputs is None:
             own = self._model.for_rows(features)
             format = replace(own, align=format.align, layout=format.layout)
-        return replace(
-            format,
+        return format.changed(
             align=self.align or format.align,
             layout=self.layout or format.layout,
             kept=self.columns,
@@ -125,11 +125,13 @@ class _Grid:
         self.lengths = np.array([len(sample["input_ids"]) for sample in samples])
         sizes = -(-self.lengths // format.align) * format.align
         self.sizes = sizes if self.packed else np.full_like(sizes, sizes.max())
-        self.bounds = np.concatenate([[0], np.cumsum(self.sizes)])
-        self.sample = np.repeat(np.arange(len(samples), dtype=np.int32), self.sizes)
+        self.bounds = np.zeros(len(samples) + 1, np.int64)
+        self.sizes.cumsum(out=self.bounds[1:])
+        self.sample = np.arange(len(samples), dtype=np.int32).repeat(self.sizes)
         before = self.sizes - self.lengths if pads_left and not self.packed else 0
         self.firsts = self.bounds[:-1] + before
-        self.index = np.arange(self.bounds[-1]) - np.repeat(self.firsts, self.sizes)
+        self.index = np.arange(self.bounds[-1])
+        self.index -= self.firsts.repeat(self.sizes)
         self.is_full = bool((self.sizes == self.lengths).all())
 
     @cached_property
@@ -137,20 +139,23 @@ class _Grid:
         return np.asarray((self.index >= 0) & (self.index < np.repeat(self.lengths, self.sizes)))
 
     def shaped(self, flat: NDArray[Any] | Tensor) -> Tensor:
-        return torch.as_tensor(flat.reshape(1 if self.packed else len(self.sizes), -1))
+        shaped = flat.reshape(1 if self.packed else len(self.sizes), -1)
+        return torch.from_numpy(shaped) if isinstance(shaped, np.ndarray) else shaped
 
     def lay(self, values: list[Tensor], padding: int) -> Tensor:
-        return self._spread(torch.cat(values), padding)
-
-    def lay_ids(self, values: list[Ints], padding: int) -> Tensor:
-        """Do the same for arrays, without making a tensor of each."""
-        return self._spread(torch.from_numpy(np.concatenate(values)), padding)
-
-    def _spread(self, joined: Tensor, padding: int) -> Tensor:
-        if self.is_full:
-            return self.shaped(joined)
+        """Lay out a column that has one value a token."""
+        joined = torch.cat(values)
         flat = joined.new_full(self.real.shape, padding)
         return self.shaped(flat.masked_scatter(torch.from_numpy(self.real), joined))
+
+    def flat_ids(self, values: list[Ints], padding: int) -> Ints:
+        """Lay out a column of integers without shaping it. For so little work, NumPy is quicker."""
+        joined = np.concatenate(values)
+        if self.is_full:
+            return joined
+        flat = np.full(self.real.shape, padding, joined.dtype)
+        flat[self.real] = joined
+        return flat
 
     def boundaries(self) -> dict[str, Any]:
         if not self.packed:
@@ -187,10 +192,10 @@ def _values(samples: list[Row], name: str) -> list[Tensor]:
 
 def _labels(samples: list[Row], kind: Labels, grid: _Grid) -> Tensor:
     if kind is Labels.NEXT:  # for which reading a row always gives labels
-        labels = grid.lay_ids([sample["labels"] for sample in samples], IGNORE_INDEX)
-        # Or the sample before would be trained to predict it.
-        labels.numpy().reshape(-1)[grid.firsts] = IGNORE_INDEX
-        return labels
+        labels = grid.flat_ids([sample["labels"] for sample in samples], IGNORE_INDEX)
+        # With a label on a sample's first token, the sample before would be trained to predict it.
+        labels[grid.firsts] = IGNORE_INDEX
+        return grid.shaped(labels)
     values = _values(samples, "labels")
     if kind is Labels.SAMPLE:
         labels = _join([value[None] for value in values], 0)

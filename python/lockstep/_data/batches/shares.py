@@ -26,14 +26,14 @@ def weigh_step(
         return
     labels, fillers = window.format.labels, window.fillers(step, ranks.rank)
     counts = [int(labels.count(b)) * (not f) for f, b in zip(fillers, batches, strict=True)]
+    # The total is at least 1, so that a step without labels has a loss of 0 and not 0/0.
     if group := ranks.reachable:
-        total = _distributed.total(sum(counts), group)
+        total = _distributed.total(sum(counts), group).clamp_(min=1)
     else:  # The other ranks cannot be asked, so this rank reads their batches too.
         others = (rank for rank in range(ranks.size) if rank != ranks.rank)
         theirs = (b for rank in others for b in window.batches(step, rank) if not b.filler)
         collated = (collate(window.rows.__getitems__(batch)) for batch in theirs)
-        total = torch.tensor(sum(counts) + sum(int(labels.count(b)) for b in collated))
-    total.clamp_(min=1)  # A step without labels has a loss of 0, not 0/0.
+        total = torch.tensor(max(sum(counts) + sum(int(labels.count(b)) for b in collated), 1))
 
     samples = window.count_samples(step) if has_model else 0
     for batch, is_filler, count in zip(batches, fillers, counts, strict=True):

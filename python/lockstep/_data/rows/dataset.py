@@ -1,7 +1,6 @@
 """Serves the rows that a batch names."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +40,7 @@ class PackedDataset(Dataset[dict[str, Any]]):
         rows, format = self._read(numbers), self._format
 
         if isinstance(batch, PackedBatch):
-            format = replace(format, align=batch.align, layout=batch.layout)
+            format = format.changed(align=batch.align, layout=batch.layout)
             for number, row, planned in zip(numbers, rows, batch.lengths, strict=True):
                 if len(row["input_ids"]) != planned:
                     raise ValueError(
@@ -68,7 +67,7 @@ class SamplesInMemory(PackedDataset):
         self.dataset, self._format = samples, format
 
     def _read(self, numbers: list[int]) -> list[Row]:
-        return [dict(self.dataset[number]) for number in numbers]
+        return [self.dataset[number].copy() for number in numbers]
 
 
 def fetch(dataset: Any, numbers: list[int]) -> list[Any]:

@@ -114,6 +114,10 @@ class Format:
         has_labels = any(name in row for row in mappings for name in ("labels", *LOSS_MASKS))
         return replace(self, labels=labels, has_labels=has_labels)
 
+    def changed(self, **fields: Any) -> "Format":
+        """Return the format with other fields. This is quick if they are the same, as is usual."""
+        return self if fields.items() <= vars(self).items() else replace(self, **fields)
+
     def takes(self, column: str) -> bool:
         return self.inputs is not None and column in self.inputs
 

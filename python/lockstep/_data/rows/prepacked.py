@@ -11,18 +11,25 @@ from lockstep._data.rows.format import Format
 from lockstep._data.rows.row import Place, Row, attachments, keep_tokens
 
 
-def samples_in(rows: Sequence[Row], place: Place, format: Format) -> list[list[Row]]:
-    """Return the samples of each row. A row without tokens is one sample without tokens."""
-    samples = [[row] for row in rows]
+def samples_in(rows: list[Row], place: Place, format: Format) -> tuple[list[Row], Ints]:
+    """Return the samples of some rows, and for each sample the index of its row.
+
+    A row without tokens counts as one sample without tokens.
+    """
+    samples, counts, done = [], np.ones(len(rows), np.int64), 0
     for number, starts in starts_of_samples(rows, place).items():
         row, where = rows[number], place(number)
         bounds = [*starts.tolist(), len(row["input_ids"])]
-        samples[number] = [sample_of(row, a, b, where, format) for a, b in pairwise(bounds)]
-    return samples
+        samples += rows[done:number]
+        samples += [sample_of(row, a, b, where, format) for a, b in pairwise(bounds)]
+        counts[number], done = len(starts), number + 1
+    return samples + rows[done:], np.repeat(np.arange(len(rows)), counts)
 
 
 def starts_of_samples(rows: Sequence[Row], place: Place) -> dict[int, Ints]:
     """Return, for each row that holds several samples, the tokens at which those samples begin."""
+    if set().union(*rows).isdisjoint(("attention_mask", "position_ids", "seq_lengths")):
+        return {}
     masks = [mask for row in rows if (mask := row.get("attention_mask")) is not None]
     masks_number_samples = bool(masks) and np.concatenate(masks).max(initial=0) > 1
     candidates = (

@@ -5,7 +5,7 @@ handed back to the rows as views, since a NumPy call costs more than the tokens 
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -33,10 +33,7 @@ def read_rows(stored: Sequence[Any], place: Place, format: Format) -> list[Row]:
         stored: The rows. Each is a sequence of token ids, or a mapping with ``input_ids``.
     """
     rows = [_as_dict(row, format) for row in stored]
-    alike: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for number, row in enumerate(rows):
-        alike[(*row, *[value is None for value in row.values()])].append(number)
-    for numbers in alike.values():
+    for numbers in _with_the_same_columns(rows):
         _Table(rows, numbers, place, format).read()
     return rows
 
@@ -46,8 +43,19 @@ def numbered(numbers: Sequence[int]) -> Place:
     return lambda index: f"row {numbers[index]}"
 
 
+def _with_the_same_columns(rows: list[Row]) -> Iterable[list[int]]:
+    """Divide the indices of rows into lists. A column that holds None counts as another column."""
+    has_none = any(value is None for row in rows for value in row.values())
+    alike: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for number, row in enumerate(rows):
+        alike[(*row, *[v is None for v in row.values()]) if has_none else tuple(row)].append(number)
+    return alike.values()
+
+
 def _as_dict(row: Any, format: Format) -> Row:
-    if type(row) is not dict and not isinstance(row, Mapping):  # The first test is the quicker.
+    if type(row) is dict and not format.ignored:
+        return row.copy()
+    if not isinstance(row, Mapping):
         return {"input_ids": row}
     return {name: value for name, value in row.items() if name not in format.ignored}
 
@@ -160,6 +168,8 @@ class _Table:
 
 
 def _as_array(value: Any) -> NDArray[Any]:
+    if type(value) is np.ndarray:
+        return value
     try:
         return to_numpy(value)
     except ValueError:  # The value is ragged.

@@ -109,14 +109,13 @@ def window_of_rows(
 ) -> Window:
     """Read rows that are in memory, and return their window."""
     format, place = format.for_rows(stored), numbered(range(len(stored)))
-    by_row = samples_in(read_rows(stored, place, format), place, format)
-    samples = [sample for own in by_row for sample in own]
+    samples, stored_rows = samples_in(read_rows(stored, place, format), place, format)
     window = window_of(
         as_lengths([len(sample["input_ids"]) for sample in samples]),
         group_numbers(groups, settings.group_size, len(stored)),
         settings,
         SamplesInMemory(samples, format),
-        np.repeat(np.arange(len(stored)), list(map(len, by_row))),
+        stored_rows,
     )
     return replace(window, examples=examples_in(enumerate(samples)))
 

@@ -221,9 +221,9 @@ class Feed:
         hosts = np.array([self._host(key) for key in lineup.keys])[lineup.runs[wanted]]
         asked = [wanted[hosts == host] for host in range(self._channel.size)]
         held = [self._mixer.runs[key].payloads for key in lineup.keys]
-        answers = [
-            [held[run][place] for run, place in np.c_[lineup.runs[n], lineup.places[n]].tolist()]
-            for n in self._channel.exchange(asked)
-        ]
+        answers = []
+        for numbers in self._channel.exchange(asked):
+            runs, indices = lineup.runs[numbers].tolist(), lineup.places[numbers].tolist()
+            answers.append([held[run][index] for run, index in zip(runs, indices, strict=True)])
         samples = itertools.chain(*self._channel.exchange(answers))
         return dict(zip(np.concatenate(asked).tolist(), samples, strict=True))

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from lockstep._data.arrays import Ints
 from lockstep._data.rows.row import Row
 from lockstep._data.streams.samples import Checks, Notes, bytes_in
 from lockstep._data.streams.shards import (
@@ -30,7 +31,7 @@ T = TypeVar("T")
 Check = Callable[[Any, str], T]
 
 _PEEKED = 32  # rows of each source
-_ROWS_AT_ONCE = 128  # that are checked together. Checking more at once is hardly any faster.
+_ROWS_AT_ONCE = 256  # that are checked together. Checking more at once is hardly any faster.
 MOST_BYTES = 2**26  # from one shard in one read, in case its rows suddenly grow
 
 
@@ -133,16 +134,17 @@ class _Collected:
     def __init__(self, cursor: _Cursor, checks: Checks) -> None:
         self._cursor, self._checks, self._first_row = cursor, checks, cursor.row
         self._unchecked: list[Any] = []
-        self._by_row: list[list[Row]] = []
+        self._samples: list[Row] = []
+        self._rows: list[Ints] = [np.zeros(0, np.int64)]
         self._draws: list[float] = []
         self._sizes: list[int] = []
+        self._at_once = 1  # The first rows are checked in small numbers, since they may be huge.
         self.bytes = 0
 
     def add(self, row: Any, draws: float) -> None:
         self._unchecked.append(row)
         self._draws.append(draws)
-        # The first rows are checked in small numbers, since they may be huge.
-        if len(self._unchecked) > min(len(self._by_row), _ROWS_AT_ONCE):
+        if len(self._unchecked) >= self._at_once:
             self.check()
 
     def check(self) -> None:
@@ -150,22 +152,24 @@ class _Collected:
         if not (self._unchecked and block):
             return
         try:
-            by_row = self._checks.samples(self._unchecked, _place(shard, block, 0, len(block.rows)))
+            samples, rows = self._checks.samples(
+                self._unchecked, _place(shard, block, 0, len(block.rows))
+            )
         except Exception:
-            # Going through the block again, a row at a time, finds the stored row at fault.
-            again = block._replace(output=None)
             salt = [*self._cursor.salt, block.stored]
-            deque(_checked(shard, again, lambda r, at: self._checks.samples([r], at), salt), 0)
+            _find_fault(shard, block, lambda row, place: self._checks.samples([row], place), salt)
             raise
-        sizes = [bytes_in(sample) for own in by_row for sample in own]
-        self._by_row += by_row
+        sizes = list(map(bytes_in, samples))
+        self._samples += samples
         self._sizes += sizes
+        self._rows.append(rows + self._first_row + len(self._draws) - len(self._unchecked))
         self._unchecked, self.bytes = [], self.bytes + sum(sizes)
+        self._at_once = min(4 * self._at_once, _ROWS_AT_ONCE)
 
     def finish(self) -> tuple[Notes, list[Row]]:
         self.check()
-        notes = self._checks.notes(self._by_row, self._first_row, self._draws, self._sizes)
-        return notes, [sample for own in self._by_row for sample in own]
+        rows = np.concatenate(self._rows)
+        return self._checks.notes(self._samples, rows, self._draws, self._sizes), self._samples
 
 
 class Reader:
@@ -355,10 +359,14 @@ def _items(
     rows, before = mark.rows, mark.draws
     for block in blocks:
         yield Mark(block.stored, rows, before, block.state), block
-        draws = 0.0
-        for row, draws in _checked(shard, block, lambda row, _: row, [*salt, block.stored]):
-            rows += row is not NO_ROW
-            yield row, before + draws
+        draws, own_salt = 0.0, [*salt, block.stored]
+        try:
+            for row, draws in block.output or shard.functions.apply(block.rows, own_salt):
+                rows += row is not NO_ROW
+                yield row, before + draws
+        except Exception as error:
+            _find_fault(shard, block, lambda row, _: row, own_salt)
+            raise _failure(_place(shard, block, 0, len(block.rows)), error) from error
         before += round(draws)
 
 
@@ -377,36 +385,45 @@ def _blocks(shard: Shard, mark: Mark, epoch: int) -> Iterator[_Block]:
 def _checked(
     shard: Shard, block: _Block, check: Check[T], salt: list[int]
 ) -> Iterator[tuple[T, float]]:
-    """Yield a block's checked rows. If that fails, find the stored row at fault by bisection."""
-
-    def attempt(
-        start: int, stop: int, rows: Iterator[tuple[Any, float]] | None = None
-    ) -> Iterator[tuple[T, float]]:
-        place = _place(shard, block, start, stop)
-        rows = rows or shard.functions.apply(block.rows[start:stop], salt)
-        while True:
-            try:
-                row, draws = next(rows)
-            except StopIteration:
-                return
-            except Exception as error:
-                raise _failure(place, error) from error
-            yield row if row is NO_ROW else check(row, place), draws
-
-    def narrow(start: int, stop: int) -> None:
-        middle = (start + stop) // 2
-        for half in [(start, middle), (middle, stop)] if middle > start else []:
-            try:
-                list(attempt(*half))
-            except Exception:
-                narrow(*half)
-                raise
-
+    """Yield a block's rows, checking one at a time."""
     try:
-        yield from attempt(0, len(block.rows), block.output)
+        yield from _attempt(shard, block, check, salt, slice(0, len(block.rows)))
     except Exception:
-        narrow(0, len(block.rows))
+        _find_fault(shard, block, check, salt)
         raise
+
+
+def _find_fault(
+    shard: Shard, block: _Block, check: Check[Any], salt: list[int], start: int = 0, stop: int = 0
+) -> None:
+    """Bisect a block that has failed, and raise the error of as few stored rows as will fail.
+
+    A function of the user's may turn many stored rows into one, so a row's index says nothing.
+    """
+    block, stop = block._replace(output=None), stop or len(block.rows)
+    middle = (start + stop) // 2
+    for half in [slice(start, middle), slice(middle, stop)] if middle > start else []:
+        try:
+            deque(_attempt(shard, block, check, salt, half), maxlen=0)
+        except Exception:
+            _find_fault(shard, block, check, salt, half.start, half.stop)
+            raise
+
+
+def _attempt(
+    shard: Shard, block: _Block, check: Check[T], salt: list[int], stored: slice
+) -> Iterator[tuple[T, float]]:
+    """Put some of a block's stored rows through the user's functions, and check the results."""
+    place = _place(shard, block, stored.start, stored.stop)
+    rows = block.output or shard.functions.apply(block.rows[stored], salt)
+    while True:
+        try:
+            row, draws = next(rows)
+        except StopIteration:
+            return
+        except Exception as error:
+            raise _failure(place, error) from error
+        yield row if row is NO_ROW else check(row, place), draws
 
 
 def _place(shard: Shard, block: _Block, start: int, stop: int) -> str:

@@ -52,20 +52,19 @@ class Checks:
     format: Format
     settings: Settings
 
-    def samples(self, stored: Sequence[Any], place: str) -> list[list[Row]]:
-        """Return the samples of each stored row. Every row has at least one, which may be empty."""
+    def samples(self, stored: Sequence[Any], place: str) -> tuple[list[Row], Ints]:
+        """Return the samples of some stored rows, and for each sample the index of its row."""
 
         def where(_: int) -> str:
             return place
 
-        by_row = samples_in(read_rows(stored, where, self.format), where, self.format)
-        samples = [sample for own in by_row for sample in own]
-        for sample in samples if len(samples) > len(by_row) else ():
+        samples, rows = samples_in(read_rows(stored, where, self.format), where, self.format)
+        for sample in samples if len(samples) > len(stored) else ():
             # A pickled view of a tensor would take the whole row's tensor along.
             sample.update({k: v.clone() for k, v in sample.items() if isinstance(v, Tensor)})
         check_columns(samples, where, self.format)
         self._check_lengths(samples, place)
-        return by_row
+        return samples, rows
 
     def _check_lengths(self, samples: list[Row], place: str) -> None:
         lengths, settings = _lengths(samples), self.settings
@@ -78,25 +77,20 @@ class Checks:
         for number in np.flatnonzero((kept > 0) & (kept < lengths)).tolist():
             piece_of(samples[number], 0, int(kept[number]), place, self.format)
 
-    def notes(
-        self, by_row: list[list[Row]], first_row: int, draws: list[float], sizes: list[int]
-    ) -> Notes:
+    def notes(self, samples: list[Row], rows: Ints, draws: list[float], sizes: list[int]) -> Notes:
         """Return the notes on the samples of some consecutive rows, which are whole groups.
 
         Args:
+            rows: For each sample, its row's number among the rows that the shard yields.
             draws: For each row, how many rows had been taken from the shard when it was yielded.
             sizes: The bytes that each sample takes.
         """
-        samples = [sample for own in by_row for sample in own]
         size = self.settings.group_size or 1
-        rows = np.repeat(np.arange(len(by_row)), list(map(len, by_row)))
-        groups = (rows // size).astype(np.int32)
-
+        groups = ((rows - rows[:1]) // size).astype(np.int32)
         notes = np.zeros(len(samples), NOTE)
-        notes["row"], notes["length"] = first_row + rows, _lengths(samples)
+        notes["row"], notes["length"], notes["bytes"] = rows, _lengths(samples), sizes
         notes["draws"] = np.array(draws[size - 1 :: size])[groups]
-        notes["bytes"] = sizes
-        notes["checksum"] = [zlib.crc32(np.ascontiguousarray(s["input_ids"]).data) for s in samples]
+        notes["checksum"] = [zlib.crc32(sample["input_ids"].data) for sample in samples]
         if inputs := sorted(filter(self.format.takes, set().union(*samples))):
             names = (" ".join(name for name in inputs if has(s, name)) for s in samples)
             notes["inputs"] = [zlib.crc32(own.encode()) for own in names]
@@ -112,4 +106,7 @@ def _lengths(samples: list[Row]) -> Ints:
 
 
 def bytes_in(sample: Row) -> int:
-    return sum([getattr(v, "nbytes", 0) or len(pickle.dumps(v)) for v in sample.values()])
+    total = 0
+    for value in sample.values():
+        total += getattr(value, "nbytes", 0) or len(pickle.dumps(value))
+    return total

@@ -1,0 +1,148 @@
+"""A dataset, a stream and the rows of one step get the same checks and the same batches."""
+
+import inspect
+import pickle
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lockstep
+from kinds import tiny
+
+BUDGET = 256
+
+
+def from_dataset(rows, **options):
+    return next(lockstep.PackedLoader(rows, BUDGET, **options).steps())
+
+
+def from_stream(rows, **options):
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
+    return next(lockstep.PackedLoader(stream, BUDGET, **options).steps())
+
+
+def from_step(rows, **options):
+    return lockstep.pack_step(rows, BUDGET, **options)
+
+
+WAYS = pytest.mark.parametrize("way", [from_dataset, from_stream, from_step])
+TOKENS = [list(range(start, start + 9)) for start in range(3, 40, 9)]
+MISTAKES = {
+    "has the token 9,999": [{"input_ids": ids} for ids in [*TOKENS, [5, 9999]]],
+    "each label is the next token": [
+        {"input_ids": ids, "labels": [*ids[1:], -100]} for ids in TOKENS
+    ],
+    "rows are padded with token 2": [{"input_ids": [*ids, 2, 2, 2]} for ids in TOKENS],
+    "'weights' has a number for each token": [
+        {"input_ids": ids, "weights": [0.5] * len(ids)} for ids in TOKENS
+    ],
+    "row 5.*: a sample of 257 tokens exceeds the budget of 256": [
+        {"input_ids": ids} for ids in [*TOKENS, [5] * 257]
+    ],
+}
+
+
+@WAYS
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_refused_on_every_way_in(way, message):
+    with pytest.raises(ValueError, match=message):
+        way(MISTAKES[message], model=tiny("llama", pad_token_id=2))
+
+
+def test_one_step_may_have_nothing_to_learn_from():
+    rows = [{"input_ids": ids, "labels": [-100] * len(ids)} for ids in TOKENS]
+    (batch,) = from_step(rows, model=tiny("llama"))
+    assert (batch["loss_share"], batch["num_items_in_batch"]) == (0, 1)
+
+
+def samples_in(batch):
+    lengths = batch["cu_seq_lens_q"].diff().tolist()
+    columns = (batch[name][0].split(lengths) for name in ("input_ids", "labels", "position_ids"))
+    return sorted([part.tolist() for part in sample] for sample in zip(*columns, strict=True))
+
+
+@WAYS
+def test_every_way_in_gives_the_same_samples_and_counts(way):
+    rows = [
+        {"input_ids": [5, 6, 7, 0], "attention_mask": [1, 1, 1, 0], "loss_mask": [0, 0, 1, 1]},
+        {"input_ids": [8, 9, 3, 4], "attention_mask": [1, 1, 2, 2], "loss_mask": [1, 1, 1, 1]},
+    ]
+    (batch,) = way(rows, model=tiny("llama"))
+    assert samples_in(batch) == [
+        [[3, 4], [-100, 4], [0, 1]],
+        [[5, 6, 7], [-100, -100, 7], [0, 1, 2]],
+        [[8, 9], [-100, 9], [0, 1]],
+    ]
+    assert (batch["num_items_in_batch"], batch["num_samples_in_step"]) == (3, 3)
+
+
+@st.composite
+def rows_of_any_kind(draw):
+    tokens = draw(st.lists(st.integers(0, 99), min_size=1, max_size=6))
+    flags = st.lists(st.integers(0, 1), min_size=len(tokens), max_size=len(tokens))
+    kind = draw(st.sampled_from([list, np.array, torch.tensor]))
+    row = {"input_ids": kind(tokens)}
+    for name in draw(st.sets(st.sampled_from(["attention_mask", "loss_mask", "labels"]))):
+        row[name] = None if name != "labels" and draw(st.booleans()) else kind(draw(flags))
+    return row
+
+
+def as_lists(row):
+    return {name: np.asarray(value).tolist() for name, value in row.items()}
+
+
+@given(st.lists(rows_of_any_kind(), min_size=1, max_size=8))
+def test_rows_that_are_read_together_come_out_as_each_does_alone(rows):
+    dataset = lockstep.PackedDataset(rows)
+    for number, together in enumerate(dataset.__getitems__(list(range(len(rows))))):
+        assert as_lists(together) == as_lists(dataset[number])
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"loss_mask": [1, 0.5]}, "row 7: loss_mask holds 0.5"),
+        ({"loss_mask": [1]}, "row 7 has 2 input_ids but 1 values in loss_mask"),
+        ({"input_ids": [[1, 2]]}, r"row 7: input_ids is \[\[1, 2\]\], not a flat sequence"),
+    ],
+)
+def test_the_bad_row_is_named_among_rows_that_are_read_together(bad, message):
+    rows = [{"input_ids": [1, 2], "loss_mask": [1, 1]}, [3, 4, 5], []] * 4
+    rows[7] = rows[0] | bad
+    with pytest.raises(ValueError, match=message):
+        lockstep.PackedDataset(rows).__getitems__(list(range(2, len(rows))))
+
+
+def test_an_error_keeps_its_row_and_its_option_as_data():
+    rows = [[1, 2], {"input_ids": [1] * 12, "seq_lengths": [3, 9]}]
+    with pytest.raises(ValueError, match=r"^row 1: a sample of 9 tokens") as caught:
+        lockstep.PackedLoader(rows, 16, model=None, max_length=8)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.rows, error.tokens, error.limit, error.option) == ([1], 9, 8, "max_length")
+    assert (error.options, str(error)) == ({"max_length", "too_long"}, str(caught.value))
+
+
+def test_the_loaders_signature_shows_every_argument():
+    ours = inspect.signature(lockstep.PackedLoader).parameters
+    for part in lockstep.PackedSampler, torch.utils.data.DataLoader:
+        assert inspect.signature(part).parameters.keys() <= ours.keys()
+    assert not any(each.kind is each.VAR_KEYWORD for each in ours.values())
+
+
+def test_a_padded_model_is_planned_once(tmp_path, wrap_binary):
+    wrap_binary(f'tee -a {tmp_path}/requests | "$real" "$@"')
+    loader = lockstep.PackedLoader(TOKENS, BUDGET, model=tiny("mamba"))
+    assert (loader.layout, len(list(loader))) == ("padded", 1)
+    assert (tmp_path / "requests").read_bytes().count(b'"call": "epoch"') == 1
+
+
+def test_a_release_of_accelerate_that_would_divide_the_loader_again_is_refused(monkeypatch):
+    import accelerate
+
+    monkeypatch.setattr(accelerate.Accelerator, "prepare_data_loader", lambda _, loader: loader)
+    with pytest.raises(RuntimeError, match="does not read _is_accelerate_prepared"):
+        lockstep.PackedLoader(TOKENS, BUDGET, model=None)
