@@ -16,22 +16,16 @@ class ModelState:
 
     A call may change a model for its own duration. PEFT, for example, switches adapters off by an
     attribute, parametrizes experts, and passes the names of adapters through hooks. No other call
-    may run until such a change is undone.
+    may run until such a change is undone. Who made the change does not matter.
     """
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        pretrained: list[Any] = list(filter(is_transformers_model, modules))
-        configs = [module.config for module in pretrained]
+        configs = [module.config for module in modules if is_transformers_model(module)]
         self._attributes = [vars(owner) for owner in (*modules, *configs)]
         self._tables: list[Mapping[Any, Any]] = []
-        # log_probs and the TRL trainers hook these modules for the length of a call. Their hooks
-        # act only on their own call, so they do not count as a change.
-        hooked = {*pretrained, *(module.get_output_embeddings() for module in pretrained)}
-        self._shared_tables = [t for m in modules if m in hooked for t in hook_tables(m)]
         for module in modules:
-            self._tables += member_tables(module)
-            self._tables += [] if module in hooked else hook_tables(module)
+            self._tables += [*member_tables(module), *hook_tables(module)]
         self.take_snapshot()
 
     def take_snapshot(self) -> None:
@@ -56,6 +50,4 @@ class ModelState:
             return False
 
     def _entries(self) -> list[Any]:
-        hooks = (hook for table in self._shared_tables for hook in table.values())
-        foreign = [h for h in hooks if not getattr(h, "__module__", "").startswith("lockstep.")]
-        return list(chain.from_iterable(self._filled_tables)) + foreign
+        return list(chain.from_iterable(self._filled_tables))
