@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any
 
 import common
 import datasets
@@ -11,30 +9,31 @@ import numpy as np
 from common import Batches, Case
 from pack_quality import score, trl_batches
 
-from lockstep._data.arguments import DEFAULT_COST
-from lockstep._data.plans.plan import Settings
-from lockstep._data.streams.mixer import Run
-from lockstep._data.streams.reader import ShardId
-from lockstep._data.streams.samples import NOTE
-from lockstep._data.streams.window import Lineup, Sizing, plan_window
+from lockstep._data.plans.problem import Problem
+from lockstep._data.plans.spans import Spans
+from lockstep._data.settings import Settings
+from lockstep._data.streams.lineup import NextWindow
 
 
 def stream_batches(case: Case) -> Batches:
     """The loader's windows, made from lengths alone, since some sets have billions of tokens."""
-    shape: dict[str, Any] = {"max_tokens": case.max_tokens, "num_replicas": case.ranks}
-    settings = Settings(**shape, align=1, max_samples=None, layout="packed", cost=DEFAULT_COST)
-    sizing, ends = Sizing(settings, None), np.cumsum(case.lengths)
+    settings = Settings.of(max_tokens=case.max_tokens, num_replicas=case.ranks)
+    lengths, ends = case.lengths.astype(np.int32), np.cumsum(case.lengths)
     batches: Batches = []
-    start = number = 0
-    while start < len(ends):
-        stop = np.searchsorted(ends, ends[start] + sizing.to_read) + 1
-        notes = np.zeros(len(case.lengths[start:stop]), NOTE)
-        notes["row"], notes["length"] = np.arange(len(notes)), case.lengths[start:stop]
-        mixer: Any = SimpleNamespace(runs={ShardId(0, 0, 0, 0): Run(notes=notes)}, in_order=bool)
-        epoch = plan_window(Lineup(mixer, None), sizing, number, bool(stop >= len(ends)))
-        assert not epoch.plan.filler
-        batches += np.split(epoch.plan.samples + start, epoch.plan.offsets[1:-1])
-        start, number = start + len(epoch.job.rows.lengths), number + 1
+    start = stop = number = 0
+    while start < len(lengths):
+        problem = Problem(Spans(lengths[start:stop]), None, settings)
+        found = NextWindow.of(problem, np.zeros(len(problem), int), number, stop == len(lengths))
+        if found.lacking:
+            read = ends[stop - 1] if stop else 0
+            stop = min(int(np.searchsorted(ends, read + found.lacking)) + 1, len(lengths))
+            continue
+        window = found.window
+        assert not window.plan.filler
+        ranks = range(case.ranks)
+        planned = (window.batches(step, rank)[0] for step in range(window.steps) for rank in ranks)
+        batches += [np.array(batch) + start for batch in planned]
+        start, number = start + len(window.problem), number + 1
     return batches
 
 

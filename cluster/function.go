@@ -62,7 +62,7 @@ func (f Func[In, Out]) Call(ctx context.Context, w *Worker, in In) (out Out, err
 	case err != nil:
 		return out, err
 	case outcome.Died != nil:
-		return out, &ExitError{w, outcome.Died.Code, "the process for its functions " + outcome.Died.Reason}
+		return out, &ExitError{w, outcome.Died.Code, "the process for its functions " + outcome.Died.Reason, outcome.Died.NotStarted}
 	case outcome.Result == nil:
 		return out, fmt.Errorf("%v: %s: %s", w, f.name, outcome.Error)
 	}

@@ -80,6 +80,8 @@ type ExitError struct {
 	Code int
 	// Reason says it in words, as in "python was killed by SIGSEGV".
 	Reason string
+	// NotStarted reports that the program never ran.
+	NotStarted bool
 }
 
 func (e *ExitError) Error() string { return fmt.Sprintf("%v: %s", e.Worker, e.Reason) }
@@ -119,7 +121,7 @@ func (w *Worker) Run(ctx context.Context, command Command) error {
 		})
 	})
 	if err == nil && exit.Reason != "" {
-		return &ExitError{w, exit.Code, command.Args[0] + " " + exit.Reason}
+		return &ExitError{w, exit.Code, command.Args[0] + " " + exit.Reason, exit.NotStarted}
 	}
 	return err
 }

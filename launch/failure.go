@@ -89,7 +89,7 @@ func rankFailure(r *rank, where string) error {
 	case syscall.SIGSEGV, syscall.SIGABRT, syscall.SIGILL, syscall.SIGFPE:
 		return hint.With(f, "{Env} PYTHONFAULTHANDLER=1 shows all that Python was doing")
 	}
-	if strings.Contains(exit.Reason, "could not start") {
+	if exit.NotStarted {
 		return hint.With(f, "%s needs the program and the working directory; PYTHON_EXEC chooses the Python", r.worker.Node.Name)
 	}
 	return f

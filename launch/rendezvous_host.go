@@ -55,7 +55,7 @@ func (n memberNodes) runRank(ctx context.Context, w *world, r *rank) error {
 	r.stdout.replace(exit.Stdout)
 	r.stderr.replace(exit.Stderr)
 	if exit.Code != 0 {
-		return &cluster.ExitError{Worker: r.worker, Code: exit.Code, Reason: exit.Reason}
+		return &cluster.ExitError{Worker: r.worker, Code: exit.Code, Reason: exit.Reason, NotStarted: exit.NotStarted}
 	}
 	return nil
 }

@@ -58,7 +58,7 @@ func (o ownRank) Run(ctx context.Context, onPipeData func(pipe string, data []by
 	err := o.allocation.runRank(ctx, o.world, o.rank)
 	exit := rendezvous.Exit{Stdout: o.rank.stdout.lines(quotedLines), Stderr: o.rank.stderr.lines(quotedLines)}
 	if failed, ok := errors.AsType[*cluster.ExitError](err); ok {
-		exit.Code, exit.Reason = failed.Code, failed.Reason
+		exit.Code, exit.Reason, exit.NotStarted = failed.Code, failed.Reason, failed.NotStarted
 	} else if err != nil {
 		exit.Code, exit.Reason = 1, err.Error()
 	}

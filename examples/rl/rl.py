@@ -49,7 +49,7 @@ def train(checkpoint: str, mesh: DeviceMesh) -> None:
     for module in *policy.model.layers, policy:
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-3)
-    sync = lockstep.WeightSync(send=policy.state_dict())
+    sync = lockstep.WeightSync(send=policy)
 
     rewards = []
     for step in range(1, STEPS + 1):
@@ -94,7 +94,7 @@ def distributions(logits: torch.Tensor) -> torch.Tensor:
 
 def roll_out(checkpoint: str) -> None:
     policy = AutoModelForCausalLM.from_pretrained(checkpoint)
-    sync = lockstep.WeightSync(receive=policy.state_dict())
+    sync = lockstep.WeightSync(receive=policy)
     rng = random.Random(dist.get_rank())
     torch.manual_seed(dist.get_rank())
     for _ in range(STEPS):

@@ -70,7 +70,7 @@ class Attention(unittest.TestCase):
     def test_segments_see_their_ancestors(self):
         pieces = [(Sample(NO_FILLER, 0, 0), *piece) for piece in [(301, 700), (0, 300), (300, 301)]]
         _, placement = place([pieces], 0)
-        places = torch.from_numpy(placement.places).to(DEVICE)
+        places = torch.from_numpy(placement.row_indices).to(DEVICE)
         for window in None, 3, 100:
             with self.subTest(window=window):
                 torch.manual_seed(0)

@@ -98,7 +98,7 @@ def test_segments_in_any_order_equal_their_sample(length, splits, window, implem
     bounds = sorted({0, length, *(1 + int(split * (length - 2)) for split in splits)})
     pieces = [(Sample(NO_FILLER, 0, 0), *piece) for piece in pairwise(bounds)][::-1]
     _, placement = place([pieces], 0)
-    inputs, places = states(length), torch.from_numpy(placement.places)
+    inputs, places = states(length), torch.from_numpy(placement.row_indices)
     row = [s[:, :, places.argsort()] for s in inputs]
     got = attend(*row, placement.segments, window, implementation)
     assert_same(got[:, places], dense(*inputs, [length], window), inputs)
@@ -145,7 +145,7 @@ def untested_kernels(monkeypatch):
 def in_segments(inputs, window, *others, **options):
     """Return the attention of one sample of 30 tokens, computed as three segments."""
     _, placement = place([[(Sample(NO_FILLER, 0, 0), *p) for p in [(9, 30), (0, 4), (4, 9)]]], 0)
-    places = torch.from_numpy(placement.places)
+    places = torch.from_numpy(placement.row_indices)
     row = [s[:, :, places.argsort()] for s in inputs]
     return attend(*row, placement.segments, window, *others, **options)[:, places]
 

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lockstep
+from forked import fork
 from kinds import tiny
 
 BUDGET = 256
@@ -131,6 +132,21 @@ def test_the_loaders_signature_shows_every_argument():
     for part in lockstep.PackedSampler, torch.utils.data.DataLoader:
         assert inspect.signature(part).parameters.keys() <= ours.keys()
     assert not any(each.kind is each.VAR_KEYWORD for each in ours.values())
+
+
+def test_only_the_loader_measures_a_cost():
+    with pytest.raises(TypeError, match=r"must be a lockstep\.Cost"):
+        from_step(TOKENS, model=tiny("llama"), cost="measured")
+
+
+def pickled_loader(rank):
+    loader = lockstep.PackedLoader(TOKENS, 18, model=tiny("llama"))
+    batches = [batch["input_ids"].tolist() for batch in pickle.loads(pickle.dumps(loader))]
+    return batches == [batch["input_ids"].tolist() for batch in loader]
+
+
+def test_a_loader_can_be_pickled_on_ranks():
+    assert fork(2, pickled_loader) == [True, True]
 
 
 def test_a_padded_model_is_planned_once(tmp_path, wrap_binary):

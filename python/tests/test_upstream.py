@@ -4,6 +4,7 @@ import ast
 from pathlib import Path
 
 import pytest
+import torch
 
 import lockstep
 from lockstep._upstream import UpstreamChanged
@@ -132,3 +133,13 @@ def test_a_renamed_switch_for_checkpointing_is_an_error(monkeypatch):
     monkeypatch.delattr(GradientCheckpointingLayer, "gradient_checkpointing")
     with pytest.raises(UpstreamChanged, match="has no gradient_checkpointing"):
         lockstep.check_isolation(model)
+
+
+def test_neftune_under_another_name_is_an_error():
+    def neftune_hook(module, args, output):
+        return output
+
+    model = lockstep.pack_model(make_model().train())
+    model.get_input_embeddings().register_forward_hook(neftune_hook)
+    with pytest.raises(UpstreamChanged, match="has no neftune_noise_alpha"):
+        model(torch.tensor([[1, 2, 3]]))

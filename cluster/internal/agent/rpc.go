@@ -61,6 +61,8 @@ type Event struct {
 type Exit struct {
 	Code   int    // as a shell would report it
 	Reason string // empty for success
+
+	NotStarted bool // whether the program never ran
 }
 
 // An Invocation is a call of a function on a worker.

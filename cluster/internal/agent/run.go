@@ -134,9 +134,9 @@ func (p *process) wait() Exit {
 	}
 	switch {
 	case status.Signaled():
-		return Exit{codeSignal + int(status.Signal()), "was killed by " + unix.SignalName(status.Signal())}
+		return Exit{Code: codeSignal + int(status.Signal()), Reason: "was killed by " + unix.SignalName(status.Signal())}
 	case status.ExitStatus() != 0:
-		return Exit{status.ExitStatus(), fmt.Sprintf("exited with status %d", status.ExitStatus())}
+		return Exit{Code: status.ExitStatus(), Reason: fmt.Sprintf("exited with status %d", status.ExitStatus())}
 	}
 	return Exit{}
 }
@@ -149,7 +149,7 @@ func exitOfError(err error) Exit {
 	if e, ok := errors.AsType[*fs.PathError](err); ok {
 		err = e.Err
 	}
-	return Exit{code, "could not start: " + err.Error()}
+	return Exit{Code: code, Reason: "could not start: " + err.Error(), NotStarted: true}
 }
 
 // lookPath finds a program by the command's own PATH, which exec.LookPath cannot.

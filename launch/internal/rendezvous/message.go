@@ -129,6 +129,8 @@ type Exit struct {
 	// Code is the exit code, which is 0 for success. Reason describes any other code in words.
 	Code   int
 	Reason string
+	// NotStarted reports that the rank's program never ran.
+	NotStarted bool `json:",omitempty"`
 	// Stdout and Stderr are the last lines that the rank printed.
 	Stdout, Stderr []string
 }

@@ -162,7 +162,8 @@ class PackedLoader(PreparedForAccelerate, DataLoader[Any]):
                 align=align,
                 layout=layout,
                 check_isolation=check_isolation,
-                cost=cost,
+                cost=None if cost == "measured" else cost,
+                measures_cost=cost == "measured",
                 hidden_size=hidden_size,
                 attention=attention,
                 groups=groups,
@@ -195,12 +196,15 @@ class PackedLoader(PreparedForAccelerate, DataLoader[Any]):
             source, settings, models, collate, ranks, device=self.device, pin_memory=pin_memory
         )
         self._progress = pipeline.progress
-        own_sampler = LoaderSampler(self._progress, ranks)
+        self._sampler = LoaderSampler(self._progress, ranks)
         super().__init__(
-            source.rows, batch_sampler=own_sampler, collate_fn=pipeline.collate, **loading
+            source.rows, batch_sampler=self._sampler, collate_fn=pipeline.collate, **loading
         )
         # DataLoader would refuse these. Lightning sets the epoch of whatever `sampler` holds.
-        vars(self).update(dataset=source.dataset, sampler=own_sampler)
+        known_batches = self._sampler if source.has_length else None
+        vars(self).update(
+            dataset=source.dataset, sampler=self._sampler, batch_sampler=known_batches
+        )
 
     @property
     def num_replicas(self) -> int:
@@ -244,14 +248,14 @@ class PackedLoader(PreparedForAccelerate, DataLoader[Any]):
 
     def __len__(self) -> int:
         """Return the batches in an epoch, or right after ``load_state_dict``, in its rest."""
-        return len(self.batch_sampler)
+        return len(self._sampler)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch to shuffle for. Choosing a loaded state's epoch keeps its position.
 
         Without this call, each pass that is finished is followed by the next epoch.
         """
-        self.batch_sampler.set_epoch(epoch)
+        self._sampler.set_epoch(epoch)
 
     def steps(self) -> Iterator[list[Any]]:
         """Yield this rank's batches for one optimizer step at a time."""
@@ -278,7 +282,7 @@ class PackedLoader(PreparedForAccelerate, DataLoader[Any]):
         Raises:
             ValueError: The state is damaged, or was saved with another dataset.
         """
-        self.batch_sampler.load_state_dict(state_dict)
+        self._sampler.load_state_dict(state_dict)
 
     def check(self, model: Models) -> None:
         """Check the layout on a model that has been wrapped, and now runs only as a whole.

@@ -40,5 +40,5 @@ def measure_cost(check: ModelCheck, window: Window, device: torch.device | None)
             counts = {"loss_share": torch.tensor(1.0), "num_items_in_batch": torch.tensor(size)}
             batches.append({**batch, **counts})
             shapes.append([size] * copies)
-    seconds = _distributed.gather(time_batches(check.models[0], batches), check.group)
+    seconds = _distributed.gather(time_batches(check.models[0], batches), check.ranks.group)
     return settings.cost.fit(shapes, np.median(seconds, axis=0))

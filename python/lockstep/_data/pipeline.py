@@ -70,7 +70,7 @@ class Pipeline:
         self.check = ModelCheck(
             models,
             inspection.collate,
-            ranks.group,
+            ranks,
             not source.has_length,
             history or CheckHistory(),
         )

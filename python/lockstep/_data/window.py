@@ -174,7 +174,7 @@ class Window:
         placement = None
         if self.settings.is_segmented:
             samples, placement = self._place(number)
-            rows, origins, sizes = np.array([(s.row, s.first, n) for s, n in samples.items()]).T
+            rows, origins, sizes = np.array([(s.row, s.origin, n) for s, n in samples.items()]).T
         else:
             rows, origins, _, sizes = self._entries(number, number + 1)
         order = self.left.order

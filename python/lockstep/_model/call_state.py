@@ -1,10 +1,15 @@
 """State that belongs to one call of a model, but cannot travel in the call's arguments."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+
+from torch import nn
+
+from lockstep._upstream.torch.modules import forward_hooks, forward_pre_hooks
 
 Value = TypeVar("Value")
 
@@ -16,6 +21,21 @@ class _Entry(Generic[Value]):
 
 # The entries of the calls that the current context is in, with the innermost call first.
 _own_entries: ContextVar[tuple[_Entry[Any], ...]] = ContextVar("lockstep_calls", default=())
+
+
+_installing = threading.Lock()
+
+
+def install_once(module: nn.Module, hook: Callable[..., Any], before: bool) -> None:
+    """Give a module a hook that stays, and that does nothing until a ``CallState`` has a value.
+
+    A hook that was added for one call would also run in the calls of other threads.
+    """
+    with _installing:
+        if before and hook not in forward_pre_hooks(module):
+            module.register_forward_pre_hook(hook)
+        elif not before and hook not in forward_hooks(module):
+            module.register_forward_hook(hook)
 
 
 class CallState(Generic[Value]):

@@ -1,6 +1,5 @@
 """The log-probability of each label of a batch, in any layout."""
 
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, overload
@@ -8,11 +7,10 @@ from typing import Any, overload
 import torch
 from torch import Tensor, nn
 
-from lockstep._model.call_state import CallState
+from lockstep._model.call_state import CallState, install_once
 from lockstep._model.compiling import not_compiled
 from lockstep._model.info import ModelInfo
 from lockstep._model.targets import Targets
-from lockstep._upstream.torch.modules import forward_pre_hooks
 
 Statistics = Callable[[Tensor], Tensor]
 
@@ -101,7 +99,6 @@ class _Selection:
 
 
 _selection = CallState[_Selection]()
-_installing_hook = threading.Lock()
 
 
 def _logits_at(
@@ -109,9 +106,8 @@ def _logits_at(
 ) -> Tensor:
     """Run the model, and return the logits of the tokens at these indices of the batch."""
     head = info.core.get_output_embeddings() if info.core else None
-    with _installing_hook:
-        if head is not None and _before_head not in forward_pre_hooks(head):
-            head.register_forward_pre_hook(_before_head)
+    if head is not None:
+        install_once(head, _before_head, before=True)
     selection = _Selection(head, indices, batch["input_ids"].shape[1])
     with _selection.holding(selection):
         output = model(**{name: value for name, value in batch.items() if name != "labels"})

@@ -10,7 +10,7 @@ from lockstep import _distributed
 from lockstep._model.cost import Cost
 from lockstep._model.exchange import Exchange
 from lockstep._model.segments import Indices, join_ranges
-from lockstep._pack_model.tree import PackedSamples, Tree
+from lockstep._pack_model.tree import PackedSamples, PrefixTree
 
 # An exchange must save this fraction of the slowest rank's time. The cost model is no finer.
 _WORTH_EXCHANGING = 0.03
@@ -32,7 +32,7 @@ class Share:
     arriving: list[int]
 
     @classmethod
-    def own(cls, tree: Tree) -> "Share":
+    def own(cls, tree: PrefixTree) -> "Share":
         """Return the share of a rank that computes its own samples."""
         computed = tree.batch_of(tree.window(ranks=1, cost=Cost()), rank=0)
         return cls(computed, slice(None), None, computed.numbers)
@@ -77,7 +77,7 @@ def balance_ranks(
     if len({np.concatenate(each.samples).tobytes() for each in offers}) < len(offers):
         return None
     samples = [sample for each in offers for sample in each.samples]
-    everything = Tree.of(samples, shares=True, duplicates_apart=offers[0].is_random)
+    everything = PrefixTree.of(samples, shares=True, duplicates_apart=offers[0].is_random)
     goal = (1 - _WORTH_EXCHANGING) * max(each.cost for each in offers)
     if everything.cost(cost) / len(offers) > goal:
         return None

@@ -38,7 +38,7 @@ from lockstep._pack_model.balancing import Share
 from lockstep._pack_model.batch import CallersBatch
 from lockstep._pack_model.packed import PackedCall
 from lockstep._pack_model.positions import PositionedBatch
-from lockstep._pack_model.tree import Tree
+from lockstep._pack_model.tree import PrefixTree
 
 # The made-up batch has this width, and each of its rows has a sample in these columns.
 _WIDTH = 2 * SPAN_TOKENS
@@ -312,7 +312,7 @@ class BackboneCheck:
             computes_left_padding=True,
             keeps_highest_position=backbone.takes_any_position,
         )
-        packed = PackedCall(call, positioned, Share.own(Tree.of(positioned.samples, shares)))
+        packed = PackedCall(call, positioned, Share.own(PrefixTree.of(positioned.samples, shares)))
         return self._conditions.run(
             lambda: packed.unpack(backbone.module.forward(**backbone.arguments_of(packed)))
         )

@@ -18,7 +18,7 @@ from lockstep._pack_model.check_cache import CheckCache
 from lockstep._pack_model.head import read_by_head
 from lockstep._pack_model.packed import PackedCall
 from lockstep._pack_model.positions import PositionedBatch
-from lockstep._pack_model.tree import Tree
+from lockstep._pack_model.tree import PrefixTree
 from lockstep._upstream.peft import active_adapters, passes_arguments_by_row
 from lockstep._upstream.sharding import is_sharded
 
@@ -35,7 +35,7 @@ class _LocalPlan:
     """How this rank would pack its own samples, without any exchange."""
 
     positioned: PositionedBatch
-    tree: Tree
+    tree: PrefixTree
     findings: Findings
 
 
@@ -87,7 +87,7 @@ class CallPlanner:
             if sharded:  # Other ranks may be able to pack, and their checks need this rank.
                 self._run_checks(call, call.tokens.shape[:2].numel(), sharded, exchanges)
             raise
-        tree = Tree.of(PositionedBatch.of(batch, from_zero=True).samples, call.packs_ids)
+        tree = PrefixTree.of(PositionedBatch.of(batch, from_zero=True).samples, call.packs_ids)
         if not (sharded or exchanges or self._pays(batch, tree)):
             return None
         findings = self._run_checks(call, tree.size, sharded, exchanges)
@@ -97,7 +97,7 @@ class CallPlanner:
         positioned = self._choose_positions(call, batch, findings)
         # The first tree shares all that could be shared. In these two cases it may share too much.
         if findings.is_random or batch.last_left_padding.size:
-            tree = Tree.of(positioned.samples, call.packs_ids, findings.is_random)
+            tree = PrefixTree.of(positioned.samples, call.packs_ids, findings.is_random)
         if self._checks.capacity(call, tree.size, sharded) < tree.size:
             raise UnpackableError("a token's index in a packed row this long changes its outputs")
         return _LocalPlan(positioned, tree, findings)
@@ -159,7 +159,7 @@ class CallPlanner:
 
         return balance_ranks(offer, _distributed.exchange_group(group), self._cost, fits)
 
-    def _pays(self, batch: CallersBatch, tree: Tree) -> bool:
+    def _pays(self, batch: CallersBatch, tree: PrefixTree) -> bool:
         """Report whether packing a batch saves more time than it takes.
 
         A batch that is packed already always gains, because its attention then skips other samples.

@@ -30,7 +30,7 @@ class PackedSamples:
 
     Attributes:
         samples: Each sample, as an array that holds a token and a position for each index.
-        numbers: Each sample's number among the samples that the ``Tree`` was made from.
+        numbers: Each sample's number among the samples that the ``PrefixTree`` was made from.
         placement: Where the samples' tokens lie in the row, if any tokens are shared.
     """
 
@@ -45,7 +45,7 @@ class PackedSamples:
     @property
     def size(self) -> int:
         """The number of tokens in the packed row."""
-        return int(self.placement.places.max() + 1 if self.placement else self.lengths.sum())
+        return int(self.placement.row_indices.max() + 1 if self.placement else self.lengths.sum())
 
     def row(self) -> Indices:
         """Return the token and the position at each index of the packed row."""
@@ -53,19 +53,19 @@ class PackedSamples:
         if self.placement is None:
             return joined
         row = np.empty_like(joined, shape=(self.size, joined.shape[1]))
-        row[self.placement.places] = joined[self.placement.origins]
+        row[self.placement.row_indices] = joined[self.placement.sample_indices]
         return row
 
     def layout(self) -> tuple[SampleBounds | Segments, Indices]:
         """Return what attention needs, and the index in the row of each token of each sample."""
         if self.placement:
-            return self.placement.segments, self.placement.places
+            return self.placement.segments, self.placement.row_indices
         lengths = self.lengths.tolist()
         return SampleBounds.from_lengths(lengths), join_ranges([(0, sum(lengths))])
 
 
 @dataclass(frozen=True)
-class Tree:
+class PrefixTree:
     """Samples in an order that puts those with a common prefix next to each other.
 
     Attributes:
@@ -79,7 +79,9 @@ class Tree:
     shared: Indices
 
     @classmethod
-    def of(cls, samples: Sequence[Indices], shares: bool, duplicates_apart: bool = False) -> "Tree":
+    def of(
+        cls, samples: Sequence[Indices], shares: bool, duplicates_apart: bool = False
+    ) -> "PrefixTree":
         """Find the prefixes that are worth sharing.
 
         Args:

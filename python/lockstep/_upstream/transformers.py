@@ -17,6 +17,7 @@ from typing import Any
 from torch import nn
 
 from lockstep._upstream import require
+from lockstep._upstream.torch.modules import forward_hooks
 
 Function = Callable[..., Any]
 
@@ -112,9 +113,11 @@ def without_checkpointing(model: nn.Module) -> Iterator[None]:
 def has_neftune(embedding: nn.Module) -> bool:
     """Report whether a trainer has set an embedding up to add NEFTune's noise.
 
-    Trainer keeps the size of the noise in this attribute, and offers no other sign. The tests of
-    ``pack_model`` run transformers' own hook, and so fail if the attribute is renamed.
+    Trainer keeps the size of the noise in this attribute, and adds the noise in a hook. Such a hook
+    without the attribute means that the attribute has been renamed.
     """
+    if any("neftune" in getattr(hook, "__name__", "") for hook in forward_hooks(embedding)):
+        require(embedding, "neftune_noise_alpha")
     return "neftune_noise_alpha" in vars(embedding)
 
 

@@ -40,9 +40,9 @@ class Segmenting:
 
 
 def _packed_row(values: Tensor, placement: Placement) -> Tensor:
-    places, values = torch.from_numpy(placement.places), values[placement.origins]
-    packed = values.new_empty(int(places.max()) + 1).index_copy(0, places, values)
-    if not torch.equal(packed[places], values):
+    indices, values = torch.from_numpy(placement.row_indices), values[placement.sample_indices]
+    packed = values.new_empty(int(indices.max()) + 1).index_copy(0, indices, values)
+    if not torch.equal(packed[indices], values):
         raise _changed("gives samples different tokens where they were planned to share them")
     return packed
 

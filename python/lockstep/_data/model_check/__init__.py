@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch.distributed as dist
 
 from lockstep._data.arrays import MAX_LENGTH
 from lockstep._data.model_check.choice import Choice
 from lockstep._data.model_check.layouts import Layouts
+from lockstep._data.ranks import Ranks
 from lockstep._data.rows.row import attachments, truncator
 from lockstep._data.settings import Layout, Settings
 from lockstep._data.window import Window
@@ -112,13 +112,13 @@ class ModelCheck:
     dtype and attention, and no window has a new input, a longer sample or a fuller batch.
 
     Attributes:
-        group: The ranks that check together.
+        ranks: The ranks that check together.
         more_follow: Whether later windows may have other rows than the first.
     """
 
     models: list[ModelInfo]
     collate: Collate
-    group: "dist.ProcessGroup | None"
+    ranks: Ranks
     more_follow: bool
     history: CheckHistory
 
@@ -203,7 +203,7 @@ class ModelCheck:
             rows,
             format,
             self.collate,
-            self.group,
+            self.ranks.group,
             budget=tokens if settings.max_tokens == MAX_LENGTH else settings.max_tokens,
             tokens=tokens,
             one_sample=request.one_sample,

@@ -75,7 +75,7 @@ class Layouts:
                 ["layout"],
             )
         if fault := self._fault("padded"):
-            raise InexactError(fault.cause, fault.hint)
+            raise InexactError(fault.cause, fault.hint, fault.options)
         return Choice("padded", obstacle.cause if obstacle else "that layout was asked for")
 
     def assume(self, wanted: Layout | None) -> Choice:

@@ -89,15 +89,15 @@ class SegmentCheck:
         _, placement = place([[(Sample(NO_FILLER, 0, n), a, b) for n, a, b in pieces]], 0)
         assert placement
         batch = self.collate(Rows(map(dict, rows), self.format, placement))
-        return rows, batch, torch.from_numpy(placement.places).view(len(rows), length)
+        return rows, batch, torch.from_numpy(placement.row_indices).view(len(rows), length)
 
     def _check_outputs(
         self, runner: BatchRunner, inputs: CheckInputs, length: int, pieces: Pieces
     ) -> Fault | None:
-        rows, batch, places = self._lay_out(runner, inputs, length, pieces)
+        rows, batch, indices = self._lay_out(runner, inputs, length, pieces)
 
         def run() -> list[OutputPair]:
-            together = runner.outputs(batch, [SampleLocation(0, 0, length, own) for own in places])
+            together = runner.outputs(batch, [SampleLocation(0, 0, length, own) for own in indices])
             alone = [runner.outputs(*runner.collate([row], packed=True))[0] for row in rows]
             return list(zip(together, alone, strict=True))
 

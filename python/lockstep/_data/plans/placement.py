@@ -1,7 +1,10 @@
 """Works out a rank's segments from where a plan puts the tokens of a round.
 
-A *round* is one batch on every rank. All ranks read the same plan, so each knows without asking
-what the others will send and expect.
+A *round* is one batch on every rank. All ranks read the same plan, so each rank knows without
+asking what the other ranks will send and expect.
+
+One rank *owns* each sample, and computes the sample's loss. A rank may also compute tokens of
+samples that it does not own, whose outputs it then sends to their owners.
 """
 
 from collections import defaultdict
@@ -23,20 +26,23 @@ from lockstep._model.segments import (
 
 
 class Sample(NamedTuple):
-    """A row of a plan, or the piece of a split one that begins at ``first``.
+    """Identifies a sample within a round.
 
-    Filler repeats a sample, and so is told apart by its rank.
+    Attributes:
+        filler_rank: The rank on which the sample is repeated as filler, or else ``NO_FILLER``.
+        origin: The token of the row at which the sample begins, which is 0 unless the row is split.
+        row: The planner's number for the row.
     """
 
     filler_rank: int
-    first: int
+    origin: int
     row: int
 
 
 NO_FILLER = -1
 
-Entry = tuple[Sample, int, int]  # and the tokens of it that a batch computes
-Paths = Mapping[Sample, list[Span]]
+Entry = tuple[Sample, int, int]  # A sample, and the start and stop of the tokens that are computed.
+SpansBySample = Mapping[Sample, list[Span]]
 
 
 @dataclass(frozen=True)
@@ -44,15 +50,15 @@ class Placement:
     """How to make a batch of segments from some samples.
 
     Attributes:
-        owned: How many of the samples, from the first on, are the batch's own. The others only
-            have tokens in its line.
-        places: Where in the line each token of theirs goes, if it is computed here.
-        origins: Where those tokens are, with all the samples end to end.
+        owned: How many of the samples, from the first on, this rank owns.
+        row_indices: For each token of the samples that this rank computes, its index in the packed
+            row. Tokens that samples share have the same index.
+        sample_indices: The indices of the same tokens when all the samples are laid end to end.
     """
 
     owned: int
-    places: Indices
-    origins: Indices
+    row_indices: Indices
+    sample_indices: Indices
     segments: Segments
 
 
@@ -63,81 +69,83 @@ def place(
     group_of: Callable[[Sample], int] | None = None,
     whole_groups: bool = False,
 ) -> tuple[dict[Sample, int], Placement | None]:
-    """Return the samples that a rank must read with their lengths, and how to lay them out.
+    """Return the samples that a rank must read, with their lengths, and how to lay them out.
 
-    That is None for an ordinary packed batch.
+    The placement is None if the rank's batch is an ordinary packed batch of whole samples.
 
     Args:
+        batches: The entries of each rank's batch.
         row_of: Gives a sample's row in the dataset. A group's samples are served in that order.
-        whole_groups: Whether one batch must own all samples of a group.
+        whole_groups: Whether one rank must own all samples of a group.
     """
-    runs = _runs(batches)
-    paths = _paths(runs)
+    listed = _listed_spans(batches)
+    paths = _paths(listed)
 
-    def family(sample: Sample) -> tuple[int, ...]:
+    def group(sample: Sample) -> tuple[int, ...]:
         return (sample.filler_rank, group_of(sample)) if group_of else sample
 
+    # For each group, the number of its first sample in the round, and the rank where that begins.
     leaders: dict[tuple[int, ...], tuple[int, int]] = {}
-    for number, (sample, own) in enumerate(runs.items()):
-        leaders.setdefault(family(sample), (number, own[0].rank))
-    order = sorted(runs, key=lambda sample: (leaders[family(sample)], row_of(sample)))
-    owners = {s: leaders[family(s)][1] if whole_groups else runs[s][0].rank for s in order}
+    for number, (sample, spans) in enumerate(listed.items()):
+        leaders.setdefault(group(sample), (number, spans[0].rank))
+    order = sorted(listed, key=lambda sample: (leaders[group(sample)], row_of(sample)))
+    owners = {s: leaders[group(s)][1] if whole_groups else listed[s][0].rank for s in order}
 
-    crosses = any(run.rank != owners[sample] for sample in order for run in paths[sample])
-    if not crosses and len(batches) > 1:
+    crosses_ranks = any(span.rank != owners[sample] for sample in order for span in paths[sample])
+    if not crosses_ranks and len(batches) > 1:
         return place([batches[rank]], 0, row_of, group_of)
 
     owned = [sample for sample in order if owners[sample] == rank]
-    guests = [s for s in order if owners[s] != rank and any(r.rank == rank for r in paths[s])]
-    lengths = {sample: paths[sample][-1].stop for sample in owned + guests}
-    if not crosses and not any(start for _, start, _ in batches[rank]):
+    of_others = [s for s in order if owners[s] != rank and any(p.rank == rank for p in paths[s])]
+    lengths = {sample: paths[sample][-1].stop for sample in owned + of_others}
+    if not crosses_ranks and not any(start for _, start, _ in batches[rank]):
         return lengths, None
 
-    firsts = dict(zip(lengths, np.cumsum([0, *lengths.values()]).tolist(), strict=False))
+    offsets = dict(zip(lengths, np.cumsum([0, *lengths.values()]).tolist(), strict=False))
     by_owner = sorted(lengths, key=owners.__getitem__)
-    here = [(s, run) for s in by_owner for run in paths[s] if run.rank == rank]
-    away = sorted(((s, run) for s in owned for run in paths[s]), key=lambda pair: pair[1].rank)
+    computed = [(s, span) for s in by_owner for span in paths[s] if span.rank == rank]
+    arriving = sorted(((s, span) for s in owned for span in paths[s]), key=lambda p: p[1].rank)
     route = Route(
-        row_indices=join_ranges((run.offset, run.size) for _, run in here),
-        sends=_tokens_by_rank(len(batches), ((owners[s], run) for s, run in here)),
-        arrivals=join_ranges((firsts[s] + run.start, run.size) for s, run in away),
-        receives=_tokens_by_rank(len(batches), ((run.rank, run) for _, run in away)),
+        row_indices=join_ranges((span.offset, span.size) for _, span in computed),
+        sends=_tokens_by_rank(len(batches), ((owners[s], span) for s, span in computed)),
+        arrivals=join_ranges((offsets[s] + span.start, span.size) for s, span in arriving),
+        receives=_tokens_by_rank(len(batches), ((span.rank, span) for _, span in arriving)),
     )
     segments = sorted(
-        Segment(run, clip_spans(paths[s], 0, run.start))
+        Segment(span, clip_spans(paths[s], 0, span.start))
         for s in lengths
-        for run in runs[s]
-        if run.size
+        for span in listed[s]
+        if span.size
     )
-    origins = join_ranges((firsts[s] + run.start, run.size) for s, run in here)
+    sample_indices = join_ranges((offsets[s] + span.start, span.size) for s, span in computed)
     return lengths, Placement(
-        len(owned), route.row_indices, origins, Segments(rank, segments, route)
+        len(owned), route.row_indices, sample_indices, Segments(rank, segments, route)
     )
 
 
-def _runs(batches: Sequence[Sequence[Entry]]) -> Paths:
-    """Return the runs that the plan lists for each sample, from its earliest tokens on."""
-    runs = defaultdict(list)
+def _listed_spans(batches: Sequence[Sequence[Entry]]) -> SpansBySample:
+    """Return the spans that the plan lists for each sample, from its earliest tokens on."""
+    spans = defaultdict(list)
     for rank, entries in enumerate(batches):
         offset = 0
         for sample, start, stop in entries:
-            runs[sample].append(Span(rank, offset, start, stop))
+            spans[sample].append(Span(rank, offset, start, stop))
             offset += stop - start
-    return {sample: sorted(own, key=lambda run: run.start) for sample, own in runs.items()}
+    return {sample: sorted(own, key=lambda span: span.start) for sample, own in spans.items()}
 
 
-def _paths(runs: Paths) -> Paths:
-    """Return the runs of all tokens of each sample. Its first may be those of the row before."""
+def _paths(listed: SpansBySample) -> SpansBySample:
+    """Return the spans of all tokens of each sample, with any prefix taken from the row before."""
     paths: dict[Sample, list[Span]] = {}
-    for sample in sorted(runs):
-        shared = runs[sample][0].start
+    for sample in sorted(listed):
+        shared = listed[sample][0].start
         prefix = clip_spans(paths[sample._replace(row=sample.row - 1)], 0, shared) if shared else []
-        paths[sample] = prefix + [run for run in runs[sample] if run.size]
+        paths[sample] = prefix + [span for span in listed[sample] if span.size]
     return paths
 
 
-def _tokens_by_rank(ranks: int, runs: Iterable[tuple[int, Span]]) -> list[int]:
+def _tokens_by_rank(ranks: int, spans: Iterable[tuple[int, Span]]) -> list[int]:
     tokens = [0] * ranks
-    for rank, run in runs:
-        tokens[rank] += run.size
+    for rank, span in spans:
+        tokens[rank] += span.size
     return tokens

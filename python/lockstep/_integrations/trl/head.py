@@ -2,19 +2,31 @@
 
 The fused head computes a loss or scores without holding the logits of a whole batch. It expects
 one hidden state for each label, in the same order. That does not hold where samples share tokens
-or are cut across ranks, so the hidden states are put in that order first.
+or are spread across ranks, so the hidden states are put in that order first.
 """
 
 import contextlib
-import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from lockstep import Targets
+from lockstep._model.call_state import CallState, install_once
+from lockstep._model.compiling import not_compiled
 from lockstep._model.loss import IGNORE_INDEX
 from lockstep._upstream import peft
+
+
+class _Selection(NamedTuple):
+    """The hidden states that one call of a backbone is to return, by their flattened indices."""
+
+    backbone: nn.Module
+    indices: Tensor
+    width: int
+
+
+_selection = CallState[_Selection]()
 
 
 @contextlib.contextmanager
@@ -31,15 +43,22 @@ def head_on_targets(model: Any, targets: Targets, width: int) -> Iterator[Tensor
     Yields:
         The ``shift_labels`` to call the model with.
     """
-    indices = nn.functional.pad(targets.places, (0, 1))
-    calling_thread = threading.get_ident()
-
-    def select_states(module: nn.Module, args: Any, output: Any) -> None:
-        if threading.get_ident() != calling_thread:  # lockstep.score runs a batch in each thread.
-            return
-        # Prompt tuning puts virtual tokens before the batch's own.
-        states = output.last_hidden_state[:, -width:].flatten(0, 1)
-        output.last_hidden_state = states.index_select(0, indices.to(states.device))[None]
-
-    with peft.base_model(model).base_model.register_forward_hook(select_states):
+    backbone = peft.base_model(model).base_model
+    install_once(backbone, _after_backbone, before=False)
+    with _selection.holding(_Selection(backbone, nn.functional.pad(targets.places, (0, 1)), width)):
         yield nn.functional.pad(targets.labels, (0, 1), value=IGNORE_INDEX)[None]
+
+
+def _after_backbone(backbone: nn.Module, args: Any, output: Any) -> None:
+    if _selection.in_use:
+        _select_states(backbone, output)
+
+
+@not_compiled
+def _select_states(backbone: nn.Module, output: Any) -> None:
+    selection = _selection.get()
+    if selection is None or selection.backbone is not backbone:
+        return
+    # Prompt tuning puts virtual tokens before the batch's own.
+    states = output.last_hidden_state[:, -selection.width :].flatten(0, 1)
+    output.last_hidden_state = states.index_select(0, selection.indices.to(states.device))[None]

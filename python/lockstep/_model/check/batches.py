@@ -320,11 +320,13 @@ def _explain_wrong_outputs(model: ModelInfo, inputs: CheckInputs, wrong: list[bo
         return Fault(
             "chooses its rotary frequencies by the longest sample in a batch",
             f"keep samples within max_length={limit}, or pass max_samples=1",
+            ("max_length", "max_samples"),
         )
     if not inputs.packed:
         return Fault(
             "gives a sample other outputs when it is padded",
             "pass max_samples=1, so that no sample is padded",
+            ("max_samples",),
         )
     cause = "" if wrong[0] else ": its positions do not restart, or its place in the batch matters"
     return Fault(f"gives a sample other outputs when it is packed{cause}", _LET_THE_LOADER_PAD)

@@ -47,10 +47,12 @@ class Fault:
     Attributes:
         cause: The rest of a sentence that begins with the model's name.
         hint: What the user can do about it.
+        options: The loader's arguments that the hint names.
     """
 
     cause: str
     hint: str = ""
+    options: tuple[str, ...] = ()
 
 
 class UnreadableError(Exception):

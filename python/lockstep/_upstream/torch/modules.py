@@ -31,6 +31,11 @@ def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Return the hooks that run after a module's forward method."""
+    return list(module._forward_hooks.values())
+
+
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the module's own table of buffers, so that a change to it changes the module.
 
