@@ -12,7 +12,7 @@ from pack_quality import score, trl_batches
 from lockstep._data.plans.problem import Problem
 from lockstep._data.plans.spans import Spans
 from lockstep._data.settings import Settings
-from lockstep._data.streams.lineup import NextWindow
+from lockstep._data.streams.next_window import NextWindow
 
 
 def stream_batches(case: Case) -> Batches:

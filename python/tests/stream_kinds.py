@@ -37,7 +37,7 @@ def twice(batch):
     return {"input_ids": [own for ids in rows for own in (ids, [t + 500 for t in ids])]}
 
 
-def two_sources(sizes=(300, 60), **options):
+def two_components(sizes=(300, 60), **options):
     first, second = in_memory(range(sizes[0]), 5), in_memory(range(OTHER, OTHER + sizes[1]), 2)
     return interleave_datasets([first, second], **options)
 
@@ -113,11 +113,11 @@ KINDS = {
     "concatenated": lambda f: concatenate_datasets(
         [tokenized(f["json"]), tokenized(f["parquet"]).take(30)]
     ),
-    "mixture": lambda f: two_sources(
+    "mixture": lambda f: two_components(
         probabilities=[0.6, 0.4], seed=0, stopping_strategy=WITHOUT_REPLACEMENT
     ).filter(lambda r: len(r["input_ids"]) > 4),
     "repeated mixture": lambda f: (
-        two_sources((90, 60), stopping_strategy=WITHOUT_REPLACEMENT)
+        two_components((90, 60), stopping_strategy=WITHOUT_REPLACEMENT)
         .shuffle(6, buffer_size=30)
         .repeat(2)
     ),

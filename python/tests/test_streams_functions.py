@@ -115,7 +115,7 @@ def sampled():
     return lambda _: generator.random() < 0.6
 
 
-def deduplicated_sources():
+def deduplicated_components():
     sources = [in_memory([n + first for n in TWICE], 4) for first in (0, 1000)]
     features = sources[0].features
     sources = [source.filter(first_of_each()).cast(features) for source in sources]
@@ -130,7 +130,7 @@ STATEFUL = {
     "taken": lambda: in_memory(TWICE, 5).filter(first_of_each()).take(220),
     "carried": lambda: in_memory(range(200), 4).map(carrying(), batched=True, batch_size=10),
     "sampled": lambda: in_memory(range(300), 4).filter(sampled()).repeat(2),
-    "mixed": deduplicated_sources,
+    "mixed": deduplicated_components,
 }
 STAGES = st.tuples(st.integers(0, 2), st.integers(30, 120), st.integers(0, 25))
 

@@ -7,7 +7,7 @@ from datasets import interleave_datasets
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stream_kinds import OTHER, WITHOUT_REPLACEMENT, small_blocks, two_sources  # noqa: F401
+from stream_kinds import OTHER, WITHOUT_REPLACEMENT, small_blocks, two_components  # noqa: F401
 from streams import in_memory, load, numbers_in, take
 
 pytestmark = pytest.mark.filterwarnings("ignore:in a window of .* (filler|split)")
@@ -26,14 +26,14 @@ def test_a_mixture_keeps_its_proportions_in_every_window(passes):
         assert share == pytest.approx(0.25 / (0.25 + 0.75 / passes), abs=0.03)
 
 
-def test_a_mixture_ends_with_its_first_source_or_its_last():
+def test_a_mixture_ends_with_its_first_component_or_its_last():
     options = {"probabilities": [0.75, 0.25], "seed": 0}
-    served = Counter(numbers_in(take(load(two_sources(**options)))))
+    served = Counter(numbers_in(take(load(two_components(**options)))))
     assert set(served.values()) == {1}
     assert Counter(n >= OTHER for n in served) == {True: 60, False: 180}
 
     served = Counter(
-        numbers_in(take(load(two_sources(**options, stopping_strategy="all_exhausted"))))
+        numbers_in(take(load(two_components(**options, stopping_strategy="all_exhausted"))))
     )
     assert [served[n] for n in range(300)] == [1] * 300
     assert Counter(served[n] for n in range(OTHER, OTHER + 60)) == {1: 20, 2: 40}
@@ -47,11 +47,11 @@ def test_a_mixture_ends_with_its_first_source_or_its_last():
         max_size=3,
     )
 )
-def test_a_source_with_a_weight_of_0_waits_and_loses_nothing(stages):
+def test_a_component_with_a_weight_of_0_waits_and_loses_nothing(stages):
     state, runs = None, []
     for weights, steps in [*stages, ((0.5, 0.5), None)]:
         options = {"probabilities": weights, "seed": 0, "stopping_strategy": WITHOUT_REPLACEMENT}
-        loader = load(two_sources((200, 200), **options))
+        loader = load(two_components((200, 200), **options))
         if state:
             loader.load_state_dict(state)
         runs.append(take(loader, steps))
@@ -60,9 +60,9 @@ def test_a_source_with_a_weight_of_0_waits_and_loses_nothing(stages):
 
 
 @pytest.mark.parametrize("ending", ["first_exhausted", "all_exhausted", WITHOUT_REPLACEMENT])
-def test_a_mixture_ends_without_the_source_that_a_resume_gives_no_weight(ending):
+def test_a_mixture_ends_without_the_component_that_a_resume_gives_no_weight(ending):
     def mixture(*weights):
-        return two_sources((100, 200), probabilities=weights, seed=0, stopping_strategy=ending)
+        return two_components((100, 200), probabilities=weights, seed=0, stopping_strategy=ending)
 
     first = take(loader := load(mixture(0.5, 0.5)), 2)
     again = load(mixture(1, 0))

@@ -73,7 +73,7 @@ def test_a_released_state_goes_on_with_the_same_batches(name, tmp_path):
     assert [numbers_in([batch]) for batch in first + take(again)] == saved["rest"]
 
 
-def test_a_source_that_a_released_state_left_out_can_be_given_a_weight():
+def test_a_component_that_a_released_state_left_out_can_be_given_a_weight():
     saved = json.loads(STATES.read_text())["a weight of 0"]
     rest = take(resume(mixture([0.2, 0.6, 0.2]), saved["state"]))
     expected = [*range(60), *range(100, 160), *range(200, 260)]

@@ -9,7 +9,7 @@ from datasets import interleave_datasets
 from datasets.distributed import split_dataset_by_node
 
 from forked import error_of, fork
-from stream_kinds import OTHER, small_blocks, two_sources  # noqa: F401
+from stream_kinds import OTHER, small_blocks, two_components  # noqa: F401
 from streams import (
     Counting,
     counted,
@@ -91,7 +91,7 @@ def test_a_dataset_without_a_fingerprint_is_refused():
 
 
 def test_a_mixture_of_an_unknown_class_keeps_its_proportions():
-    stream = two_sources((300, 300), probabilities=[0.75, 0.25], seed=0)
+    stream = two_components((300, 300), probabilities=[0.75, 0.25], seed=0)
     batches = take(load(rename_class(stream, "RandomlyCyclingMultiSourcesExamplesIterable")))
     assert counted(batches) == every_token(stream)
     shares = Counter(number >= OTHER for number in numbers_in(batches))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.utils.data import IterableDataset
 
 import streams
-from stream_kinds import KINDS, SIZES, shard_files, small_blocks, tokenized, two_sources  # noqa: F401
+from stream_kinds import KINDS, SIZES, shard_files, small_blocks, tokenized, two_components  # noqa: F401
 from streams import Counting, counted, every_token, in_memory, load, numbers_in, take
 from support import make_model, make_rows
 
@@ -54,8 +54,8 @@ def test_an_endless_stream_is_read_little_ahead_and_no_sample_waits():
 
 
 def test_rows_that_suddenly_grow_are_not_read_far_ahead(monkeypatch):
-    for module in "reader", "mixer":
-        monkeypatch.setattr(f"lockstep._data.streams.{module}.MOST_BYTES", 50_000)
+    for module in "open_shard", "mixer":
+        monkeypatch.setattr(f"lockstep._data.streams.{module}.MAX_READ_BYTES", 50_000)
 
     class Growing(IterableDataset):
         def __iter__(self):
@@ -65,8 +65,8 @@ def test_rows_that_suddenly_grow_are_not_read_far_ahead(monkeypatch):
     loader = load(stream := Growing(), 1000)
     next(batch for batch in loader if batch["max_length_q"] == 900)
     assert stream.read < 3100
-    mixture = two_sources(probabilities=[0.75, 0.25], seed=0)
-    monkeypatch.setattr("lockstep._data.streams.mixer.MOST_BYTES", 1000)
+    mixture = two_components(probabilities=[0.75, 0.25], seed=0)
+    monkeypatch.setattr("lockstep._data.streams.mixer.MAX_READ_BYTES", 1000)
     assert len(set(numbers_in(take(load(mixture))))) == pytest.approx(240, abs=12)
 
 

@@ -14,7 +14,7 @@ from lockstep._data.rows.format import Format
 from lockstep._data.rows.prepacked import restarts, starts_of_samples
 from lockstep._data.rows.read import OFFSETS, numbered, read_rows
 from lockstep._data.rows.row import Row, examples_in
-from lockstep._upstream.dataset_tables import row_order
+from lockstep._upstream.datasets.map_style import row_order
 
 _ROWS_AT_ONCE = 64  # This is few enough that rows with images fit in memory.
 _BOUNDARIES = {"attention_mask", "position_ids", "seq_lengths", *OFFSETS}

@@ -1,4 +1,7 @@
-"""Tells shards apart, wherever their directory has been moved to."""
+"""Tells shards apart without reading their rows, even after their directory has been moved.
+
+Saved states hold these hashes, so a change to any of them needs a new version of the state.
+"""
 
 import hashlib
 import os
@@ -7,17 +10,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-_EDGE = 4096  # bytes that are read at each end of a local file
-_THREADS = 16  # which hide the latency of a network file system
+_EDGE_BYTES = 4096  # how much is read at each end of a local file
+_THREADS = 16  # files are sampled in parallel, to hide the latency of a network file system
 
 
 class Identity(NamedTuple):
-    """What is known of a shard without reading its rows. All but ``file`` are hashes.
+    """What is known of a shard without reading its rows.
 
     Attributes:
-        content: Stays the same when the dataset's directory is moved.
-        origin: Is the same on two ranks only if they certainly have the same shard.
-        file: Its path below the directory that all shards share, if it is a file.
+        content: A hash that stays the same when the dataset's directory is moved.
+        origin: A hash that is the same on two ranks only if they certainly have the same shard.
+        file: The shard's path below the directory that all shards share, if the shard is a file.
     """
 
     content: str
@@ -27,11 +30,13 @@ class Identity(NamedTuple):
     @classmethod
     def of_all(cls, identities: Sequence["Identity"]) -> "Identity":
         """Return the identity of several shards that are read as one."""
-        contents, origins = [each.content for each in identities], [e.origin for e in identities]
+        contents = [each.content for each in identities]
+        origins = [each.origin for each in identities]
         return cls(short_hash(contents), short_hash(origins))
 
 
 def short_hash(value: Any) -> str:
+    """Return a hash of a value's ``repr``."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
@@ -41,42 +46,54 @@ def identify(
     """Return the identities of the shards of one dataset.
 
     A local file is known by its relative path, its size and the bytes at both ends. A remote file
-    is known by its relative path alone, since opening each would take too long.
+    is known by its relative path alone, because opening every file would take too long.
 
     Args:
-        shards: For each shard, the arguments that its reader is given for it alone.
+        shards: For each shard, the arguments that only this shard is read with.
         describe: Returns the content and the origin of an argument that is not plain data.
     """
-    leaves = [list(_flatten(arguments)) for arguments in shards]
-    texts = sorted({leaf for own in leaves for leaf in own if isinstance(leaf, str)})
-    with ThreadPoolExecutor(_THREADS) as pool:
-        shares = [texts[first::_THREADS] for first in range(min(_THREADS, len(texts)))]
-        found = pool.map(lambda share: {text: _sample_file(text) for text in share}, shares)
-        samples = {text: sample for share in found for text, sample in share.items()}
-    paths = [_outer_path(text) for text in texts if "/" in text or samples[text]]
-    root = posixpath.commonprefix([path[: path.rfind("/") + 1] for path in paths])
-    root = root[: root.rfind("/") + 1]
+    arguments = [list(_flatten(each)) for each in shards]
+    texts = sorted({value for values in arguments for value in values if isinstance(value, str)})
+    samples = _sample_files(texts)
+    root = _common_directory([_outer_path(text) for text in texts if "/" in text or samples[text]])
 
     def relative(text: str) -> str:
         return _outer_path(text).removeprefix(root)
 
-    def known(leaf: Any) -> tuple[Any, Any]:
-        if isinstance(leaf, str):
-            return (relative(leaf), samples[leaf]), samples[leaf] or leaf
-        if isinstance(leaf, int | float | bytes | range | None):
-            return leaf, leaf
-        return describe(leaf) or (type(leaf).__name__,) * 2
+    def content_and_origin(value: Any) -> tuple[Any, Any]:
+        if isinstance(value, str):
+            return (relative(value), samples[value]), samples[value] or value
+        if isinstance(value, int | float | bytes | range | None):
+            return value, value
+        return describe(value) or (type(value).__name__,) * 2
 
     identities = []
-    for own in leaves:
-        pairs = [known(leaf) for leaf in own]
-        files = (leaf for leaf in own if isinstance(leaf, str) and (samples[leaf] or "://" in leaf))
-        content, origin = (short_hash([pair[side] for pair in pairs]) for side in (0, 1))
+    for values in arguments:
+        pairs = [content_and_origin(value) for value in values]
+        content = short_hash([content for content, _ in pairs])
+        origin = short_hash([origin for _, origin in pairs])
+        files = (v for v in values if isinstance(v, str) and (samples[v] or "://" in v))
         identities.append(Identity(content, origin, relative(next(files, root))))
     return identities
 
 
+def _common_directory(paths: list[str]) -> str:
+    """Return the directory that holds all of some paths or URLs, with its final slash."""
+    prefix = posixpath.commonprefix([path[: path.rfind("/") + 1] for path in paths])
+    return prefix[: prefix.rfind("/") + 1]
+
+
+def _sample_files(texts: list[str]) -> dict[str, str | None]:
+    """Return the result of ``_sample_file`` for each text."""
+    # Each thread gets one task, because a task for each of many files would cost more than reading.
+    chunks = [texts[first::_THREADS] for first in range(min(_THREADS, len(texts)))]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        found = pool.map(lambda chunk: {text: _sample_file(text) for text in chunk}, chunks)
+        return {text: sample for samples in found for text, sample in samples.items()}
+
+
 def _flatten(value: Any) -> Any:
+    """Yield the strings, numbers and other objects within nested lists and dicts."""
     if isinstance(value, dict):
         value = sorted(value.items(), key=lambda item: repr(item[0]))
     if isinstance(value, list | tuple):
@@ -99,9 +116,11 @@ def _sample_file(text: str) -> str | None:
         return None
     try:
         with open(path, "rb") as file:
-            head, size = file.read(_EDGE), file.seek(0, os.SEEK_END)
-            file.seek(max(size - _EDGE, 0))
+            head, size = file.read(_EDGE_BYTES), file.seek(0, os.SEEK_END)
+            file.seek(max(size - _EDGE_BYTES, 0))
             member = text.rpartition("::")[0]
-            return short_hash((member, size, hashlib.sha256(head + file.read(_EDGE)).digest()))
-    except OSError:  # reading the shard will report this with its place
+            return short_hash(
+                (member, size, hashlib.sha256(head + file.read(_EDGE_BYTES)).digest())
+            )
+    except OSError:  # reading the shard will report the error, with the shard's name
         return None

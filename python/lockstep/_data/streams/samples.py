@@ -1,4 +1,4 @@
-"""Checks a stream's rows as they are read, and notes what planning needs to know of them."""
+"""Checks a stream's rows as they are read, and works out what planning needs to know of them."""
 
 import pickle
 import zlib
@@ -22,23 +22,23 @@ from lockstep._data.rows.row import Row, has, piece_of
 from lockstep._data.settings import Settings
 
 # What all ranks learn of a sample.
-NOTE = np.dtype(
+SAMPLE_INFO = np.dtype(
     [
-        ("row", "i8"),  # its row's number among the rows that the shard yields
-        ("draws", "f8"),  # how many rows had been taken from the shard when its group ended
-        ("length", "i4"),
-        ("bytes", "i8"),  # the memory that it takes
-        ("checksum", "u4"),  # of its tokens
-        ("inputs", "u4"),  # a checksum of the names of the model's other inputs that it has
-        ("order", "i4"),  # `Prefixes.order`, counted from the start of its group
+        ("row", "i8"),  # the number of the sample's row among the rows that the shard yields
+        ("draws", "f8"),  # the draws taken from the shard up to the end of the sample's group
+        ("length", "i4"),  # in tokens
+        ("bytes", "i8"),  # the memory that the sample takes
+        ("checksum", "u4"),  # a checksum of the sample's tokens
+        ("inputs", "u4"),  # a checksum of the names of the sample's other model inputs
+        ("order", "i4"),  # `Prefixes.order`, counted from the start of the sample's group
         ("shared", "i4"),  # `Prefixes.shared`
     ]
 )
-Notes = NDArray[np.void]
+SampleInfos = NDArray[np.void]
 
 
-def check_alone(format: Format, stored: Any, place: str) -> Any:
-    """Make the checks that need no other rows. Return the row, or None if it has no tokens."""
+def check_first_row(format: Format, stored: Any, place: str) -> Any:
+    """Check one of a stream's first rows. Return the row, or None if the row has no tokens."""
     format = format.for_rows([stored])
     rows = read_rows([stored], lambda _: place, format)
     samples_in(rows, lambda _: place, format)
@@ -47,7 +47,10 @@ def check_alone(format: Format, stored: Any, place: str) -> Any:
 
 @dataclass(frozen=True)
 class Checks:
-    """Finds whatever would otherwise fail later, and only on the rank that is sent the sample."""
+    """Checks rows where they are read, so that a bad row is an error on all ranks.
+
+    A check that came later would fail only on the rank that trains on the sample.
+    """
 
     format: Format
     settings: Settings
@@ -77,28 +80,31 @@ class Checks:
         for number in np.flatnonzero((kept > 0) & (kept < lengths)).tolist():
             piece_of(samples[number], 0, int(kept[number]), place, self.format)
 
-    def notes(self, samples: list[Row], rows: Ints, draws: list[float], sizes: list[int]) -> Notes:
-        """Return the notes on the samples of some consecutive rows, which are whole groups.
+    def infos(
+        self, samples: list[Row], rows: Ints, draws: list[float], sizes: list[int]
+    ) -> SampleInfos:
+        """Return the infos of the samples of some consecutive rows, which are whole groups.
 
         Args:
-            rows: For each sample, its row's number among the rows that the shard yields.
-            draws: For each row, how many rows had been taken from the shard when it was yielded.
+            samples: The samples.
+            rows: For each sample, the number of its row among the rows that the shard yields.
+            draws: For each row, the draws that had been taken from the shard up to that row.
             sizes: The bytes that each sample takes.
         """
         size = self.settings.group_size or 1
         groups = ((rows - rows[:1]) // size).astype(np.int32)
-        notes = np.zeros(len(samples), NOTE)
-        notes["row"], notes["length"], notes["bytes"] = rows, _lengths(samples), sizes
-        notes["draws"] = np.array(draws[size - 1 :: size])[groups]
-        notes["checksum"] = [zlib.crc32(sample["input_ids"].data) for sample in samples]
+        infos = np.zeros(len(samples), SAMPLE_INFO)
+        infos["row"], infos["length"], infos["bytes"] = rows, _lengths(samples), sizes
+        infos["draws"] = np.array(draws[size - 1 :: size])[groups]
+        infos["checksum"] = [zlib.crc32(sample["input_ids"].data) for sample in samples]
         if inputs := sorted(filter(self.format.takes, set().union(*samples))):
             names = (" ".join(name for name in inputs if has(s, name)) for s in samples)
-            notes["inputs"] = [zlib.crc32(own.encode()) for own in names]
+            infos["inputs"] = [zlib.crc32(own.encode()) for own in names]
         if self.settings.share_prefixes and samples:
             found = Prefixes.find(groups, lambda some: [samples[n] for n in some], self.format)
-            notes["order"] = found.order - np.searchsorted(groups, groups)
-            notes["shared"] = found.shared
-        return notes
+            infos["order"] = found.order - np.searchsorted(groups, groups)
+            infos["shared"] = found.shared
+        return infos
 
 
 def _lengths(samples: list[Row]) -> Ints:
@@ -106,6 +112,7 @@ def _lengths(samples: list[Row]) -> Ints:
 
 
 def bytes_in(sample: Row) -> int:
+    """Return about how much memory a sample takes."""
     total = 0
     for value in sample.values():
         total += getattr(value, "nbytes", 0) or len(pickle.dumps(value))

@@ -1,4 +1,4 @@
-"""The source of a stream."""
+"""The loader's ``Source`` for a stream, which starts each pass and saves and loads positions."""
 
 import math
 import warnings
@@ -16,18 +16,21 @@ from lockstep._data.rows.format import Format
 from lockstep._data.settings import Settings
 from lockstep._data.sources import Source
 from lockstep._data.sources.whole import window_of_rows
-from lockstep._data.streams.ahead import Ahead
 from lockstep._data.streams.cursor import Cursor
-from lockstep._data.streams.division import by_rank, divide, open_stream
-from lockstep._data.streams.feed import Bookmark, Feed
+from lockstep._data.streams.division import find_division, is_divided_by_rank
+from lockstep._data.streams.fixed_readers import FixedReaders
 from lockstep._data.streams.migration import migrate
-from lockstep._data.streams.mixer import Account
+from lockstep._data.streams.mixture_progress import MixtureProgress
+from lockstep._data.streams.opening import open_stream
 from lockstep._data.streams.peek import peek
-from lockstep._data.streams.pins import Pins
-from lockstep._data.streams.samples import Checks, check_alone
-from lockstep._data.streams.workers import Doubts, Options, Workers
+from lockstep._data.streams.samples import Checks, check_first_row
+from lockstep._data.streams.stream_pass import Bookmark, StreamPass
+from lockstep._data.streams.threads import Prefetcher
+from lockstep._data.streams.worker_process import WorkerOptions
+from lockstep._data.streams.workers import WatchFor, Workers
 from lockstep._data.window import Window
 from lockstep._distributed import Channel
+from lockstep._errors import InputError
 
 FORMAT, VERSION = "lockstep.stream", 2
 
@@ -36,7 +39,7 @@ _NOTHING_CONSUMED = {"step": 0, "piece_sizes": [WHOLE], "consumed": [bytes(1)]}
 
 
 class StreamSource(Source):
-    """Reads a stream a window at a time. Its preview is the first rows of the stream.
+    """Reads a stream one window at a time. The preview holds the first rows of the stream.
 
     Args:
         loading: The arguments of DataLoader that say how workers read.
@@ -56,36 +59,39 @@ class StreamSource(Source):
         self._group_size, self._stateful = settings.group_size, settings.stateful
         group, divided = ranks.reachable, settings.divided
         with _distributed.agreement(group) as facts:
-            options = Options.of(loading)
+            options = WorkerOptions.of(loading)
             alone = ranks.size > 1 and not group
-            stream = open_stream(dataset, 0 if by_rank(divided) else ranks.size, alone)
+            stream = open_stream(dataset, 0 if is_divided_by_rank(divided) else ranks.size, alone)
             facts.update(settings.facts(), num_workers=options.num_workers)
         self._channel = Channel(group)
-        self._division = divide(stream, self._channel, ranks.size, options.num_workers, divided)
-        doubts = Doubts(division=divided is None, state=self._stateful is None)
-        self._workers = Workers(stream, options, settings.seed, ranks.rank, doubts)
-        check = partial(check_alone, format)
+        self._division = find_division(
+            stream, self._channel, ranks.size, options.num_workers, divided
+        )
+        watch_for = WatchFor(division=divided is None, state=self._stateful is None)
+        self._workers = Workers(stream, options, settings.seed, ranks.rank, watch_for)
+        check = partial(check_first_row, format)
         self._peek = peek(self._workers, self._channel, self._division, check, self._stateful)
         self._warn_of_state(ranks.size * max(options.num_workers, 1))
-        self._ahead: Ahead[Position] | None = None
+        self._prefetcher: Prefetcher[Position] | None = None
 
         self._first = window_of_rows(self._peek.rows, format, _without_groups(settings), None)
         self.rows, self.some_rows = self._first.rows, list(self._first.rows.dataset)
 
     def _warn_of_state(self, readers: int) -> None:
-        sources = self._workers.stream.sources
-        shards = sum(len(source.shards) for source in sources)
-        opens_several = readers > 1 or any(source.shuffled_shards > 1 for source in sources)
-        if self._peek.state and self._ranks.rank == 0 and shards > 1 and opens_several:
+        """Warn if state in the user's functions makes reading slower, or mixes the rows less."""
+        components = self._workers.stream.components
+        shards = sum(len(component.shards) for component in components)
+        opens_several = readers > 1 or any(each.shuffled_shards > 1 for each in components)
+        if self._peek.state_variables and self._ranks.rank == 0 and shards > 1 and opens_several:
             warnings.warn(
-                f"a function of the stream keeps state in {min(self._peek.state)}, so one process "
-                "reads the shards one after another; if that state is only a cache, pass "
-                "stateful=False",
+                f"a function of the stream keeps state in {min(self._peek.state_variables)}, so "
+                "one process reads the shards one after another; if that state is only a cache, "
+                "pass stateful=False",
                 stacklevel=5,
             )
 
     def preview(self, settings: Settings) -> Window:
-        """Never refuse a row that is too long, since the pass will do so and name its shard."""
+        """Return the first rows. A row that is too long is left for the pass, which can name it."""
         too_long = settings.too_long
         if too_long in ("error", "drop"):
             lengths = self._first.problem.spans.lengths
@@ -103,59 +109,62 @@ class StreamSource(Source):
         return {"the epoch": start.epoch, "the place in the stream": place}
 
     def windows(self, start: Position, settings: Settings) -> Iterator[Position]:
-        """Each window is prepared in the background, while the one before it is served."""
-        if self._ahead:
-            self._ahead.close(patience=None)
+        """Yield the windows of a pass. Each is prepared while the previous one is served."""
+        if self._prefetcher:
+            self._prefetcher.close(timeout=None)
         if start.is_finished:
             return
         rank, checks = self._ranks.rank, Checks(self.rows._format, settings)
         cursor = self._cursor_at(start, settings.shuffle)
         saved = self.save(start) if start.bookmark else None
         warn = partial(_warn, set(), rank)
-        pins = self._pins_for(cursor.account)
-        feed = Feed(
-            self._workers, self._channel, pins, checks, rank, start.epoch, cursor, saved, warn
+        fixed = self._take_fixed_readers(cursor.progress)
+        windows = StreamPass(
+            self._workers, self._channel, fixed, checks, rank, start.epoch, cursor, saved, warn
         )
-        ahead = self._ahead = Ahead(iter(feed), self._workers.stopping.set)
+        prefetcher = self._prefetcher = Prefetcher(iter(windows), self._workers.abandoned.set)
         try:
-            while position := ahead.take():
+            while position := prefetcher.take():
                 window = position.window
                 assert window
                 warn(len(window.problem), window.plan.warnings, window.is_last)
                 yield position
         finally:
-            if ahead.close() and ahead is self._ahead:
+            if prefetcher.close() and prefetcher is self._prefetcher:
                 self._workers.close()
 
     def _cursor_at(self, position: Position, shuffle: bool) -> Cursor:
         if position.bookmark:
             cursor = Cursor.from_text(position.bookmark.cursor)
         else:
-            account = Account.fresh(self._division.counts, shuffle)
-            cursor = Cursor(self._division.identity, self._group_size, account)
-        found = cursor.account.stateful or bool(self._peek.state)
-        cursor.account.stateful = found if self._stateful is None else self._stateful
+            progress = MixtureProgress.at_start(self._division.shard_counts, shuffle)
+            cursor = Cursor(self._division.identity, self._group_size, progress)
+        found = cursor.progress.stateful or bool(self._peek.state_variables)
+        cursor.progress.stateful = found if self._stateful is None else self._stateful
         return cursor
 
-    def _pins_for(self, account: Account) -> Pins:
-        """Return the shards that must be read where the peek or the functions' state is."""
-        pins = self._peek.pins
-        self._peek = replace(self._peek, pins=replace(pins, shards=[]))  # for the later passes
-        if not account.stateful:
-            return pins
-        readers = pins.readers if self._peek.state else [0] * len(pins.readers)
-        return Pins(pins.hosts, readers, None)
+    def _take_fixed_readers(self, progress: MixtureProgress) -> FixedReaders:
+        """Return the shards that must be read where the peeked rows or the functions' state are.
+
+        Only the first pass uses the peeked rows, so later calls leave their shards out.
+        """
+        fixed = self._peek.fixed_readers
+        self._peek = replace(self._peek, fixed_readers=replace(fixed, shard_counts=[]))
+        if not progress.stateful:
+            return fixed
+        readers = fixed.readers if self._peek.state_variables else [0] * len(fixed.readers)
+        return FixedReaders(fixed.partition_ranks, readers, None)
 
     @cached_property
     def _length(self) -> int | None:
-        """The rows of all parts together, if the stream has a length."""
+        """The number of rows in all partitions together, if the stream has a length."""
         try:
             own = len(self.dataset)
         except (TypeError, NotImplementedError):
             own = None
         lengths = _distributed.gather(own, self._ranks.reachable)
-        parts = [lengths[hosts[0]] for hosts in self._division.hosts]
-        return None if None in parts else sum(filter(None, parts))
+        by_partition = [lengths[ranks[0]] for ranks in self._division.partition_ranks]
+        return None if None in by_partition else sum(filter(None, by_partition))
 
     def estimate_steps(self, reached: Position, settings: Settings) -> tuple[int, int | None]:
         rows, window, bookmark = self._length, reached.window, reached.bookmark
@@ -187,20 +196,25 @@ class StreamSource(Source):
         text = saved["cursor"]
         cursor = Cursor.from_text(text)
         if is_version_1:
-            weights = [source.weight for source in self._workers.stream.sources]
+            weights = [component.weight for component in self._workers.stream.components]
             cursor = migrate(cursor, self._division, weights)
             text = cursor.to_text()
-        self._check_same(cursor)
+        self._check_same_stream(cursor)
         bookmark = Bookmark(text, record={name: saved[name] for name in _NOTHING_CONSUMED})
         return Position(saved["epoch"], bookmark=bookmark, has_ended=saved["finished"])
 
-    def _check_same(self, cursor: Cursor) -> None:
-        parts, saved_parts = len(self._division.hosts), len(cursor.account.counts[0])
-        if parts != saved_parts:
-            raise ValueError(
-                f"the stream came divided into {saved_parts} when the state was saved, and now "
-                f"into {parts}, so what is left of it is unknown\nhint: resume as it was divided; "
-                "a loader that is given the whole stream resumes on any number of ranks"
+    def _check_same_stream(self, cursor: Cursor) -> None:
+        """Refuse a cursor that was saved for another stream."""
+        partitions, saved = (
+            len(self._division.partition_ranks),
+            len(cursor.progress.shard_counts[0]),
+        )
+        if partitions != saved:
+            raise InputError(
+                f"the stream came divided into {saved} when the state was saved, and now into "
+                f"{partitions}, so what is left of it is unknown",
+                "resume as it was divided; a loader that is given the whole stream resumes on any "
+                "number of ranks",
             )
         if cursor.identity != self._division.identity:
             raise state.another_data_set(
@@ -216,10 +230,12 @@ def _without_groups(settings: Settings) -> Settings:
 
 
 def _warn(
-    warned: set[str], rank: int, samples: int, texts: dict[str, str], last: bool = False
+    warned: set[str], rank: int, samples: int, messages: dict[str, str], last: bool = False
 ) -> None:
-    """Report what a window of so many samples leaves out, unless an earlier one has done so."""
-    for about in sorted(texts.keys() - warned) if rank == 0 else ():
-        warned.add(about)
+    """Report what a window leaves out, skipping each reason that has been reported before."""
+    for reason in sorted(messages.keys() - warned) if rank == 0 else ():
+        warned.add(reason)
         later = "" if last else "; later windows are not reported"
-        warnings.warn(f"in a window of {samples:,} samples: {texts[about]}{later}", stacklevel=6)
+        warnings.warn(
+            f"in a window of {samples:,} samples: {messages[reason]}{later}", stacklevel=6
+        )

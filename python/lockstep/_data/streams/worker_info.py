@@ -8,46 +8,50 @@ from lockstep._upstream.torch.workers import set_worker_info
 
 
 class WorkerInfo:
-    """Notes which of its attributes the dataset asks for.
+    """Has the attributes of PyTorch's ``WorkerInfo``, and records which of them the stream reads.
 
-    Unless the user says how a dataset is divided, one worker reads it and is told that there is no
-    other. That gives all rows if the dataset ignores workers, or divides itself by ``num_workers``.
+    Unless the user says how a stream is divided, one worker reads it and is told that there is no
+    other worker. That gives all rows if the stream ignores workers, or divides itself by
+    ``num_workers``. It loses rows if the stream looks only at ``id``.
 
     Args:
-        unsure: Whether this is such a worker, although the user asked for several.
+        worker: The worker's id.
+        workers: The number of workers.
+        seed: The worker's seed.
+        reads_for_all: Whether this worker reads alone although the user asked for several workers.
     """
 
-    def __init__(self, worker: int, workers: int, seed: int, unsure: bool) -> None:
+    def __init__(self, worker: int, workers: int, seed: int, reads_for_all: bool) -> None:
         self.worker, self.seed = worker, seed
-        self._workers, self._unsure = workers, unsure
-        self._asked: set[str] = set()
+        self._workers, self._needs_check = workers, reads_for_all
+        self._attributes_read: set[str] = set()
 
     @property
     def id(self) -> int:
-        self._asked.add("id")
+        self._attributes_read.add("id")
         return self.worker
 
     @property
     def num_workers(self) -> int:
-        self._asked.add("num_workers")
+        self._attributes_read.add("num_workers")
         return self._workers
 
     @property
     def dataset(self) -> Any:
-        self._asked.add("dataset")  # which worker_init_fn can then give the worker's id
+        self._attributes_read.add("dataset")  # a worker_init_fn may store the id in the dataset
         return self._dataset
 
     def install(self, dataset: Any) -> None:
-        """Have ``get_worker_info()`` return this object in this process."""
+        """Make ``get_worker_info()`` return this object in this process."""
         self._dataset = dataset
         set_worker_info(self)
 
     def check_use(self) -> None:
-        """Refuse a dataset that may be leaving rows to workers which do not exist."""
-        if not (self._unsure and self._asked):
+        """Refuse a stream that may be leaving rows to workers which do not exist."""
+        if not (self._needs_check and self._attributes_read):
             return
         name = type(self._dataset).__name__
-        if "num_workers" not in self._asked:
+        if "num_workers" not in self._attributes_read:
             raise InputError(
                 f"{name} depends on which worker reads it, so it cannot be known whether it "
                 "divides itself",
@@ -55,7 +59,7 @@ class WorkerInfo:
                 "each would get all rows",
                 ["divided"],
             )
-        self._unsure = False
+        self._needs_check = False
         warnings.warn(
             f"one worker reads all of {name}; if it divides itself by get_worker_info(), pass "
             "divided='workers' so that all workers share the work",

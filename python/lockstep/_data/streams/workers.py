@@ -1,299 +1,212 @@
-"""Has a rank's shards read, in this process or in workers."""
+"""Has a rank's shards read, either in the rank's own process or in its workers."""
 
-import gc
-import math
-import multiprocessing
-import random
-import signal
 import threading
-import time
-import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader
 
-from lockstep._data.streams.ahead import ReaderThread
-from lockstep._data.streams.pins import Pins
-from lockstep._data.streams.reader import (
-    Check,
-    Peeked,
-    Reader,
-    Request,
-    Reread,
-    Rows,
-    ShardId,
-    Stopped,
-)
+from lockstep._data.streams.blocks import RowCheck
+from lockstep._data.streams.fixed_readers import FixedReaders
+from lockstep._data.streams.messages import ReadResult, Request, Reread
+from lockstep._data.streams.reader import FirstRows, Reader
 from lockstep._data.streams.samples import Checks
-from lockstep._data.streams.shards import Stream
+from lockstep._data.streams.shards import ShardId, Stream
+from lockstep._data.streams.threads import ReaderThread
 from lockstep._data.streams.worker_info import WorkerInfo
-from lockstep._errors import HintedError
-from lockstep._upstream import UpstreamChanged
+from lockstep._data.streams.worker_process import WorkerOptions, WorkerProcess
 
-_POLL = 0.1  # seconds
-
-
-@dataclass(frozen=True)
-class Options:
-    """DataLoader's arguments of the same names."""
-
-    num_workers: int = 0
-    worker_init_fn: Callable[[int], None] | None = None
-    multiprocessing_context: Any = None
-    timeout: float = 0
-
-    @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "Options":
-        checked: DataLoader[Any] = DataLoader([], **arguments)  # type: ignore[arg-type]
-        return cls(**{field.name: getattr(checked, field.name) for field in fields(cls)})
+# Names a reader: a worker's id, the shard of a PyTorch stream that a worker was started for, or
+# None for the rank's own process.
+_ReaderKey = int | ShardId | None
 
 
-class WorkerDied(HintedError, RuntimeError):
-    """A worker process ended while it was still needed."""
-
-
-class Doubts(NamedTuple):
-    """What the user has not said, and must be watched for.
+class WatchFor(NamedTuple):
+    """What the user has not told the loader, so that the readers must look out for it.
 
     Attributes:
-        division: Whether a PyTorch dataset divides itself among workers.
-        state: Whether the user's functions have state.
+        division: Whether to watch for a PyTorch stream that divides itself among workers.
+        state: Whether to watch for state in the user's functions.
     """
 
     division: bool
     state: bool
 
 
+class _Pass(NamedTuple):
+    """The arguments of ``Reader.begin``."""
+
+    checks: Checks
+    epoch: int
+    stateful: bool
+
+
 class Workers:
-    """A PyTorch dataset divides itself by ``get_worker_info``, so each of its shards gets a process
-    that is told which worker of how many it is. Other shards share ``num_workers`` processes."""
+    """The readers of one rank.
+
+    The shards of a Hugging Face stream share ``num_workers`` processes. A PyTorch stream divides
+    itself by ``get_worker_info()``, so each of its shards gets a process of its own, which is told
+    which worker of how many it is. Without workers, a thread of the rank reads.
+
+    Attributes:
+        abandoned: Setting this event makes a read that is in progress raise.
+    """
 
     def __init__(
-        self, stream: Stream, options: Options, seed: int, rank: int, doubts: Doubts
+        self, stream: Stream, options: WorkerOptions, seed: int, rank: int, watch_for: WatchFor
     ) -> None:
-        self.stream, self.options, self._seed, self._rank = stream, options, seed, rank
-        self.stopping = threading.Event()
-        self._doubts = doubts
-        self._reader = Reader(stream, doubts.state)
-        self._reader.stopped = self.stopping.is_set
+        self.stream, self.options = stream, options
+        self.abandoned = threading.Event()
+        self._seed, self._rank, self._watch_for = seed, rank, watch_for
+        self._own_reader = Reader(stream, watch_for.state)
+        self._own_reader.is_abandoned = self.abandoned.is_set
         self._thread = ReaderThread()
-        Finalize(self, _close, (weakref.ref(self._reader),), exitpriority=0)
-        self._processes: dict[Hashable, _Process] = {}
-        self._peeked: dict[tuple[int, int], _Process] = {}  # by which worker of how many
-        self._homes: dict[ShardId, Hashable] = {}
-        self._loads: Counter[tuple[Hashable, int | None]] = Counter()  # by source, and in all
-        self._begun: tuple[Checks, int, bool] | None = None
+        Finalize(self, _close_reader, (weakref.ref(self._own_reader),), exitpriority=0)
+        self._pass: _Pass | None = None
+        self._processes: dict[_ReaderKey, WorkerProcess] = {}
+        # The workers that have peeked and wait for the first pass, by id and number of workers.
+        self._after_peek: dict[tuple[int, int], WorkerProcess] = {}
+        self._reader_of: dict[ShardId, _ReaderKey] = {}  # for each open shard
+        # The number of open shards by reader and component. The component None counts all of them.
+        self._open_counts: Counter[tuple[_ReaderKey, int | None]] = Counter()
 
-    def peek(self, check: Check[Any], source: int, shards: int, worker: int) -> Peeked:
-        """Return the first rows of a source that has so many shards, as one worker reads them."""
+    def peek(self, check: RowCheck[Any], component: int, shards: int, worker: int) -> FirstRows:
+        """Return the first rows of a component.
+
+        Args:
+            check: As in ``Reader.peek``.
+            component: The component.
+            shards: How many shards the component has.
+            worker: The worker that is to read a Hugging Face stream, modulo the number of workers.
+        """
         if not (workers := self.options.num_workers):
-            return self._thread.call(self._reader.peek, check, source)
-        if self.stream.pytorch is None:
-            if (seat := (worker % workers, workers)) not in self._peeked:
-                self._peeked[seat] = self._start(*seat, 0, self._rank, seat[0])
-            peeked: Peeked = self._call(self._peeked[seat], "peek", check, source)
-            return peeked
+            return self._thread.call(self._own_reader.peek, check, component)
+        if not self.stream.is_pytorch:
+            worker %= workers
+            if (worker, workers) not in self._after_peek:
+                process = self._start(worker, workers, salt=(0, self._rank, worker))
+                self._after_peek[worker, workers] = process
+            found: FirstRows = self._after_peek[worker, workers].call("peek", check, component)
+            return found
         for shard in range(shards):
-            self._peeked[shard, shards] = self._start(shard, shards, self._rank)
-            peeked = self._call(self._peeked[shard, shards], "peek", check, source)
-            if peeked.rows:
+            process = self._after_peek[shard, shards] = self._start(shard, shards, (self._rank,))
+            found = process.call("peek", check, component)
+            if found.rows:
                 break
-        return peeked._replace(shards=shard + 1)
+        return found._replace(shards=shard + 1)
 
-    def begin(self, checks: Checks, epoch: int, counts: list[int], pins: Pins) -> None:
-        """Start a pass, in which a PyTorch dataset's parts have so many shards each."""
-        if self._begun:
+    def begin(
+        self, checks: Checks, epoch: int, shard_counts: list[int], fixed_readers: FixedReaders
+    ) -> None:
+        """Start a pass.
+
+        Args:
+            checks: What the readers check of each row.
+            epoch: The epoch.
+            shard_counts: For each partition of a PyTorch stream, the number of shards.
+            fixed_readers: The shards that a particular worker must read.
+        """
+        if self._pass:
             self.close()
-        self.stopping.clear()
-        self._begun, self._counts, self._pins = (checks, epoch, pins.shards is None), counts, pins
-        self._thread.call(self._reader.begin, *self._begun)
-        workers = self.options.num_workers if self.stream.pytorch is None else 0
+        self.abandoned.clear()
+        self._pass = _Pass(checks, epoch, stateful=fixed_readers.shard_counts is None)
+        self._shard_counts, self._fixed = shard_counts, fixed_readers
+        self._thread.call(self._own_reader.begin, *self._pass)
+        workers = 0 if self.stream.is_pytorch else self.options.num_workers
         for worker in range(workers):
             salt = epoch, self._rank, worker
-            process = self._peeked.pop((worker, workers), None)
-            if process and epoch:
-                self._call(process, "seed", self._seed_for(*salt))
-            self._processes[worker] = process or self._start(worker, workers, *salt)
-            self._call(self._processes[worker], "begin", *self._begun)
+            process = self._after_peek.pop((worker, workers), None)
+            if process and epoch:  # the worker was seeded for epoch 0
+                process.call("seed", self._seed_for(salt))
+            self._processes[worker] = process or self._start(worker, workers, salt)
+            self._processes[worker].call("begin", *self._pass)
 
-    def read(self, requests: Mapping[ShardId, Request]) -> dict[ShardId, Rows]:
-        requests = {
-            k: asked for k, asked in requests.items() if asked is not None or k in self._homes
-        }
-        restarts = self._peeked and any(isinstance(each, Reread) for each in requests.values())
+    def read(self, requests: Mapping[ShardId, Request]) -> dict[ShardId, ReadResult]:
+        """Answer a request for each of some shards. A request to close a shard has no answer."""
+        requests = {k: v for k, v in requests.items() if v is not None or k in self._reader_of}
+        resumes = any(isinstance(request, Reread) for request in requests.values())
+        can_retry = resumes and self.stream.is_pytorch and bool(self._after_peek)
         try:
             return self._read(requests)
         except ValueError:
-            if not restarts or self.stream.pytorch is None:
+            if not can_retry:
                 raise
-        # A worker that has peeked has another seed than those which are started for a pass, and
-        # the saved run may have had either kind.
+        # A worker that has peeked has another seed than a worker that is started for a pass. The
+        # saved run may have used either kind, so the other kind is tried too.
         self.close()
         return self._read(requests)
 
-    def _read(self, requests: Mapping[ShardId, Request]) -> dict[ShardId, Rows]:
-        for key in sorted(requests, key=self._pins.holds, reverse=True):
-            if key not in self._homes:
-                home = self._homes[key] = self._home(key)
-                self._loads.update([(home, key.source), (home, None)])
-        shares: dict[Hashable, dict[ShardId, Request]] = {}
+    def _read(self, requests: Mapping[ShardId, Request]) -> dict[ShardId, ReadResult]:
+        for key in sorted(requests, key=self._fixed.includes, reverse=True):
+            if key not in self._reader_of:
+                reader = self._reader_of[key] = self._choose_reader(key)
+                self._open_counts.update([(reader, key.component), (reader, None)])
+        by_reader: dict[_ReaderKey, dict[ShardId, Request]] = {}
         for key, request in requests.items():
-            shares.setdefault(self._homes[key], {})[key] = request
-        own = shares.pop(None, {})
-        for home, share in shares.items():
-            self._processes[home].send("read", share)
-        replies = self._thread.call(self._reader.read, own) if own else {}
-        for home in shares:
-            replies.update(self._receive(self._processes[home]))
-        for key in requests:
-            if key not in replies or replies[key].ended:
-                home = self._homes.pop(key)
-                self._loads.subtract([(home, key.source), (home, None)])
-        return replies
+            by_reader.setdefault(self._reader_of[key], {})[key] = request
 
-    def changed(self) -> set[str]:
-        """Return the variables that the user's functions were not expected to change, but have."""
+        own_requests = by_reader.pop(None, {})
+        for reader, its_requests in by_reader.items():
+            self._processes[reader].send("read", its_requests)
+        results = self._thread.call(self._own_reader.read, own_requests) if own_requests else {}
+        for reader in by_reader:
+            results.update(self._processes[reader].receive())
+
+        for key in requests:
+            if key not in results or results[key].ended:
+                reader = self._reader_of.pop(key)
+                self._open_counts.subtract([(reader, key.component), (reader, None)])
+        return results
+
+    def changed_variables(self) -> set[str]:
+        """Return the variables that the user's functions have changed although none should."""
         if not self._processes:
-            return self._thread.call(self._reader.changed)
-        return set().union(*(self._call(each, "changed") for each in self._processes.values()))
+            return self._thread.call(self._own_reader.changed_variables)
+        return set().union(*(each.call("changed_variables") for each in self._processes.values()))
 
     def close(self) -> None:
-        for process in *self._processes.values(), *self._peeked.values():
+        """End all workers, and close all shards."""
+        for process in *self._processes.values(), *self._after_peek.values():
             process.close()
-        self._processes, self._peeked, self._homes, self._loads = {}, {}, {}, Counter()
-        self._thread.call(self._reader.close)
+        self._processes, self._after_peek = {}, {}
+        self._reader_of, self._open_counts = {}, Counter()
+        self._thread.call(self._own_reader.close)
 
-    def _home(self, key: ShardId) -> Hashable:
-        """Choose the process for a shard. None is this one."""
-        assert self._begun
-        if self.stream.pytorch is None:
-            if self._processes and self._pins.holds(key):
-                return self._pins.worker(key.source, key.part) % len(self._processes)
-            loads = self._loads
-            return min(
-                self._processes, key=lambda w: (loads[w, key.source], loads[w, None]), default=None
-            )
-        count = self._counts[key.part]
-        if count == 1 and not self.options.num_workers:
+    def _choose_reader(self, key: ShardId) -> _ReaderKey:
+        if self.stream.is_pytorch:
+            return self._start_pytorch_reader(key)
+        if not self._processes:
             return None
-        process = self._peeked.pop((key.number, count), None)
-        self._processes[key] = process or self._start(key.number, count, self._begun[1], 1, *key)
-        self._call(self._processes[key], "begin", *self._begun)
+        if self._fixed.includes(key):
+            return self._fixed.worker(key.component, key.partition) % len(self._processes)
+        counts = self._open_counts
+        return min(self._processes, key=lambda w: (counts[w, key.component], counts[w, None]))
+
+    def _start_pytorch_reader(self, key: ShardId) -> _ReaderKey:
+        assert self._pass
+        workers = self._shard_counts[key.partition]
+        if workers == 1 and not self.options.num_workers:
+            return None
+        process = self._after_peek.pop((key.number, workers), None)
+        salt = self._pass.epoch, 1, *key  # saved states depend on these seeds
+        self._processes[key] = process or self._start(key.number, workers, salt)
+        self._processes[key].call("begin", *self._pass)
         return key
 
-    def _seed_for(self, *salt: int) -> int:
+    def _seed_for(self, salt: tuple[int, ...]) -> int:
         return int(np.random.SeedSequence([self._seed, *salt]).generate_state(1)[0])
 
-    def _start(self, worker: int, workers: int, *salt: int) -> "_Process":
-        unsure = self._doubts.division and workers < self.options.num_workers
-        info = WorkerInfo(worker, workers, self._seed_for(*salt), unsure)
-        return _Process(self.stream, info, self.options, self._doubts.state)
-
-    def _call(self, process: "_Process", method: str, *arguments: Any) -> Any:
-        process.send(method, *arguments)
-        return self._receive(process)
-
-    def _receive(self, process: "_Process") -> Any:
-        deadline = time.monotonic() + (self.options.timeout or math.inf)
-        while not process.pipe.poll(_POLL) and process.process.is_alive():
-            if self.stopping.is_set():
-                raise Stopped
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"the stream gave no rows for {self.options.timeout} seconds")
-        return process.receive()
+    def _start(self, worker: int, workers: int, salt: tuple[int, ...]) -> WorkerProcess:
+        reads_for_all = self._watch_for.division and workers < self.options.num_workers
+        info = WorkerInfo(worker, workers, self._seed_for(salt), reads_for_all)
+        watches_state, is_abandoned = self._watch_for.state, self.abandoned.is_set
+        return WorkerProcess(self.stream, info, self.options, watches_state, is_abandoned)
 
 
-class _Process:
-    def __init__(self, stream: Stream, info: WorkerInfo, options: Options, watches: bool) -> None:
-        context = options.multiprocessing_context or multiprocessing
-        self.pipe, theirs = context.Pipe()
-        arguments = theirs, self.pipe, stream, info, options.worker_init_fn, watches
-        self.process = context.Process(target=_serve, args=arguments, daemon=True)
-        self.process.start()
-        theirs.close()
-        self.close = Finalize(self, _end, (self.process, self.pipe))  # never in a forked process
-
-    def send(self, method: str, *arguments: Any) -> None:
-        self.pipe.send((method, arguments))
-
-    def receive(self) -> Any:
-        try:
-            if not self.pipe.poll():
-                raise EOFError
-            answer, error, trace = self.pipe.recv()
-        except (EOFError, OSError):
-            self.process.join()
-            raise WorkerDied(
-                f"a worker that read the stream ended with status {self.process.exitcode}",
-                "if it ran out of memory, lower window or num_workers",
-                ["window", "num_workers"],
-            ) from None
-        if error:
-            raise error from RuntimeError(f"in a worker:\n{trace}")
-        return answer
-
-
-def _close(reference: "weakref.ref[Reader]") -> None:
-    """Close the open shards before the exit, which Arrow's threads could otherwise hold up."""
+def _close_reader(reference: "weakref.ref[Reader]") -> None:
+    """Close a reader's shards before the exit, which Arrow's threads could otherwise hold up."""
     if reader := reference():
         reader.close()
-
-
-def _end(process: Any, pipe: Any) -> None:
-    process.kill()
-    process.join()
-    pipe.close()
-
-
-def _seed(seed: int) -> None:
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
-
-
-def _serve(
-    pipe: Any,
-    parents_end: Any,
-    stream: Stream,
-    info: WorkerInfo,
-    initialize: Callable[[int], None] | None,
-    watches: bool,
-) -> None:
-    """Answer calls of a reader's methods, until the rank is gone."""
-    gc.freeze()  # the rank's garbage may hold its files and threads
-    parents_end.close()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the rank's to handle
-    torch.set_num_threads(1)
-    _seed(info.seed)
-    reader, is_set_up = Reader(stream, watches), False
-    try:
-        while True:
-            method, arguments = pipe.recv()
-            try:
-                if not is_set_up:  # here, so that the rank is told of any error
-                    if stream.pytorch is not None:
-                        info.install(stream.pytorch)
-                    if initialize:
-                        initialize(info.worker)
-                    is_set_up = True
-                answer = (_seed if method == "seed" else getattr(reader, method))(*arguments)
-                info.check_use()
-                pipe.send((answer, None, None))
-            except Exception as error:
-                pipe.send((None, _picklable(error), traceback.format_exc()))
-    except (EOFError, OSError):
-        return
-
-
-def _picklable(error: Exception) -> Exception:
-    """Return an error that can be sent to the rank. Lockstep's own errors keep their data."""
-    if isinstance(error, HintedError | UpstreamChanged):
-        return error
-    return (ValueError if isinstance(error, ValueError) else RuntimeError)(str(error))

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from lockstep._data.rows.read import UNDERSTOOD
 from lockstep._data.streams.huggingface import tables
-from lockstep._data.streams.shards import NO_ROW, Block, Functions, copy_row
+from lockstep._data.streams.row_store import copy_row
+from lockstep._data.streams.shards import NO_ROW, Block, Functions
 from lockstep._upstream.datasets import steps
 from lockstep._upstream.datasets.execution import Chain
 from lockstep._upstream.datasets.steps import Description, Step

@@ -8,7 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from lockstep._data.streams.shards import Block, Iterated, Mark, state_as_json
+from lockstep._data.streams.row_store import RowStore, state_as_json
+from lockstep._data.streams.shards import Block, BlockStart
 from lockstep._upstream.datasets import execution, steps
 from lockstep._upstream.datasets.steps import Description, Read, Step
 
@@ -25,8 +26,8 @@ class TableStore:
     step: Read
     index: int
 
-    def blocks(self, size: int, start: Mark, epoch: int) -> Iterator[tuple[Block, None]]:
-        to_skip = start.stored
+    def blocks(self, size: int, start: BlockStart, epoch: int) -> Iterator[tuple[Block, None]]:
+        to_skip = start.stored_rows
         pieces: list[pa.Table] = []
         room = size
         for table in execution.read_shard(self.step, self.index):
@@ -41,7 +42,7 @@ class TableStore:
             yield pa.concat_tables(pieces, promote_options="permissive"), None
 
 
-class GeneratorStore(Iterated):
+class GeneratorStore(RowStore):
     """A shard whose rows a generator yields one by one."""
 
     def __init__(self, name: str, step: Read, index: int) -> None:
@@ -52,7 +53,7 @@ class GeneratorStore(Iterated):
         return None, execution.read_shard(self._step, self._index)
 
 
-class SequentialStore(Iterated):
+class SequentialStore(RowStore):
     """Steps that cannot be divided, which datasets reads just as it would in the first epoch.
 
     In later epochs datasets would shuffle anew before a ``skip``, and so let held-out rows in.
@@ -94,10 +95,14 @@ class SlicedTableStore:
         kinds = steps.Read, steps.Slice, steps.SelectColumns
         return all(isinstance(each, kinds) and each.has_tables for each in step.walk())
 
-    def blocks(self, size: int, start: Mark, epoch: int) -> Iterator[tuple[Block, str | None]]:
+    def blocks(
+        self, size: int, start: BlockStart, epoch: int
+    ) -> Iterator[tuple[Block, str | None]]:
         state = start.state
         saved = json.loads(state).get(_TABLE_STATE) if state else None
-        if start.stored and saved is None:  # a replay, or a state that was saved between two rows
+        if (
+            start.stored_rows and saved is None
+        ):  # a replay, or a state that was saved between two rows
             yield from self._by_row.blocks(size, start, epoch)
             return
         stream = execution.stream_up_to(self._step).with_format("arrow")

@@ -21,7 +21,7 @@ from lockstep._data.streams.huggingface.stores import (
     TableStore,
 )
 from lockstep._data.streams.identity import Identity
-from lockstep._data.streams.shards import Functions, Shard, Source, Store, Stream
+from lockstep._data.streams.shards import Component, Functions, Shard, Store, Stream
 from lockstep._errors import InputError
 from lockstep._upstream.datasets import steps
 from lockstep._upstream.datasets.steps import Description, Step
@@ -58,7 +58,7 @@ def take_apart(dataset: Any, ranks: int, alone: bool) -> Stream:
     return replace(
         stream,
         code=definition.user_code(all_steps),
-        selectors=definition.user_code(all_steps, with_readers=True),
+        code_with_readers=definition.user_code(all_steps, with_readers=True),
         definition=definition.describe_steps(all_steps),
     )
 
@@ -79,8 +79,8 @@ def _as_one_shard(description: Description, keeps_split: bool) -> Stream:
     name, last = "the stream", description.last_step
     store = SequentialStore.of_stream(name, description, keeps_split)
     shard = Shard(name, store, Functions(), MIN_BLOCK_ROWS, combined_identity(last))
-    component = Source([shard], code=definition.user_code(last.walk()))
-    return Stream([component], seeds=_seeds(last), share=description.split if keeps_split else None)
+    component = Component([shard], code=definition.user_code(last.walk()))
+    return Stream([component], seeds=_seeds(last), split=description.split if keeps_split else None)
 
 
 def _as_components(description: Description) -> Stream:
@@ -93,7 +93,7 @@ def _as_components(description: Description) -> Stream:
     components, total = [], sum(mixture.weights)
     for number, (step, weight) in enumerate(zip(mixture.inputs, mixture.weights, strict=True)):
         tail = _blockwise_tail(step)
-        component = _component(description, tail, outer.steps, f" of source {number}")
+        component = _component(description, tail, outer.steps, f" of component {number}")
         components.append(replace(component, weight=float(weight / total)))
     # Lockstep mixes in exact proportions, so the seed of the mixture itself has no effect.
     seeds = _seeds(last, without=mixture)
@@ -159,7 +159,7 @@ def _blockwise_tail(step: Step) -> _Tail:
 
 def _component(
     description: Description, tail: _Tail, after_mixture: list[Step], name_suffix: str
-) -> Source:
+) -> Component:
     """Return one input of a mixture, or the only component of a stream that mixes nothing."""
     found = list(_find_shards(tail.base))
     shared = tail.steps + after_mixture
@@ -182,7 +182,7 @@ def _component(
         shards.append(Shard(name, store, functions, block_size, shard.identity))
 
     shuffles = any(isinstance(step, steps.Shuffle) for step in all_steps)
-    return Source(
+    return Component(
         shards,
         repeats=tail.repeats,
         shuffled_shards=open_shards if shuffles else 0,
