@@ -33,6 +33,7 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
 DIVISORS = {"chat": 8, "agent": 16}  # of each message's length, to suit that width
 QUIET: dict[str, Any] = {"save_strategy": "no", "report_to": [], "use_cpu": True, "bf16": False}
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_STEPS = 10
 
 
 def new_model(scores: bool = False) -> Any:
@@ -151,7 +152,7 @@ def little_to_gain() -> None:
     common.print_table(["Batch", "Padding", "As fast as the plain model"], table)
 
 
-def real_model(messages: Path) -> None:
+def real_model(messages: Path, picture: Path | None) -> None:
     """Fine-tune a real model with SFTTrainer, and lay the two loss curves side by side."""
     rows = datasets.load_dataset("json", data_files=str(messages), split="train")
     rows = rows.filter(lambda row: sum(len(m["content"]) for m in row["messages"]) <= 1600)
@@ -160,7 +161,7 @@ def real_model(messages: Path) -> None:
     runs = []
     for model in lockstep.pack_model(copy.deepcopy(plain)), plain:
         with tempfile.TemporaryDirectory() as scratch:
-            settings: dict[str, Any] = {"max_steps": 10, "logging_steps": 1}
+            settings: dict[str, Any] = {"max_steps": REAL_STEPS, "logging_steps": 1}
             trainer = trl.SFTTrainer(  # type: ignore[attr-defined]
                 model,
                 trl.SFTConfig(scratch, learning_rate=1e-4, **settings | QUIET),  # type: ignore[attr-defined]
@@ -180,6 +181,26 @@ def real_model(messages: Path) -> None:
     ]
     table.append(["all", "", "", f"{sum(seconds) / sum(our_seconds):.2f}x"])
     common.print_table(["Step", "Plain loss", "Loss with pack_model", "Faster"], table)
+    if picture:
+        draw({"TRL's SFTTrainer": runs[1], "The same, with lockstep.pack_model": runs[0]}, picture)
+
+
+def draw(runs: dict[str, tuple[list[float], list[float]]], path: Path) -> None:
+    """Plot each run's losses against its steps, and against the time that the steps took."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    styles: list[dict[str, Any]] = [{"color": "0.7", "linewidth": 5}, {"color": "#0b62d6"}]
+    for (name, (losses, seconds)), style in zip(runs.items(), styles, strict=True):
+        by_step.plot(range(1, len(losses) + 1), losses, label=name, **style)
+        by_time.plot(np.cumsum(seconds), losses, **style)
+    by_step.set(title="The same loss at every step", xlabel="Step", ylabel="Training loss")
+    by_time.set(title="In less time", xlabel="Seconds on two CPU cores", xlim=(0, None))
+    by_step.legend(frameon=False)
+    for axes in by_step, by_time:
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110, metadata={"Software": None})
 
 
 def quieten() -> None:
@@ -193,12 +214,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", type=Path, help="a directory with chat.jsonl and agent.jsonl")
     parser.add_argument("--messages", type=Path, help="a JSON file with a column of chat messages")
+    parser.add_argument("--picture", type=Path, help="where to plot the run on those messages")
     given = parser.parse_args()
     quieten()
     if given.shapes:
         trainers(given.shapes)
     if given.messages:
-        real_model(given.messages)
+        real_model(given.messages, given.picture)
     if not (given.shapes or given.messages):
         little_to_gain()
 
