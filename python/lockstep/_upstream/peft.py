@@ -140,7 +140,7 @@ def describe_adapters(module: Any) -> dict[str, str]:
     if isinstance(module, LoraLayer):
         scalings, variants = module.scaling, module.lora_variant
     else:  # Only some of the other methods have a scaling.
-        scalings, variants = getattr(module, "scaling", None), {}
+        scalings, variants = getattr(module, "scaling", {}), {}
     described = {}
     for name in applied_adapters(module):
         scaling = scalings.get(name, 1) if isinstance(scalings, Mapping) else 1

@@ -192,10 +192,10 @@ def _values(samples: list[Row], name: str) -> list[Tensor]:
 
 def _labels(samples: list[Row], kind: Labels, grid: _Grid) -> Tensor:
     if kind is Labels.NEXT:  # for which reading a row always gives labels
-        labels = grid.flat_ids([sample["labels"] for sample in samples], IGNORE_INDEX)
+        flat = grid.flat_ids([sample["labels"] for sample in samples], IGNORE_INDEX)
         # With a label on a sample's first token, the sample before would be trained to predict it.
-        labels[grid.firsts] = IGNORE_INDEX
-        return grid.shaped(labels)
+        flat[grid.firsts] = IGNORE_INDEX
+        return grid.shaped(flat)
     values = _values(samples, "labels")
     if kind is Labels.SAMPLE:
         labels = _join([value[None] for value in values], 0)
