@@ -169,6 +169,7 @@ def the_readers_program(rank, directory):
         "device": "cpu",
         "mesh": None,
         "rank": rank,
+        "ranks": 1,
         "trainer_ranks": [0],
         "trainer": model,
         "engine": model,

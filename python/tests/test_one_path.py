@@ -134,6 +134,13 @@ def test_the_loaders_signature_shows_every_argument():
     assert not any(each.kind is each.VAR_KEYWORD for each in ours.values())
 
 
+@pytest.mark.parametrize("way", [from_dataset, from_step])
+def test_groups_may_name_a_column(way):
+    rows = [{"input_ids": [number] * 100, "prompt": f"p{number % 2}"} for number in range(4)]
+    for batch in way(rows, model=None, groups="prompt"):
+        assert batch["input_ids"].unique().tolist() in ([0, 2], [1, 3])
+
+
 def test_only_the_loader_measures_a_cost():
     with pytest.raises(TypeError, match=r"must be a lockstep\.Cost"):
         from_step(TOKENS, model=tiny("llama"), cost="measured")

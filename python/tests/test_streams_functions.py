@@ -2,6 +2,7 @@
 
 import array
 import functools
+import json
 import itertools
 import os
 import queue
@@ -217,6 +218,31 @@ def with_set_for_each_key(make):
     return is_new
 
 
+def with_count_for_each_key():
+    get_count = functools.cache(lambda key: {"seen": 0})
+
+    def is_first(stored):
+        count = get_count(number_of(stored) // 2)
+        count[number_of(stored)] = count.get(number_of(stored), 0) + 1
+        return count[number_of(stored)] == 1
+
+    return is_first
+
+
+class Keys:
+    def __init__(self):
+        self.seen = frozenset()
+
+    def is_new(self, key):
+        was_seen, self.seen = key in self.seen, self.seen | {key}
+        return not was_seen
+
+
+def with_object_for_each_key():
+    get_keys = functools.cache(lambda key: Keys())
+    return lambda stored: get_keys(number_of(stored) % 2).is_new(number_of(stored))
+
+
 class WithCachedProperty:
     @functools.cached_property
     def bloom(self):
@@ -238,6 +264,8 @@ INDIRECT = {
     "batched": lambda: in_batches(with_cached_set(functools.cache, lambda: set())),
     "an empty set for each key": lambda: with_set_for_each_key(lambda key: set()),
     "a set for each key": lambda: with_set_for_each_key(lambda key: {-key - 1}),
+    "a count for each key": with_count_for_each_key,
+    "an object for each key": with_object_for_each_key,
     "cached_property": WithCachedProperty,
 }
 
@@ -263,6 +291,19 @@ def test_cached_results_that_are_only_read_are_not_state(cache):
         return json.loads(f"{number_of(stored)}") not in banned()
 
     stream = in_memory(range(200), 4).filter(keep).map(lambda r: cached_row(number_of(r)))
+    assert counted(take(load(stream, num_workers=2))) == every_token(Counting(200))
+
+
+@pytest.mark.filterwarnings("error:.* keeps state in")
+def test_a_cached_tool_is_not_state_although_the_function_changes_a_list():
+    get_decoder = functools.cache(lambda strict: json.JSONDecoder(strict=strict))
+
+    def parse(stored):
+        tokens = get_decoder(True).decode(str(stored["input_ids"][:-1]))
+        tokens.append(stored["input_ids"][-1])
+        return {"input_ids": tokens}
+
+    stream = in_memory(range(200), 4).map(parse)
     assert counted(take(load(stream, num_workers=2))) == every_token(Counting(200))
 
 

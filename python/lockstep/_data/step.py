@@ -43,7 +43,7 @@ def pack_step(
     max_samples: int | None = None,
     columns: Sequence[str] = (),
     ignore_columns: Sequence[str] = (),
-    groups: ArrayLike | None = None,
+    groups: ArrayLike | str | None = None,
     group_size: int | None = None,
     share_prefixes: bool = False,
     divide_groups: bool = False,

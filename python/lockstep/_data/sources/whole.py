@@ -21,6 +21,7 @@ from lockstep._data.rows.read import numbered, read_rows
 from lockstep._data.rows.row import Row, examples_in
 from lockstep._data.settings import Settings
 from lockstep._data.sources import Source
+from lockstep._data.sources.survey import read_column
 from lockstep._data.window import Window
 from lockstep._errors import InputError, RowNumber
 
@@ -74,7 +75,11 @@ class StepSource(WholeSource):
     has_length = False
 
     def __init__(
-        self, rows: Sequence[Any], format: Format, settings: Settings, groups: ArrayLike | None
+        self,
+        rows: Sequence[Any],
+        format: Format,
+        settings: Settings,
+        groups: ArrayLike | str | None,
     ) -> None:
         if isinstance(rows, Mapping):
             raise TypeError(
@@ -83,6 +88,8 @@ class StepSource(WholeSource):
             )
         if not len(rows):
             raise InputError("rows is empty", "skip a step without samples, on all ranks")
+        if isinstance(groups, str):
+            groups = read_column(rows, groups)
         window = window_of_rows(list(rows), format, settings, groups)
         super().__init__(window, some_rows_of(window))
 

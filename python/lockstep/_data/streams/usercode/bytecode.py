@@ -20,6 +20,10 @@ _WRITING_METHODS = {"append", "extend", "write", "flush", "put"}
 # These only write if their result is unused. A Bloom filter's ``add`` says whether it had the item.
 _ADDING_METHODS = {"add", "update"}
 _CONTAINER_NAMES = {"set", "dict", "list", "int", "collections", "defaultdict", "Counter", "deque"}
+_ARRAY_MAKERS = {"array", "bytearray", "empty", "full", "ones", "tensor", "zeros"}
+_CONTAINER_BUILDERS = "BUILD_LIST", "BUILD_SET", "BUILD_MAP", "BUILD_CONST_KEY_MAP"
+_CHANGING_METHODS = _WRITING_METHODS | _ADDING_METHODS
+_CHANGING_METHODS |= {"appendleft", "clear", "discard", "insert", "pop", "popleft", "remove"}
 
 Instructions = Sequence[dis.Instruction]
 
@@ -136,6 +140,32 @@ def returns_empty_container(function: Any) -> bool:
         step.argval in _CONTAINER_NAMES if "LOAD_" in step.opname else "CONST" not in step.opname
         for step in dis.get_instructions(function)
     )
+
+
+def builds_container(code: types.CodeType) -> bool:
+    """Report whether some code makes a list, set, dict or array, which its caller could change."""
+    names = _CONTAINER_NAMES | _ARRAY_MAKERS
+    steps = (step for each in _with_nested(code) for step in _instructions(each))
+    return any(step.opname in _CONTAINER_BUILDERS for step in steps) or bool(
+        names & {*code.co_names}
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def changes_objects(code: types.CodeType) -> bool:
+    """Report whether some code may change an object, other than by setting a column of its row."""
+    for each in _with_nested(code):
+        steps, parameters = _instructions(each), each.co_varnames[: each.co_argcount]
+        for index, step in enumerate(steps):
+            if step.opname == "STORE_SUBSCR":
+                container, key = steps[index - 2 : index]
+                if not (key.opname == "LOAD_CONST" and container.argval in parameters):
+                    return True
+            elif step.opname in ("STORE_ATTR", "DELETE_SUBSCR") or _ends_update([step]):
+                return True
+        if _CHANGING_METHODS.intersection(each.co_names):
+            return True
+    return False
 
 
 def comparable_code(constant: Any) -> Any:

@@ -53,6 +53,7 @@ class Inspection:
         self._hashes: dict[str, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
         self._iterators: set[str] = set()
         self._rank_lookups: set[str] = set()
+        self._changes_objects = False  # whether any function of the user's may change an object
 
     def snapshot(self) -> Snapshot:
         self._search(_MAX_VALUES)
@@ -120,6 +121,7 @@ class Inspection:
         names = bytecode.names_in(code)
         self._names_read |= names.read
         self._rank_lookups |= names.rank_lookups
+        self._changes_objects |= self._modules.defines(function) and bytecode.changes_objects(code)
         positional = reversed(code.co_varnames[: code.co_argcount])
         variables = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
         variables |= function.__kwdefaults__ or {}
@@ -206,12 +208,23 @@ class Inspection:
         name = f"the result of {getattr(function, '__qualname__', 'a cached function')}"
         info, is_users = function.cache_info(), self._modules.defines(function)
         starts_empty = bytecode.returns_empty_container(function.__wrapped__)
-        may_be_changed = starts_empty or (is_users and self._names_read & _REMEMBERING_METHODS)
+        may_be_changed = starts_empty or (is_users and self._may_change(function.__wrapped__))
         if is_users and not starts_empty and _takes_no_arguments(function.__wrapped__):
             if info.currsize:
                 self._results[name, number] = function()
         elif may_be_changed and not self._across_ranks:  # ranks need not have made as many calls
             self._record(name, info.hits + info.misses)
+
+    def _may_change(self, cached: Any) -> bool:
+        """Report whether the user's code might change what one of their cached functions returns."""
+        if self._names_read & _REMEMBERING_METHODS:
+            return True
+        if not (self._changes_objects and isinstance(cached, types.FunctionType)):
+            return self._changes_objects
+        variables = inspect.getclosurevars(cached)
+        used = *variables.nonlocals.values(), *variables.globals.values()
+        uses_own_code = any(callable(value) and self._modules.defines(value) for value in used)
+        return uses_own_code or bytecode.builds_container(cached.__code__)
 
     def _hash_result(self, result: Any) -> int:
         """Hash a cached result in a search of its own, which leaves the other hashes alone."""
