@@ -7,11 +7,12 @@ import datasets
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import lockstep
-from forked import fork
+from forked import error_of, fork
 from kinds import tiny
 
 BUDGET = 256
@@ -169,3 +170,73 @@ def test_a_release_of_accelerate_that_would_divide_the_loader_again_is_refused(m
     monkeypatch.setattr(accelerate.Accelerator, "prepare_data_loader", lambda _, loader: loader)
     with pytest.raises(RuntimeError, match="does not read _is_accelerate_prepared"):
         lockstep.PackedLoader(TOKENS, BUDGET, model=None)
+
+
+def test_a_step_of_scoring_leaves_the_loss_of_the_next_step_alone():
+    config = transformers.BertConfig(
+        vocab_size=64, hidden_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = transformers.BertForTokenClassification(config).eval()
+    labelled = [{"input_ids": ids, "labels": [n % 2 for n in ids]} for ids in TOKENS]
+    losses = []
+    for _ in range(2):
+        losses.append(sum(model(**b).loss.item() for b in from_step(labelled, model=model)))
+        from_step(TOKENS, model=model)
+    assert losses[1] == pytest.approx(losses[0])
+
+
+def step_with_a_column_on_one_rank(rank):
+    rows = [{"input_ids": ids} | ({"weights": ids} if rank else {}) for ids in TOKENS]
+    return error_of(lambda: from_step(rows, model=None))
+
+
+def test_all_ranks_refuse_a_column_that_one_rank_has():
+    for error in fork(2, step_with_a_column_on_one_rank):
+        assert "'weights' has a number for each token" in error
+
+
+@pytest.mark.parametrize("max_tokens", [None, 4096])
+def test_a_step_is_checked_on_at_most_twice_its_fullest_batch(max_tokens):
+    model, sizes = tiny("llama"), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, a: sizes.append(a[0].numel()))
+    lockstep.pack_step([range(3, 43)] * 64, max_tokens, model=model, max_samples=2)
+    assert 80 <= max(sizes) <= 160
+
+
+def test_a_classifier_that_needs_the_last_token_takes_a_stream():
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 64}
+    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    model = transformers.BartForSequenceClassification(transformers.BartConfig(**sizes, **heads))
+    rows = [{"input_ids": [0, *range(5, 15 + n), 2], "labels": n % 2} for n in range(4)]
+    assert sum(len(batch["labels"]) for batch in from_stream(rows, model=model)) == 4
+
+
+def test_setting_a_streams_present_epoch_keeps_its_position():
+    stream = datasets.Dataset.from_dict({"input_ids": TOKENS * 5}).to_iterable_dataset()
+    loader = lockstep.PackedLoader(stream, 18, model=None)
+    next(batches := iter(loader))
+    before = loader.state_dict()
+    loader.set_epoch(0)
+    assert (loader.state_dict(), before["step"]) == (before, 1)
+    batches.close()
+
+
+def test_an_epoch_that_is_set_again_at_its_last_batch_is_repeated():
+    sampler = lockstep.PackedSampler([5], 8)
+    for _ in sampler:
+        sampler.set_epoch(0)
+    assert (list(sampler), sampler.epoch) == ([[0]], 0)
+
+
+def test_a_collator_and_a_device_may_be_assigned_later():
+    loader = lockstep.PackedLoader(TOKENS, 18, model=None, num_replicas=2, rank=0)
+
+    def with_one_label(rows, collate=loader.collate_fn):
+        batch = collate(rows)
+        batch["labels"][0, 2:] = -100
+        return batch
+
+    loader.collate_fn = with_one_label
+    assert [batch["num_items_in_batch"] for batch in loader] == [2, 2]
+    loader.device = torch.device("meta")
+    assert all(batch["input_ids"].is_meta for batch in loader)

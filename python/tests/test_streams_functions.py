@@ -2,8 +2,8 @@
 
 import array
 import functools
-import json
 import itertools
+import json
 import os
 import queue
 import random

@@ -60,7 +60,10 @@ class Inspection:
         if ours:
             refuse_to_lose(columns, format)
             self.unused_columns = list(columns)
-            if models and format.labels is Labels.NEXT and not format.has_labels:
+            # The loss of one step is often the user's own, with a mask under a name of theirs.
+            may_have_own_mask = self._preview.settings.is_one_step and format.kept
+            is_masked = format.has_labels or may_have_own_mask
+            if models and format.labels is Labels.NEXT and not is_masked:
                 refuse_unmarked_padding(rows, getattr(models[0].config, "pad_token_id", None))
 
     def _check_labels(self, settings: Settings) -> None:

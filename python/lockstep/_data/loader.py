@@ -14,6 +14,7 @@ from lockstep._data.models import REQUIRED, Models, describe, format_for
 from lockstep._data.open_source import open_source
 from lockstep._data.pipeline import Pipeline
 from lockstep._data.position import Position
+from lockstep._data.progress import Steps
 from lockstep._data.ranks import Ranks
 from lockstep._data.rows.dataset import SamplesInMemory
 from lockstep._data.sampler import LoaderSampler
@@ -259,11 +260,11 @@ class PackedLoader(PreparedForAccelerate, DataLoader[Any]):
 
     def steps(self) -> Iterator[list[Any]]:
         """Yield this rank's batches for one optimizer step at a time."""
-        return self._progress.by_step(self._pipeline.steps(self._read_batches))
+        return self._progress.by_step(self._steps())
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """Yield the same batches as ``steps``, one at a time."""
-        return self._progress.by_batch(self._pipeline.steps(self._read_batches))
+        return self._progress.by_batch(self._steps())
 
     def state_dict(self, *, without_last_batch: bool = False) -> dict[str, Any]:
         """Return what all ranks have consumed of this epoch. The state is the same on every rank.
@@ -291,11 +292,16 @@ class PackedLoader(PreparedForAccelerate, DataLoader[Any]):
         """
         self._pipeline.check_models(describe(model, "check"))
 
+    def _steps(self) -> Steps[Any]:
+        # As with any DataLoader, the user may have assigned to these attributes.
+        self._pipeline.collate, self._pipeline.device = self.collate_fn, self.device
+        return self._pipeline.steps(self._read_batches)
+
     def _read_batches(self, start: Position) -> Iterator[Any]:
         """Have the DataLoader's workers read a window's rows, unless the rows are in memory."""
         assert start.window
         if isinstance(start.window.rows, SamplesInMemory):
-            return self._pipeline.collate_here(start, self.collate_fn)
+            return self._pipeline.collate_here(start)
         return super().__iter__()
 
 

@@ -23,6 +23,7 @@ from lockstep._data.ranks import Ranks
 from lockstep._data.settings import Settings
 from lockstep._data.sources import Source
 from lockstep._data.window import Window
+from lockstep._distributed import agreement
 from lockstep._errors import InexactError, InputError
 from lockstep._model.check.runner import Collate
 from lockstep._model.info import ModelInfo
@@ -44,7 +45,8 @@ class Pipeline:
         fallback: Whether each sample may get a batch of its own, if no other layout is exact.
 
     Attributes:
-        collate: Turns the rows of a planned batch into the batch.
+        collate: Turns the rows of a planned batch into the batch. Like ``device``, it may be
+            replaced between passes.
     """
 
     def __init__(
@@ -66,7 +68,8 @@ class Pipeline:
         self._one_by_one = fallback and can_part and not settings.layout_is_fixed
         self._had_adapters = _have_adapters(models)
 
-        inspection = Inspection(source, settings, models, collate)
+        with agreement(ranks.group):  # A column may be unfit in the rows of one rank only.
+            inspection = Inspection(source, settings, models, collate)
         self.check = ModelCheck(
             models,
             inspection.collate,
@@ -102,30 +105,27 @@ class Pipeline:
         Args:
             read: Reads and collates a window's batches, as ``collate_here`` does.
         """
-        progress = self.progress
-        source, reached = progress.source, progress.start
-        self.ranks.agree(self.settings.facts() | source.facts(reached))
-        for position in source.windows(reached, self.settings):
+        progress, source = self.progress, self.progress.source
+        self.ranks.agree(self.settings.facts() | source.facts(progress.start))
+        for position in source.windows(progress.start, self.settings):
             assert position.window
             if slower := self._check_again(position.window, position.window.plan.fullest_batch):
-                progress.replan(slower, reached)
+                progress.replan(slower)
                 yield from self.steps(read)
                 return
             yield from self._serve(position, read(position))
-            reached = position.at(position.window.steps)
 
-    def collate_here(self, start: Position, collate: Collate) -> Iterator[Any]:
+    def collate_here(self, start: Position) -> Iterator[Any]:
         """Collate a window's batches in this process. Its rows must have been read and checked."""
         assert start.window
-        ours = collate if type(collate) is PackedCollator else None
-        loader = DataLoader(
-            start.window.rows,
-            batch_sampler=start.window.batches_from(start.step, self.ranks.rank),
-            collate_fn=ours._lay_out if ours else collate,
-            pin_memory=self._pin_memory,
-            generator=torch.Generator(),  # Without it, each window would draw on the model's.
-        )
-        return iter(loader)
+        rows, batches = start.window.rows, start.window.batches_from(start.step, self.ranks.rank)
+        ours = self.collate if type(self.collate) is PackedCollator else None
+        collate = ours._lay_out if ours else self.collate
+        if not self._pin_memory:
+            return (collate(rows.__getitems__(batch)) for batch in batches)
+        # Without a generator of its own, each DataLoader would draw on the model's random numbers.
+        options: dict[str, Any] = {"pin_memory": True, "generator": torch.Generator()}
+        return iter(DataLoader(rows, batch_sampler=batches, collate_fn=collate, **options))
 
     def check_models(self, models: list[ModelInfo]) -> None:
         """Check the present layout on models that take the place of the earlier ones."""

@@ -50,10 +50,12 @@ class Progress:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Choosing the present epoch keeps a loaded start."""
-        if epoch == self.epoch:
-            self._rewind()
-        else:
+        if epoch != self.epoch:
             self._jump_to(self.source.start_of(epoch, self.settings))
+        elif self.source.has_length:
+            self._rewind()
+        else:  # Lightning sets a stream's epoch after it has taken the first batch.
+            self._is_finished = False
 
     @property
     def steps_left(self) -> int | None:
@@ -93,7 +95,8 @@ class Progress:
             self._reach(jumps, after, before)
             yield batches[-1:] if singly else batches
             before = after
-        self._reach(jumps, replace(before, has_ended=True), self._before_last_batch)
+        if not before.is_finished:  # The source could not tell that its window was the last.
+            self._reach(jumps, replace(before, has_ended=True), self._before_last_batch)
 
     def _reach(self, jumps: int, position: Position, before_last_batch: Position | None) -> None:
         if jumps == self._jumps:  # Otherwise the pass has been left behind.
@@ -115,7 +118,7 @@ class Progress:
         self._jump_to(position)
         self._just_loaded = True
 
-    def replan(self, settings: Settings, position: Position) -> None:
-        """Have the present pass go on from a position, with what is left under other settings."""
-        self.start = self.source.load(self.source.save(position), settings)
+    def replan(self, settings: Settings) -> None:
+        """Plan the rest of the present pass under other settings."""
+        self.start = self.source.load(self.source.save(self.reached), settings)
         self.settings = settings

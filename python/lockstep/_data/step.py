@@ -114,6 +114,6 @@ def pack_step(
     def collate_together(start: Position) -> Iterator[Any]:
         """A column may be unfit on one rank only, and the other ranks must not wait for it."""
         with agreement(ranks.group):
-            return iter(list(pipeline.collate_here(start, pipeline.collate)))
+            return iter(list(pipeline.collate_here(start)))
 
     return next(pipeline.progress.by_step(pipeline.steps(collate_together)))

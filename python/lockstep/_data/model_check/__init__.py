@@ -22,6 +22,7 @@ from lockstep._data.window import Window
 from lockstep._errors import InexactError
 from lockstep._model.check.runner import Collate
 from lockstep._model.info import ModelInfo
+from lockstep._model.loss import Labels, LossHooks
 
 # Later windows may have shorter samples and fuller batches than the window that is checked. So that
 # most of them need no check of their own, the check adds a sample of this many tokens, and makes
@@ -135,9 +136,11 @@ class ModelCheck:
             InexactError: No layout that the settings allow is exact.
         """
         question, needed = self._question(window, settings), self._extent(window, fullest_batch)
+        self._tell_hooks_of_labels(window)
         if choice := self.history.choice_for(question, needed):
             return choice
-        failure = self.history.failed.get(question)
+        # Only steps are spared a check that has failed. A loader's user may have mended the model.
+        failure = self.history.failed.get(question) if settings.is_one_step else None
         if failure and failure.sample <= needed.sample and (failure.fallback or not one_by_one):
             if failure.fallback and one_by_one:
                 return failure.fallback
@@ -165,6 +168,7 @@ class ModelCheck:
 
     def assume(self, window: Window, settings: Settings) -> Choice:
         """Return the layout that is likely to be exact, for models that cannot run yet."""
+        self._tell_hooks_of_labels(window)
         layouts = self._layouts(window, settings, self._extent(window, None))
         return layouts.assume(_wanted(settings))
 
@@ -176,6 +180,11 @@ class ModelCheck:
             self.history.announced.add(line)
             log.warning("lockstep: %s", line)
 
+    def _tell_hooks_of_labels(self, window: Window) -> None:
+        """This is needed even if no check runs, since the last window may have had other labels."""
+        for model in self.models:
+            LossHooks.of(model).labels = window.format.labels
+
     def _question(self, window: Window, settings: Settings) -> _Question:
         models = tuple(model.circumstances for model in self.models)
         circumstances = models, window.format.labels, settings.check_isolation
@@ -184,9 +193,12 @@ class ModelCheck:
     def _extent(self, window: Window, fullest_batch: int | None) -> _Extent:
         problem, settings = window.problem, window.settings
         longest, tokens = int(problem.sizes.max()), int(problem.sizes.sum(dtype=np.int64))
-        if fullest_batch is None and self.more_follow:  # Estimate one rank's share.
+        if fullest_batch is None and self.more_follow:
+            # An estimate that is too low only costs another check, once the window is planned.
             shared = int(problem.prefixes.shared.sum()) if problem.prefixes else 0
-            fullest_batch = max(tokens - shared, 0) // settings.num_replicas + longest
+            one_ranks_share = max((tokens - shared) // settings.num_replicas, longest)
+            longest_samples = np.sort(problem.sizes)[-(settings.max_samples or len(problem)) :]
+            fullest_batch = min(one_ranks_share, int(longest_samples.sum(dtype=np.int64)))
         batch = min(tokens, settings.max_tokens, fullest_batch or tokens)
         return _Extent(frozenset(filter(window.format.takes, window.examples)), longest, batch)
 
@@ -195,7 +207,9 @@ class ModelCheck:
         rows, tokens = window.sample_rows(), needed.batch
         if self.more_follow:
             tokens = min(_HEADROOM * tokens, settings.max_tokens)
-            can_shorten = not (request.one_sample or attachments(rows[0], format))
+            # A classifier may need a row's last token, so its rows stay whole if they safely can.
+            may_matter = format.labels is Labels.NEXT or any(m.rope_limit for m in self.models)
+            can_shorten = may_matter and not (request.one_sample or attachments(rows[0], format))
             if can_shorten and len(rows[0]["input_ids"]) > _SHORT_SAMPLE:
                 rows.insert(0, truncator(format)(rows[0], _SHORT_SAMPLE))
         return Layouts(

@@ -177,8 +177,7 @@ class Layouts:
         return None
 
     def _prepare(self, model: ModelInfo, layout: Layout) -> Callable[[], None]:
-        """Install the hooks. Return a function that turns off an attention that fails the check."""
-        LossHooks.of(model).labels = self.format.labels
+        """Give a layout Lockstep's attention if it needs that. Return a function to undo it."""
         if layout == "padded" or model.core is None or model.attention not in _DENSE:
             return lambda: None
         return _allow(model, "takes_samples")

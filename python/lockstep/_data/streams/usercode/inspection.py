@@ -216,7 +216,7 @@ class Inspection:
             self._record(name, info.hits + info.misses)
 
     def _may_change(self, cached: Any) -> bool:
-        """Report whether the user's code might change what one of their cached functions returns."""
+        """Report whether user code might change what a cached function of the user returns."""
         if self._names_read & _REMEMBERING_METHODS:
             return True
         if not (self._changes_objects and isinstance(cached, types.FunctionType)):
