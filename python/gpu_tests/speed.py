@@ -1,6 +1,12 @@
-"""Prints the speed of the loader and of pack_model beside padded batches. It asserts nothing."""
+"""Prints the speed of Lockstep's ways in, beside padded batches. It asserts nothing.
 
+Each way makes forward and backward passes over the same samples. Its first pass is not timed, since
+kernels are chosen and the model is checked in that pass.
+"""
+
+import statistics
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +16,10 @@ import lockstep
 from device import DEVICE, ON_GPU
 
 SCALE = 1 if ON_GPU else 16
-BUDGET, LONGEST, SAMPLES = 16384 // SCALE, 4096 // SCALE, 1600 // SCALE
+BUDGET, LONGEST, SAMPLES = 16384 // SCALE, 4096 // SCALE, 256 if ON_GPU else 32
+PROMPTS, PROMPT, COMPLETIONS = 12 if ON_GPU else 2, 1024 // SCALE, 8
+MULTIPLE = 64 // SCALE  # Padded widths are rounded up to this, as a tuned recipe does.
+TIMED_PASSES = 3
 
 
 def new_model():
@@ -18,48 +27,89 @@ def new_model():
     sizes.update(num_hidden_layers=16, num_attention_heads=16, max_position_embeddings=4096)
     config = LlamaConfig(**{name: size // SCALE for name, size in sizes.items()})
     with DEVICE:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if ON_GPU else None)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if ON_GPU else None)
+    return model.train()
 
 
-def padded(rows, size_of, keeps_mask=False):
-    collate, batches = lockstep.PackedCollator(layout="padded"), []
+def padded(rows, size_of):
+    """Return batches that are padded on the right, given a function that sizes the next batch."""
+    collate, batches = lockstep.PackedCollator(MULTIPLE, layout="padded"), []
     while rows:
         size = size_of(rows)
         batches.append(collate(rows[:size]))
-        if not keeps_mask:  # causal attention is faster without
-            del batches[-1]["attention_mask"]
         rows = rows[size:]
-    return batches
+    return [{k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in b.items()} for b in batches]
 
 
-def seconds(model, batches):
-    batches = [
-        {k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in b.items()} for b in batches
-    ]
-    for some in batches[:2], batches:  # the first time is to warm up
-        getattr(torch, DEVICE.type).synchronize()
-        start = time.perf_counter()
-        for batch in some:
-            model(**batch).loss.backward()
-        getattr(torch, DEVICE.type).synchronize()
+def without_masks(batches):
+    """Padding on the right needs no mask, and causal attention is faster without one."""
+    return [{k: v for k, v in batch.items() if k != "attention_mask"} for batch in batches]
+
+
+def one_pass(model, make_batches):
+    device = getattr(torch, DEVICE.type)
+    device.synchronize()
+    start = time.perf_counter()
+    for batch in make_batches():
+        model(**batch).loss.backward()
+    device.synchronize()
     return time.perf_counter() - start
 
 
-def main():
-    draw, model = np.random.default_rng(0), new_model().train()
+def compare(title, rows, ways):
+    """Print each way's speed, and its speed-up over the first way."""
+    tokens, baseline = sum(len(row["input_ids"]) for row in rows), None
+    print(f"{title}: {tokens:,} tokens on {torch.cuda.get_device_name() if ON_GPU else 'a CPU'}")
+    for name, (model, make_batches) in ways.items():
+        first, *seconds = (one_pass(model, make_batches) for _ in range(1 + TIMED_PASSES))
+        median = statistics.median(seconds)
+        baseline = baseline or median
+        print(
+            f"  {name:20} {tokens / median:9,.0f} tokens/s  {baseline / median:.2f}x "
+            f"({baseline / max(seconds):.2f} to {baseline / min(seconds):.2f})  "
+            f"first pass {first:.1f} s, then {median:.2f} s",
+            flush=True,
+        )
+
+
+def mixed_lengths(plain, packed, draw):
     lengths = np.clip(draw.lognormal(np.log(LONGEST / 10), 1, SAMPLES), 2, LONGEST).astype(int)
-    rows = [draw.integers(model.config.vocab_size, size=length) for length in lengths]
-    by_length = sorted(rows, key=len, reverse=True)
-    times = {
-        "padded": seconds(model, padded(rows, lambda _: BUDGET // LONGEST)),
-        "sorted and padded": seconds(model, padded(by_length, lambda r: BUDGET // len(r[0]))),
-        "PackedLoader": seconds(model, lockstep.PackedLoader(rows, BUDGET, model=model)),
+    rows = [{"input_ids": draw.integers(plain.config.vocab_size, size=n)} for n in lengths]
+    by_length = sorted(rows, key=lambda row: -len(row["input_ids"]))
+    batches = padded(rows, lambda _: BUDGET // LONGEST)
+    sorted_batches = padded(by_length, lambda left: BUDGET // len(left[0]["input_ids"]))
+    loader = lockstep.PackedLoader(rows, BUDGET, model=plain, device=DEVICE)
+    ways = {
+        "padded, without mask": (plain, partial(without_masks, batches)),
+        "padded, with mask": (plain, lambda: batches),
+        "sorted and padded": (plain, partial(without_masks, sorted_batches)),
+        "pack_model": (packed, lambda: batches),
+        "PackedLoader": (plain, lambda: loader),
     }
-    masked = padded(rows, lambda _: BUDGET // LONGEST, keeps_mask=True)
-    times["pack_model"] = seconds(lockstep.pack_model(new_model().train()), masked)
-    print(f"useful tokens a second on {torch.cuda.get_device_name() if ON_GPU else 'a CPU'}:")
-    for name, spent in times.items():
-        print(f"  {name:18} {lengths.sum() / spent:9,.0f}  {times['padded'] / spent:.2f}x")
+    compare("Samples of mixed lengths", rows, ways)
+
+
+def shared_prompts(plain, packed, draw):
+    rows = []
+    for prompt in draw.integers(plain.config.vocab_size, size=(PROMPTS, PROMPT)):
+        for length in np.clip(draw.lognormal(np.log(PROMPT / 8), 0.6, COMPLETIONS), 2, PROMPT):
+            tokens = np.append(prompt, draw.integers(plain.config.vocab_size, size=int(length)))
+            rows.append({"input_ids": tokens, "completion_mask": np.arange(len(tokens)) >= PROMPT})
+    batches = padded(rows, lambda _: COMPLETIONS)
+    options = {"group_size": COMPLETIONS, "share_prefixes": True, "device": DEVICE}
+    step = partial(lockstep.pack_step, rows, BUDGET // 2, model=plain, **options)
+    ways = {
+        "padded, without mask": (plain, partial(without_masks, batches)),
+        "pack_model": (packed, lambda: batches),
+        "pack_step": (plain, step),
+    }
+    compare("Completions that share a prompt", rows, ways)
+
+
+def main():
+    models = new_model(), lockstep.pack_model(new_model())
+    mixed_lengths(*models, np.random.default_rng(0))
+    shared_prompts(*models, np.random.default_rng(0))
 
 
 if __name__ == "__main__":

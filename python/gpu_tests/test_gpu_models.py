@@ -37,8 +37,10 @@ class Models(unittest.TestCase):
         for kind in kinds.KINDS.keys() - {"state space", "hybrid"}:
             with self.subTest(kind):
                 case = kinds.make(kind)
-                model = case.model.to(DEVICE, torch.bfloat16)
-                assert loader_for(model, case.rows).layout == case.layout
+                model, rows = case.model.to(DEVICE, torch.bfloat16), case.rows
+                if kind == "reward model":  # In torch 2.11, MSELoss cannot mix two dtypes.
+                    rows = [r | {"labels": torch.tensor(r["labels"]).bfloat16()} for r in rows]
+                assert loader_for(model, rows).layout == case.layout
 
     def test_pack_model_gives_the_plain_outputs_and_gradient(self):
         dense = "llama", "eager", "token types", "sliding window", "soft cap", "lora"

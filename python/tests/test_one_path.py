@@ -211,6 +211,16 @@ def test_a_classifier_that_needs_the_last_token_takes_a_stream():
     assert sum(len(batch["labels"]) for batch in from_stream(rows, model=model)) == 4
 
 
+@pytest.mark.parametrize(
+    ("given", "wanted"), [(torch.bfloat16, torch.bfloat16), (torch.float64, torch.float32)]
+)
+def test_a_regressions_labels_keep_their_half_precision(given, wanted):
+    model = tiny("qwen2", transformers.AutoModelForSequenceClassification, num_labels=1)
+    rows = [{"input_ids": ids, "labels": torch.tensor(0.5, dtype=given)} for ids in TOKENS]
+    batches = from_step(rows, model=model, check_isolation=False)
+    assert {batch["labels"].dtype for batch in batches} == {wanted}
+
+
 def test_setting_a_streams_present_epoch_keeps_its_position():
     stream = datasets.Dataset.from_dict({"input_ids": TOKENS * 5}).to_iterable_dataset()
     loader = lockstep.PackedLoader(stream, 18, model=None)

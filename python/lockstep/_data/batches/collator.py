@@ -199,7 +199,10 @@ def _labels(samples: list[Row], kind: Labels, grid: _Grid) -> Tensor:
     values = _values(samples, "labels")
     if kind is Labels.SAMPLE:
         labels = _join([value[None] for value in values], 0)
-        return labels.float() if labels.is_floating_point() else labels.long()
+        if not labels.is_floating_point():
+            return labels.long()
+        # Half precision stays, since some releases of torch need the labels in the logits' dtype.
+        return labels.float() if labels.dtype == torch.float64 else labels
     if kind is Labels.TARGET:
         return _join([value[None].long() for value in values], IGNORE_INDEX)
     return grid.lay(values, IGNORE_INDEX)
