@@ -4,6 +4,7 @@ import hashlib
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Ints = NDArray[np.integer[Any]]
@@ -12,8 +13,11 @@ MAX_LENGTH = 2**31 - 1
 
 
 def to_numpy(values: Any) -> NDArray[Any]:
-    """Like ``np.asarray``, but also for a tensor on any device."""
-    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    """Like ``np.asarray``, but also for a tensor on any device. NumPy has no bfloat16."""
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = values.float() if values.dtype == torch.bfloat16 else values
+    return np.asarray(values)
 
 
 def is_sequence(value: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lockstep._data import state
-from lockstep._data.arrays import Ints, as_lengths, checksum, group_numbers
+from lockstep._data.arrays import Ints, as_lengths, checksum, group_numbers, to_numpy
 from lockstep._data.plans.prefixes import Prefixes
 from lockstep._data.plans.problem import Problem
 from lockstep._data.plans.spans import Spans
@@ -96,7 +96,7 @@ class StepSource(WholeSource):
     def checksums(self) -> dict[str, Any]:
         """Return what ranks must agree on. Unlike a dataset's, all the tokens are at hand."""
         samples = self.rows.dataset
-        labels = [np.ravel(sample["labels"]) for sample in samples if "labels" in sample]
+        labels = [to_numpy(sample["labels"]).ravel() for sample in samples if "labels" in sample]
         return {
             "the number of rows": len(samples),
             "the checksum of tokens": checksum(np.concatenate([s["input_ids"] for s in samples])),
