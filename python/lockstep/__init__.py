@@ -1,19 +1,8 @@
 """Packed batches, weight sync and offloading for distributed PyTorch training.
 
-The bundled ``lockstep`` binary makes every plan, and this package carries it out. Its words:
-
-row
-    An item of the dataset.
-piece
-    The stretch of a row that is served when the row is truncated or split.
-batch
-    What one rank runs through the model at once: at most ``max_tokens`` tokens.
-step
-    The batches of one optimizer update: ``gradient_accumulation_steps`` on every rank.
-segment
-    A run of a sample's tokens, where its prefix is shared or it is cut across ranks.
-filler
-    A batch that repeats a sample only to keep its rank in step. It adds nothing to the loss.
+The bundled ``lockstep`` binary makes every plan, and this package carries the plans out. To skip
+padding and repeated prompts under any trainer, start with ``pack_model``. The README says when to
+use the trainers or ``PackedLoader`` instead, and docs/architecture.md describes the code.
 """
 
 import importlib

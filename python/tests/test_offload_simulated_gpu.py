@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from lockstep._offload.checkpoint.listing import open_checkpoint
 from lockstep._offload.memory import devices
-from lockstep._offload.weight import Placement, Weight
+from lockstep._offload.weight import SlotRequest, Weight
 
 LOCK = threading.RLock()
 
@@ -77,7 +77,7 @@ def test_a_kernel_sees_its_weight_though_the_next_takes_its_slot(tmp_path, compu
     gpu, seen = devices.GpuMemory(2048, torch.device("cpu")), {}
     for name, stored in open_checkpoint(tmp_path).items():
         weight = Weight(name, stored, dtype, gpu.slot_size(stored, dtype))
-        slot = gpu.prepare(Placement(weight, 512, transient=True))().tensor
+        slot = gpu.prepare(SlotRequest(weight, 512, transient=True))().tensor
         compute.work.append(lambda name=name, slot=slot: seen.update({name: slot.clone()}))
     compute.record_event().synchronize()
     expected = {name: value.to(dtype) for name, value in values.items()}

@@ -19,7 +19,7 @@ from lockstep._model.info import ModelInfo
 from lockstep._model.loss import Labels
 
 
-class Inspection:
+class RowInspection:
     """Refuses rows or a collator that are plainly wrong, so that the model is not blamed for them.
 
     It also completes the format of the source's rows with what it finds out.

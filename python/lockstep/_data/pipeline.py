@@ -13,7 +13,7 @@ from lockstep._data import meter
 from lockstep._data.batches.collator import PackedCollator
 from lockstep._data.batches.segmenting import Segmenting
 from lockstep._data.batches.shares import weigh_step
-from lockstep._data.inspection import Inspection
+from lockstep._data.inspection import RowInspection
 from lockstep._data.measured_cost import measure_cost
 from lockstep._data.model_check import CheckHistory, ModelCheck
 from lockstep._data.model_check.choice import Choice
@@ -69,7 +69,7 @@ class Pipeline:
         self._had_adapters = _have_adapters(models)
 
         with agreement(ranks.group):  # A column may be unfit in the rows of one rank only.
-            inspection = Inspection(source, settings, models, collate)
+            inspection = RowInspection(source, settings, models, collate)
         self.check = ModelCheck(
             models,
             inspection.collate,

@@ -17,7 +17,11 @@ from lockstep._data.settings import Attention, Layout, Settings, TooLong, as_int
 from lockstep._data.sources.whole import WholeSource, window_of_lengths
 from lockstep._distributed import agreement
 from lockstep._model.cost import Cost
-from lockstep._upstream.torch.dataloader import Prefetcher, calling_prefetcher, watch_prefetchers
+from lockstep._upstream.torch.dataloader import (
+    WorkerIterator,
+    calling_prefetcher,
+    watch_prefetchers,
+)
 
 
 class PackedSampler(Sampler[PackedBatch]):
@@ -110,7 +114,7 @@ class PackedSampler(Sampler[PackedBatch]):
 
     def _follow(self, progress: Progress, ranks: Ranks) -> None:
         self._progress, self.num_replicas, self.rank = progress, ranks.size, ranks.rank
-        self._prefetcher: Prefetcher | None = None
+        self._prefetcher: WorkerIterator | None = None
         window = progress.start.window
         self._summary = dict(window.plan.summary) if window else None
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep._distributed.collectives import gather
-from lockstep._distributed.communicator import Communicator, Message
+from lockstep._distributed.communicator import Communicator, Outcome
 from lockstep._upstream.torch.distributed import PrefixStore, gloo_backend, store_of, timeout_of
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Channel(Communicator):
         received = {peer: pickle.loads(data.numpy().data) for peer, data in incoming.items()}
         return [received.get(peer, values[peer]) for peer in range(self.size)]
 
-    def _collect(self, report: Message) -> list[Message]:
+    def _collect(self, report: Outcome) -> list[Outcome]:
         return self.exchange([report] * self.size)
 
     def _swap(self, sends: dict[int, torch.Tensor], receives: dict[int, torch.Tensor]) -> None:

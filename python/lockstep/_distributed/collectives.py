@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lockstep._distributed.communicator import Communicator, Message
+from lockstep._distributed.communicator import Communicator, Outcome
 
 
 class GroupCommunicator(Communicator):
@@ -17,7 +17,7 @@ class GroupCommunicator(Communicator):
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self._group = group
 
-    def _collect(self, report: Message) -> list[Message]:
+    def _collect(self, report: Outcome) -> list[Outcome]:
         return gather(report, self._group)
 
 

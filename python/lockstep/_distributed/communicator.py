@@ -17,7 +17,7 @@ _ERROR_TYPES = {
 any other error arrives as a RuntimeError whose text names the original type."""
 
 
-class Message(TypedDict, total=False):
+class Outcome(TypedDict, total=False):
     """A value, or the type and text of an error. An empty message stands for the value None."""
 
     value: Any
@@ -85,7 +85,7 @@ class Communicator(ABC):
         """Make the other ranks raise in their current call. The caller raises the error itself."""
         self._exchange(_failure(error, f"on {self.name}: "), lambda values: values)
 
-    def _exchange(self, report: Message, answer: Callable[[list[Any]], Sequence[Any]]) -> Message:
+    def _exchange(self, report: Outcome, answer: Callable[[list[Any]], Sequence[Any]]) -> Outcome:
         reports = self._collect(report)
         if reports is None:
             return self._distribute(None)
@@ -101,20 +101,20 @@ class Communicator(ABC):
         return self._distribute(replies)
 
     @abstractmethod
-    def _collect(self, report: Message) -> list[Message] | None:
+    def _collect(self, report: Outcome) -> list[Outcome] | None:
         """Send this rank's report. Return the reports of all ranks, if this rank collects them."""
 
-    def _distribute(self, replies: list[Message] | None) -> Message:
+    def _distribute(self, replies: list[Outcome] | None) -> Outcome:
         """Return this rank's reply. Override this unless every rank collects the reports."""
         assert replies is not None
         return replies[self.rank]
 
 
-def _success(value: Any) -> Message:
+def _success(value: Any) -> Outcome:
     return {} if value is None else {"value": value}
 
 
-def _failure(error: BaseException, prefix: str) -> Message:
+def _failure(error: BaseException, prefix: str) -> Outcome:
     if isinstance(error, KeyboardInterrupt):
         return {"error": "RuntimeError", "text": f"{prefix}Ctrl-C ended the call"}
     for name, kind in _ERROR_TYPES.items():

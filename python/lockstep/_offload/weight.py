@@ -71,7 +71,7 @@ def size_of(weights: Iterable[Weight]) -> int:
     return sum(weight.slot_size for weight in weights)
 
 
-class Placement(NamedTuple):
+class SlotRequest(NamedTuple):
     """A request to have a weight in a certain slot.
 
     Attributes:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lockstep._distributed.communicator import Communicator, Message
+from lockstep._distributed.communicator import Communicator, Outcome
 from lockstep._weightsync.transport import Transport
 
 
@@ -38,24 +38,24 @@ class Coordinator(Communicator):
         )
         return values
 
-    def _collect(self, report: Message) -> list[Message] | None:
+    def _collect(self, report: Outcome) -> list[Outcome] | None:
         with self._transport.guard():
             if self.rank > 0:
                 send_json(self._transport, {0: report})
                 return None
             return [_as_received(report), *receive_json(self._transport, range(1, self.size))]
 
-    def _distribute(self, replies: list[Message] | None) -> Message:
+    def _distribute(self, replies: list[Outcome] | None) -> Outcome:
         with self._transport.guard():
             if replies is None:
-                reply: Message = receive_json(self._transport, [0])[0]
+                reply: Outcome = receive_json(self._transport, [0])[0]
                 return reply
             send_json(self._transport, dict(enumerate(replies[1:], 1)))
             return _as_received(replies[0])
 
 
-def _as_received(message: Message) -> Message:
-    received: Message = json.loads(json.dumps(message))
+def _as_received(message: Outcome) -> Outcome:
+    received: Outcome = json.loads(json.dumps(message))
     return received
 
 

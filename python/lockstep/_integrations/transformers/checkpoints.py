@@ -11,7 +11,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 STATE_NAME = "lockstep_state.pt"
 
 
-class Position(NamedTuple):
+class RunPosition(NamedTuple):
     """How far a run has come.
 
     Attributes:
@@ -23,10 +23,10 @@ class Position(NamedTuple):
     loader_state: Mapping[str, Any] | None
 
 
-START = Position(0, None)
+START = RunPosition(0, None)
 
 
-def save_position(checkpoint: Path, position: Position) -> None:
+def save_position(checkpoint: Path, position: RunPosition) -> None:
     """Write a position into a checkpoint's directory, which need not exist yet."""
     checkpoint.mkdir(parents=True, exist_ok=True)
     saved = {"global_step": position.global_step, "loader": position.loader_state}
@@ -38,7 +38,7 @@ def has_loader_state(checkpoint: Path) -> bool:
     return (checkpoint / STATE_NAME).is_file()
 
 
-def load_position(checkpoint: Path, ignore_data_skip: bool) -> Position:
+def load_position(checkpoint: Path, ignore_data_skip: bool) -> RunPosition:
     """Read the position to resume from.
 
     Raises:
@@ -46,11 +46,11 @@ def load_position(checkpoint: Path, ignore_data_skip: bool) -> Position:
     """
     if ignore_data_skip:
         state = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE_NAME))
-        return Position(state.global_step, None)
+        return RunPosition(state.global_step, None)
     if not has_loader_state(checkpoint):
         raise FileNotFoundError(
             f"{checkpoint / STATE_NAME} is missing, so the samples already trained on are unknown\n"
             "hint: resume from a checkpoint of PackedTrainer, or set ignore_data_skip=True"
         )
     saved = torch.load(checkpoint / STATE_NAME, weights_only=True)
-    return Position(saved["global_step"], saved["loader"])
+    return RunPosition(saved["global_step"], saved["loader"])

@@ -17,7 +17,7 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import seed_worker
 
 from lockstep import PackedLoader
-from lockstep._integrations.transformers.checkpoints import Position
+from lockstep._integrations.transformers.checkpoints import RunPosition
 from lockstep._upstream.trainer import TrainingValues
 
 # The steps that a stream's epoch claims to have, so that only the stream's end can end the epoch.
@@ -51,7 +51,7 @@ class TrainerLoader(PackedLoader):
         """Ignore Trainer's number for the epoch."""
 
     def begin_run(
-        self, position: Position, usual: TrainingValues, args: TrainingArguments
+        self, position: RunPosition, usual: TrainingValues, args: TrainingArguments
     ) -> tuple[TrainingValues, int]:
         """Move to the position where a run starts, and work out how long the run is.
 

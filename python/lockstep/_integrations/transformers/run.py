@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from lockstep._integrations.transformers.checkpoints import Position, save_position
+from lockstep._integrations.transformers.checkpoints import RunPosition, save_position
 from lockstep._integrations.transformers.loaders import TrainerLoader, TrainerStream
 from lockstep._integrations.transformers.token_counts import tokens_in_step
 
@@ -25,7 +25,7 @@ class LoaderRun:
     def __init__(self, trainer: Any, loader: TrainerLoader | TrainerStream, epochs: int) -> None:
         self._trainer, self.loader, self.epochs = trainer, loader, epochs
         self.ignore_data_skip = trainer.args.ignore_data_skip
-        self.before_step: Position | None = None
+        self.before_step: RunPosition | None = None
         self.saved_step: int | None = None
         # What Trainer's and the subclass's counts of tokens must be after the present step.
         self._tokens_seen: int | None = None
@@ -33,7 +33,7 @@ class LoaderRun:
 
     def note_position(self) -> None:
         """Record the position. Call this before taking a step's batches from the loader."""
-        self.before_step = Position(self._trainer.state.global_step, self.loader.state_dict())
+        self.before_step = RunPosition(self._trainer.state.global_step, self.loader.state_dict())
 
     def count_tokens(self, batches: Sequence[Mapping[str, Any]]) -> None:
         """Count a step's tokens, if the trainer logs them. All ranks must call this together."""
@@ -64,7 +64,7 @@ class LoaderRun:
         if self.before_step and self.before_step.global_step == step:
             save_position(checkpoint, self.before_step)
         else:
-            save_position(checkpoint, Position(step, self.loader.state_dict()))
+            save_position(checkpoint, RunPosition(step, self.loader.state_dict()))
         self.saved_step = step
 
 

@@ -8,8 +8,8 @@ import torch
 
 from lockstep._offload.checkpoint.file import Leases
 from lockstep._offload.memory.devices import Memory
-from lockstep._offload.memory.reader import Load, ReaderThread
-from lockstep._offload.weight import OffloadStats, Placement, Step, Weight, size_of
+from lockstep._offload.memory.reader import Load, LoadThread
+from lockstep._offload.weight import OffloadStats, SlotRequest, Step, Weight, size_of
 
 
 class _Slot(NamedTuple):
@@ -35,7 +35,7 @@ class Arena:
         self.size = size
         self._memory = memory
         self._stats = stats
-        self._reader = ReaderThread()
+        self._reader = LoadThread()
         self._slots: list[_Slot] = []  # The slots are sorted by offset, and do not overlap.
         self._held: dict[Weight, _Held] = {}
 
@@ -43,7 +43,7 @@ class Arena:
         """Report whether a weight has a slot. Its load may still be under way."""
         return weight in self._held
 
-    def place(self, placement: Placement) -> None:
+    def place(self, placement: SlotRequest) -> None:
         """Start to load a weight into a slot, unless the weight is in that slot already."""
         weight, start, _ = placement
         if held := self._held.get(weight):
@@ -69,12 +69,12 @@ class Arena:
             if self.holds(weight):
                 continue
             if (start := self._first_gap(weight.slot_size, end)) is not None:
-                self.place(Placement(weight, start, transient=False))
+                self.place(SlotRequest(weight, start, transient=False))
         if not all(map(self.holds, step)):
             start = max(end, size_of(step))
             for weight in step:
                 start -= weight.slot_size
-                self.place(Placement(weight, start, transient=True))
+                self.place(SlotRequest(weight, start, transient=True))
 
     def get(self, weight: Weight, leases: Leases) -> torch.Tensor:
         """Wait until a held weight is loaded, and return it.
@@ -94,7 +94,7 @@ class Arena:
         # Somebody has the file open for writing, so its mapping is not safe to read. Copy instead.
         del loaded
         self._evict(start, start + weight.slot_size)
-        self.place(Placement(weight, start, transient=False))
+        self.place(SlotRequest(weight, start, transient=False))
         return self.get(weight, leases)
 
     def _evict(self, start: int, stop: int) -> int:

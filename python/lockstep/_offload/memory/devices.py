@@ -13,7 +13,7 @@ import torch
 
 from lockstep._offload.checkpoint.file import PAGE, File
 from lockstep._offload.checkpoint.stored import Extent, StoredTensor
-from lockstep._offload.weight import Placement, Weight
+from lockstep._offload.weight import SlotRequest, Weight
 
 # An extent of at least this size is mapped or read directly, in whole pages. A smaller one is
 # copied through the page cache. With 4 KiB pages, rounding then wastes at most 5% of a slot.
@@ -68,7 +68,7 @@ class MainMemory:
         # The extra page lets the read start at a page boundary, wherever the slot starts.
         return _round_up(extent.start % PAGE + extent.nbytes, PAGE) + PAGE
 
-    def prepare(self, placement: Placement) -> Fetch:
+    def prepare(self, placement: SlotRequest) -> Fetch:
         """Return the function that loads a weight into its slot."""
         weight, offset, transient = placement
         extent = _usable_extent(weight.stored, weight.dtype)
@@ -160,7 +160,7 @@ class GpuMemory:
         """Return how many bytes of the arena a tensor needs if it is held in ``dtype``."""
         return _round_up(stored.shape.numel() * dtype.itemsize, cls.ALIGN)
 
-    def prepare(self, placement: Placement) -> Fetch:
+    def prepare(self, placement: SlotRequest) -> Fetch:
         """Return the function that loads a weight into its slot."""
         # The kernels that read the slot's previous weight are queued by now, but may not have run.
         slot_is_free = torch.cuda.current_stream(self._device).record_event()

@@ -42,7 +42,7 @@ class Load:
         self.outcome = None
 
 
-class ReaderThread:
+class LoadThread:
     """Runs loads one at a time, in the order in which they were submitted.
 
     Because of that order, the load of a weight that was evicted early cannot overwrite the weight

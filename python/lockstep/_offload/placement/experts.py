@@ -6,7 +6,7 @@ import numpy as np
 
 from lockstep._offload.memory.arena import Arena
 from lockstep._offload.placement.reuse import ReusePredictor
-from lockstep._offload.weight import ExpertLayer, Placement, Weight, size_of
+from lockstep._offload.weight import ExpertLayer, SlotRequest, Weight, size_of
 
 _FREE = -1  # The layer and the expert of a slot that no expert has.
 # A batch that needs this share of a layer's experts will need nearly all of the next layer's too,
@@ -124,4 +124,4 @@ class ExpertCache:
             for expert, slot in zip(experts, slots, strict=True):
                 slices = self._layers[layer].experts[expert]
                 offset = self._arena.size - (slot + 1) * self.slot_size + size_of(slices[:index])
-                self._arena.place(Placement(slices[index], offset, transient=True))
+                self._arena.place(SlotRequest(slices[index], offset, transient=True))

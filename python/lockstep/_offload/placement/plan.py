@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_left
 
-from lockstep._offload.weight import Placement, Step, Trace
+from lockstep._offload.weight import SlotRequest, Step, Trace
 from lockstep._planner import solve
 
 # The planner assumes that its earlier loads have happened, which is not so just after a plan is
@@ -28,8 +28,8 @@ class Plan:
 
     def __init__(self, trace: Trace, budget: int, align: int) -> None:
         self.trace, self.budget, self.align = trace, budget, align
-        self.reads: list[list[Placement]] = []
-        self.prefetches: list[list[Placement]] = []
+        self.reads: list[list[SlotRequest]] = []
+        self.prefetches: list[list[SlotRequest]] = []
         self._positions: dict[Step, list[int]] = {}
 
         # docs/formats.md describes the planner's answer.
@@ -37,9 +37,9 @@ class Plan:
         weights = {weight.name: weight for step in trace for weight in step}
         evicted = {name for step in plan["steps"] for name in step["evict"]}
 
-        def placements(names: list[str], offsets: list[int]) -> dict[str, Placement]:
+        def placements(names: list[str], offsets: list[int]) -> dict[str, SlotRequest]:
             return {
-                name: Placement(weights[name], offset, transient=name in evicted)
+                name: SlotRequest(weights[name], offset, transient=name in evicted)
                 for name, offset in zip(names, offsets, strict=True)
             }
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from lockstep._offload.placement.plan import Plan
-from lockstep._offload.weight import Placement, Step, Trace
+from lockstep._offload.weight import SlotRequest, Step, Trace
 
 # An encoder-decoder's generate needs three plans, and training beside it needs a few more.
 _KEPT_PLANS = 8
@@ -50,7 +50,7 @@ class PlanTracker:
         ):
             self._adopt(self._plans.get(trace) or self._make_plan(trace))
 
-    def advance(self, step: Step) -> list[Placement] | None:
+    def advance(self, step: Step) -> list[SlotRequest] | None:
         """Record a step, and return the placements that the plan makes at it.
 
         Returns:

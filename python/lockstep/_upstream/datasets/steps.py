@@ -162,7 +162,7 @@ class Mixture(Step):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Slice(Step):
+class SkipOrTake(Step):
     """A ``skip`` or a ``take``.
 
     Attributes:
@@ -295,7 +295,7 @@ def _describe_node(node: Any) -> Step:
             return _describe_mixture(node, common, node.probabilities)
         case "SkipExamplesIterable" | "TakeExamplesIterable":
             require(node, "ex_iterable", "n", "split_when_sharding")
-            return Slice(**common, follows_split=not node.split_when_sharding)
+            return SkipOrTake(**common, follows_split=not node.split_when_sharding)
         case "StepExamplesIterable" | "HorizontallyConcatenatedMultiSourcesExamplesIterable":
             return Ordered(**common)
     return _describe_unknown(public, common)

@@ -15,7 +15,7 @@ from lockstep._upstream import require
 _starting: ContextVar[Any] = ContextVar("the iterator that is starting a pass", default=None)
 
 
-class Prefetcher:
+class WorkerIterator:
     """The iterator of a DataLoader with workers."""
 
     def __init__(self, iterator: Any) -> None:
@@ -32,10 +32,10 @@ class Prefetcher:
         return int(self._fields["_num_yielded"])
 
 
-def calling_prefetcher() -> Prefetcher | None:
+def calling_prefetcher() -> WorkerIterator | None:
     """Return the DataLoader with workers that is asking for a pass's first batch, if any."""
     iterator = _starting.get()
-    return None if iterator is None else Prefetcher(iterator)
+    return None if iterator is None else WorkerIterator(iterator)
 
 
 @functools.cache

@@ -39,7 +39,7 @@ class RefusedError(ServerError):
     """A server has answered a request with an error."""
 
 
-class Route(NamedTuple):
+class ServerRoute(NamedTuple):
     """How this machine reaches a server.
 
     Attributes:
@@ -83,7 +83,7 @@ class Server:
         """Make all later requests fail, so that no thread carries on with a sync that has ended."""
         self._abandoned = True
 
-    def find_route(self) -> Route:
+    def find_route(self) -> ServerRoute:
         try:
             with socket.create_connection((self._host, self._port), self._timeout) as connection:
                 own_address, address = connection.getsockname()[0], connection.getpeername()[0]
@@ -91,7 +91,7 @@ class Server:
             raise ServerError(f"did not answer: {error}") from None
         # On a default port, one proxy may stand for several servers that differ only in name.
         name = self._host if self._port in _DEFAULT_PORTS.values() else ""
-        return Route(own_address, (address, self._port, self._path, name))
+        return ServerRoute(own_address, (address, self._port, self._path, name))
 
     def _request(self, method: str, path: str, body: Any, timeout: float | None) -> Any:
         name = path.partition("?")[0]

@@ -9,7 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from lockstep._weightsync.transport import name_ranks
 from lockstep._weightsync.vllm import logprobs
-from lockstep._weightsync.vllm.client import ParallelCalls, RefusedError, Route, Server, ServerError
+from lockstep._weightsync.vllm.client import (
+    ParallelCalls,
+    RefusedError,
+    Server,
+    ServerError,
+    ServerRoute,
+)
 from lockstep._weightsync.vllm.locks import ServerLocks
 
 Result = TypeVar("Result")
@@ -23,7 +29,7 @@ resumes by itself when the rest is woken."""
 class _ServerInfo(NamedTuple):
     model: str
     workers: int
-    route: Route
+    route: ServerRoute
 
 
 class ServerGroup:

@@ -92,7 +92,7 @@ class SlicedTableStore:
     @staticmethod
     def can_read(step: Step) -> bool:
         """Report whether a step only leaves out rows or columns of stored tables."""
-        kinds = steps.Read, steps.Slice, steps.SelectColumns
+        kinds = steps.Read, steps.SkipOrTake, steps.SelectColumns
         return all(isinstance(each, kinds) and each.has_tables for each in step.walk())
 
     def blocks(

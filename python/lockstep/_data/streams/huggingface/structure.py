@@ -69,7 +69,7 @@ def _must_keep_split(description: Description, ranks: int) -> bool:
         return False
     _, world_size = description.split
     return world_size != ranks or any(
-        (isinstance(step, steps.Slice) and step.follows_split)
+        (isinstance(step, steps.SkipOrTake) and step.follows_split)
         or (isinstance(step, steps.Unknown) and step.inputs)
         for step in description.last_step.walk()
     )
