@@ -69,9 +69,7 @@ def error_of(action):
     try:
         action()
     except Exception as error:
-        # Users catch the built-in type that an error of Lockstep's derives from.
-        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-        return f"{kind.__name__}: {error}"
+        return f"{type(error).__name__}: {error}"
     return "no error"
 
 

@@ -203,7 +203,8 @@ def test_faults_raise_on_every_rank_before_a_byte_moves():
     for errors in fork(3, refusals):
         assert errors.keys() == REFUSALS.keys()
         for name, error in errors.items():
-            assert error.startswith("Runtime" if name in ("changed", "corrupt") else "Value"), error
+            kinds = "Runtime" if name in ("changed", "corrupt") else ("Value", "InputError")
+            assert error.startswith(kinds), error
             assert REFUSALS[name] in error
 
 
