@@ -125,10 +125,7 @@ func Costs(lengths []int32, opts Options, plan *Plan) (planned, unbalanced []int
 		return nil, nil, err
 	}
 
-	planned = make([]int64, len(plan.Offsets)-1)
-	for b := range planned {
-		planned[b] = opts.plannedLoad(plan, b).cost
-	}
+	_, planned = plan.Loads(opts)
 
 	var rng random.Source
 	for _, p := range items.uncut().unbalanced() {

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from typing import Any, Literal
 
-import torch
-
 from lockstep._data.arrays import MAX_LENGTH
 from lockstep._errors import InputError
 from lockstep._model.cost import Cost
@@ -178,8 +176,7 @@ def _cost(
             raise ValueError("pass either cost, or hidden_size and attention")
         return cost
     if models and models[0].core and not has_shorthand:
-        # The model's own device says little, since the model may be moved after the loader is made.
-        return Cost.from_config(models[0].config, on_cpu=not torch.accelerator.is_available())
+        return Cost._default_for(models[0].config)
     # The planner knows what the shorthands mean, and what the cost is without any of them.
     shorthands = {"HiddenSize": as_limit("hidden_size", hidden_size), "Attention": attention}
     terms = _limits(json.dumps({"MaxTokens": 1, "Ranks": 1, **shorthands}, default=str))["cost"]

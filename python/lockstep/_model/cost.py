@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
 
 from lockstep._planner import ask
@@ -101,6 +102,11 @@ class Cost:
             windowed=windowed,
             window=window if windowed else 0,
         )
+
+    @classmethod
+    def _default_for(cls, config: Any) -> "Cost":
+        """Return a model's cost on this machine's accelerator, to which it may yet be moved."""
+        return cls.from_config(config, on_cpu=not torch.accelerator.is_available())
 
     def fit(self, batches: list[list[int]], seconds: ArrayLike) -> "Cost":
         """Return the cost, with this one's windows, that best explains the times of some batches.

@@ -44,7 +44,7 @@ class CallPlanner:
 
     def __init__(self, backbone: Backbone) -> None:
         self._backbone, self._checks = backbone, CheckCache(backbone)
-        self._cost = Cost.from_config(backbone.config, on_cpu=not torch.accelerator.is_available())
+        self._cost = Cost._default_for(backbone.config)
         overhead = _OVERHEAD_FEATURES / getattr(backbone.config, "hidden_size", 1)
         self._needed_saving = min(_BASE_SAVING + overhead, _HIGHEST_SAVING)
         self._logged: set[str] = set()

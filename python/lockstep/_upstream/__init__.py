@@ -11,6 +11,15 @@ class UpstreamChanged(RuntimeError):
     """An installed library lacks a private name that Lockstep depends on."""
 
 
+def changed(library: str, difference: str) -> UpstreamChanged:
+    """Return the error for a library that differs from its tested releases in a certain way."""
+    return UpstreamChanged(
+        f"{difference}, which Lockstep depends on\n"
+        f"hint: upgrade lockstep-torch, or install a release of {library} "
+        "that docs/development.md lists as tested"
+    )
+
+
 def require(owner: object, *names: str) -> None:
     """Raise unless a module, class or object of another library has all these attributes.
 
@@ -20,11 +29,7 @@ def require(owner: object, *names: str) -> None:
     for name in names:
         if not hasattr(owner, name):
             place = _full_name(owner)
-            raise UpstreamChanged(
-                f"{place} has no {name}, which Lockstep depends on\n"
-                f"hint: upgrade lockstep-torch, or install a release of {place.partition('.')[0]} "
-                "that docs/development.md lists as tested"
-            )
+            raise changed(place.partition(".")[0], f"{place} has no {name}")
 
 
 def _full_name(owner: object) -> str:

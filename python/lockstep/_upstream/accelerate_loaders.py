@@ -7,7 +7,7 @@ import inspect
 import sys
 from typing import Any
 
-from lockstep._upstream import UpstreamChanged
+from lockstep._upstream import changed
 
 
 class PreparedForAccelerate:
@@ -35,8 +35,4 @@ def require_accelerate_support() -> None:
 def _require_mention(function: Any, name: str) -> None:
     code = inspect.unwrap(function).__code__
     if name not in (*code.co_consts, *code.co_names):
-        raise UpstreamChanged(
-            f"accelerate's {function.__name__} does not read {name}, which Lockstep depends on\n"
-            "hint: upgrade lockstep-torch, or install a release of accelerate that "
-            "docs/development.md lists as tested"
-        )
+        raise changed("accelerate", f"accelerate's {function.__name__} does not read {name}")

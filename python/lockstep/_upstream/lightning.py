@@ -9,7 +9,7 @@ imports neither.
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep._upstream import UpstreamChanged, require
+from lockstep._upstream import changed, require
 
 # The fetcher for a training_step that takes ``dataloader_iter``. It never fetches ahead.
 _FETCHER_WITHOUT_PREFETCHING = "_DataLoaderIterDataFetcher"
@@ -50,11 +50,7 @@ def replace_loader_state(checkpoint: dict[str, Any], state: Mapping[str, Any]) -
     try:
         checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"][0] = state
     except KeyError as error:
-        raise UpstreamChanged(
-            f"Lightning's checkpoint has no key {error}, which Lockstep depends on\n"
-            "hint: upgrade lockstep-torch, or install a release of lightning that "
-            "docs/development.md lists as tested"
-        ) from None
+        raise changed("lightning", f"Lightning's checkpoint has no key {error}") from None
 
 
 def _fetcher(trainer: Any) -> Any:

@@ -141,10 +141,11 @@ class ModelCheck:
             return choice
         # Only steps are spared a check that has failed. A loader's user may have mended the model.
         failure = self.history.failed.get(question) if settings.is_one_step else None
-        if failure and failure.sample <= needed.sample and (failure.fallback or not one_by_one):
-            if failure.fallback and one_by_one:
+        if failure and failure.sample <= needed.sample:
+            if not one_by_one:
+                raise copy.copy(failure.error)
+            if failure.fallback:
                 return failure.fallback
-            raise copy.copy(failure.error)
 
         layouts = self._layouts(window, settings, needed)
         extent, wanted = replace(needed, batch=layouts.tokens), _wanted(settings)
@@ -196,9 +197,10 @@ class ModelCheck:
         if fullest_batch is None and self.more_follow:
             # An estimate that is too low only costs another check, once the window is planned.
             shared = int(problem.prefixes.shared.sum()) if problem.prefixes else 0
-            one_ranks_share = max((tokens - shared) // settings.num_replicas, longest)
-            longest_samples = np.sort(problem.sizes)[-(settings.max_samples or len(problem)) :]
-            fullest_batch = min(one_ranks_share, int(longest_samples.sum(dtype=np.int64)))
+            fullest_batch = max((tokens - shared) // settings.num_replicas, longest)
+            if settings.max_samples:
+                longest_samples = np.sort(problem.sizes)[-settings.max_samples :]
+                fullest_batch = min(fullest_batch, int(longest_samples.sum(dtype=np.int64)))
         batch = min(tokens, settings.max_tokens, fullest_batch or tokens)
         return _Extent(frozenset(filter(window.format.takes, window.examples)), longest, batch)
 

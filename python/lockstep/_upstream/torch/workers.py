@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.utils.data
 
-from lockstep._upstream import UpstreamChanged, require
+from lockstep._upstream import changed, require
 
 
 def set_worker_info(info: Any) -> None:
@@ -26,8 +26,4 @@ def set_worker_info(info: Any) -> None:
     require(module, "_worker_info")
     module._worker_info = info
     if torch.utils.data.get_worker_info() is not info:
-        raise UpstreamChanged(
-            "get_worker_info() no longer returns _worker_info, which Lockstep depends on\n"
-            "hint: upgrade lockstep-torch, or install a release of torch that docs/development.md "
-            "lists as tested"
-        )
+        raise changed("torch", "get_worker_info() no longer returns _worker_info")

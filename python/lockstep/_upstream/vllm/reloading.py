@@ -23,7 +23,7 @@ from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import direct, layerwise, meta, utils
 from vllm.platforms import current_platform
 
-from lockstep._upstream import UpstreamChanged, require
+from lockstep._upstream import changed, require
 
 logger = init_logger("vllm.lockstep")
 
@@ -41,7 +41,7 @@ def weights_are_asleep() -> bool:
     for name, kind in _SLEEP_ALLOCATORS.items():
         if name not in sys.modules:  # A worker imports only the allocator that it uses.
             if importlib.util.find_spec(name) is None:
-                raise UpstreamChanged(f"vLLM has no {name}, which Lockstep depends on")
+                raise changed("vllm", f"vLLM has no {name}")
         elif allocator := getattr(sys.modules[name], kind).instance:
             allocations = allocator.pointer_to_data.values()
             if any(each.is_asleep and each.tag == "weights" for each in allocations):
