@@ -1,0 +1,35 @@
+"""The sizes that a step's batches may have, and what each size costs in time."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class BatchSize:
+    """One range of batch sizes, which begins after the range before it.
+
+    Attributes:
+        tokens: The most tokens that a batch in this range computes.
+        slowdown: The time that such a batch takes for each unit of cost, in thousandths of the
+            fastest range's time. Recomputed layers raise it, and so do a CPU's cache misses.
+    """
+
+    tokens: int
+    slowdown: int = 1000
+
+
+@dataclass(frozen=True)
+class BatchSizes:
+    """What the planner needs in order to choose the size of each batch of a step.
+
+    Attributes:
+        ranges: The ranges in ascending order. No batch may exceed the last one.
+        overhead: The time that every batch takes whatever it holds, as a number of tokens.
+    """
+
+    ranges: tuple[BatchSize, ...]
+    overhead: int = 0
+
+    @property
+    def max_tokens(self) -> int:
+        """The most tokens that fit in one batch."""
+        return self.ranges[-1].tokens
