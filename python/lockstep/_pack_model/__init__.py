@@ -14,13 +14,16 @@ The docstring of ``lockstep._model`` defines the words that this package uses.
 """
 
 import logging
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch.distributed as dist
 from torch import nn
 
 from lockstep import _distributed
 from lockstep._model.info import ModelInfo
+
+if TYPE_CHECKING:
+    from lockstep._pack_model.hooks import PackingHooks
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,12 +58,19 @@ def pack_model(model: Model, *, process_group: "dist.ProcessGroup | None" = None
     info = ModelInfo(model)
     if process_group is not None:
         _distributed.find_ranks(None, None, process_group, None)  # This rank must be a member.
-    if info.core is None:
-        reason: str | None = "holds no transformers model"
-    else:
-        from lockstep._pack_model.hooks import install  # This import needs transformers.
-
-        reason = install(info, process_group)
-    if reason and _distributed.is_first():
-        log.warning("lockstep: %s runs unpacked, since it %s", info.name, reason)
+    if hooks := hooks_for(info):
+        hooks.install(process_group)
     return model
+
+
+def hooks_for(model: ModelInfo) -> "PackingHooks | None":
+    """Return the hooks that would pack a model, and log any reason why it cannot be packed."""
+    hooks = None
+    if model.core:
+        from lockstep._pack_model.hooks import PackingHooks  # This import needs transformers.
+
+        hooks = PackingHooks(model)
+    reason = hooks.obstacle if hooks else "holds no transformers model"
+    if reason and _distributed.is_first():
+        log.warning("lockstep: %s runs unpacked, since it %s", model.name, reason)
+    return hooks

@@ -5,6 +5,7 @@ on the model therefore attaches a ``_ModelCall`` to a view of the call's tokens,
 passes on to its backbone. The information thus travels with the call, and is kept nowhere else.
 """
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,11 +43,11 @@ class _ModelCall:
     fused_head_tokens: PredictingTokens | None
 
 
-def install_head_hooks(model: nn.Module) -> None:
-    """Put the hooks on a model that has a head, unless it has them already."""
+def install_head_hooks(model: nn.Module, added: ExitStack) -> None:
+    """Put the hooks on a model with a head unless it has them, and note them in ``added``."""
     if _before_model not in forward_pre_hooks(model):
-        model.register_forward_pre_hook(_before_model, with_kwargs=True)
-        model.register_forward_hook(_after_model, with_kwargs=True, prepend=True)
+        added.push(model.register_forward_pre_hook(_before_model, with_kwargs=True))
+        added.push(model.register_forward_hook(_after_model, with_kwargs=True, prepend=True))
 
 
 def fused_head_tokens(tokens: Any) -> PredictingTokens | None:

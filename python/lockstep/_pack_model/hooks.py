@@ -1,6 +1,7 @@
 """The hooks that pack a call before the backbone runs, and unpack its outputs afterwards."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -22,28 +23,46 @@ from lockstep._pack_model.packed import PackedCall
 from lockstep._pack_model.planner import CallPlanner
 from lockstep._upstream.transformers_loading import is_transformers_model
 
+# The attribute in which a backbone holds its hooks.
+_ATTRIBUTE = "_lockstep_calls"
 
-def install(model: ModelInfo, group: "dist.ProcessGroup | None") -> str | None:
-    """Put the hooks on each transformers model inside a model.
 
-    Returns:
-        None, or the reason why one of those models can never be packed, in words that follow "it".
+class PackingHooks:
+    """All the hooks that pack the calls of one model, and of each transformers model inside it.
+
+    Attributes:
+        obstacle: Why one of those models can never be packed, in words that follow "it", or None.
     """
-    reasons = []
-    for core in map(ModelInfo, _outermost_models(model.module)):
-        if core.stateful_layers:
-            reasons.append(f"carries state along the sequence, in {core.stateful_layers[0]}")
-        elif core.encoder_decoder or not core.has_causal_attention:
-            reasons.append("is no decoder whose attention goes through transformers' interface")
-        elif not _names_its_embedding(core):
-            reasons.append("has no get_input_embeddings, which the check needs")
-        else:
-            hooks = BackboneHooks.of(core)
-            hooks.group = group if group and group.size() > 1 else hooks.group
-    if hasattr(model.module, "get_base_model") and not reasons:
-        # PEFT calls the forward method of the model inside it, which skips that model's hooks.
-        install_head_hooks(model.module)
-    return next(iter(reasons), None)
+
+    def __init__(self, model: ModelInfo) -> None:
+        cores = [ModelInfo(core) for core in _outermost_models(model.module)]
+        obstacles = [_obstacle(core) for core in cores]
+        packable = [core for core, obstacle in zip(cores, obstacles, strict=True) if not obstacle]
+        self.obstacle = next(filter(None, obstacles), None)
+        self._backbones = [BackboneHooks(core) for core in packable]
+        self._with_heads = [core.core for core in packable if core.core is not core.backbone]
+        if hasattr(model.module, "get_base_model") and not self.obstacle:
+            # PEFT calls the forward method of the model inside it, which skips that model's hooks.
+            self._with_heads.append(model.module)
+
+    def install(self, group: "dist.ProcessGroup | None" = None) -> ExitStack:
+        """Add the hooks that the model lacks. Leaving the returned context removes them again."""
+        added = ExitStack()
+        for backbone in self._backbones:
+            backbone.install(group, added)
+        for model in self._with_heads:
+            install_head_hooks(model, added)
+        return added
+
+
+def _obstacle(core: ModelInfo) -> str | None:
+    if core.stateful_layers:
+        return f"carries state along the sequence, in {core.stateful_layers[0]}"
+    if core.encoder_decoder or not core.has_causal_attention:
+        return "is no decoder whose attention goes through transformers' interface"
+    if not _names_its_embedding(core):
+        return "has no get_input_embeddings, which the check needs"
+    return None
 
 
 def _names_its_embedding(model: ModelInfo) -> bool:
@@ -74,18 +93,16 @@ class BackboneHooks:
         # Later calls in those modes run unpacked, so that they are not computed twice.
         self._modes_that_use_cache: set[bool] = set()
 
-    @classmethod
-    def of(cls, model: ModelInfo) -> "BackboneHooks":
-        """Return the model's hooks, and install them if it has none."""
-        backbone = model.backbone
-        if "_lockstep_calls" not in vars(backbone):
-            hooks = vars(backbone)["_lockstep_calls"] = cls(model)
-            backbone.register_forward_pre_hook(hooks._before, with_kwargs=True)
-            backbone.register_forward_hook(hooks._after, with_kwargs=True, prepend=True)
-            if model.core is not backbone:
-                install_head_hooks(model.core)
-        found: BackboneHooks = vars(backbone)["_lockstep_calls"]
-        return found
+    def install(self, group: "dist.ProcessGroup | None", added: ExitStack) -> None:
+        """Put these hooks on the backbone unless it has such hooks, and note them in ``added``."""
+        module = self._backbone.module
+        if _ATTRIBUTE not in vars(module):
+            vars(module)[_ATTRIBUTE] = self
+            added.callback(vars(module).pop, _ATTRIBUTE)
+            added.push(module.register_forward_pre_hook(self._before, with_kwargs=True))
+            added.push(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
+        if group and group.size() > 1:
+            vars(module)[_ATTRIBUTE].group = group
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the group out of a copy, because the other ranks may not call their own copies."""
