@@ -29,6 +29,7 @@ type sample struct {
 	Text   string  `json:"text" parquet:"text"`
 	IDs    []int32 `json:"input_ids" parquet:"input_ids,list"`
 	Mask   []int32 `json:"attention_mask" parquet:"attention_mask,list"`
+	Labels []int32 `json:"labels" parquet:"labels,list"`
 	Prompt string  `json:"prompt" parquet:"prompt,dict"`
 	Pair   int64   `json:"pair" parquet:"pair,delta"`
 }
@@ -38,11 +39,15 @@ func newSample(length, left, right, group int) sample {
 		Text:   "é \"input_ids\": [1, 2],\n\\",
 		IDs:    []int32{},
 		Mask:   []int32{},
+		Labels: []int32{},
 		Prompt: strings.Repeat("a \"long\" prompt ", group%3) + strconv.Itoa(group),
 		Pair:   int64(group-2) << 33,
 	}
 	for i := range left + length + right {
-		s.IDs, s.Mask = append(s.IDs, int32(i*7919%50021)), append(s.Mask, 0)
+		s.IDs, s.Mask = append(s.IDs, int32((i+group)*7919%50021)), append(s.Mask, 0)
+		if s.Labels = append(s.Labels, -100); (i+group)%5 > 1 {
+			s.Labels[i] = s.IDs[i]
+		}
 		if left <= i && i < left+length {
 			s.Mask[i] = 1
 		}
@@ -140,9 +145,9 @@ func gzipped(data []byte) []byte {
 func delimited(delimiter rune, separator string) func([]sample) []byte {
 	list := func(items []int32) string { return strings.ReplaceAll(fmt.Sprint(items), " ", separator) }
 	return func(samples []sample) []byte {
-		records := [][]string{{"text", "input_ids", "attention_mask", "prompt", "pair"}}
+		records := [][]string{{"text", "input_ids", "attention_mask", "labels", "prompt", "pair"}}
 		for _, s := range samples {
-			records = append(records, []string{s.Text, list(s.IDs), list(s.Mask), s.Prompt, fmt.Sprint(s.Pair)})
+			records = append(records, []string{s.Text, list(s.IDs), list(s.Mask), list(s.Labels), s.Prompt, fmt.Sprint(s.Pair)})
 		}
 		var out bytes.Buffer
 		w := csv.NewWriter(&out)
@@ -165,6 +170,7 @@ func arrowSamples(asFile bool, prompt arrow.DataType, options ...ipc.Option) fun
 		{Name: "text", Type: arrow.BinaryTypes.StringView},
 		{Name: "input_ids", Type: arrow.ListOf(arrow.PrimitiveTypes.Int32)},
 		{Name: "attention_mask", Type: arrow.LargeListOf(arrow.PrimitiveTypes.Int8)},
+		{Name: "labels", Type: arrow.ListOf(arrow.PrimitiveTypes.Int64)},
 		{Name: "prompt", Type: prompt},
 		{Name: "pair", Type: arrow.PrimitiveTypes.Int64},
 	}

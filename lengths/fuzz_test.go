@@ -29,6 +29,7 @@ func FuzzJSONLines(f *testing.F) {
 			return
 		}
 		var want []int32
+		unmasked := make(map[int]json.RawMessage) // the tokens of rows without padding
 		for line := range bytes.Lines(text) {
 			if line = bytes.Trim(line, source.Blanks+source.BOM+source.DOSEnd); len(line) == 0 {
 				continue
@@ -40,9 +41,27 @@ func FuzzJSONLines(f *testing.F) {
 				t.Fatalf("read %q, which has no tokens", line)
 			}
 			mask, _ := oracle.StrictTally(row["attention_mask"])
+			if mask.Zeros == 0 {
+				unmasked[len(want)] = row["input_ids"]
+			}
 			want = append(want, int32(ids.Items-mask.Zeros))
 		}
 		wantLengths(t, table, nil, want...)
+
+		if table, err = readBytes(t, text, Options{Sample: everyRow}); err != nil {
+			return
+		}
+		for i, row := range table.Sample {
+			var ids []any
+			if json.Unmarshal(unmasked[i], &ids) != nil {
+				continue
+			}
+			for j, id := range ids {
+				if number, isNumber := id.(float64); isNumber && number != float64(row.Tokens[j]) {
+					t.Fatalf("row %d has the tokens %v, want %v", i, row.Tokens, ids)
+				}
+			}
+		}
 	})
 }
 
@@ -60,14 +79,20 @@ func fuzzFormat(f *testing.F, endings ...string) {
 		if grouped {
 			opts.GroupColumn = "prompt"
 		}
-		table, err := readBytes(t, data, opts)
-		switch {
-		case err != nil:
-			if !strings.HasPrefix(err.Error(), "standard input:") || hint.Of(err) == "" {
-				t.Fatalf("error %q lacks the file or a fix", err)
+		for _, opts.Sample = range []*SampleOptions{nil, {MaxRows: 2, MaxTokens: 1000}} {
+			table, err := readBytes(t, data, opts)
+			switch {
+			case err != nil:
+				if !strings.HasPrefix(err.Error(), "standard input:") || hint.Of(err) == "" {
+					t.Fatalf("error %q lacks the file or a fix", err)
+				}
+			case slices.Min(table.Lengths) < 0, grouped && len(table.Groups) != len(table.Lengths):
+				t.Fatalf("got lengths %v in groups %v", table.Lengths, table.Groups)
+			case slices.ContainsFunc(table.Sample, func(row Row) bool {
+				return len(row.Tokens) != int(table.Lengths[row.Number]) || row.Labelled != nil && len(row.Labelled) != len(row.Tokens)
+			}):
+				t.Fatalf("got the sample %v for lengths %v", table.Sample, table.Lengths)
 			}
-		case slices.Min(table.Lengths) < 0, grouped && len(table.Groups) != len(table.Lengths):
-			t.Fatalf("got lengths %v in groups %v", table.Lengths, table.Groups)
 		}
 	})
 }

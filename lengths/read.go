@@ -18,6 +18,8 @@ type Options struct {
 	Split string
 	// GroupColumn holds the integers or strings that fill [Table.Groups].
 	GroupColumn string
+	// Sample, if set, asks for the tokens of some rows, in [Table.Sample].
+	Sample *SampleOptions
 	// Stdin is read for the path "-".
 	Stdin io.Reader
 	// Progress is told how many bytes of input are done, one call at a time.
@@ -32,7 +34,12 @@ func Read(ctx context.Context, paths []string, opts Options) (*Table, error) {
 	if err != nil {
 		return nil, err
 	}
-	j := rows.NewJob(found.Files, column.Request{Column: opts.Column, GroupColumn: opts.GroupColumn}, opts.Progress)
+	request := column.Request{Column: opts.Column, GroupColumn: opts.GroupColumn}
+	var sample rows.SampleOptions
+	if opts.Sample != nil {
+		request.Tokens, sample = true, rows.SampleOptions(*opts.Sample)
+	}
+	j := rows.NewJob(found.Files, request, sample, opts.Progress)
 	files := j.ReadAll(ctx, found.Files, func(f *rows.File) error {
 		in, err := source.Open(f.Path, opts.Stdin, f.Metered)
 		if err != nil {

@@ -18,6 +18,9 @@ type Table struct {
 	// Groups are equal where the values of [Options.GroupColumn] are, and count from 0 in
 	// the order of their first rows. They are nil without that option.
 	Groups []int32
+	// Sample holds the rows that [Options.Sample] asks for, in order. It is nil without that option,
+	// and if any row has only a length, or adds up several columns.
+	Sample []Row
 	// Warnings name what was read but may not be what was meant.
 	Warnings []string
 	// Files are the data files that were read, in order.
@@ -41,6 +44,14 @@ func (s span) place(offset int) string {
 	return fmt.Sprintf("%s: row %d", s.name, s.start+offset)
 }
 
+// offsetOf returns how many lines or rows of the block lie before one of its rows.
+func (s span) offsetOf(row int) int {
+	if s.lines != nil {
+		return s.lines.LineOf(row)
+	}
+	return row
+}
+
 // Locate says where a row came from: "train.jsonl:812" in a file of lines, which count
 // from 1, and otherwise "train.parquet: row 811", counting from 0 within the file.
 func (t *Table) Locate(row int) string {
@@ -49,10 +60,7 @@ func (t *Table) Locate(row int) string {
 		return fmt.Sprintf("row %d", row)
 	}
 	s := t.spans[i]
-	if s.lines != nil {
-		return s.place(s.lines.LineOf(row - s.row))
-	}
-	return s.place(row - s.row)
+	return s.place(s.offsetOf(row - s.row))
 }
 
 // assemble joins the files' blocks into a table, or returns the first fault among them.
@@ -60,7 +68,8 @@ func assemble(j *rows.Job, files []*rows.File, warnings []string) (*Table, error
 	t := &Table{Warnings: warnings}
 	var lengths, groups [][]int32
 	var padding paddingCheck
-	total, warned := 0, false
+	spans := make(map[*rows.Block]span)
+	total, tokenized, warned := 0, 0, false
 	for _, f := range files {
 		s := span{row: total, name: f.Name()}
 		for _, b := range f.Blocks {
@@ -71,7 +80,7 @@ func assemble(j *rows.Job, files []*rows.File, warnings []string) (*Table, error
 			if b.Err != nil {
 				return nil, s.explain(b.Err)
 			}
-			t.spans = append(t.spans, s)
+			t.spans, spans[b], tokenized = append(t.spans, s), s, tokenized+b.Tokenized
 			lengths, groups = append(lengths, b.Lengths), append(groups, b.Groups)
 			padding.add(f, b)
 			s.row, s.start = s.row+len(b.Lengths), s.start+size
@@ -99,6 +108,13 @@ func assemble(j *rows.Job, files []*rows.File, warnings []string) (*Table, error
 	if j.GroupColumn != "" {
 		t.Groups = join(groups, total)
 		j.Groups.Renumber(t.Groups)
+	}
+	if tokenized == total {
+		sample, err := collectSample(j.Sampled(), spans)
+		if err != nil {
+			return nil, err
+		}
+		t.Sample = sample
 	}
 	return t, nil
 }

@@ -87,7 +87,8 @@ func newBatch(record arrow.RecordBatch) (columnar.Batch, error) {
 	if count < 0 || slices.ContainsFunc(record.Columns(), func(a arrow.Array) bool { return a.Len() != count }) {
 		return columnar.Batch{}, fault.Damaged("a record batch and its columns differ in length")
 	}
-	one := columnar.Batch{Rows: count, Open: func(i int, isMask bool) columnar.Cursor { return newCursor(record.Column(i), isMask) }}
+	one := columnar.Batch{Rows: count}
+	one.Open = func(i int, needs columnar.Needs) columnar.Cursor { return newCursor(record.Column(i), needs) }
 	for _, a := range record.Columns() {
 		one.Bytes += int64(a.Data().SizeInBytes())
 	}

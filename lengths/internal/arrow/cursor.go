@@ -33,56 +33,82 @@ func contentOf(t arrow.DataType) column.Content {
 	return column.OtherType
 }
 
-func newCursor(a arrow.Array, isMask bool) columnar.Cursor {
-	get, row := newGetter(a, isMask), 0
-	return func(v *column.Value) error {
+func newCursor(a arrow.Array, needs columnar.Needs) columnar.Cursor {
+	get, row := newGetter(a, needs), 0
+	return func(v *column.Value, items *[]float64) error {
 		if row++; row > a.Len() {
 			return io.EOF
 		}
-		if get(row-1, v); v.Tally.Items < 0 {
+		if get(row-1, v, items); v.Tally.Items < 0 {
 			return fault.Damaged("the offsets of a list are out of order")
 		}
 		return nil
 	}
 }
 
-// A getter stores the i-th value of an array. A list with impossible offsets has -1 items.
-type getter func(i int, v *column.Value)
+// A getter stores the i-th value of an array, as a cursor does. A list with impossible offsets has -1 items.
+type getter func(i int, v *column.Value, items *[]float64)
 
-func newGetter(a arrow.Array, isMask bool) getter {
+func newGetter(a arrow.Array, needs columnar.Needs) getter {
 	content := contentOf(a.DataType())
-	get := func(i int, v *column.Value) { v.Text = append(v.Text[:0], a.ValueStr(i)...) }
+	get := func(i int, v *column.Value, _ *[]float64) { v.Text = append(v.Text[:0], a.ValueStr(i)...) }
 	switch a := a.(type) {
 	case *array.Int32:
-		get = func(i int, v *column.Value) { v.Integer = int64(a.Value(i)) }
+		get = func(i int, v *column.Value, _ *[]float64) { v.Integer = int64(a.Value(i)) }
 	case *array.Int64:
-		get = func(i int, v *column.Value) { v.Integer = a.Value(i) }
+		get = func(i int, v *column.Value, _ *[]float64) { v.Integer = a.Value(i) }
 	case *array.Dictionary:
-		entry := newGetter(a.Dictionary(), isMask)
-		get = func(i int, v *column.Value) { entry(a.GetValueIndex(i), v) }
+		entry := newGetter(a.Dictionary(), needs)
+		get = func(i int, v *column.Value, items *[]float64) { entry(a.GetValueIndex(i), v, items) }
 	case array.ListLike:
-		get = listGetter(a, isMask && content == column.List)
+		if content != column.List {
+			needs = columnar.Needs{}
+		}
+		get = listGetter(a, needs)
 	}
-	return func(i int, v *column.Value) {
+	return func(i int, v *column.Value, items *[]float64) {
 		if v.Content = content; content == column.Null || a.IsNull(i) {
 			v.Content = column.Null
 		} else {
-			get(i, v)
+			get(i, v, items)
 		}
 	}
 }
 
-func listGetter(lists array.ListLike, isMask bool) getter {
+func listGetter(lists array.ListLike, needs columnar.Needs) getter {
 	zeros := func(_, _ int) int { return 0 }
-	if isMask {
+	if needs.Zeros {
 		zeros = zeroCounter(lists.ListValues())
 	}
-	return func(i int, v *column.Value) {
-		v.Tally.Items = -1
-		if start, end := lists.ValueOffsets(i); 0 <= start && start <= end && end <= int64(lists.ListValues().Len()) {
-			v.Tally = column.Tally{Items: int(end - start), Zeros: zeros(int(start), int(end))}
+	item := itemDecoder(lists.ListValues())
+	return func(i int, v *column.Value, items *[]float64) {
+		start, end := lists.ValueOffsets(i)
+		if start < 0 || end < start || end > int64(lists.ListValues().Len()) {
+			v.Tally.Items = -1
+			return
+		}
+		v.Tally = column.Tally{Items: int(end - start), Zeros: zeros(int(start), int(end))}
+		if needs.Items && items != nil && v.Tally.Items <= fault.MaxKeptTokens { // the parser refuses a longer row
+			for j := start; j < end; j++ {
+				*items = append(*items, item(int(j)))
+			}
 		}
 	}
+}
+
+// itemDecoder returns a function that gives the i-th of the items of all lists, or NaN for null.
+func itemDecoder(items arrow.Array) func(i int) float64 {
+	if items.NullN() == 0 {
+		switch items := items.(type) {
+		case *array.Int8:
+			return func(i int) float64 { return float64(items.Value(i)) }
+		case *array.Int32:
+			return func(i int) float64 { return float64(items.Value(i)) }
+		case *array.Int64:
+			return func(i int) float64 { return float64(items.Value(i)) }
+		}
+	}
+	return func(i int) float64 { return column.ParseItem([]byte(items.ValueStr(i))) }
 }
 
 // zeroCounter returns a function that counts the items in a range that are 0, false or null.

@@ -70,7 +70,7 @@ const fixTokenize = "tokenize the data first, as in dataset.map(lambda row: toke
 // A Value is what is kept of one row of one column.
 type Value struct {
 	Content Content // empty where the row lacks the column
-	Text    []byte  // a string, or a number as it is written
+	Text    []byte  // a string, or a number or a list as it is written
 	Integer int64   // a number that has no text
 	Tally   Tally   // of a list
 }

@@ -20,14 +20,22 @@ var (
 	}
 )
 
-// A Request names the columns to read. Either may be empty.
-type Request struct{ Column, GroupColumn string }
+const attentionMask = "attention_mask"
+
+// A Request says which columns to read.
+type Request struct {
+	Column, GroupColumn string // either may be empty
+	Tokens              bool   // whether some rows' tokens and labels will be kept
+}
 
 // A Selection is the columns that are read from one file.
 type Selection struct {
 	Terms  []Term
 	Group  string // "" without groups
 	Packed bool   // rows are several samples each, as TRL packs them
+	// Labels names the column of labels and then the loss masks, which the file need not have.
+	// It is nil unless tokens are requested and one term could hold them.
+	Labels []string
 }
 
 // A Term is a column that adds to each row's length.
@@ -54,16 +62,17 @@ func Select(columns []string, opts Request) (Selection, error) {
 		if err != nil {
 			return sel, err
 		}
-		t := Term{Name: name, Mask: maskName(name)}
-		if len(matches(columns, t.Mask)) > 0 {
-			if t.Mask, err = findColumn(columns, t.Mask); err != nil {
-				return sel, err
-			}
+		mask, err := optionalColumn(columns, maskName(name))
+		if err != nil {
+			return sel, err
 		}
-		sel.Terms = append(sel.Terms, t)
+		sel.Terms = append(sel.Terms, Term{Name: name, Mask: mask})
 	}
 	var err error
-	if opts.GroupColumn != "" {
+	if opts.Tokens && len(sel.Terms) == 1 {
+		sel.Labels, err = labelColumns(columns, sel.Terms[0])
+	}
+	if opts.GroupColumn != "" && err == nil {
 		sel.Group, err = findColumn(columns, opts.GroupColumn)
 	}
 	return sel, err
@@ -103,6 +112,14 @@ func findColumn(columns []string, name string) (string, error) {
 		return found[0], nil
 	}
 	return "", ErrTwice(name)
+}
+
+// optionalColumn returns a column's name as the file spells it, or unchanged if the file lacks it.
+func optionalColumn(columns []string, name string) (string, error) {
+	if len(matches(columns, name)) == 0 {
+		return name, nil
+	}
+	return findColumn(columns, name)
 }
 
 // ErrTwice refuses a name that two columns have.
@@ -146,15 +163,14 @@ func IsTokens(column string) bool {
 // maskName follows the tokenizers' convention: chosen_attention_mask masks chosen_input_ids.
 // Labels and other lists are as padded as the tokens, and share their mask.
 func maskName(column string) string {
-	const mask = "attention_mask"
 	name := canonical(column)
 	if before, after, ok := strings.Cut(name, "input_ids"); ok {
-		return before + mask + after
+		return before + attentionMask + after
 	}
-	if name == "labels" || name == mask || slices.Contains(tokenNames, name) {
-		return mask
+	if name == "labels" || name == attentionMask || slices.Contains(tokenNames, name) {
+		return attentionMask
 	}
-	return strings.TrimSuffix(name, "_ids") + "_" + mask
+	return strings.TrimSuffix(name, "_ids") + "_" + attentionMask
 }
 
 // Accepts checks a list or a number against what the term's name promises. Counting the
@@ -185,6 +201,15 @@ func (t Term) Masked(tokens int, mask Tally) (int, error) {
 func (t Term) NotMask(c Content) error {
 	return hint.With(fmt.Errorf("%s holds %s, not a list of ones and zeros", Subject(t.Mask), c),
 		"store one flag for each token, or remove the column")
+}
+
+// BareTokens is the selection for rows that are each a list of tokens, with no column names.
+func (opts Request) BareTokens() Selection {
+	sel := Selection{Terms: []Term{{Mask: attentionMask}}}
+	if opts.Tokens {
+		sel.Labels = labelNames
+	}
+	return sel
 }
 
 // Bare checks that the options ask nothing of a file whose rows have no columns.

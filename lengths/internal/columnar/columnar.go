@@ -16,16 +16,23 @@ import (
 type Batch struct {
 	Rows  int
 	Bytes int64
-	// Open starts on the i-th column. Only a mask's cursor looks into its lists, for zeros.
-	Open func(i int, isMask bool) Cursor
+	// Open starts on the i-th column.
+	Open func(i int, needs Needs) Cursor
+}
+
+// Needs say how far a cursor must look into a column's lists. The zero value only counts items.
+type Needs struct {
+	Zeros bool // of every list, because the column is a mask
+	Items bool // of some lists, for the sample
 }
 
 // A Cursor stores a column's next value, which holds until the call after. It ends with io.EOF.
-type Cursor func(*column.Value) error
+// If items is not nil, the cursor appends the items of a list to it, with NaN for null.
+type Cursor func(v *column.Value, items *[]float64) error
 
 // Constant is the cursor of a column whose type says all there is to say.
 func Constant(c column.Content, count int) Cursor {
-	return func(v *column.Value) error {
+	return func(v *column.Value, _ *[]float64) error {
 		if count--; count < 0 {
 			return io.EOF
 		}
@@ -83,16 +90,24 @@ func Read(f *rows.File, names []string, batches iter.Seq2[Batch, error]) error {
 // read adds the batch's rows to a block.
 func (one Batch) read(names []string, parser *rows.Parser, b *rows.Block) (err error) {
 	defer fault.Guard(&err)
-	cursors := make([]Cursor, len(parser.Columns))
+	cursors := make([]Cursor, len(parser.Columns)) // nil for masks and labels that the file lacks
 	for i, name := range parser.Columns {
-		cursors[i] = Constant("", one.Rows) // a mask that the file lacks
 		if found := slices.Index(names, name); found >= 0 {
-			cursors[i] = one.Open(found, parser.IsMask(i))
+			cursors[i] = one.Open(found, Needs{Zeros: parser.IsMask(i), Items: parser.Sampling()})
 		}
 	}
 	for row := range one.Rows + 1 {
+		wanted := parser.Wants(b)
 		for i, next := range cursors {
-			err := next(&parser.Values[i])
+			if next == nil {
+				continue
+			}
+			var items *[]float64
+			if wanted {
+				items = &parser.Items[i]
+				*items = (*items)[:0]
+			}
+			err := next(&parser.Values[i], items)
 			if err != nil && !errors.Is(err, io.EOF) {
 				return err
 			}

@@ -41,11 +41,7 @@ func parseList(name string, text []byte) (column.Value, error) {
 		return column.Value{}, hint.With(fmt.Errorf("the list in %s is not closed", column.Subject(name)),
 			"quote the list; a spreadsheet cuts cells at 32,767 characters, so prefer JSON Lines or Parquet")
 	}
-	v := column.Value{Content: column.List}
-	separated := bytes.FieldsSeq(items)
-	if bytes.IndexByte(items, ',') >= 0 {
-		separated = bytes.SplitSeq(items, []byte(","))
-	}
+	v := column.Value{Content: column.List, Text: text}
 	switch {
 	case bytes.IndexByte(items, '{') >= 0:
 		return column.Value{Content: column.RecordList}, nil
@@ -57,7 +53,7 @@ func parseList(name string, text []byte) (column.Value, error) {
 		return v, hint.With(fmt.Errorf("the list in %s is abbreviated with \"...\"", column.Subject(name)),
 			"export with to_parquet or to_json, which keep long lists whole, or name a column of lengths with {Column}")
 	}
-	for item := range separated {
+	for item := range column.SplitList(items) {
 		item = bytes.TrimSpace(item)
 		_, isInteger := column.SmallInteger(item)
 		switch word := string(item); {

@@ -2,13 +2,15 @@ package csv
 
 import (
 	"bytes"
+	"encoding/json"
+	"slices"
 	"testing"
 
 	"github.com/lockstep/lockstep/lengths/internal/column"
 	"github.com/lockstep/lockstep/lengths/internal/oracle"
 )
 
-// A list in a cell counts the same with commas and, as NumPy writes it, without.
+// A list in a cell counts and decodes the same with commas and, as NumPy writes it, without.
 func FuzzParseList(f *testing.F) {
 	f.Add([]byte("[1, 0, -100, 0.0]"))
 	f.Fuzz(func(t *testing.T, text []byte) {
@@ -18,8 +20,13 @@ func FuzzParseList(f *testing.F) {
 			return
 		}
 		for _, cell := range [][]byte{text, bytes.ReplaceAll(text, []byte(","), []byte("\n "))} {
-			if v, err := parseValue("ids", cell, false); err != nil || v.Content != column.List || v.Tally != want {
+			v, err := parseValue("ids", cell, false)
+			if err != nil || v.Content != column.List || v.Tally != want {
 				t.Fatalf("%q: got %s %+v, %v; want %+v", cell, v.Content, v.Tally, err, want)
+			}
+			var numbers []float64
+			if items := column.AppendItems(nil, v.Text); json.Unmarshal(text, &numbers) == nil && !slices.Equal(items, numbers) {
+				t.Fatalf("%q: got the items %v", cell, items)
 			}
 		}
 	})

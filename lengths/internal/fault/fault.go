@@ -19,6 +19,8 @@ const (
 	MaxLength   = math.MaxInt32
 	MaxRowBytes = 256 << 20 // of text: ten million tokens with their mask and labels
 	MaxNesting  = 1000      // of JSON values
+
+	MaxKeptTokens = 1 << 24 // in a row whose tokens may be kept; the planner takes no longer sample
 )
 
 const fixCopy = "copy or write the file again"
@@ -29,6 +31,8 @@ var (
 		"read the dataset in parts")
 	ErrRowTooLarge = hint.With(fmt.Errorf("a row of more than %d MiB", MaxRowBytes>>20),
 		"check that the file has one sample a row, or save it as Parquet")
+	ErrTooManyTokens = hint.With(fmt.Errorf("a row of more than %d tokens", MaxKeptTokens),
+		"check that the file has one sample a row, or give only the rows' lengths")
 	ErrCut = hint.With(errors.New("the file is cut short"), fixCopy)
 )
 

@@ -151,7 +151,9 @@ func jsonLayout(text []byte, opts column.Request) (*rows.Layout, error) {
 		if err != nil {
 			return nil, err
 		}
-		return &rows.Layout{Bare: v.Content}, opts.Bare()
+		layout := rows.NewLayout(opts.BareTokens())
+		layout.Bare = v.Content
+		return layout, opts.Bare()
 	}
 	var columns []string
 	err := s.object(func(key []byte) error {
@@ -207,7 +209,8 @@ func addBareRow(r *rows.Parser, s *scanner, b *rows.Block) error {
 	case v.Content == column.Number:
 		length, err = column.ParseNumber(v.Text)
 	default:
-		length, b.Unmasked = int32(v.Tally.Items), true
+		r.Values[0] = v
+		return r.Add(b, column.ParseNumber)
 	}
 	b.Lengths = append(b.Lengths, length)
 	return err

@@ -3,9 +3,7 @@ package parquet
 import (
 	"errors"
 	"io"
-
-	"github.com/parquet-go/parquet-go"
-	"github.com/parquet-go/parquet-go/format"
+	"math"
 
 	"github.com/lockstep/lockstep/lengths/internal/column"
 	"github.com/lockstep/lockstep/lengths/internal/fault"
@@ -21,7 +19,7 @@ type lists struct {
 	same       int // levels left in that run
 }
 
-func (l *lists) next(v *column.Value) error {
+func (l *lists) next(v *column.Value, items *[]float64) error {
 	*v = column.Value{Content: column.List}
 	for started := false; ; started = true {
 		if err := l.fill(); started && errors.Is(err, io.EOF) {
@@ -45,16 +43,35 @@ func (l *lists) next(v *column.Value) error {
 			v.Content, n = column.Null, 0
 		case level < l.itemLevel:
 			n = 0
+		case l.pages.needs.Items && v.Tally.Items+n > fault.MaxKeptTokens: // a few bytes can claim billions
+			return fault.ErrTooManyTokens
 		case level < full:
-			zeros = n
-		case l.pages.isMask:
-			if zeros = l.page.zeros(n); zeros == broken {
-				return fault.Damaged("a page of the mask lacks some of its values")
+			if zeros = n; items != nil {
+				*items = appendCopies(*items, math.NaN(), n)
+			}
+		case l.page.values != nil:
+			var ok bool
+			if zeros, ok = l.readValues(n, items); !ok {
+				return fault.Damaged("a page of lists lacks some of its values")
 			}
 		}
 		v.Tally.Items += n
 		v.Tally.Zeros += zeros
 	}
+}
+
+// readValues moves past n values. It decodes them only to keep them, or to count a mask's zeros.
+func (l *lists) readValues(n int, items *[]float64) (zeros int, ok bool) {
+	switch {
+	case items != nil:
+		start := len(*items)
+		*items, ok = l.page.values.appendTo(*items, n)
+		zeros, _ = (&plainValues[float64]{(*items)[start:]}).countZeros(n)
+		return zeros, ok
+	case l.pages.needs.Zeros:
+		return l.page.values.countZeros(n)
+	}
+	return 0, l.page.values.skip(n)
 }
 
 // fill moves on to a run of repetition levels that has some left. A row may go on in the next page.
@@ -70,66 +87,4 @@ func (l *lists) fill() (err error) {
 	l.repetition, l.same = l.page.repetitions.take(l.page.left)
 	l.page.left -= l.same
 	return nil
-}
-
-// A zeroReader reads a page's next n values, and counts those that are 0 or false. It returns
-// broken if there are not so many.
-type zeroReader func(n int) int
-
-func (r *pageReader) zerosIn(data []byte, e format.Encoding) (zeroReader, error) {
-	t := r.leaf.Type()
-	switch {
-	case len(data) == 0:
-		return zerosOf[byte](nil), nil
-	case e == format.RLEDictionary, e == format.PlainDictionary: //nolint:staticcheck // older files have it
-		return zerosByIndex(newRuns(data[1:], int(min(data[0], 32))), r.dictionary), nil
-	}
-	values, err := t.Decode(t.NewValues(r.values[:0], nil), data, parquet.LookupEncoding(e))
-	if err != nil {
-		return nil, fault.OfLibrary(err)
-	}
-	r.values, _ = values.Data()
-	switch t.Kind() {
-	case parquet.Boolean:
-		return zerosByIndex(&runs{width: 1, left: 8 * len(r.values), packed: r.values}, []int{1, 0}), nil
-	case parquet.Int32:
-		return zerosOf(values.Int32()), nil
-	case parquet.Int64:
-		return zerosOf(values.Int64()), nil
-	case parquet.Float:
-		return zerosOf(values.Float()), nil
-	case parquet.Double:
-		return zerosOf(values.Double()), nil
-	default:
-		return nil, fault.Unsupported("a mask of %v", t)
-	}
-}
-
-func zerosOf[T byte | int32 | int64 | float32 | float64](numbers []T) zeroReader {
-	return func(n int) (zeros int) {
-		if n > len(numbers) {
-			return broken
-		}
-		for _, number := range numbers[:n] {
-			if number == 0 {
-				zeros++
-			}
-		}
-		numbers = numbers[n:]
-		return zeros
-	}
-}
-
-// zerosByIndex reads indices into a dictionary, whose entries are 1 where the value is zero.
-func zerosByIndex(indices *runs, dictionary []int) zeroReader {
-	return func(n int) (zeros int) {
-		for n > 0 {
-			i, same := indices.take(n)
-			if i == broken || i >= len(dictionary) {
-				return broken
-			}
-			zeros, n = zeros+same*dictionary[i], n-same
-		}
-		return zeros
-	}
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/parquet-go/parquet-go/encoding/thrift"
 	"github.com/parquet-go/parquet-go/format"
 
+	"github.com/lockstep/lockstep/lengths/internal/columnar"
 	"github.com/lockstep/lockstep/lengths/internal/fault"
 )
 
@@ -20,7 +21,7 @@ import (
 type page struct {
 	left                     int // levels
 	repetitions, definitions *runs
-	zeros                    zeroReader // of a mask
+	values                   values // nil if only the lists' sizes are needed
 }
 
 // A pageReader reads the pages of a column chunk of lists. parquet-go's own decodes every token
@@ -28,12 +29,12 @@ type page struct {
 type pageReader struct {
 	field
 	*pageBuffers
-	isMask     bool
+	needs      columnar.Needs
 	chunk      *format.ColumnMetaData
 	size       int64 // of the file
 	left       int64 // levels in the pages to come
 	stream     *bufio.Reader
-	dictionary []int // of a mask: 1 for each entry that is zero
+	dictionary []float64
 }
 
 type pageBuffers struct{ stored, plain, values []byte }
@@ -42,13 +43,13 @@ var pageBufferPool = sync.Pool{New: func() any { return new(pageBuffers) }}
 
 var errPage = fault.Damaged("a page does not decode")
 
-func newPageReader(f field, stored *parquet.File, chunk *format.ColumnMetaData, isMask bool) *pageReader {
+func newPageReader(f field, stored *parquet.File, chunk *format.ColumnMetaData, needs columnar.Needs) *pageReader {
 	start := chunk.DataPageOffset
 	if offset := chunk.DictionaryPageOffset; 0 < offset && offset < start {
 		start = offset
 	}
 	return &pageReader{
-		field: f, pageBuffers: pageBufferPool.Get().(*pageBuffers), isMask: isMask, chunk: chunk,
+		field: f, pageBuffers: pageBufferPool.Get().(*pageBuffers), needs: needs, chunk: chunk,
 		size: stored.Size(), left: chunk.NumValues, stream: bufio.NewReader(io.NewSectionReader(stored, start, stored.Size())),
 	}
 }
@@ -78,11 +79,14 @@ func (r *pageReader) next() (p page, err error) {
 		return r.version1(&h.DataPageHeader.V, h.UncompressedPageSize)
 	case h.Type == format.DataPageV2:
 		return r.version2(&h.DataPageHeaderV2.V, h.UncompressedPageSize)
-	case h.Type == format.DictionaryPage && r.isMask:
+	case h.Type == format.DictionaryPage && r.decodes():
 		err = r.readDictionary(h.UncompressedPageSize)
 	}
 	return p, err
 }
+
+// decodes reports whether the pages' values are needed, and not only their levels.
+func (r *pageReader) decodes() bool { return r.needs.Zeros || r.needs.Items }
 
 func within(size int32, most int64) bool { return 0 <= size && int64(size) <= most }
 
@@ -91,12 +95,12 @@ func (r *pageReader) readDictionary(size int32) error {
 	if err != nil {
 		return err
 	}
-	zeros, err := r.zerosIn(data, format.Plain)
+	entries, err := r.valuesIn(data, format.Plain)
 	if err != nil {
 		return err
 	}
-	for zero := zeros(1); zero != broken; zero = zeros(1) {
-		r.dictionary = append(r.dictionary, zero)
+	for ok := true; ok; {
+		r.dictionary, ok = entries.appendTo(r.dictionary, 1)
 	}
 	return nil
 }
@@ -128,7 +132,7 @@ func (r *pageReader) version2(h *format.DataPageHeaderV2, size int32) (_ page, e
 		return page{}, errPage
 	}
 	data := r.stored[end:]
-	if r.isMask && len(data) > 0 && (h.IsCompressed.V || !h.IsCompressed.Valid) {
+	if r.decodes() && len(data) > 0 && (h.IsCompressed.V || !h.IsCompressed.Valid) {
 		if data, err = r.decompress(data, size-end); err != nil {
 			return page{}, err
 		}
@@ -136,15 +140,15 @@ func (r *pageReader) version2(h *format.DataPageHeaderV2, size int32) (_ page, e
 	return r.newPage(h.NumValues, r.stored[:middle], r.stored[middle:end], data, h.Encoding)
 }
 
-func (r *pageReader) newPage(count int32, repetitions, definitions, values []byte, e format.Encoding) (p page, err error) {
+func (r *pageReader) newPage(count int32, repetitions, definitions, data []byte, e format.Encoding) (p page, err error) {
 	if !within(count, r.left) {
 		return p, errPage
 	}
 	r.left -= int64(count)
 	p = page{left: int(count), repetitions: newRuns(repetitions, 1)}
 	p.definitions = newRuns(definitions, bits.Len(uint(r.leaf.MaxDefinitionLevel())))
-	if r.isMask {
-		p.zeros, err = r.zerosIn(values, e)
+	if r.decodes() {
+		p.values, err = r.valuesIn(data, e)
 	}
 	return p, err
 }

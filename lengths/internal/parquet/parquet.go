@@ -37,7 +37,7 @@ func Read(f *rows.File, in *source.Input) (err error) {
 	return columnar.Read(f, names, func(yield func(columnar.Batch, error) bool) {
 		for n, group := range stored.Metadata().RowGroups {
 			one := columnar.Batch{Rows: int(group.NumRows), Bytes: max(0, group.TotalCompressedSize)}
-			one.Open = func(i int, isMask bool) columnar.Cursor { return describe(fields[i]).open(stored, n, isMask) }
+			one.Open = func(i int, needs columnar.Needs) columnar.Cursor { return describe(fields[i]).open(stored, n, needs) }
 			if !yield(one, nil) {
 				return
 			}
@@ -135,19 +135,19 @@ func logicalType(t parquet.Type) any {
 }
 
 // open starts on the field's chunk of a row group.
-func (f field) open(stored *parquet.File, group int, isMask bool) columnar.Cursor {
+func (f field) open(stored *parquet.File, group int, needs columnar.Needs) columnar.Cursor {
 	metadata := &stored.Metadata().RowGroups[group]
 	switch {
 	case f.content != column.List && f.content != column.Number && f.content != column.Text:
 		return columnar.Constant(f.content, int(metadata.NumRows))
 	case f.leaf.Index() < 0 || f.leaf.Index() >= len(metadata.Columns):
-		return func(*column.Value) error { return fault.Damaged("a row group lacks a column") }
+		return func(*column.Value, *[]float64) error { return fault.Damaged("a row group lacks a column") }
 	}
 	chunk := &metadata.Columns[f.leaf.Index()].MetaData
 	if chunk.Codec == format.LZO || chunk.Codec == format.Lz4 { //nolint:staticcheck // older files have it
-		return func(*column.Value) error { return fault.Unsupported("the compression %v", chunk.Codec) }
+		return func(*column.Value, *[]float64) error { return fault.Unsupported("the compression %v", chunk.Codec) }
 	} else if f.content == column.List {
-		return (&lists{field: f, pages: newPageReader(f, stored, chunk, isMask)}).next
+		return (&lists{field: f, pages: newPageReader(f, stored, chunk, needs)}).next
 	}
 	return (&scalars{field: f, pages: stored.RowGroups()[group].ColumnChunks()[f.leaf.Index()].Pages()}).next
 }

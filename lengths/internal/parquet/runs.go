@@ -48,6 +48,21 @@ func (r *runs) take(most int) (value, n int) {
 	return value, n
 }
 
+// skip moves past n values without decoding them, and reports false if there are fewer.
+func (r *runs) skip(n int) bool {
+	for n > 0 {
+		for r.left == 0 {
+			r.nextRun()
+		}
+		if r.packed == nil && r.value == broken {
+			return false
+		}
+		passed := min(n, r.left)
+		r.left, r.bit, n = r.left-passed, r.bit+passed*r.width, n-passed
+	}
+	return true
+}
+
 func (r *runs) nextRun() {
 	header, n := binary.Uvarint(r.data)
 	count, size := int(header>>1), (r.width+7)/8

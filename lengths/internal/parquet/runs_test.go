@@ -7,7 +7,7 @@ import (
 	"github.com/parquet-go/parquet-go/encoding/rle"
 )
 
-// runs decodes what parquet-go encodes, however many values are taken at a time.
+// runs decodes what parquet-go encodes, however many values are taken or skipped at a time.
 func FuzzRuns(f *testing.F) {
 	f.Add([]byte("aaaaaaaaaaaaaaaaaaaaaaaabcdddddefggghhhhhhhhhhhhhhhhhhhhhhhhhi"), uint8(0), uint8(5))
 	f.Add([]byte("abbbcddddddeeeffffgabbbcddddddeeeffffg"), uint8(12), uint8(200))
@@ -28,6 +28,14 @@ func FuzzRuns(f *testing.F) {
 		}
 		if !slices.Equal(got, want) {
 			t.Fatalf("got %v, want %v", got, want)
+		}
+
+		r = newRuns(encoded, int(width))
+		for i := int(most); i < len(want); i += int(most) + 1 {
+			ok := r.skip(int(most))
+			if value, _ := r.take(1); !ok || int32(value) != want[i] {
+				t.Fatalf("got %d, %v after skipping to %d of %v", value, ok, i, want)
+			}
 		}
 	})
 }

@@ -23,7 +23,7 @@ type scalars struct {
 	ready  []parquet.Value
 }
 
-func (s *scalars) next(v *column.Value) error {
+func (s *scalars) next(v *column.Value, _ *[]float64) error {
 	for len(s.ready) == 0 {
 		if s.page == nil {
 			var err error

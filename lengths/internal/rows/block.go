@@ -2,6 +2,8 @@ package rows
 
 import (
 	"encoding/binary"
+
+	"github.com/lockstep/lockstep/internal/random"
 )
 
 // A Block is a run of rows from one file.
@@ -12,6 +14,9 @@ type Block struct {
 	Packed   bool // its rows have seq_lengths
 	Lines    LineIndex
 	Err      error
+
+	Tokenized int           // rows that could have entered the sample, because they hold tokens
+	keys      random.Source // of its rows, for the sampler
 }
 
 // A LineIndex remembers on which line of a block each row starts. Most files have a row

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/lockstep/lockstep/internal/random"
 	"github.com/lockstep/lockstep/lengths/internal/source"
 )
 
@@ -18,6 +19,7 @@ type File struct {
 	Blocks   []*Block
 	Warnings []string
 
+	keys    random.Source // from which each block's keys derive
 	running sync.WaitGroup
 	done    atomic.Int64 // bytes reported to the meter
 	stop    func()       // records that the file has a fault
@@ -43,7 +45,7 @@ func (f *File) Finish(size int64) {
 
 // NewBlock adds a block for the reader itself to fill.
 func (f *File) NewBlock() *Block {
-	b := new(Block)
+	b := &Block{keys: f.keys.Fork(uint64(len(f.Blocks)))}
 	f.Blocks = append(f.Blocks, b)
 	return b
 }

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/lockstep/lockstep/internal/random"
 	"github.com/lockstep/lockstep/lengths/internal/column"
 )
 
@@ -16,12 +17,19 @@ type Job struct {
 	workers chan struct{} // one token for each block being read
 	meter   *meter
 	Groups  groupNumbers
+	sampler *sampler
 }
 
-// NewJob prepares to read the files at some paths.
-func NewJob(paths []string, r column.Request, progress func(done, total int64)) *Job {
-	return &Job{Request: r, workers: make(chan struct{}, runtime.GOMAXPROCS(0)), meter: newMeter(paths, progress)}
+// NewJob prepares to read the files at some paths. The sample is drawn if the request asks for tokens.
+func NewJob(paths []string, r column.Request, sample SampleOptions, progress func(done, total int64)) *Job {
+	return &Job{
+		Request: r, workers: make(chan struct{}, runtime.GOMAXPROCS(0)),
+		meter: newMeter(paths, progress), sampler: newSampler(sample),
+	}
 }
+
+// Sampled returns the sample, in no order, once all files are read.
+func (j *Job) Sampled() []*Sampled { return j.sampler.kept }
 
 // ReadAll reads several files at once, since a compressed file is a serial stream.
 // A fault stops the files after it; those before it may still hold an earlier one.
@@ -35,7 +43,7 @@ func (j *Job) ReadAll(ctx context.Context, paths []string, read func(*File) erro
 	firstFailed.Store(int64(len(paths)))
 	for i, path := range paths {
 		open <- struct{}{}
-		f := &File{Job: j, Path: path}
+		f := &File{Job: j, Path: path, keys: random.Source(j.sampler.Seed).Fork(uint64(i))}
 		f.stopped = func() bool { return firstFailed.Load() <= int64(i) || ctx.Err() != nil }
 		f.stop = func() { lower(&firstFailed, int64(i)) }
 		if f.stopped() {

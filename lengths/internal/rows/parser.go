@@ -19,6 +19,8 @@ type Layout struct {
 	Terms   []layoutTerm
 	Group   int            // index in columns, or -1
 	Bare    column.Content // of rows that have no columns
+
+	labelsAt []int // indices in columns, in the order of [column.Selection.Labels]
 }
 
 type layoutTerm struct {
@@ -42,6 +44,9 @@ func NewLayout(sel column.Selection) *Layout {
 	if sel.Group != "" {
 		l.Group = index(sel.Group)
 	}
+	for _, name := range sel.Labels {
+		l.labelsAt = append(l.labelsAt, index(name))
+	}
 	return l
 }
 
@@ -56,6 +61,10 @@ type Parser struct {
 	Values []column.Value // by column; with no content where the row lacks it
 	groups *groupNumbers
 	key    []byte
+
+	Items   [][]float64 // by column, the items of a wanted row's lists, with NaN for null
+	sampler *sampler    // nil if no row of this layout can be sampled
+	masks   []int       // scratch space of labelColumns
 }
 
 // NewParser takes a nil layout for a piece with no rows.
@@ -63,7 +72,11 @@ func NewParser(f *File, l *Layout) *Parser {
 	if l == nil {
 		return nil
 	}
-	return &Parser{Layout: l, Values: make([]column.Value, len(l.Columns)), groups: &f.Groups}
+	r := &Parser{Layout: l, Values: make([]column.Value, len(l.Columns)), groups: &f.Groups}
+	if l.labelsAt != nil {
+		r.Items, r.sampler = make([][]float64, len(l.Columns)), f.sampler
+	}
+	return r
 }
 
 // Add turns the gathered values into a row of the block.
@@ -86,6 +99,11 @@ func (r *Parser) Add(b *Block, parse func(number []byte) (int32, error)) error {
 			return err
 		}
 		b.Groups = append(b.Groups, r.groups.of(key))
+	}
+	if r.Sampling() {
+		if err := r.sample(b); err != nil {
+			return err
+		}
 	}
 	b.Lengths, b.Packed = append(b.Lengths, length), r.packed
 	return nil
