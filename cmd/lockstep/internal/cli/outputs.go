@@ -93,14 +93,18 @@ func (f *outputFlags) deliver(cmd *cobra.Command, r result) error {
 	if err != nil {
 		return err
 	}
+	return f.print(cmd, r)
+}
 
+// print prints a result's warnings and its summary.
+func (f *outputFlags) print(cmd *cobra.Command, r result) error {
 	for _, warning := range r.warnings {
 		warn(cmd, "%s", warning)
 	}
 	if f.json {
 		return report.JSON(cmd.OutOrStdout(), r.figures)
 	}
-	_, err = fmt.Fprint(cmd.OutOrStdout(), r.summary)
+	_, err := fmt.Fprint(cmd.OutOrStdout(), r.summary)
 	return err
 }
 

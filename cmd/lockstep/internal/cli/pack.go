@@ -22,6 +22,7 @@ import (
 type packFlags struct {
 	data       dataFlags
 	opts       pack.Options
+	batchSize  int
 	cost       map[string]int64
 	groupsFile string
 	out        outputFlags
@@ -30,13 +31,19 @@ type packFlags struct {
 func packCommand() *cobra.Command {
 	var f packFlags
 	cmd := &cobra.Command{
-		Use:   "pack DATA... --ranks N --max-tokens C",
-		Short: "Plan an epoch of packed, balanced batches",
-		Long: `Plan an epoch for all ranks at once: every sample once, in the fewest steps found, with
+		Use:   "pack DATA... (--batch-size B | --ranks N --max-tokens C)",
+		Short: "Count the tokens that packing saves, or plan an epoch of packed, balanced batches",
+		Long: `With --batch-size, count what lockstep.PackedSFTTrainer would save in one epoch of a recipe's
+own steps: the tokens of its padded batches, the real tokens, and the tokens that are computed once
+shared prefixes and the tokens after each sample's last label are left out. For a large dataset,
+the computed tokens are estimated from a random sample of steps. These are counts, not times.
+
+Otherwise, plan an epoch for all ranks at once: every sample once, in the fewest steps found, with
 each step's cost balanced across ranks. Without -o, only the summary is printed.
 
 DATA is anything that 'lockstep lengths' reads, or - for standard input.`,
-		Example: `  lockstep pack train.jsonl --ranks 8 --max-tokens 16384 -o plan.safetensors
+		Example: `  lockstep pack train.jsonl --batch-size 8 --accum 4 --ranks 2
+  lockstep pack train.jsonl --ranks 8 --max-tokens 16384 -o plan.safetensors
   seq 1 2000 | lockstep pack - --ranks 4 --max-tokens 4096`,
 		Args:    cobra.MinimumNArgs(1),
 		PreRunE: f.validate,
@@ -44,17 +51,18 @@ DATA is anything that 'lockstep lengths' reads, or - for standard input.`,
 	}
 	flags, o := cmd.Flags(), &f.opts
 	flags.SortFlags = false
-	flags.IntVar(&o.Ranks, "ranks", 0, "number of data-parallel ranks (required)")
-	flags.IntVar(&o.MaxTokens, "max-tokens", 0, "budget of one batch (required)")
+	flags.IntVar(&f.batchSize, "batch-size", 0, "count the tokens of a recipe with so many samples in each rank's batch, and make no plan")
+	flags.IntVar(&o.Ranks, "ranks", 0, "number of data-parallel ranks (required; with --batch-size, default 1)")
+	flags.IntVar(&o.MaxTokens, "max-tokens", 0, "budget of one batch (required; with --batch-size, default no limit)")
 	flags.IntVar(&o.Accum, "accum", 1, "batches that each rank accumulates in a step")
 	flags.StringVar((*string)(&o.Layout), "layout", "packed", "packed, or padded for models that need a row for each sample")
 	flags.IntVar(&o.MaxLength, "max-length", 0, "most tokens in a sample (default what fits the budget)")
-	flags.StringVar((*string)(&o.TooLong), "too-long", "error", "what to do with a longer sample: error, truncate, drop or split")
+	flags.StringVar((*string)(&o.TooLong), "too-long", "error", "what to do with a longer sample: error, truncate, drop or split; --batch-size truncates unless told otherwise")
 	flags.StringVar((*string)(&o.Order), "order", "shuffled", "shuffled, or given to make each step a consecutive run of the input")
 	flags.Uint64Var(&o.Seed, "seed", 0, "seed of the shuffle")
 	flags.Uint64Var(&o.Epoch, "epoch", 0, "epoch to plan")
 	flags.BoolVar(&o.DropLast, "drop-last", false, "leave out what does not fill a whole step")
-	flags.BoolVar(&o.ContextParallel, "context-parallel", false, "cut samples over several ranks where they do not fit one, or would keep the others waiting")
+	flags.BoolVar(&o.ContextParallel, "context-parallel", false, "spread samples over several ranks where they do not fit one, or would keep the others waiting")
 	flags.StringVar((*string)(&o.Attention), "attention", "quadratic", "cost of a sample of length l: quadratic (6*hidden*l + l*l) or linear (l)")
 	flags.IntVar(&o.HiddenSize, "hidden-size", 4096, "the model's hidden size")
 	flags.StringToInt64Var(&f.cost, "cost", nil, "cost of a sample by its `terms`, such as token=24576,square=1; the others are sample, windowed, window and fetch")
@@ -71,12 +79,13 @@ DATA is anything that 'lockstep lengths' reads, or - for standard input.`,
 
 func (f *packFlags) validate(cmd *cobra.Command, _ []string) error {
 	for _, name := range []string{"ranks", "max-tokens"} {
-		if !cmd.Flags().Changed(name) {
-			return fmt.Errorf("--%s is required", name)
+		if !cmd.Flags().Changed(name) && !cmd.Flags().Changed("batch-size") {
+			return hint.With(fmt.Errorf("--%s is required", name),
+				"give --ranks and --max-tokens to plan an epoch, or --batch-size to count what a recipe would save")
 		}
 	}
 	// The library reads a zero as "the default", which nobody who types one means.
-	for _, name := range []string{"accum", "max-length", "hidden-size", "align", "max-samples", "group-size"} {
+	for _, name := range []string{"batch-size", "accum", "max-length", "hidden-size", "align", "max-samples", "group-size"} {
 		if n, _ := cmd.Flags().GetInt(name); n < 1 && cmd.Flags().Changed(name) {
 			return fmt.Errorf("--%s must be at least 1, not %d", name, n)
 		}
@@ -85,6 +94,9 @@ func (f *packFlags) validate(cmd *cobra.Command, _ []string) error {
 		if err := f.setCost(cmd); err != nil {
 			return err
 		}
+	}
+	if f.batchSize > 0 {
+		return f.validateEstimate(cmd)
 	}
 	opts := f.opts
 	if f.groupsFile != "" || f.data.GroupColumn != "" {
@@ -119,6 +131,9 @@ func (f *packFlags) setCost(cmd *cobra.Command) error {
 }
 
 func (f *packFlags) run(cmd *cobra.Command, args []string) error {
+	if f.batchSize > 0 {
+		return f.runEstimate(cmd, args)
+	}
 	table, err := f.read(cmd, args)
 	if err != nil {
 		return err
@@ -128,12 +143,6 @@ func (f *packFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return locate(err, table, describeFiles(args))
 	}
-
-	var warnings []string
-	for _, warning := range report.PackWarnings(plan.Summary, f.opts) {
-		warnings = append(warnings, warning.Text.Word(asFlag))
-	}
-
 	return f.out.deliver(cmd, result{
 		subject:  describeFiles(args),
 		check:    func() error { return pack.Check(table.Lengths, f.opts, plan) },
@@ -141,8 +150,15 @@ func (f *packFlags) run(cmd *cobra.Command, args []string) error {
 		picture:  func() (page.Page, error) { return report.PackPage(plan, table.Lengths, f.opts) },
 		summary:  report.Pack(plan, f.opts),
 		figures:  plan.Summary,
-		warnings: warnings,
+		warnings: wordWarnings(report.PackWarnings(plan.Summary, f.opts)),
 	})
+}
+
+func wordWarnings(warnings []report.Warning) (worded []string) {
+	for _, warning := range warnings {
+		worded = append(worded, warning.Text.Word(asFlag))
+	}
+	return worded
 }
 
 // locate begins an error with the place in the files of the row that it is about, or else with

@@ -23,7 +23,7 @@ func Pack(plan *pack.Plan, opts pack.Options) Summary {
 		return s
 	}
 	if opts.ContextParallel {
-		s.add("cut", "%s, for which ranks fetch %s", count(p.CutSamples, "sample"), count(p.FetchedTokens, "token"))
+		s.add("spread", "%s, for which ranks fetch %s", count(p.CutSamples, "sample"), count(p.FetchedTokens, "token"))
 		s.add("busy", "%.2f%% (modelled; at most %.2f%% for these steps), with fetching counted as idle", 100*p.Busy, 100*p.MaxBusy)
 	} else {
 		s.add("busy", "%.2f%% (modelled)", 100*p.Busy)

@@ -65,7 +65,7 @@ type rankLoads struct {
 	costs []int64
 	work  string // the legend for them
 
-	// With context parallelism, the parts of each cost that are for cut samples and for fetching.
+	// With context parallelism, the parts of each cost that are for spread samples and for fetching.
 	cut, fetch []int64
 }
 
@@ -121,7 +121,7 @@ func (l rankLoads) overview(title string) page.Chart {
 func (l rankLoads) timeline(steps int, width func(slowest float64) float64) page.Timeline {
 	t := page.Timeline{Legend: []page.Key{{Ink: page.Main, Label: l.work}, {Ink: page.Waste, Label: "idle"}}}
 	if l.fetch != nil {
-		t.Legend = slices.Insert(t.Legend, 1, page.Key{Ink: page.Second, Label: "pieces of cut samples"}, page.Key{Ink: page.Marked, Label: "fetching"})
+		t.Legend = slices.Insert(t.Legend, 1, page.Key{Ink: page.Second, Label: "pieces of spread samples"}, page.Key{Ink: page.Marked, Label: "fetching"})
 	}
 	for rank := range l.ranks {
 		t.Rows = append(t.Rows, fmt.Sprint("rank ", rank))
