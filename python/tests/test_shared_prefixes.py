@@ -1,6 +1,7 @@
 """Shared prefixes in one process, beside each sample alone."""
 
 import copy
+import sys
 from collections import Counter
 from itertools import takewhile
 
@@ -88,6 +89,24 @@ def test_a_routers_loss_keeps_its_weight():
     assert batch["input_ids"].numel() == 20
     case.model(**batch).loss.backward()
     assert_same_gradient(gradient(case.model), kinds.expected("router loss"))
+
+
+@pytest.mark.parametrize("heeds_the_mask", [True, False])
+def test_a_routers_loss_counts_a_shared_token_for_each_sample(monkeypatch, caplog, heeds_the_mask):
+    model, rows = kinds.make("router loss").model, make_trees(3, 1, 6)
+    if not heeds_the_mask:
+        source = sys.modules[type(model).__module__]
+        balance = source.load_balancing_loss_func
+        monkeypatch.setattr(source, "load_balancing_loss_func", lambda *args: balance(*args[:3]))
+    results = []
+    for options in {}, {"group_size": 6, "share_prefixes": True}:
+        (batch,) = lockstep.pack_step(rows, 128, model=model, **options)
+        output = model(**batch)
+        output.loss.backward()
+        results.append((output.loss, output.aux_loss, gradient(model)))
+    torch.testing.assert_close(*results)
+    assert (batch["input_ids"].numel() == distinct_tokens(rows)) == heeds_the_mask
+    assert ("has an auxiliary loss that changes" in caplog.text) != heeds_the_mask
 
 
 def test_a_model_that_mixes_neighbouring_tokens_keeps_samples_whole():

@@ -26,16 +26,21 @@ _own_entries: ContextVar[tuple[_Entry[Any], ...]] = ContextVar("lockstep_calls",
 _installing = threading.Lock()
 
 
-def install_once(module: nn.Module, hook: Callable[..., Any], before: bool) -> None:
+def install_once(
+    module: nn.Module, hook: Callable[..., Any], before: bool, **options: bool
+) -> None:
     """Give a module a hook that stays, and that does nothing until a ``CallState`` has a value.
 
     A hook that was added for one call would also run in the calls of other threads.
+
+    Args:
+        **options: The arguments of torch's method that registers the hook.
     """
     with _installing:
         if before and hook not in forward_pre_hooks(module):
-            module.register_forward_pre_hook(hook)
+            module.register_forward_pre_hook(hook, **options)
         elif not before and hook not in forward_hooks(module):
-            module.register_forward_hook(hook)
+            module.register_forward_hook(hook, **options)
 
 
 class CallState(Generic[Value]):

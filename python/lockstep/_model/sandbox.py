@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ from lockstep._upstream.torch.modules import buffer_table
 # A buffer is copied only if it has at most this many elements. Larger buffers hold weights or
 # tables, which a forward pass does not change.
 _LARGEST_COPIED_BUFFER = 2**16
+
+# A check changes the model's training flags for a while, so two checks must not overlap.
+one_check_at_a_time = threading.Lock()
 
 
 @contextlib.contextmanager

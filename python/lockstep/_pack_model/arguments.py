@@ -97,4 +97,10 @@ class BackboneCall:
     def kind(self) -> tuple[Any, ...]:
         """The arguments, other than the data, that may choose another path through the model."""
         flags = (name for name, v in self.options.items() if v is True or isinstance(v, _Withheld))
-        return self.packs_ids, self.options.get("return_dict"), *flags
+        kept = self.options.get("logits_to_keep")  # Given a number, Gemma 4 drops the other tokens.
+        return (
+            self.packs_ids,
+            self.options.get("return_dict"),
+            type(kept) is int and kept > 0,
+            *flags,
+        )

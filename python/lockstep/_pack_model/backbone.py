@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from lockstep._model.info import ModelInfo
+from lockstep._model.skipping import choose_tokens
 from lockstep._pack_model.arguments import BackboneCall
 from lockstep._pack_model.packed import PackedCall
+from lockstep._upstream.torch.modules import all_modules
 from lockstep._upstream.transformers import (
     attention_implementation,
     checkpointed_modules,
@@ -42,7 +44,12 @@ class Backbone:
         self, packed: PackedCall, unpack: Callable[[Any], Any] | None = None
     ) -> dict[str, Any]:
         """Return the keyword arguments with which this backbone computes a packed call."""
-        return packed.arguments(attention_implementation(self.config), self._eager_sources, unpack)
+        kwargs = packed.arguments(
+            attention_implementation(self.config), self._eager_sources, unpack
+        )
+        if packed.read_indices is None:
+            return kwargs
+        return choose_tokens(self.module, kwargs, packed.read_indices)
 
     def circumstances(self, call: BackboneCall) -> tuple[Any, ...]:
         """Return the facts that choose the code that a call runs. They are equal on all ranks."""
@@ -54,7 +61,9 @@ class Backbone:
             device,
             None if weight is None else weight.dtype,
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-            tuple(type(module).__name__ for module in self.module.modules()),  # Adapters show here.
+            tuple(
+                type(module).__name__ for module in all_modules(self.module)
+            ),  # Adapters show here.
         )
 
     def returns_cache(self, call: BackboneCall) -> bool:

@@ -1,7 +1,7 @@
 """Finds the samples in the batch that a caller passed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -26,12 +26,14 @@ class CallersBatch:
         is_real: Which tokens are not padding.
         is_first: Which tokens begin a sample.
         given_positions: The caller's ``position_ids``, if it passed any.
+        earlier_highest_position: The highest position before ``up_to`` dropped any tokens.
     """
 
     tokens: Indices | None
     is_real: Flags
     is_first: Flags
     given_positions: Indices | None
+    earlier_highest_position: int = 0
 
     @classmethod
     def of(cls, call: BackboneCall) -> "CallersBatch":
@@ -57,6 +59,18 @@ class CallersBatch:
             is_first |= _firsts_by_positions(positions, is_real & ~is_first, only_positions)
         tokens = _as_array(given, "input_ids", shape) if call.packs_ids else None
         return cls(tokens, is_real, is_first, positions)
+
+    def up_to(self, is_read: Flags) -> "CallersBatch":
+        """Turn the tokens after the last one that is read in each sample into padding.
+
+        A sample in which nothing is read keeps its first token, so the samples stay the same.
+        """
+        indices = np.arange(is_read.size).reshape(is_read.shape)
+        is_wanted = (is_read & self.is_real) | self.is_first
+        lasts = np.maximum.reduceat((indices * is_wanted).ravel(), self.starts)
+        is_needed = indices <= lasts[self.is_first.cumsum().reshape(is_read.shape) - 1]
+        is_real = self.is_real & is_needed
+        return replace(self, is_real=is_real, earlier_highest_position=self.highest_position)
 
     @cached_property
     def starts(self) -> Indices:
@@ -100,7 +114,7 @@ class CallersBatch:
     @cached_property
     def highest_position(self) -> int:
         """The highest position that the model would see in the unpacked call, padding included."""
-        return int(self.positions(from_zero=False).max())
+        return max(int(self.positions(from_zero=False).max()), self.earlier_highest_position)
 
 
 def _as_array(given: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> Indices | None:

@@ -1,11 +1,11 @@
 """Remembers what the checks of a model found, and checks again when a call goes beyond them."""
 
 import sys
-import threading
 from typing import Any
 
 import torch
 
+from lockstep._model.sandbox import one_check_at_a_time
 from lockstep._pack_model.arguments import BackboneCall
 from lockstep._pack_model.backbone import Backbone
 from lockstep._pack_model.check import BackboneCheck, Findings
@@ -13,9 +13,6 @@ from lockstep._pack_model.check import BackboneCheck, Findings
 # The row that is checked is this many times as long as the call needs, so that few later calls need
 # another check.
 _HEADROOM = 2
-
-# A check changes the model's training flags for a while, so two checks must not overlap.
-_checking = threading.Lock()
 
 
 class CheckCache:
@@ -42,7 +39,7 @@ class CheckCache:
         """Return what the model allows in a call like this one, and run a check if necessary."""
         differentiates = torch.is_grad_enabled() and not is_sharded
         key = self._backbone.circumstances(call), differentiates, exchanges
-        with _checking:
+        with one_check_at_a_time:
             if key not in self._findings:
                 self._findings[key] = BackboneCheck(self._backbone, call).findings(exchanges)
             return self._findings[key]
@@ -56,7 +53,7 @@ class CheckCache:
         rows, width = call.tokens.shape[:2]
         # A packed row may end in one padding token for each row, and one for the highest position.
         padding = rows + 1
-        with _checking:
+        with one_check_at_a_time:
             if max(needed + padding, width) > self._longest_row and self._may_check_longer:
                 self._check_long_row(call, _HEADROOM * max(needed + padding, width), is_sharded)
         # From floor_scale on, Llama 4 scales its attention by a token's index in the row.

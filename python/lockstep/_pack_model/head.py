@@ -33,6 +33,7 @@ class _ModelCall:
         shifts_labels: Whether the head pairs each label with the token before it.
         generates: Whether ``generate`` made the call.
         trains: Whether any weight of the model will get a gradient.
+        is_fused: Whether the call uses TRL's fused head, which returns no logits.
         fused_head_tokens: The only tokens that TRL's fused head is to score, if the call uses it.
     """
 
@@ -40,6 +41,7 @@ class _ModelCall:
     shifts_labels: bool
     generates: bool
     trains: bool
+    is_fused: bool
     fused_head_tokens: PredictingTokens | None
 
 
@@ -66,6 +68,14 @@ def generates(call: BackboneCall) -> bool:
     """Report whether ``generate`` made the call."""
     model_call = _model_call(call.tokens)
     return model_call is not None and model_call.generates
+
+
+def reads_only_at_labels(call: BackboneCall) -> bool:
+    """Report whether the caller can see no outputs but those that ``read_by_head`` lists."""
+    model_call = _model_call(call.tokens)
+    if model_call is None or not (model_call.is_fused and isinstance(model_call.labels, Tensor)):
+        return False
+    return model_call.labels.shape == call.tokens.shape[:2]
 
 
 def read_by_head(call: BackboneCall, model_name: str, config: Any) -> Flags:
@@ -113,6 +123,7 @@ def _attach_model_call(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         shifts_labels=shifted is None and model.can_generate(),
         generates=_is_from_generate(kwargs),
         trains=torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()),
+        is_fused=bool(kwargs.get(FUSED_HEAD)),
         fused_head_tokens=PredictingTokens.of(kwargs) if is_transformers_model(model) else None,
     )
     if model_call.labels is None and not (model_call.generates or model_call.trains):

@@ -12,6 +12,7 @@ from lockstep._model.attention.masks import PackedRow
 from lockstep._model.segments import Indices, join_ranges
 from lockstep._pack_model.arguments import BackboneCall
 from lockstep._pack_model.balancing import Share
+from lockstep._pack_model.batch import Flags
 from lockstep._pack_model.head import trains_head
 from lockstep._pack_model.padding import on_gradient_at_padding, refuse_gradient_at_padding
 from lockstep._pack_model.positions import PositionedBatch
@@ -22,9 +23,21 @@ class PackedCall:
 
     The row holds the samples that this rank computes, followed by a few tokens of padding that
     attend to nothing.
+
+    Args:
+        is_read: The only tokens of the caller's batch whose outputs are read, if that is known.
+
+    Attributes:
+        read_indices: The indices of those tokens in the packed row, or None if they are not known.
     """
 
-    def __init__(self, call: BackboneCall, positioned: PositionedBatch, share: Share) -> None:
+    def __init__(
+        self,
+        call: BackboneCall,
+        positioned: PositionedBatch,
+        share: Share,
+        is_read: Flags | None = None,
+    ) -> None:
         self._call, self._exchange = call, share.exchange
         batch, device = positioned.batch, call.tokens.device
         self._samples, row_indices = share.computed.layout()
@@ -41,6 +54,8 @@ class PackedCall:
         first_padding = len(real) if share.exchange else len(samples)
         sources[positioned.computed_padding] = first_padding + padding_indices
         self._sources = torch.from_numpy(sources.reshape(batch.is_real.shape)).to(device)
+        # After an exchange, only the rank that owns a sample knows which of its tokens are read.
+        self.read_indices = None if is_read is None or share.exchange else sources[is_read.ravel()]
         self._sent = (
             torch.from_numpy(row_indices[share.sent]).to(device) if share.exchange else None
         )

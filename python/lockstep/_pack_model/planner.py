@@ -9,13 +9,14 @@ import torch.distributed as dist
 
 from lockstep import _distributed
 from lockstep._model.cost import Cost
+from lockstep._model.skipping.check import checked_last_layer, returns_only_last_states
 from lockstep._pack_model.arguments import BackboneCall, UnpackableError
 from lockstep._pack_model.backbone import Backbone
 from lockstep._pack_model.balancing import Offer, Share, balance_ranks
-from lockstep._pack_model.batch import CallersBatch
+from lockstep._pack_model.batch import CallersBatch, Flags
 from lockstep._pack_model.check import Findings
 from lockstep._pack_model.check_cache import CheckCache
-from lockstep._pack_model.head import read_by_head
+from lockstep._pack_model.head import read_by_head, reads_only_at_labels
 from lockstep._pack_model.packed import PackedCall
 from lockstep._pack_model.positions import PositionedBatch
 from lockstep._pack_model.tree import PrefixTree
@@ -59,10 +60,15 @@ class CallPlanner:
             uses_cache: Whether the caller is expected to use the cache that the call returns.
         """
         sharded = _distributed.world() is not None and is_sharded(self._backbone.module)
-        if not (sharded or group) and _is_nearly_full(call, self._needed_saving):
+        is_read = self._only_read(call)
+        if (
+            not (sharded or group)
+            and is_read is None
+            and _is_nearly_full(call, self._needed_saving)
+        ):
             return None
         try:
-            local = self._plan_locally(call, sharded, exchanges=group is not None)
+            local = self._plan_locally(call, is_read, sharded, exchanges=group is not None)
             if uses_cache:
                 raise UnpackableError("its caller uses the cache")
         except UnpackableError as error:
@@ -71,14 +77,24 @@ class CallPlanner:
         share = self._balance(call, local, sharded, group) if group else None
         if local is None or not (share or self._pays(local.positioned.batch, local.tree)):
             return None
-        return PackedCall(call, local.positioned, share or Share.own(local.tree))
+        return PackedCall(call, local.positioned, share or Share.own(local.tree), is_read)
 
     def explain(self, reason: str) -> None:
         """Log why a call runs unpacked, unless this reason has been logged before."""
         self._log_once(f"a call of {self._backbone.name} runs unpacked, since {reason}")
 
+    def _only_read(self, call: BackboneCall) -> Flags | None:
+        """Return the only tokens whose outputs the caller can see, or None if it can see all."""
+        if not self._may_skip(call):
+            return None
+        return read_by_head(call, self._backbone.name, self._backbone.config)
+
+    def _may_skip(self, call: BackboneCall) -> bool:
+        module = self._backbone.module
+        return reads_only_at_labels(call) and returns_only_last_states(module, call.options)
+
     def _plan_locally(
-        self, call: BackboneCall, sharded: bool, exchanges: bool
+        self, call: BackboneCall, is_read: Flags | None, sharded: bool, exchanges: bool
     ) -> _LocalPlan | None:
         """Plan this rank's samples. Return None if packing gains nothing or the model fails."""
         try:
@@ -87,6 +103,8 @@ class CallPlanner:
             if sharded:  # Other ranks may be able to pack, and their checks need this rank.
                 self._run_checks(call, call.tokens.shape[:2].numel(), sharded, exchanges)
             raise
+        if is_read is not None:
+            batch = batch.up_to(is_read)
         tree = PrefixTree.of(PositionedBatch.of(batch, from_zero=True).samples, call.packs_ids)
         if not (sharded or exchanges or self._pays(batch, tree)):
             return None
@@ -116,6 +134,8 @@ class CallPlanner:
             self._log_once(f"{backbone.name} runs unpacked, since it {findings.fault}")
         if findings.runs and (sharded or not findings.fault):
             self._checks.capacity(call, tokens, sharded)
+        if findings.runs and sharded and self._may_skip(call):
+            checked_last_layer(backbone.module, call.given, call.tokens.device)
         return findings
 
     def _choose_positions(

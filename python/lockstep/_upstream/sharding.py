@@ -13,6 +13,7 @@ from torch.distributed.fsdp._dynamo_utils import _annotate_modules_for_dynamo
 from torch.distributed.tensor import DTensor
 
 from lockstep._upstream import require
+from lockstep._upstream.torch.modules import all_modules, parameters_of
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -23,9 +24,10 @@ def is_sharded(model: nn.Module) -> bool:
     """
     if _is_deepspeed_engine(model):
         return True
-    if any(_fsdp_mark() in vars(module) for module in model.modules()):
+    modules, mark = all_modules(model), _fsdp_mark()
+    if any(mark in vars(module) for module in modules):
         return True
-    return any(isinstance(p, DTensor) or _is_zero_parameter(p) for p in model.parameters())
+    return any(isinstance(p, DTensor) or _is_zero_parameter(p) for p in parameters_of(modules))
 
 
 def reset_fsdp_after_error(model: nn.Module) -> None:

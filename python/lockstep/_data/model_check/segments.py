@@ -27,8 +27,6 @@ from lockstep._model.check.compare import (
 )
 from lockstep._model.check.runner import Batch, BatchRunner, SampleLocation
 
-_AUXILIARY = 0.1  # how much of a loss may be a router's, which sees a shared token only once
-
 Pieces = list[tuple[int, int, int]]  # of rows: their number, start and stop
 
 
@@ -111,12 +109,13 @@ class SegmentCheck:
         got, want, conditions = runner.loss(batch, 3 * length), whole(), runner.conditions
         if want is None:
             return None
+        is_same_value = got is not None and same_value(conditions, got, want)
+        if got and is_same_value and same_gradient(conditions, got, want, whole):
+            return None
         if runner.has_other_losses and self.shares:
-            if got and abs(got.value - want.value) <= _AUXILIARY * abs(want.value):
-                return None
-        elif got and same_value(conditions, got, want):
-            right = same_gradient(conditions, got, want, whole)
-            return None if right else Fault("gives another gradient when tokens lie apart")
+            return Fault("has an auxiliary loss that changes when samples share tokens")
+        if is_same_value:
+            return Fault("gives another gradient when tokens lie apart")
         return Fault("has a loss that takes each token's label from the next place")
 
     def _check_far(self, runner: BatchRunner, inputs: CheckInputs, length: int) -> Fault | None:

@@ -15,6 +15,7 @@ from lockstep import Targets
 from lockstep._model.call_state import CallState, install_once
 from lockstep._model.compiling import not_compiled
 from lockstep._model.loss import IGNORE_INDEX
+from lockstep._model.skipping import only_at
 from lockstep._upstream import peft
 
 
@@ -45,7 +46,8 @@ def head_on_targets(model: Any, targets: Targets, width: int) -> Iterator[Tensor
     """
     backbone = peft.base_model(model).base_model
     install_once(backbone, _after_backbone, before=False)
-    with _selection.holding(_Selection(backbone, nn.functional.pad(targets.places, (0, 1)), width)):
+    selection = _Selection(backbone, nn.functional.pad(targets.places, (0, 1)), width)
+    with _selection.holding(selection), only_at(model, targets.places):
         yield nn.functional.pad(targets.labels, (0, 1), value=IGNORE_INDEX)[None]
 
 

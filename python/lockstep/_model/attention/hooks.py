@@ -30,6 +30,7 @@ class AttentionHooks:
     def __init__(self, model: ModelInfo) -> None:
         self._config, self._eager_sources = model.config, eager_sources(model.core)
         self.takes_samples = self.takes_segments = self.was_used = False
+        self._was_checked = False
 
     @classmethod
     def of(cls, model: ModelInfo) -> "AttentionHooks":
@@ -70,7 +71,11 @@ class AttentionHooks:
         is_checked = is_checking() and isinstance(samples, SampleBounds)
         if is_checked and kwargs["cu_seq_lens_q"][-1] != tokens.shape[1]:
             raise ValueError("the batch's tokens do not end where its cu_seq_lens_q does")
-        row = PackedRow(samples, attention_implementation(self._config), on_use=self._note_use)
+        # Skipping relies on the check of the layout, and its own check must not run a model whose
+        # user has turned checks off.
+        self._was_checked |= is_checking()
+        implementation = attention_implementation(self._config)
+        row = PackedRow(samples, implementation, on_use=self._note_use, may_skip=self._was_checked)
         return {**kwargs, "attention_mask": mask_for(row, tokens, self._eager_sources)}
 
     def _note_use(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep._model.attention.chosen import ChosenTokens
 from lockstep._model.bounds import AttentionWindow, SampleBounds
 from lockstep._model.compiling import not_compiled
 from lockstep._model.segments import Segments
@@ -28,6 +29,8 @@ class PackedRow:
         padding: How many tokens follow the samples. They attend to nothing.
         unpack: A function that gives the call's outputs the shape that the caller expects.
         on_use: A function that is called whenever a layer's attention uses this layout.
+        may_skip: Whether ``skipping.only_at`` may choose tokens, and check the model for that.
+        chosen: The only tokens whose outputs the last layer must compute, or None for all tokens.
     """
 
     samples: SampleBounds | Segments
@@ -35,13 +38,18 @@ class PackedRow:
     padding: int = 0
     unpack: Callable[[Any], Any] | None = None
     on_use: Callable[[], None] | None = None
+    may_skip: bool = False
+    chosen: ChosenTokens | None = None
 
 
 class LayoutMask(Tensor):
     """An ``attention_mask`` that hides no token, and tells Lockstep's attention the layout.
 
-    Other code that reads the mask, such as a router's loss, finds an ordinary tensor of ones. Only
-    ``to`` and ``view``, which models apply before they build their layers' masks, keep the layout.
+    Other code that reads the mask, such as a router's loss, finds an ordinary tensor. Only ``to``
+    and ``view``, which models apply before they build their layers' masks, keep the layout.
+
+    The mask's values are ones, or else the number of samples that share each token. A router's loss
+    weighs each token by its value, and so counts a shared token as often as it occurs.
     """
 
     __torch_function__: Any = NO_TORCH_FUNCTION  # Operations on the mask return plain tensors.
@@ -50,11 +58,18 @@ class LayoutMask(Tensor):
 
     @classmethod
     def of(cls, row: PackedRow, tokens: int, device: torch.device) -> "LayoutMask":
+        if isinstance(row.samples, Segments) and row.samples.shares:
+            counts = row.samples.row_indices.bincount(minlength=tokens).clamp(min=1)  # 1 at padding
+            return cls._wrap(counts.to(device, non_blocking=True)[None], row)
         return cls._wrap(torch.ones(1, tokens, dtype=torch.bool, device=device), row)
 
+    def with_row(self, row: PackedRow) -> "LayoutMask":
+        """Return a mask that has the same values, but another layout."""
+        return self._wrap(self.detach(), row)
+
     @classmethod
-    def _wrap(cls, ones: Tensor, row: PackedRow) -> "LayoutMask":
-        mask = ones.as_subclass(cls)
+    def _wrap(cls, values: Tensor, row: PackedRow) -> "LayoutMask":
+        mask = values.as_subclass(cls)
         mask.row = row
         return mask
 
@@ -75,6 +90,13 @@ class LayerMask:
 
     def __init__(self, row: PackedRow, window: AttentionWindow | None) -> None:
         self.row, self.window = row, window
+
+    def __getitem__(self, index: Any) -> "LayerMask":
+        """Allow a slice that keeps everything, which Gemma 4 takes before it reuses keys."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(part in (slice(None), slice(0, None)) for part in parts):
+            raise NotImplementedError("its layers take a part of their mask")
+        return self
 
 
 @not_compiled

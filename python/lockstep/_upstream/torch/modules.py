@@ -1,7 +1,7 @@
 """Private names of ``nn.Module`` and of DDP. Tested with torch 2.6 and 2.16."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -19,6 +19,26 @@ def member_tables(module: nn.Module) -> list[Mapping[str, Any]]:
     The public iterators build a name for each entry, which is too slow to do at every operator.
     """
     return [module._parameters, module._buffers, module._modules]
+
+
+def all_modules(root: nn.Module) -> list[nn.Module]:
+    """Return a module and all modules inside it, quickly enough to do so in every call of a model.
+
+    ``modules`` builds a name for each, and takes several times as long.
+    """
+    found, seen = [root], {None, root}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                assert child is not None
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def parameters_of(modules: Iterable[nn.Module]) -> Iterator[nn.Parameter]:
+    """Yield some modules' own parameters, without names. A tied parameter is yielded repeatedly."""
+    return (p for module in modules for p in module._parameters.values() if p is not None)
 
 
 def hook_tables(module: nn.Module) -> list[Mapping[int, Any]]:
