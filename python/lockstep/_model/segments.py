@@ -189,6 +189,11 @@ class Segments:
         """The route's ``row_indices``, as a tensor."""
         return torch.from_numpy(self._route.row_indices)
 
+    @property
+    def queries_and_ancestors(self) -> list[tuple[int, int]]:
+        """For each of this rank's segments, its own tokens and the tokens of its ancestors."""
+        return [(s.span.size, sum(a.size for a in s.ancestors)) for s in self._own]
+
     def connect(self, group: "dist.ProcessGroup | None") -> None:
         """Set the process group for the exchanges. The worker that made the batch has no group."""
         self._group = group

@@ -1,4 +1,4 @@
-"""Undocumented attributes of bitsandbytes' 4-bit layers and weights. Tested with 0.51.
+"""Undocumented attributes of bitsandbytes' 4-bit layers and optimizers. Tested with 0.51.
 
 An offloaded weight cannot be a real ``Params4bit``, which owns its memory. It gets the attributes
 that bitsandbytes and PEFT read from one instead.
@@ -68,3 +68,26 @@ def _weight_attributes(state: Any, storage: torch.dtype) -> dict[str, Any]:
         "quant_storage": storage,
         "bnb_quantized": True,
     }
+
+
+def is_optimizer(optimizer: object) -> bool:
+    """Report whether an optimizer is one of bitsandbytes', without importing bitsandbytes."""
+    library = sys.modules.get("bitsandbytes.optim.optimizer")
+    return library is not None and isinstance(optimizer, library.Optimizer8bit)
+
+
+def state_bytes(optimizer: Any, parameter: torch.Tensor) -> float:
+    """Return the bytes of state that such an optimizer keeps for each element of a parameter.
+
+    The number of bits is not among the optimizer's ``defaults``, and Trainer overrides it for
+    embeddings, so a tiny optimizer of the same class would not show it.
+    """
+    from bitsandbytes.optim.optimizer import Optimizer2State
+
+    bits = optimizer.args.optim_bits
+    for module, name, override in optimizer.mng.module_weight_config_triple:
+        if getattr(module, name) is parameter:
+            bits = override.get("optim_bits", bits)
+    is_quantized = bits == 8 and parameter.numel() >= optimizer.args.min_8bit_size
+    moments = 2 if isinstance(optimizer, Optimizer2State) else 1
+    return moments * (1 + 4 / 256 if is_quantized else 4)  # 256 values share a float32 scale.

@@ -5,6 +5,7 @@ parameter itself has the shape (0,) unless it is gathered. DeepSpeed's public fu
 gather a whole parameter, and weight sync sends each partition as it is.
 """
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -74,3 +75,18 @@ def gathered(parameter: Any) -> torch.Tensor:
     own[: len(values)] = values
     dist.all_gather(list(padded), own, group)
     return padded.flatten()[: parameter.ds_numel].view(whole_shape(parameter))
+
+
+def master_partitions(optimizer: Any) -> list[torch.Tensor]:
+    """Return the float32 weights that a ZeRO optimizer updates on this rank, or none for another.
+
+    Between steps, ZeRO-3 takes these tensors out of the groups of the optimizer that it wraps.
+    """
+    for module, kind, name in (
+        ("stage_1_and_2", "DeepSpeedZeroOptimizer", "single_partition_of_fp32_groups"),
+        ("stage3", "DeepSpeedZeroOptimizer_Stage3", "fp32_partitioned_groups_flat"),
+    ):
+        library = sys.modules.get(f"deepspeed.runtime.zero.{module}")
+        if library and isinstance(optimizer, getattr(library, kind)):
+            return list(getattr(optimizer, name))
+    return []

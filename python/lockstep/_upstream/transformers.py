@@ -17,6 +17,7 @@ from typing import Any
 from torch import nn
 
 from lockstep._upstream import require
+from lockstep._upstream.attributes import temporarily
 from lockstep._upstream.torch.modules import forward_hooks
 
 Function = Callable[..., Any]
@@ -27,6 +28,8 @@ _EAGER = "eager_attention_forward"
 _MASK_ARGUMENT = 4
 # The attribute that says whether a module recomputes its activations in the backward pass.
 _CHECKPOINTS = "gradient_checkpointing"
+# The attribute that holds the checkpoint which such a module then calls.
+_CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 
 
 def attention_implementation(config: Any) -> str:
@@ -94,13 +97,40 @@ def checkpointed_modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if vars(module).get(_CHECKPOINTS)]
 
 
+def checkpointable_layers(model: nn.Module) -> list[nn.Module]:
+    """Return the layers that each decide for themselves whether they recompute activations."""
+    layers = sys.modules.get("transformers.modeling_layers")
+    kinds = (layers.GradientCheckpointingLayer,) if layers else ()
+    return [module for module in model.modules() if isinstance(module, kinds)]
+
+
+def wrapping_checkpointed(
+    layer: nn.Module, wrap: Callable[[Function], Function]
+) -> contextlib.AbstractContextManager[None]:
+    """Have a layer hand its checkpoint ``wrap(forward)`` in place of ``forward``, for a block.
+
+    Hooks would not do, because some releases run them outside the checkpoint.
+    """
+    require(layer, _CHECKPOINT_FUNCTION)
+    checkpoint = getattr(layer, _CHECKPOINT_FUNCTION)
+
+    def wrapping(forward: Function, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(wrap(forward), *args, **kwargs)
+
+    return temporarily(layer, **{_CHECKPOINT_FUNCTION: wrapping})
+
+
+def without_checkpointing(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Turn transformers' activation checkpointing off for the length of a block."""
+    return keeping_activations(checkpointed_modules(model))
+
+
 @contextlib.contextmanager
-def without_checkpointing(model: nn.Module) -> Iterator[None]:
-    """Turn transformers' activation checkpointing off for the length of a block.
+def keeping_activations(modules: list[nn.Module]) -> Iterator[None]:
+    """Turn checkpointing off in some of the ``checkpointed_modules`` for the length of a block.
 
     The public methods would not do, because turning it on again would lose the user's settings.
     """
-    modules = checkpointed_modules(model)
     try:
         for module in modules:
             setattr(module, _CHECKPOINTS, False)

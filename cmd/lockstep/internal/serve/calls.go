@@ -15,7 +15,8 @@ import (
 	"github.com/lockstep/lockstep/reshard"
 )
 
-// The calls about packing are in pack.go. The others take and give the formats of docs/formats.md.
+// The calls about packing are in pack.go, and those about memory in memory.go.
+// The others take and give the formats of docs/formats.md.
 var calls = map[string]func(*exchange) error{
 	"limits":   packCall((*exchange).limits),
 	"kept":     packCall((*exchange).keptLengths),
@@ -27,6 +28,9 @@ var calls = map[string]func(*exchange) error{
 	"reshard":  (*exchange).reshard,
 	"offload":  (*exchange).offload,
 	"size":     (*exchange).size,
+
+	"batch_sizes": (*exchange).batchSizes,
+	"recompute":   (*exchange).recompute,
 }
 
 func (x *exchange) readOptions(options any) error {

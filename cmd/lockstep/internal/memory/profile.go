@@ -1,0 +1,56 @@
+package memory
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+)
+
+// A Batch is what the memory of a forward and backward pass depends on.
+type Batch struct {
+	Tokens    int64 // the tokens that the layers compute, with any padding
+	Samples   int64 // the samples or segments
+	Pairs     int64 // the sum, over the samples, of their queries times their keys
+	Keys      int64 // the keys that segments copy from shared prefixes or from other ranks
+	Positions int64 // the positions of the padded outputs that a loss holds, if it holds any
+}
+
+// A Probe is a pass that was measured.
+type Probe struct {
+	Batch
+	Recomputed int     // how many layers the pass recomputed
+	Peak       int64   // the most bytes that the pass held at once
+	Layers     []int64 // the bytes that each layer kept, or would have kept
+	Nanos      int64   // the time of the pass, or 0 if it was not timed
+}
+
+// A Profile is what is known of a model.
+type Profile struct {
+	Probes       []Probe
+	Recomputable int   // how many of the layers, from the first on, may be recomputed
+	KeyBytes     int64 // the bytes of one token's key and value in one layer
+	Depth        int64 // the number of layers that attend
+}
+
+func (p Profile) validate() error {
+	if len(p.Probes) == 0 {
+		return errors.New("the profile has no probe")
+	}
+	layers := len(p.Probes[0].Layers)
+	if p.Recomputable < 0 || p.Recomputable > layers || min(p.KeyBytes, p.Depth) < 0 {
+		return errors.New("the profile's numbers of layers or of bytes are out of range")
+	}
+	for i, probe := range p.Probes {
+		numbers := slices.Concat(probe.Layers, []int64{probe.Peak, probe.Nanos, int64(probe.Recomputed)})
+		if !probe.isValid() || probe.Tokens == 0 || len(probe.Layers) != layers ||
+			probe.Recomputed > p.Recomputable || slices.Min(numbers) < 0 || slices.Max(numbers) > huge {
+			return fmt.Errorf("probe %d is out of range", i)
+		}
+	}
+	return nil
+}
+
+func (b Batch) isValid() bool {
+	numbers := []int64{b.Tokens, b.Samples, b.Pairs, b.Keys, b.Positions}
+	return slices.Min(numbers) >= 0 && slices.Max(numbers) <= huge
+}

@@ -1,0 +1,159 @@
+"""Finds the memory that one batch may use."""
+
+import socket
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lockstep._distributed import gather
+from lockstep._errors import InputError
+from lockstep._memory.host import available_memory
+from lockstep._memory.meters import allocator_of, bytes_of, local
+from lockstep._memory.optimizers import holds_gradients, optimizer_memory, state_tensors
+from lockstep._planner import bytes_in
+
+_MIB, _GIB = 2**20, 2**30
+# What a GPU may yet need outside torch's allocator, for NCCL's buffers and for kernels.
+_OUTSIDE_ALLOCATOR = _GIB // 2
+# The part of the room that a batch may plan to use. Of a device's free memory, the rest is for
+# fragmentation, and on a host also for other processes. Of memory=, the rest is for what no probe
+# shows: scratch memory inside kernels, masks, and the step's own batches.
+_OF_A_FREE_GPU, _OF_A_FREE_HOST, _OF_A_LIMIT = 0.85, 0.6, 0.95
+# What a process on a CPU comes to hold beside its tensors, such as the pages of kernels' code and
+# the buffers of matrix products. It takes at most a part of a small limit.
+_BESIDE_TENSORS, _MOST_BESIDE_TENSORS = 48 * _MIB, 0.25
+
+
+class Room(NamedTuple):
+    """How the limit is divided, in bytes.
+
+    Attributes:
+        budget: What one batch may use. It is negative if the fixed part leaves no room.
+        limit: The user's limit, or else what the process holds and what is free.
+        fixed: The weights, the gradients, the optimizer's state, and all else that stays.
+        scratch: What the optimizer needs beside the fixed part during its step.
+    """
+
+    budget: int
+    limit: int
+    fixed: int
+    scratch: int
+
+
+class Limit:
+    """The limit on the memory of one rank. All ranks of the group construct it together.
+
+    Args:
+        model: The model that is trained.
+        memory: The user's limit as a number of bytes or a size, or None for what is free.
+        optimizer: The optimizer, in any wrappers, or None.
+        device: The device that computes.
+        group: The ranks that train together.
+        others: Other models on the device, such as a reference model.
+
+    Attributes:
+        memory: The user's limit in bytes, or None.
+        is_measurable: Whether the memory of a batch can be measured and compared with a limit.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        memory: int | str | None,
+        optimizer: Any,
+        device: torch.device,
+        group: "dist.ProcessGroup | None",
+        others: Sequence[nn.Module],
+    ) -> None:
+        self.memory = None if memory is None else bytes_in("memory", memory)
+        self._model, self._others, self._optimizer = model, others, optimizer
+        self._device, self._allocator = device, allocator_of(device)
+        self._has_ranks = group is not None and group.size() > 1
+        places = gather(place := self._place(), group)
+        self._sharers = places.count(place)
+
+        is_counted = device.type == "cpu" or (device.type in ("mps", "meta") and memory is not None)
+        devices = {p.device for p in model.parameters() if p.device.type == device.type}
+        self.is_measurable = bool(self._allocator or is_counted) and len(devices) <= 1
+        if memory is not None and not self.is_measurable:
+            where = f"{len(devices)} devices" if len(devices) > 1 else f"a {device.type} device"
+            raise InputError(
+                f"memory cannot be measured for a model on {where}",
+                "pass max_tokens instead of memory",
+                ["memory", "max_tokens"],
+            )
+
+    def room(self) -> Room:
+        """Divide the limit, given what the process holds now. Call this between batches."""
+        optimizer = optimizer_memory(self._optimizer, self._device)
+        held = self._held()
+        fixed = held + self._missing_gradients() + optimizer.pending
+        if self.memory is None:
+            limit, share = held + self._free(), _OF_A_FREE_HOST
+            share = _OF_A_FREE_GPU if self._allocator else share
+        else:
+            limit, share = self.memory, _OF_A_LIMIT
+            if self._allocator:
+                limit = min(limit, held + self._free())
+            elif self._device.type == "cpu":
+                fixed += min(_BESIDE_TENSORS, int(limit * _MOST_BESIDE_TENSORS))
+        return Room(int((limit - fixed) * share), limit, fixed, optimizer.scratch)
+
+    def refuse_unless_fits(self, room: Room, batch: int = 0) -> None:
+        """Raise if the user's limit cannot hold the optimizer's step, or a batch of some bytes."""
+        needed = room.fixed + max(room.scratch, int(batch / _OF_A_LIMIT))
+        if self.memory is None or needed <= self.memory:
+            return
+        rest = "the optimizer's step" if room.scratch >= batch else "the smallest batch"
+        raise InputError(
+            f"memory is {size_text(self.memory)}, but training needs at least {size_text(needed)}: "
+            f"{size_text(room.fixed)} for the weights, the gradients and the optimizer's state, "
+            f"and {size_text(needed - room.fixed)} for {rest}",
+            "raise memory, or train with LoRA, a fused or 8-bit optimizer, or FSDP on more ranks",
+            ["memory"],
+        )
+
+    def _place(self) -> tuple[str, str]:
+        """Return a name that is equal for the ranks that share a device's memory."""
+        if self._device.type == "cuda":
+            return socket.gethostname(), str(torch.cuda.get_device_properties(self._device).uuid)
+        return socket.gethostname(), str(self._device if self._allocator else self._device.type)
+
+    def _held(self) -> int:
+        if self._allocator:
+            return int(self._allocator.memory_allocated(self._device))
+        models = self._model, *self._others
+        tensors = [t for model in models for t in (*model.parameters(), *model.buffers())]
+        gradients = [p.grad for p in self._model.parameters() if p.grad is not None]
+        held = bytes_of([*tensors, *gradients, *state_tensors(self._optimizer)], self._device)
+        # DDP's buckets and ZeRO's gradients are out of reach. They are as large as the gradients.
+        return held + self._has_ranks * self._gradient_bytes(list(self._model.parameters()))
+
+    def _missing_gradients(self) -> int:
+        if holds_gradients(self._optimizer):
+            return 0
+        return self._gradient_bytes([p for p in self._model.parameters() if p.grad is None])
+
+    def _gradient_bytes(self, parameters: list[nn.Parameter]) -> int:
+        here = (p for p in parameters if p.requires_grad and p.device.type == self._device.type)
+        return sum(local(p).numel() * p.element_size() for p in here)
+
+    def _free(self) -> int:
+        """Return the bytes that this rank can still get for tensors."""
+        if not self._allocator:
+            return available_memory() // self._sharers
+        free, total = self._allocator.mem_get_info(self._device)
+        reserved = self._allocator.memory_reserved(self._device)
+        most = reserved + free // self._sharers - _OUTSIDE_ALLOCATOR
+        if self._device.type == "cuda":
+            most = min(most, total * torch.cuda.get_per_process_memory_fraction(self._device))
+        return int(most - self._held())
+
+
+def size_text(count: int) -> str:
+    """Return a number of bytes in a binary unit."""
+    unit, name = (_GIB, "GiB") if count >= _GIB else (_MIB, "MiB")
+    return f"{count / unit:,.1f} {name}"

@@ -1,0 +1,148 @@
+"""Plans the sizes of a run's batches, and the layers that each batch recomputes."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lockstep._distributed import gather
+from lockstep._memory.limit import Limit, Room, size_text
+from lockstep._memory.probing import Prober, Range, Run
+from lockstep._memory.profile import Profile, Shape
+from lockstep._model.sandbox import preserving_state
+from lockstep._model.sizes import BatchSize, BatchSizes
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The sizes that a run's batches may have. The plan is equal on all ranks.
+
+    Attributes:
+        sizes: The sizes among which the planner of a step chooses.
+        is_strict: Whether the user has set a limit. If not, the largest size is only an estimate,
+            and a longer sample is worth trying in a batch of its own.
+    """
+
+    sizes: BatchSizes
+    is_strict: bool
+    _profile: Profile
+    _ranges: list[Range]
+    _room: Room | None  # This is None if the device cannot be measured.
+    _group: "dist.ProcessGroup | None"
+
+    @classmethod
+    def measure(
+        cls,
+        model: nn.Module,
+        run: Run,
+        *,
+        longest: int,
+        step_tokens: int,
+        memory: int | str | None = None,
+        max_tokens: int | None = None,
+        optimizer: Any = None,
+        device: torch.device | str,
+        group: "dist.ProcessGroup | None" = None,
+        others: Sequence[nn.Module] = (),
+        is_compiled: bool = False,
+    ) -> "MemoryPlan":
+        """Probe a model, and plan its memory. All ranks of the group call this together.
+
+        Args:
+            model: The unwrapped model.
+            run: Runs a forward and a backward pass on one batch of unrelated, fully labelled
+                samples of some lengths. It leaves the gradients allocated, and adds zero to them.
+            longest: The length of the longest sample that is expected.
+            step_tokens: About the most tokens that one rank has in a step.
+            memory: The most that the process may hold in tensors, or None for what is free.
+            max_tokens: The user's limit on a batch. With it, the sizes depend on no clock.
+            optimizer: The optimizer, in any wrappers.
+            device: The device that computes.
+            group: Every rank that takes part in ``run``, also by tensor parallelism.
+            others: Other models that are on the device, such as a reference model.
+            is_compiled: Whether ``run`` goes through ``torch.compile``. The layers then stay as
+                the user has set them.
+
+        Raises:
+            InputError: ``memory`` is no size, or cannot hold the model and the smallest batch.
+        """
+        device, longest = torch.device(device), max(min(longest, max_tokens or longest), 1)
+        step_tokens = max(min(step_tokens, max_tokens or step_tokens), 1)
+        limit = Limit(model, memory, optimizer, device, group, others)
+        profile = Profile(model, device, is_compiled)
+        is_strict = memory is not None or max_tokens is not None
+        has_choice = memory is not None or max_tokens is None or profile.layers.recomputable
+        if not (limit.is_measurable and has_choice):
+            # A batch of the longest sample's size needs no more than any trainer's batch does.
+            sizes = BatchSizes((BatchSize(max_tokens or longest),))
+            return cls(sizes, is_strict, profile, [], None, group)
+
+        with preserving_state(model):
+            prober = Prober(profile, limit, run, longest, step_tokens, max_tokens is None, group)
+            prober.fill()
+        ranges, overhead = prober.plan()
+        most = ranges[-1].tokens if ranges else profile.probes[0].shape.tokens
+        if max_tokens is not None:  # The free memory differs between runs, so it must not count.
+            choices = [BatchSize(max_tokens if memory is None else min(max_tokens, most))]
+        else:
+            choices = [BatchSize(r.tokens, r.slowdown) for r in ranges] or [BatchSize(most)]
+        sizes = BatchSizes(tuple(choices), overhead)
+        return cls(sizes, is_strict, profile, ranges, prober.room, group)
+
+    def recomputing(
+        self, batch: Mapping[str, Any], in_step_with_other_ranks: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return a context for one batch's two passes, which recomputes only what memory requires.
+
+        Args:
+            batch: A batch of ``pack_step``.
+            in_step_with_other_ranks: Whether all ranks must recompute the same layers, because a
+                layer exchanges data with other ranks. All ranks then call this together.
+        """
+        layers = self._profile.layers
+        if self._room is None or not layers.recomputable:
+            return contextlib.nullcontext()
+        count = layers.recomputable
+        if not _has_attachments(batch):
+            count = self._profile.choose(Shape.of_batch(batch), self._room.budget).recomputed
+        if in_step_with_other_ranks:
+            count = max(gather(count, self._group))
+        return layers.recomputing(count)
+
+    def fits(self, batch: Mapping[str, Any]) -> bool:
+        """Report whether a batch is known to fit on this rank.
+
+        A batch within ``sizes`` can fail to fit if it has many copies of shared keys, or a sample
+        that is longer than expected.
+        """
+        if self._room is None:
+            return True
+        budget = self._room.budget
+        return self._profile.choose(Shape.of_batch(batch), budget).peak <= budget
+
+    def __str__(self) -> str:
+        most, layers = self.sizes.max_tokens, self._profile.layers.recomputable
+        text = f"batches of up to {most:,} tokens"
+        if self._room is None:
+            return text
+        limit, fixed = size_text(self._room.limit), size_text(self._room.fixed)
+        text += f" in {limit}, of which weights, gradients and optimizer take {fixed}"
+        kept = max((r.tokens for r in self._ranges if not r.recomputed), default=0)
+        if not layers:
+            return text
+        if kept >= most:
+            return f"{text}; no layer is recomputed"
+        return f"{text}; beyond {kept:,} tokens, up to {layers} layers are recomputed"
+
+
+def _has_attachments(batch: Mapping[str, Any]) -> bool:
+    """Report whether a batch holds images or sound, whose memory no probe has measured."""
+    return any(
+        value.is_floating_point() and value.ndim > 1 and value.shape != batch["input_ids"].shape
+        for value in batch.values()
+        if isinstance(value, Tensor)
+    )

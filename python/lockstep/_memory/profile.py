@@ -1,0 +1,124 @@
+"""Holds a model's probes, and asks the Go planner what follows from them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from lockstep._memory.layers import Layers
+from lockstep._memory.meters import measuring
+from lockstep._model.segments import segments_in
+from lockstep._planner import ask
+
+# A number in a key is taken to be as large as one in the first weight, and at least this large.
+_LEAST_KEY_BYTES = 2
+
+
+class Shape(NamedTuple):
+    """What the memory of a batch depends on. The Go type ``memory.Batch`` explains the fields."""
+
+    tokens: int
+    samples: int
+    pairs: int
+    keys: int = 0
+    positions: int = 0
+
+    @classmethod
+    def of_lengths(cls, lengths: Sequence[int]) -> "Shape":
+        """Return the shape of unrelated samples in a packed row."""
+        return cls(sum(lengths), len(lengths), sum(length * length for length in lengths))
+
+    @classmethod
+    def of_batch(cls, batch: Mapping[str, Any]) -> "Shape":
+        """Return the shape of a batch of ``pack_step``, without waiting for its device."""
+        rows, width = batch["input_ids"].shape
+        if segments := segments_in(batch):
+            queries, earlier = np.array(segments.queries_and_ancestors).reshape(-1, 2).T
+            # A key from another rank is held once as it arrives, and once in each segment's copy.
+            keys = int(earlier.sum()) * (1 + segments.exchanges) + width * bool(earlier.any())
+            return cls(width, len(queries), int(queries @ (queries + earlier)), keys)
+        if "cu_seq_lens_q" in batch:
+            return cls(width, len(batch["cu_seq_lens_q"]) - 1, width * int(batch["max_length_q"]))
+        return cls(rows * width, rows, rows * width * width)
+
+    def fields(self) -> dict[str, int]:
+        """Return the numbers under the names of the planner's fields."""
+        return {name.title(): value for name, value in zip(self._fields, self, strict=True)}
+
+
+@dataclass
+class Probe:
+    """A measured pass. The Go type ``memory.Probe`` explains the fields."""
+
+    shape: Shape
+    recomputed: int
+    peak: int = 0
+    layers: list[int] = field(default_factory=list)
+    nanos: int = 0
+
+    def fields(self) -> dict[str, Any]:
+        """Return the numbers under the names of the planner's fields."""
+        others = {name.title(): value for name, value in vars(self).items() if name != "shape"}
+        return self.shape.fields() | others
+
+
+class Choice(NamedTuple):
+    """The fewest layers that a batch must recompute, and the most bytes that it then needs."""
+
+    recomputed: int
+    peak: int
+
+
+class Profile:
+    """What has been measured of a model on a device."""
+
+    def __init__(self, model: nn.Module, device: torch.device, is_compiled: bool) -> None:
+        self.device, self.layers = device, Layers(model, is_compiled)
+        self.probes: list[Probe] = []
+        self._keys = _key_sizes(model)
+
+    @contextlib.contextmanager
+    def probing(self, shape: Shape, recomputed: int) -> Iterator[Probe]:
+        """Measure a block that runs one batch. The yielded probe is complete after the block."""
+        probe = Probe(shape, recomputed)
+        with measuring(self.device) as meter, self.layers.observing(meter, recomputed) as kept:
+            yield probe
+            probe.peak, probe.layers = meter.peak, kept
+
+    def choose(self, shape: Shape, budget: int) -> Choice:
+        """Return how a batch must run to stay within a budget, or as near to that as it can."""
+        return Choice(**self.ask("recompute", Batch=shape.fields(), Budget=budget))
+
+    def ask(self, call: str, **options: Any) -> Any:
+        """Return the planner's answer to a call about this profile."""
+        profile = {
+            "Probes": [probe.fields() for probe in self.probes],
+            "Recomputable": self.layers.recomputable,
+            **self._keys,
+        }
+        return ask(call, profile | options, [], kept=True).result
+
+
+def _key_sizes(model: nn.Module) -> dict[str, int]:
+    """Return the size of the keys that segments copy, which no probe of whole samples shows."""
+    config: Any = getattr(model, "config", None)
+    if not hasattr(config, "get_text_config"):
+        return {}
+    config = config.get_text_config()
+    each = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+
+    def size(name: str) -> int:
+        values = (getattr(layer, name, None) for layer in each)
+        return max((value for value in values if isinstance(value, int)), default=0)
+
+    heads = size("num_attention_heads") or 1
+    head = max(size("head_dim"), size("qk_head_dim")) or size("hidden_size") // heads
+    number = max(next(model.parameters()).element_size(), _LEAST_KEY_BYTES)
+    return {
+        "KeyBytes": 2 * (size("num_key_value_heads") or heads) * head * number,
+        "Depth": size("num_hidden_layers"),
+    }
