@@ -54,7 +54,8 @@ def bytes_of(tensors: Iterable[Tensor], device: torch.device) -> int:
 
 def local(tensor: Tensor) -> Tensor:
     """Return the part of a tensor that this rank holds."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _storage(tensor: Tensor, device: torch.device) -> torch.UntypedStorage | None:
