@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._dynamo_utils import _annotate_modules_for_dynamo
 from torch.distributed.tensor import DTensor
+from torch.overrides import wrap_torch_function
 
 from lockstep._upstream import require
 from lockstep._upstream.torch.modules import all_modules, parameters_of
@@ -28,6 +29,23 @@ def is_sharded(model: nn.Module) -> bool:
     if any(mark in vars(module) for module in modules):
         return True
     return any(isinstance(p, DTensor) or _is_zero_parameter(p) for p in parameters_of(modules))
+
+
+def gathers_weights(module: nn.Module) -> bool:
+    """Report whether FSDP or ZeRO-3 may free a module's whole weights once its call has ended."""
+    is_managed = any(_fsdp_mark() in vars(part) for part in module.modules())
+    return is_managed or any(map(_is_zero_parameter, module.parameters()))
+
+
+def let_subclasses_override_linear() -> None:
+    """Make ``nn.functional.linear`` consult ``__torch_function__`` again, if ZeRO-3 replaced it.
+
+    ZeRO-3 puts an autograd function in its place for the rest of the process.
+    """
+    zero = sys.modules.get("deepspeed.runtime.zero.linear")
+    if zero and nn.functional.linear is zero.zero3_linear_wrap:
+        consulting = wrap_torch_function(lambda input, weight, bias=None: (input,))  # type: ignore[no-untyped-call]
+        nn.functional.linear = consulting(zero.zero3_linear_wrap)
 
 
 def reset_fsdp_after_error(model: nn.Module) -> None:

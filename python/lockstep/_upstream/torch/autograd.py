@@ -14,3 +14,8 @@ def is_from_reentrant_checkpoint(error: RuntimeError) -> bool:
     The error has no type of its own. If its text changes, the caller raises the error again.
     """
     return "use_reentrant" in str(error)
+
+
+def retains_graph() -> bool:
+    """Report whether the running backward pass was started with ``retain_graph=True``."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]

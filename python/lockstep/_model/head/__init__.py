@@ -1,0 +1,22 @@
+"""Scores labels without ever holding the logits of a whole batch.
+
+The model runs its own forward method, but its head returns *lazy logits*. These are a tensor that
+has no memory, and that records what the model does to it, such as a soft cap. A cross-entropy of
+lazy logits is computed in *tiles*, which are the logits of a few hundred tokens. Any operation that
+is not recognized computes all the values first, and so gives the usual result by the usual way.
+
+``hooks``
+    makes a head return lazy logits during one call of the model.
+``formula``
+    says how the values of lazy logits are computed.
+``operations``
+    extends a formula by an operation, if it recognizes that operation.
+``lazy``, ``logits``
+    make a formula behave as a tensor, under autograd too.
+``fields``, ``tiles``, ``scoring``
+    define the scores of a label, compute those tile by tile, and differentiate them.
+"""
+
+from lockstep._model.head.targets import score_targets
+
+__all__ = ["score_targets"]

@@ -1,0 +1,172 @@
+"""Tensors whose values are computed only when an operation reads them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lockstep._model.compiling import not_compiled
+from lockstep._model.head.formula import Formula, Product
+from lockstep._upstream.torch.autograd import retains_graph
+from lockstep._upstream.torch.subclasses import (
+    autograd_restored,
+    empty_wrapper,
+    replace_instances,
+    without_subclass_overrides,
+)
+
+Lazy = TypeVar("Lazy", bound="LazyTensor")
+
+# For each product, the gradients of its states, its weight and its bias.
+OperandGradients = dict[Product, tuple[Tensor | None, Tensor | None, Tensor | None]]
+
+# These functions and properties need no values.
+_DESCRIBING = {
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.nelement, Tensor.__len__, Tensor.element_size),
+    *(Tensor.is_floating_point, torch.is_floating_point, Tensor.is_complex, torch.is_complex),
+    *(Tensor.get_device, Tensor.is_inference, Tensor.__hash__, torch.numel),
+}
+_PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
+# These functions concern a tensor's place in the autograd graph, and need no values either.
+_OF_AUTOGRAD = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad}
+
+
+class LazyTensor(Tensor):
+    """A tensor in the shape of some logits, which becomes an ordinary tensor when it is read.
+
+    Attributes:
+        formula: The logits whose shape and dtype this tensor has.
+        is_watched: Whether a hook or a caller expects the gradient to pass through this tensor.
+    """
+
+    formula: Formula
+    is_watched = False
+    _values: Tensor | None = None
+
+    @classmethod
+    def like(cls: type[Lazy], formula: Formula) -> Lazy:
+        tensor = empty_wrapper(cls, formula.shape, formula.dtype, formula.device)
+        tensor.formula = formula
+        return tensor
+
+    @property
+    def was_read(self) -> bool:
+        """Whether the values exist. They may then have been changed in place."""
+        return self._values is not None
+
+    def read(self) -> Tensor:
+        """Return the ordinary tensor that stands for this one from now on."""
+        if self._values is None:
+            self._values = self._compute()
+        return self._values
+
+    def with_values(self, compute: Callable[[], Tensor]) -> Tensor:
+        """Return an ordinary tensor that a function computes, whose gradient goes to this one."""
+        values: Tensor = _Compute.apply(self, compute)  # type: ignore[no-untyped-call]
+        return values
+
+    def _compute(self) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def _run(cls, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run a function that depends on the values of the lazy tensors among its arguments."""
+        args, kwargs = replace_instances(LazyTensor, LazyTensor.read, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    @not_compiled
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _OF_AUTOGRAD:
+            replace_instances(LazyTensor, _watch, (args, kwargs))
+        elif func not in _DESCRIBING and not _is_description(func):
+            return cls._run(func, args, kwargs)
+        with without_subclass_overrides():
+            return func(*args, **kwargs)
+
+    @classmethod
+    @not_compiled
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        """Serve the callers in C++, such as the autograd engine when it adds two gradients."""
+        args, kwargs = replace_instances(LazyTensor, _read_beneath_autograd, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _Compute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: LazyTensor, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def _watch(tensor: LazyTensor) -> None:
+    tensor.is_watched = True
+
+
+def _is_description(func: Any) -> bool:
+    """Report whether a function reads a property such as ``shape`` or ``requires_grad``."""
+    if getattr(func, "__name__", None) != "__get__":
+        return False
+    descriptor = func.__self__
+    name = descriptor.fget.__name__ if isinstance(descriptor, property) else descriptor.__name__
+    return name not in _PROPERTIES_WITH_VALUES
+
+
+def _read_beneath_autograd(tensor: LazyTensor) -> Tensor:
+    """Read a tensor in an operator's kernel, where autograd is turned off for the thread."""
+    with autograd_restored():
+        return tensor.read()
+
+
+class LazyGradient(LazyTensor):
+    """The gradient of lazy logits, which knows the gradients that it leads to.
+
+    It travels back through the graph like any gradient, so the hooks of FSDP and DeepSpeed run in
+    their usual order. If it reaches a product unread, its values are never needed.
+
+    Attributes:
+        of_operands: The gradients that the products in the logits' formula have as a result.
+    """
+
+    of_operands: OperandGradients
+    _compute_values: Callable[[], Tensor]
+
+    @classmethod
+    def of(
+        cls, formula: Formula, of_operands: OperandGradients, compute: Callable[[], Tensor]
+    ) -> "LazyGradient":
+        gradient = cls.like(formula)
+        gradient.of_operands, gradient._compute_values = of_operands, compute
+        return gradient
+
+    def _compute(self) -> Tensor:
+        with torch.no_grad():
+            return self._compute_values()
+
+
+def known_gradients(gradient: Tensor, formula: Formula) -> OperandGradients | None:
+    """Return what a gradient leads to, if it was made for these logits and cannot have changed."""
+    if isinstance(gradient, LazyGradient) and gradient.formula is formula and not gradient.was_read:
+        return gradient.of_operands
+    return None
+
+
+def take_state(ctx: Any) -> Any:
+    """Return ``ctx.state`` in a backward pass, and free it as autograd frees saved tensors."""
+    if (state := ctx.state) is None:
+        raise RuntimeError(
+            "Trying to backward through the graph a second time, after the head's inputs were freed"
+            "\nhint: pass retain_graph=True to the first backward pass"
+        )
+    if not retains_graph():
+        ctx.state = None
+    return state

@@ -1,0 +1,197 @@
+"""Logits that record the operations on them, and compute their values only if those are read."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lockstep._model.head.formula import Formula, Product
+from lockstep._model.head.lazy import LazyGradient, LazyTensor, known_gradients, take_state
+from lockstep._model.head.operations import Operation, recognize
+from lockstep._model.head.scoring import cross_entropy
+from lockstep._model.sandbox import separate_autograd
+
+
+class _View(NamedTuple):
+    """How lazy logits were made that share their memory with other lazy logits."""
+
+    base: "LazyLogits"
+    function: Callable[[Tensor], Tensor]
+    node: Any
+
+
+class LazyLogits(LazyTensor):
+    """The output of a head, or the result of some recognized operations on that output.
+
+    To autograd this is a tensor like any other, so wrappers can put their hooks on it.
+    """
+
+    _view: _View | None = None
+
+    @staticmethod
+    def of_linear(states: Tensor, weight: Tensor, bias: Tensor | None, copies: bool) -> Tensor:
+        """Return ``nn.functional.linear(states, weight, bias)`` without computing it.
+
+        Args:
+            copies: Whether to keep copies of the operands. The logits then stay right whatever
+                happens to the weight later, in an optimizer's step or when FSDP frees it.
+        """
+        logits: Tensor = _Project.apply(states, weight, bias, copies, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
+        return logits
+
+    @property
+    def was_read(self) -> bool:
+        return super().was_read or (self._view is not None and self._view.base.was_read)
+
+    def _compute(self) -> Tensor:
+        with contextlib.ExitStack() as modes:
+            if self.requires_grad:  # The first reader's mode must not decide for later readers.
+                modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.set_grad_enabled(self.requires_grad))
+            if (view := self._view) is None:
+                return self.with_values(self.formula.compute)
+            if view.node is self.grad_fn and not self.is_watched:
+                return view.function(view.base.read())
+            # A hook or an autograd function has been attached, which the gradient must not bypass.
+            if view.base.was_read:
+                return self.with_values(lambda: view.function(view.base.read()).clone())
+            return self.with_values(self.formula.compute)
+
+    @classmethod
+    def _run(cls, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        first = args[0] if args else kwargs.get("input")
+        if not isinstance(first, LazyLogits):
+            return super()._run(func, args, kwargs)
+        if not first.was_read and (result := first._run_lazily(func, args, kwargs)) is not None:
+            return result
+        node = first.read().grad_fn
+        result = super()._run(func, args, kwargs)
+        if first.read().grad_fn is not node:  # The function has changed the values in place.
+            _FollowChange.apply(first, first.read())  # type: ignore[no-untyped-call]
+        return result
+
+    def _run_lazily(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Return a function's result if that is possible without all the values, or else None."""
+        if func is nn.functional.cross_entropy:
+            return cross_entropy(*args, **kwargs)
+        is_binary = len(args) > 1 and isinstance(args[1], LazyLogits) and not args[1].was_read
+        operands, others = args[: 1 + is_binary], args[1 + is_binary :]
+        operation = recognize(func, [each.formula for each in operands], others, kwargs)
+        if operation is None:
+            return None
+        if operation.formula is None:
+            return self
+        is_detached = func in (Tensor.detach, torch.detach)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_detached):
+            result = _Record.apply(operation, *operands)  # type: ignore[no-untyped-call]
+        if operation.is_view:
+            result._view = _View(self, operation.function, result.grad_fn)
+        return result
+
+
+def computing_dtype(states: Tensor) -> torch.dtype:
+    """Return the dtype in which a linear layer would multiply some states, under any autocast."""
+    casts = torch.is_autocast_enabled(states.device.type) and states.dtype != torch.float64
+    return torch.get_autocast_dtype(states.device.type) if casts else states.dtype
+
+
+class _Project(torch.autograd.Function):
+    """A linear layer that returns lazy logits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, copies: bool, records: bool
+    ) -> Tensor:
+        dtype = computing_dtype(states)
+
+        def kept(operand: Tensor) -> Tensor:
+            return operand.detach().to(dtype, copy=copies)
+
+        of_states, of_weight, of_bias = (records and each for each in ctx.needs_input_grad[:3])
+        product = Product(
+            kept(states).flatten(0, -2),
+            kept(weight),
+            None if bias is None else kept(bias),
+            (of_states, of_weight, of_bias),
+        )
+        rows = torch.arange(len(product.states), device=states.device).view(*states.shape[:-1], 1)
+        ctx.state = Formula(product, rows, len(weight), dtype, states.device)
+        ctx.save_for_backward(states, weight)
+        ctx.set_materialize_grads(False)
+        return LazyLogits.like(ctx.state)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * 5
+        formula, (states, weight) = take_state(ctx), ctx.saved_tensors
+        if (known := known_gradients(gradient, formula)) is not None:
+            of_states, of_weight, of_bias = known.pop(formula.expression)
+        else:
+            needs, flat = ctx.needs_input_grad, gradient.flatten(0, -2)
+            of_states = flat @ weight.to(flat.dtype) if needs[0] else None
+            of_weight = flat.t() @ states.flatten(0, -2).to(flat.dtype) if needs[1] else None
+            of_bias = flat.sum(0) if needs[2] else None
+        of_states = None if of_states is None else of_states.view(states.shape)
+        return of_states, of_weight, of_bias, None, None
+
+
+class _Record(torch.autograd.Function):
+    """Applies a recognized operation to lazy logits."""
+
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, *operands: LazyLogits) -> Tensor:
+        assert operation.formula
+        ctx.state = operation, operands
+        ctx.set_materialize_grads(False)
+        return LazyLogits.like(operation.formula)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        operation, operands = take_state(ctx)
+        compute = cache(partial(_differentiate, operation, operands, gradient))
+        if (known := known_gradients(gradient, operation.formula)) is None:
+            return None, *compute()
+        return None, *(
+            LazyGradient.of(operand.formula, known, lambda i=i: compute()[i])  # type: ignore[misc]
+            for i, operand in enumerate(operands)
+        )
+
+
+def _differentiate(
+    operation: Operation, operands: Sequence[LazyLogits], gradient: Tensor
+) -> tuple[Tensor, ...]:
+    """Return the ordinary gradients of an operation's operands, given that of its result."""
+    gradient = gradient.read() if isinstance(gradient, LazyTensor) else gradient
+    is_recorded = torch.is_grad_enabled()
+    with separate_autograd():
+        inputs = [
+            torch.zeros((), dtype=each.dtype, device=each.device).expand(each.shape)
+            if operation.is_linear
+            else each.with_values(each.formula.compute)
+            for each in operands
+        ]
+        result = operation.function(*(each.requires_grad_() for each in inputs))
+        return torch.autograd.grad(result, inputs, gradient, create_graph=is_recorded)
+
+
+class _FollowChange(torch.autograd.Function):
+    """Sends later gradients of lazy logits through a change that was made to their values in place.
+
+    A user's autograd function would otherwise connect to the logits as they were before the change,
+    because ``Function.apply`` does not consult ``__torch_function__``.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: LazyLogits, values: Tensor) -> Tensor:
+        ctx.mark_dirty(logits)
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient

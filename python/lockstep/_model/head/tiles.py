@@ -1,0 +1,193 @@
+"""Computes scores and their gradients for one tile of logits at a time."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lockstep._model.head.fields import Request, Scores, first_maximum, with_gradients
+from lockstep._model.head.formula import Formula, Product, evaluate, products, without_widening
+from lockstep._model.head.sums import GradientSums
+from lockstep._model.sandbox import separate_autograd
+
+Sums = dict[Product, GradientSums]
+
+# A tile has about this many logits, but at least this many tokens. Each tile reads the weight and
+# rewrites its gradient, which takes longer than the arithmetic if the tile has fewer tokens. The
+# numbers for a CPU were tuned on one core with vocabularies of 4,096 and 151,936. The numbers for
+# other devices come from the ratio of an H100's arithmetic to its memory bandwidth.
+_CPU_TILE, _DEVICE_TILE = (2**21, 256), (2**27, 512)
+# Matrix kernels are fastest if the number of a tile's tokens is a multiple of this.
+_ALIGNMENT = 64
+
+
+def tokens_in_tile(vocabulary: int, device: torch.device) -> int:
+    """Return the most tokens whose logits are held at once."""
+    elements, fewest = _CPU_TILE if device.type == "cpu" else _DEVICE_TILE
+    return _round_up(max(elements // vocabulary, fewest))
+
+
+def _round_up(tokens: int) -> int:
+    return -(-tokens // _ALIGNMENT) * _ALIGNMENT
+
+
+@dataclass
+class _Tile:
+    """The logits of some tokens.
+
+    Attributes:
+        span: Which of the scored rows those tokens are.
+        states, outputs: Each product's input and output for the tokens.
+        logits: The logits, which autograd connects to the outputs if they are to be differentiated.
+    """
+
+    span: slice
+    states: dict[Product, Tensor]
+    outputs: dict[Product, Tensor]
+    logits: Tensor
+
+    def add_gradient(self, sums: Sums, results: list[Tensor], gradients: list[Tensor]) -> None:
+        """Add the products' gradients, given those of some results of this tile."""
+        outputs = [self.outputs[product] for product in sums]
+        if results[0] is not outputs[0]:
+            gradients = [*torch.autograd.grad(results, outputs, gradients)]
+        for (product, total), gradient in zip(sums.items(), gradients, strict=True):
+            total.add(self.span, self.states[product], gradient)
+
+
+class Tiles:
+    """The scores of one label for each of at least one row of some logits."""
+
+    def __init__(self, formula: Formula, labels: Tensor) -> None:
+        self._expression = without_widening(formula.expression)
+        self._rows, self._labels = formula.rows.flatten(), labels
+        self._columns, self._device = formula.columns, formula.device
+        self._dtype = torch.promote_types(formula.dtype, torch.float32)
+        count = -(-len(labels) // tokens_in_tile(formula.columns, formula.device))
+        self._size = min(_round_up(-(-len(labels) // count)), len(labels))
+
+    def new_sums(self) -> Sums:
+        trained = (each for each in products(self._expression) if any(each.needs_gradient))
+        return {product: GradientSums(product, self._rows) for product in trained}
+
+    def score(
+        self, request: Request, sums: Sums | None = None, gradient: Tensor | None = None
+    ) -> Scores:
+        """Return the scores.
+
+        Args:
+            sums: Where to add the gradients of the products, if those are wanted too.
+            gradient: The gradient of the log-probabilities that leads to those gradients.
+        """
+        exponents, parts = self._buffer(), []
+        powers = self._buffer() if "entropy" in request.fields else exponents
+        is_product = isinstance(self._expression, Product)
+        for tile in self._tiles(sums is not None and not is_product, exponents):
+            logits, labels = tile.logits.detach(), self._labels[tile.span, None]
+            scores = {}
+            if request.statistics:  # The result might be a view of a buffer.
+                scores["statistics"] = request.statistics(request.scaled(logits).clone()).clone()
+            softmax = _Softmax(request, logits, labels, exponents, powers)
+            parts.append(scores | softmax.scores)
+            if sums and gradient is not None:
+                # Autograd may need the values of logits that are the result of an operation.
+                out = logits if is_product else torch.empty_like(logits)
+                softmax.write_gradient(gradient[tile.span, None], out)
+                tile.add_gradient(sums, [tile.logits], [out])
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def differentiate(self, request: Request, sums: Sums, gradients: Mapping[str, Tensor]) -> None:
+        """Compute the logits again, and add the products' gradients, given those of some scores."""
+        if gradients.keys() == {"log_probs"}:
+            self.score(Request(temperature=request.temperature), sums, gradients["log_probs"])
+            return
+        request = replace(request, fields=request.fields & gradients.keys())
+        for tile in self._tiles(records=True):
+            with separate_autograd():
+                scores = request.scores(tile.logits, self._labels[tile.span])
+            own = {name: each[tile.span] for name, each in gradients.items()}
+            tile.add_gradient(sums, *with_gradients(scores, own))
+
+    def _buffer(self) -> Tensor:
+        return torch.empty(self._size, self._columns, dtype=self._dtype, device=self._device)
+
+    def _tiles(self, records: bool, spare: Tensor | None = None) -> Iterator[_Tile]:
+        """Yield the tiles, each of which overwrites the one before.
+
+        Args:
+            records: Whether autograd is to record the operations on the products' outputs.
+            spare: A buffer that may hold the logits, if they are a product's output.
+        """
+        buffers = {
+            product: spare
+            if spare is not None
+            and product is self._expression
+            and product.weight.dtype == spare.dtype
+            else product.weight.new_empty(self._size, len(product.weight))
+            for product in products(self._expression)
+        }
+        for start in range(0, len(self._rows), self._size):
+            span = slice(start, start + self._size)
+            rows = self._rows[span]
+            states = {product: product.states.index_select(0, rows) for product in buffers}
+            outputs = {
+                product: product.multiply(states[product], buffer[: len(rows)]).detach()
+                for product, buffer in buffers.items()
+            }
+            with separate_autograd() if records else contextlib.nullcontext():
+                for product, output in outputs.items():
+                    output.requires_grad_(records and any(product.needs_gradient))
+                logits = evaluate(self._expression, outputs)
+            yield _Tile(span, states, outputs, logits)
+
+
+class _Softmax:
+    """The softmax of a tile, in as few passes over the tile as possible.
+
+    It works with powers of 2, because ``exp2`` is several times as fast as ``exp`` on some CPUs.
+
+    Args:
+        labels: A column with a label for each row of ``logits``.
+        exponents, powers: Buffers, which may be one buffer unless the entropy is requested. The
+            first may be the memory of ``logits``.
+    """
+
+    def __init__(
+        self, request: Request, logits: Tensor, labels: Tensor, exponents: Tensor, powers: Tensor
+    ) -> None:
+        exponents, powers = exponents[: len(logits)], powers[: len(logits)]
+        fields, temperature, scores = request.fields, request.temperature, {}
+        if "is_top1" in fields:
+            best = first_maximum(logits)[:, None]
+            largest, scores["is_top1"] = logits.gather(1, best), (best == labels).to(powers.dtype)
+        else:
+            largest = logits.amax(-1, keepdim=True)
+        if "mean_logits" in fields:
+            scores["mean_logits"] = logits.mean(-1, True, dtype=powers.dtype) / temperature
+
+        scale = 1 / (math.log(2) * temperature)
+        torch.add(largest.to(powers.dtype) * -scale, logits, alpha=scale, out=exponents)
+        of_label = exponents.gather(1, labels)
+        total = torch.exp2(exponents, out=powers).sum(-1, keepdim=True)
+        log_total = total.log2()
+        scores["log_probs"] = (of_label - log_total).clamp(max=0) * math.log(2)
+        if "entropy" in fields:  # A logit of minus infinity gives a term that is not a number.
+            mean = exponents.mul_(powers).nansum(-1, keepdim=True) / total
+            scores["entropy"] = (log_total - mean) * math.log(2)
+        if "log_sum_sq_probs" in fields:
+            norm = torch.linalg.vector_norm(powers, dim=-1, keepdim=True)
+            scores["log_sum_sq_probs"] = 2 * (norm / total).log()
+
+        self.scores = {name: column[:, 0] for name, column in scores.items()}
+        self._powers, self._total = powers, total
+        self._labels, self._temperature = labels, temperature
+
+    def write_gradient(self, gradient: Tensor, out: Tensor) -> None:
+        """Write the gradient of the logits, given a column with that of the log-probabilities."""
+        gradient = gradient / self._temperature
+        at_label = gradient * (1 - self._powers.gather(1, self._labels) / self._total)
+        torch.mul(self._powers, -gradient / self._total, out=out)
+        out.scatter_(1, self._labels, at_label.to(out.dtype))
