@@ -1,12 +1,8 @@
 """The head scores labels in tiles, and gives what the whole logits would give."""
 
-import contextlib
-import copy
-import io
 
 import pytest
 import torch
-from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lockstep

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from lockstep._model.head.fields import Request, Scores, Statistics
 from lockstep._model.head.hooks import Selection, hooked_head, selected
 from lockstep._model.head.scoring import score_rows
+from lockstep._model.skipping import only_at
 from lockstep._model.targets import Targets
 from lockstep._upstream.transformers_loading import is_transformers_model
 
@@ -46,7 +47,7 @@ def score_targets(
     indices, rows = targets.places.unique(return_inverse=True)
     head = hooked_head(next(filter(is_transformers_model, model.modules()), None))
     selection = Selection(head, indices, inputs["input_ids"].shape[1])
-    with selected.holding(selection):
+    with selected.holding(selection), only_at(model, indices):
         output = model(**inputs)
     logits: Tensor = output if isinstance(output, Tensor) else output.logits
     logits = logits[0] if selection.reached_head else selection.pick(logits)
