@@ -15,9 +15,17 @@ func Check(lengths []int32, opts Options, plan *Plan) error {
 	if err := opts.Validate(); err != nil {
 		return err
 	}
+	if opts.ContextParallel {
+		var err error
+		if opts, err = opts.withinGroups(lengths); err != nil {
+			return err
+		}
+	}
 	c := checker{Options: opts.withDefaults(), plan: plan, lengths: lengths}
 	checks := []func() error{c.shape, c.budgets, c.coverage, c.groups, c.filler, c.order}
-	if c.hasStops() || c.DivideGroups && c.grouped() {
+	if c.timed() {
+		checks = []func() error{c.shape, c.entries, c.timedStep, c.filler}
+	} else if c.hasStops() || c.DivideGroups && c.grouped() {
 		checks = []func() error{c.shape, c.entries, c.batches, c.samples, c.filler, c.order}
 	}
 	for _, check := range checks {
@@ -36,7 +44,7 @@ type checker struct {
 }
 
 // hasStops reports whether an entry may be any part of its sample.
-func (c *checker) hasStops() bool { return c.Shared != nil || c.ContextParallel }
+func (c *checker) hasStops() bool { return c.Shared != nil || c.Prefixes != nil || c.ContextParallel }
 
 func (c *checker) count() int { return len(c.plan.Offsets) - 1 }
 
@@ -204,7 +212,8 @@ func (c *checker) filler() error {
 		if c.ContextParallel && !slices.Contains(c.fillers[b-b%c.Ranks:][:c.Ranks], true) {
 			continue
 		}
-		if rows := c.rows(b); c.label(rows[0]) != c.label(rows[len(rows)-1]) {
+		rows := c.rows(b)
+		if slices.ContainsFunc(rows, func(row int32) bool { return c.label(row) != c.label(rows[0]) }) {
 			return fmt.Errorf("it has filler, though batch %d has samples to spare", b)
 		}
 	}

@@ -159,7 +159,8 @@ func CutCosts(opts Options, plan *Plan) (pieces, fetching []int64) {
 }
 
 // Loads returns the tokens that each batch computes, and the batch's modelled cost. Both include
-// padding, and the cost includes fetching. The plan must be that of these options.
+// padding, and the cost includes fetching. For a step with Prefixes or Sizes, the cost is the batch's
+// time. The plan must be that of these options.
 func (p *Plan) Loads(opts Options) (tokens, costs []int64) {
 	opts = opts.withDefaults()
 	tokens, costs = make([]int64, len(p.Offsets)-1), make([]int64, len(p.Offsets)-1)
@@ -171,6 +172,9 @@ func (p *Plan) Loads(opts Options) (tokens, costs []int64) {
 }
 
 func (o *Options) plannedLoad(p *Plan, b int) (sum load) {
+	if o.timed() && !o.ContextParallel {
+		return o.timedLoad(p, b)
+	}
 	if o.Shared == nil && !o.ContextParallel {
 		return o.batchLoad(p.Lengths[p.Offsets[b]:p.Offsets[b+1]])
 	}
@@ -180,6 +184,23 @@ func (o *Options) plannedLoad(p *Plan, b int) (sum load) {
 	if o.ContextParallel {
 		sum.cost += o.Cost.Fetch * p.Fetched[b]
 	}
+	return sum
+}
+
+// timedLoad returns the load of a batch of a step with Prefixes or Sizes, with its time as its cost.
+func (o *Options) timedLoad(p *Plan, b int) (sum load) {
+	low, high := p.Offsets[b], p.Offsets[b+1]
+	if p.Starts == nil || slices.Max(p.Starts[low:high]) == 0 {
+		sum = o.batchLoad(p.Lengths[low:high])
+	} else {
+		for i := low; i < high; i++ {
+			start, length := int64(p.Starts[i]), int64(p.Starts[i]+p.Lengths[i])
+			sum = sum.plus(load{length - start, 1, o.Cost.of(length) - o.Cost.gain(start, length)})
+		}
+		sum.cost += o.Cost.segmented(sum.tokens)
+	}
+	clock := o.clock()
+	sum.cost = clock.time(sum.tokens, sum.cost, 0)
 	return sum
 }
 

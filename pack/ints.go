@@ -2,6 +2,7 @@ package pack
 
 import (
 	"cmp"
+	"math/bits"
 	"sort"
 )
 
@@ -32,6 +33,13 @@ func most(limit int64, allowed func(int64) bool) int64 {
 
 // perMille returns x*parts/1000 without overflow.
 func perMille(x, parts int64) int64 { return x/1000*parts + x%1000*parts/1000 }
+
+// mulDiv returns x*y/z without overflow. None may be negative, and y must be less than z.
+func mulDiv(x, y, z int64) int64 {
+	high, low := bits.Mul64(uint64(x), uint64(y))
+	quotient, _ := bits.Div64(high, low, uint64(z))
+	return int64(quotient)
+}
 
 // A keyed is a number to be sorted by its key.
 type keyed struct {

@@ -96,6 +96,18 @@ type Options struct {
 	// rows by their tokens, so that every run of them is a prefix tree.
 	Shared []int32
 
+	// Prefixes is for [NewStep], in place of Shared. It holds, for each row, how many leading tokens
+	// the row has in common with the row before it, whatever their groups. Sort all rows by their
+	// tokens. Any rows of one batch then compute a common prefix once, where that saves time. With
+	// ContextParallel and groups, rows share prefixes only within their group.
+	Prefixes []int32
+
+	// Sizes and Overhead let [NewStep] choose how many batches there are, and how large. A batch
+	// takes its cost plus that of Overhead tokens, times the slowdown of the range that its computed
+	// tokens fall in. The ranges ascend, and the last ends at MaxTokens. ContextParallel ignores both.
+	Sizes    []BatchSize
+	Overhead int
+
 	// DivideGroups lets a group that does not fit be divided into runs of consecutive rows, each
 	// of which repeats the shared prefix. [NewStep] also divides groups to balance the ranks.
 	DivideGroups bool
@@ -129,6 +141,7 @@ func (o Options) Validate() error {
 		oneOf("TooLong", o.TooLong, TooLongRefuse, TooLongTruncate, TooLongDrop, TooLongSplit),
 		oneOf("Attention", o.Attention, AttentionQuadratic, AttentionLinear),
 		o.Cost.validate(),
+		o.validateTimed(),
 	)
 	switch {
 	case err != nil:
@@ -137,7 +150,7 @@ func (o Options) Validate() error {
 		return hint.With(errors.New("groups are given both by label and by size"), "give only one of them")
 	case o.Shared != nil && o.Groups == nil && o.GroupSize == 0:
 		return hint.With(errors.New("prefixes are shared only within a group, and there are no groups"), "give {GroupSize} or {Groups}")
-	case o.Shared != nil && (o.Layout != LayoutPacked || o.Align > 1):
+	case (o.Shared != nil || o.Prefixes != nil) && (o.Layout != LayoutPacked || o.Align > 1):
 		return hint.With(errors.New("shared prefixes need the packed layout without alignment"), "leave out {Layout} and {Align}, or share no prefixes")
 	case o.ContextParallel && o.Layout != LayoutPacked:
 		return hint.With(hint.Errorf("{ContextParallel} needs the packed layout"), "choose {Layout=packed}, or leave out {ContextParallel}")

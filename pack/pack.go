@@ -29,22 +29,25 @@ func NewPlan(lengths []int32, opts Options) (*Plan, error) {
 	return p.Plan, err
 }
 
-// A timedPlan is a plan with the figures by which [NewStep] chooses one.
-type timedPlan struct {
+// A rankedPlan is a plan with the figures by which [NewStep] chooses one.
+type rankedPlan struct {
 	*Plan
 	time  int64 // modelled
 	cost  int64 // of all its items
 	items int
 }
 
-func newPlan(lengths []int32, opts Options, extraRuns int) (timedPlan, error) {
+func newPlan(lengths []int32, opts Options, extraRuns int) (rankedPlan, error) {
 	if err := opts.Validate(); err != nil {
-		return timedPlan{}, err
+		return rankedPlan{}, err
+	}
+	if opts.timed() {
+		return rankedPlan{}, errOnlyForSteps
 	}
 	opts = opts.withDefaults()
 	items, err := newHistogram(lengths, &opts, extraRuns)
 	if err != nil {
-		return timedPlan{}, err
+		return rankedPlan{}, err
 	}
 
 	var (
@@ -61,7 +64,7 @@ func newPlan(lengths []int32, opts Options, extraRuns int) (timedPlan, error) {
 	e, err := plan(items)
 	wg.Wait()
 	if err != nil {
-		return timedPlan{}, err
+		return rankedPlan{}, err
 	}
 
 	var p *Plan
@@ -86,7 +89,7 @@ func newPlan(lengths []int32, opts Options, extraRuns int) (timedPlan, error) {
 	if opts.Shared != nil {
 		p.countShared(lengths)
 	}
-	return timedPlan{p, e.time, e.total().cost, len(e.items)}, nil
+	return rankedPlan{p, e.time, e.total().cost, len(e.items)}, nil
 }
 
 // An epoch is a plan in terms of items.

@@ -16,6 +16,9 @@ type Plan struct {
 	// ContextParallel. A row that shares a prefix starts after it, and has a length of 0 if that
 	// is all of it. The previous row of its group is then in the same batch, or with
 	// ContextParallel in the same round, as are all pieces of a sample that is cut.
+	//
+	// With Prefixes and without ContextParallel, the rows of a batch ascend whatever their groups,
+	// and a row that starts after 0 takes its earlier tokens from the entry before it.
 	Lengths []int32
 	Starts  []int32
 
@@ -68,6 +71,11 @@ type Summary struct {
 
 	// With ContextParallel, no plan that has the same samples in each step is busier than MaxBusy.
 	MaxBusy float64 `json:"max_busy,omitempty"`
+
+	// For a step with Prefixes or Sizes, Time is the modelled time of the slowest rank, in the unit
+	// of the cost, and no plan takes less than MinTime. Such a step has no gains.
+	Time    int64 `json:"time,omitempty"`
+	MinTime int64 `json:"min_time,omitempty"`
 
 	FillerBatches     int   `json:"filler_batches"`
 	EmptySamples      int   `json:"empty_samples"`        // left out for having no tokens

@@ -10,9 +10,22 @@ const divideGain = 10
 // Each rank gets as few batches as will do, and the plan's Accum says how many; give that to
 // [Check]. Where the budget allows each rank one padded batch, the costliest is as cheap as it
 // can be, unless groups differ in size. The options must leave Accum and DropLast alone.
+//
+// With [Options.Sizes], each rank gets the number of batches that makes the slowest rank quickest.
+// With Sizes or [Options.Prefixes], the summary has the step's Time and a lower bound on it.
 func NewStep(lengths []int32, opts Options) (*Plan, error) {
 	if opts.Accum != 0 || opts.DropLast {
 		return nil, errors.New("a single step chooses its own number of batches, and drops no sample")
+	}
+	if err := opts.Validate(); err != nil {
+		return nil, err
+	}
+	if opts.timed() && !opts.ContextParallel {
+		return planTimedStep(lengths, opts)
+	}
+	opts, err := opts.withinGroups(lengths)
+	if err != nil {
+		return nil, err
 	}
 	step, err := newStep(lengths, opts, 0)
 	if err == nil && opts.DivideGroups && opts.grouped() && !opts.ContextParallel {
@@ -21,7 +34,7 @@ func NewStep(lengths []int32, opts Options) (*Plan, error) {
 	return step.Plan, err
 }
 
-func newStep(lengths []int32, opts Options, extraRuns int) (timedPlan, error) {
+func newStep(lengths []int32, opts Options, extraRuns int) (rankedPlan, error) {
 	for {
 		plan, err := newPlan(lengths, opts, extraRuns)
 		if err != nil || plan.Summary.Steps == 1 {
@@ -37,7 +50,7 @@ func newStep(lengths []int32, opts Options, extraRuns int) (timedPlan, error) {
 
 // divideForBalance plans a step again with more and more runs, and returns the quickest plan.
 // Runs only add work, so it stops once that work, shared perfectly, would gain nothing.
-func divideForBalance(lengths []int32, opts Options, best timedPlan) (timedPlan, error) {
+func divideForBalance(lengths []int32, opts Options, best rankedPlan) (rankedPlan, error) {
 	const runsPerRank = 4 // beyond which a finer division balances no better
 	last, items := best, best.items
 	for extra := 0; extra < runsPerRank*opts.Ranks && last.items < last.Summary.Samples; {

@@ -17,7 +17,10 @@ func KeptLengths(lengths []int32, opts Options) ([]int32, error) {
 	if err := opts.Validate(); err != nil {
 		return nil, err
 	}
-	opts = opts.withDefaults()
+	opts, err := opts.withDefaults().withinGroups(lengths)
+	if err != nil {
+		return nil, err
+	}
 	items, err := countItems(lengths, &opts, 0)
 	if err != nil {
 		return nil, err

@@ -34,7 +34,10 @@ def test_random_trees_give_the_gradient_and_log_probs_of_each_sample(seed, group
     options = {"group_size": size, "share_prefixes": True, "divide_groups": cut}
     batches = lockstep.pack_step(rows, budget, model=MODEL, columns=["number"], **options)
     assert all(batch["input_ids"].numel() <= budget for batch in batches)
-    assert cut or sum(batch["input_ids"].numel() for batch in batches) == sum(distinct)
+    # Only a prefix of a token or two is not worth sharing.
+    computed = sum(batch["input_ids"].numel() for batch in batches)
+    assert distinct_tokens(rows) <= computed
+    assert cut or computed <= sum(distinct) + 2 * (len(rows) - groups)
 
     backward_unpacked(MODEL, rows)
     want, numbers = gradient(MODEL), []
@@ -195,7 +198,6 @@ def test_tokens_with_other_inputs_are_not_shared():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"group_size": None}, "needs to know which rows to compare"),
         ({"model": None}, "needs hooks on the model"),
         ({"align": 2}, "cannot go with align"),
         ({"layout": "padded"}, "cannot go with layout"),

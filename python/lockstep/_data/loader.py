@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader
 
 from lockstep._data.batches.collator import PackedCollator
+from lockstep._data.inspection import RowInspection
 from lockstep._data.models import REQUIRED, Models, describe, format_for
 from lockstep._data.open_source import open_source
 from lockstep._data.pipeline import Pipeline
@@ -193,8 +194,10 @@ class PackedLoader(PreparedForAccelerate, DataLoader[Any]):
         }
         source = open_source(dataset, format, settings, ranks, lengths, groups, loading)
         self.device = None if device is None else torch.device(device)
+        with agreement(ranks.group):  # A column may be unfit in the rows of one rank only.
+            inspection = RowInspection(source, settings, models, collate)
         self._pipeline = pipeline = Pipeline(
-            source, settings, models, collate, ranks, device=self.device, pin_memory=pin_memory
+            source, settings, models, inspection, ranks, device=self.device, pin_memory=pin_memory
         )
         self._progress = pipeline.progress
         self._sampler = LoaderSampler(self._progress, ranks)

@@ -23,7 +23,6 @@ from lockstep._data.ranks import Ranks
 from lockstep._data.settings import Settings
 from lockstep._data.sources import Source
 from lockstep._data.window import Window
-from lockstep._distributed import agreement
 from lockstep._errors import InexactError, InputError
 from lockstep._model.check.runner import Collate
 from lockstep._model.info import ModelInfo
@@ -35,10 +34,11 @@ ReadBatches = Callable[[Position], Iterator[Any]]
 class Pipeline:
     """The path that all of Lockstep's batches take. All ranks must use it together.
 
-    Making a pipeline inspects the rows, chooses the layout and settles the cost, in that order.
-    Nothing is planned before then, so that each window is planned once.
+    Making a pipeline chooses the layout and settles the cost, in that order. No epoch is planned
+    before then, so that each window is planned once.
 
     Args:
+        inspection: The inspection of the source's rows and the collator, which all ranks passed.
         device: Where to move each batch, if anywhere.
         pin_memory: Whether the batches that are collated in this process get pinned memory.
         history: What earlier pipelines have found out about the same models.
@@ -54,7 +54,7 @@ class Pipeline:
         source: Source,
         settings: Settings,
         models: list[ModelInfo],
-        collate: Collate,
+        inspection: RowInspection,
         ranks: Ranks,
         *,
         device: torch.device | None,
@@ -68,8 +68,6 @@ class Pipeline:
         self._one_by_one = fallback and can_part and not settings.layout_is_fixed
         self._had_adapters = _have_adapters(models)
 
-        with agreement(ranks.group):  # A column may be unfit in the rows of one rank only.
-            inspection = RowInspection(source, settings, models, collate)
         self.check = ModelCheck(
             models,
             inspection.collate,
@@ -106,7 +104,8 @@ class Pipeline:
             read: Reads and collates a window's batches, as ``collate_here`` does.
         """
         progress, source = self.progress, self.progress.source
-        self.ranks.agree(self.settings.facts() | source.facts(progress.start))
+        if not self.settings.is_one_step:  # The ranks of a single step have compared their rows.
+            self.ranks.agree(self.settings.facts() | source.facts(progress.start))
         for position in source.windows(progress.start, self.settings):
             assert position.window
             if slower := self._check_again(position.window, position.window.plan.fullest_batch):

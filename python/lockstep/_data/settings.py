@@ -4,13 +4,14 @@ import json
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from lockstep._data.arrays import MAX_LENGTH
 from lockstep._errors import InputError
 from lockstep._model.cost import Cost
 from lockstep._model.info import ModelInfo
+from lockstep._model.sizes import BatchSizes
 from lockstep._planner import ask
 
 Layout = Literal["packed", "padded"]
@@ -26,8 +27,10 @@ class Settings:
     ``PackedLoader`` with the same name.
 
     Attributes:
-        is_one_step: Whether all samples make one step, with as few batches as will do. The fields
-            about epochs and long rows then have no effect.
+        is_one_step: Whether all samples make one step. The fields about epochs and long rows then
+            have no effect.
+        sizes: The sizes among which the planner chooses each batch of one step. Without them, a
+            step has as few batches as will do.
         layout: The layout that is planned. The model's check may change it, unless it is fixed.
         layout_is_fixed: Whether the user has asked for the layout.
         has_groups: Whether some rows must share a batch.
@@ -37,6 +40,7 @@ class Settings:
     max_tokens: int
     num_replicas: int
     is_one_step: bool = False
+    sizes: BatchSizes | None = None
     seed: int = 0
     gradient_accumulation_steps: int = 1
     shuffle: bool = True
@@ -72,6 +76,8 @@ class Settings:
         **arguments: Any,
     ) -> "Settings":
         """Validate an entry point's arguments, and fill in what they leave to the models."""
+        if isinstance(sizes := arguments["max_tokens"], BatchSizes) and "is_one_step" in arguments:
+            arguments.update(max_tokens=sizes.max_tokens, sizes=sizes)
         given = cls(**arguments)
         if groups is not None and given.group_size is not None:
             raise ValueError("pass only one of groups and group_size")
@@ -113,7 +119,7 @@ class Settings:
         """Whether a sample's tokens may lie apart, in several segments."""
         return self.share_prefixes or self.context_parallel
 
-    @property
+    @cached_property
     def limit(self) -> int:
         """The most tokens in a sample, or in a piece of a row."""
         return int(_limits(self._all_options())["limit"])
@@ -134,6 +140,9 @@ class Settings:
             "ContextParallel": self.context_parallel,
             "DivideGroups": self.divide_groups,
         }
+        if self.sizes:
+            ranges = [{"Tokens": r.tokens, "Slowdown": r.slowdown} for r in self.sizes.ranges]
+            options.update(Sizes=ranges, Overhead=self.sizes.overhead)
         of_epochs = {
             "Seed": self.seed,
             "Accum": self.gradient_accumulation_steps,
@@ -190,7 +199,7 @@ def _refuse_unfit_for_segments(settings: Settings, has_model: bool) -> None:
     if settings.align > 1 or settings.layout == "padded":
         other = "align" if settings.align > 1 else "layout='padded'"
         raise InputError(f"{name} cannot go with {other}", "leave one of them out")
-    if settings.share_prefixes and not settings.has_groups:
+    if settings.share_prefixes and not (settings.has_groups or settings.is_one_step):
         raise InputError(
             "share_prefixes needs to know which rows to compare",
             "pass group_size, or groups with a key for each prompt",

@@ -11,6 +11,7 @@ from lockstep._data.plans.batch import PackedBatch, Piece
 from lockstep._data.plans.ledger import Ledger
 from lockstep._data.plans.placement import NO_FILLER, Entry, Placement, Sample, place
 from lockstep._data.plans.plan import Entries, Plan
+from lockstep._data.plans.prefixes import Prefixes
 from lockstep._data.plans.problem import Problem
 from lockstep._data.plans.spans import Consumed
 from lockstep._data.rows.dataset import PackedDataset
@@ -55,6 +56,11 @@ class Window:
         if settings == self.settings:
             return self
         return replace(self, problem=replace(self.problem, settings=settings), known_plan=None)
+
+    def sharing(self, prefixes: Prefixes) -> "Window":
+        """Return this window of one step, with samples that share the prefixes of a tree."""
+        settings = replace(self.settings, share_prefixes=True)
+        return replace(self, problem=replace(self.problem, settings=settings, prefixes=prefixes))
 
     def sample_rows(self) -> list[Row]:
         """Return a few rows to try a model on, from the shortest to the longest.

@@ -77,7 +77,9 @@ def balance_ranks(
     if len({np.concatenate(each.samples).tobytes() for each in offers}) < len(offers):
         return None
     samples = [sample for each in offers for sample in each.samples]
-    everything = PrefixTree.of(samples, shares=True, duplicates_apart=offers[0].is_random)
+    everything = PrefixTree.of(
+        samples, shares=True, duplicates_apart=offers[0].is_random, cost=cost
+    )
     goal = (1 - _WORTH_EXCHANGING) * max(each.cost for each in offers)
     if everything.cost(cost) / len(offers) > goal:
         return None

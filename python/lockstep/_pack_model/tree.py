@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from lockstep._data.arrays import MAX_LENGTH
 from lockstep._data.plans.batch import row_numbers
 from lockstep._data.plans.placement import Placement
 from lockstep._data.plans.plan import Plan
-from lockstep._data.plans.prefixes import Prefixes, prefix_tree
+from lockstep._data.plans.prefixes import Prefixes, prefix_tree, worth_sharing
 from lockstep._data.plans.problem import Problem
 from lockstep._data.plans.spans import Spans
 from lockstep._data.settings import Settings
@@ -19,9 +19,7 @@ from lockstep._model.bounds import SampleBounds
 from lockstep._model.cost import Cost
 from lockstep._model.segments import Indices, Segments, join_ranges
 
-# Sharing must save this fraction of a sample, and of all samples. Attending to a shared prefix
-# costs about that much, in further calls on a CPU and in copies of keys on a GPU.
-_WORTH_SHARING = 0.04
+_TOKENS_ALONE = Cost()  # the cost under which all tokens count the same
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,11 @@ class PrefixTree:
 
     @classmethod
     def of(
-        cls, samples: Sequence[Indices], shares: bool, duplicates_apart: bool = False
+        cls,
+        samples: Sequence[Indices],
+        shares: bool,
+        duplicates_apart: bool = False,
+        cost: Cost = _TOKENS_ALONE,
     ) -> "PrefixTree":
         """Find the prefixes that are worth sharing.
 
@@ -89,16 +91,15 @@ class PrefixTree:
                 twice, as SimCSE and R-Drop do, needs each copy to have dropout of its own.
         """
         numbers, shared = list(range(len(samples))), np.zeros(len(samples), np.int64)
-        if shares and _may_share(samples):
+        if shares:
             ranking: list[int] = []
             common: list[int] = []
             for part in _without_duplicates(samples) if duplicates_apart else [numbers]:
                 order, counts = prefix_tree([samples[number] for number in part])
                 ranking, common = ranking + [part[i] for i in order], common + counts
-            lengths = np.array([len(samples[number]) for number in ranking])
-            worthwhile = np.where(common >= _WORTH_SHARING * lengths, common, 0)
-            if worthwhile.sum() >= _WORTH_SHARING * lengths.sum():
-                numbers, shared = ranking, worthwhile
+            lengths = _lengths(samples)[ranking]
+            if (worthwhile := worth_sharing(lengths, np.array(common), cost)).any():
+                numbers, shared = ranking, worthwhile.astype(np.int64)
         return cls([samples[number] for number in numbers], numbers, shared)
 
     @property
@@ -113,21 +114,14 @@ class PrefixTree:
 
     def window(self, ranks: int, cost: Cost) -> Window:
         """Return the samples as one step, with one batch for each rank."""
-        shares = bool(self.shared.any())
-        settings = Settings(
-            max_tokens=MAX_LENGTH,
-            num_replicas=ranks,
-            is_one_step=True,
-            cost=cost,
-            has_groups=True,
-            share_prefixes=shares,
-            divide_groups=True,
+        settings = Settings(max_tokens=MAX_LENGTH, num_replicas=ranks, is_one_step=True, cost=cost)
+        window = Window(Problem(Spans(_lengths(self.samples).astype(np.int32)), None, settings))
+        if self.shared.any():
+            order = np.arange(len(self.samples), dtype=np.int32)
+            window = window.sharing(Prefixes(order, self.shared.astype(np.int32)))
+        return (
+            window if ranks > 1 else replace(window, known_plan=Plan.of_one_batch(window.problem))
         )
-        groups = np.cumsum(self.shared == 0, dtype=np.int32)  # Those that share a prefix.
-        prefixes = Prefixes(np.arange(len(groups), dtype=np.int32), self.shared.astype(np.int32))
-        lengths = _lengths(self.samples).astype(np.int32)
-        problem = Problem(Spans(lengths), groups, settings, prefixes)
-        return Window(problem, known_plan=Plan.of_one_batch(problem) if ranks == 1 else None)
 
     def batch_of(self, window: Window, rank: int) -> PackedSamples:
         """Return a rank's samples in a window that this tree has made."""
@@ -139,12 +133,6 @@ class PrefixTree:
 
 def _lengths(samples: Sequence[Indices]) -> Indices:
     return np.array([len(sample) for sample in samples], np.int64)
-
-
-def _may_share(samples: Sequence[Indices]) -> bool:
-    """Rule out most batches of unrelated samples quickly."""
-    start = max(int(_WORTH_SHARING * min(map(len, samples))), 1)
-    return len({sample[:start].tobytes() for sample in samples}) < len(samples)
 
 
 def _without_duplicates(samples: Sequence[Indices]) -> list[list[int]]:

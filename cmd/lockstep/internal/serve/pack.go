@@ -15,7 +15,7 @@ import (
 // lengths, and then each of the arrays that a flag announces, in the order of the flags.
 type packRequest struct {
 	pack.Options
-	HasGroups, HasShared, HasBytes bool
+	HasGroups, HasShared, HasPrefixes, HasBytes bool
 
 	Stream  pack.Stream
 	lengths []int32
@@ -33,8 +33,8 @@ func packCall(call func(*exchange, *packRequest) error) func(*exchange) error {
 			return err
 		}
 		arrays := []*[]int32{&r.lengths}
-		for i, array := range []*[]int32{&r.Groups, &r.Shared, &r.Stream.Bytes} {
-			if []bool{r.HasGroups, r.HasShared, r.HasBytes}[i] {
+		for i, array := range []*[]int32{&r.Groups, &r.Shared, &r.Prefixes, &r.Stream.Bytes} {
+			if []bool{r.HasGroups, r.HasShared, r.HasPrefixes, r.HasBytes}[i] {
 				arrays = append(arrays, array)
 			}
 		}
@@ -59,6 +59,15 @@ func (x *exchange) keptLengths(r *packRequest) error {
 		return err
 	}
 	return binary.Write(&x.output, binary.NativeEndian, kept)
+}
+
+// worthSharing answers with an int32 for each row of one batch.
+func (x *exchange) worthSharing(r *packRequest) error {
+	starts, err := pack.WorthSharing(r.lengths, r.Options)
+	if err != nil {
+		return err
+	}
+	return binary.Write(&x.output, binary.NativeEndian, starts)
 }
 
 // costs answers with an int64 for each length.
@@ -109,6 +118,7 @@ func (x *exchange) writePlan(lengths []int32, opts pack.Options, plan *pack.Plan
 
 	vectors := []safetensors.Vector{
 		safetensors.NewVector("costs", costs),
+		safetensors.NewVector("tokens", tokens),
 		safetensors.NewVector("rows", plan.Samples),
 		safetensors.NewVector("offsets", plan.Offsets),
 		safetensors.NewVector("filler", plan.Filler),

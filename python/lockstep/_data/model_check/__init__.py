@@ -16,7 +16,8 @@ from lockstep._data.arrays import MAX_LENGTH
 from lockstep._data.model_check.choice import Choice
 from lockstep._data.model_check.layouts import Layouts
 from lockstep._data.ranks import Ranks
-from lockstep._data.rows.row import attachments, truncator
+from lockstep._data.rows.format import Format
+from lockstep._data.rows.row import Row, attachments, keep_tokens, truncator
 from lockstep._data.settings import Layout, Settings
 from lockstep._data.window import Window
 from lockstep._errors import InexactError
@@ -28,6 +29,8 @@ from lockstep._model.loss import Labels, LossHooks
 # most of them need no check of their own, the check adds a sample of this many tokens, and makes
 # its batches this many times as full.
 _SHORT_SAMPLE, _HEADROOM = 8, 2
+# The check of a single step also makes its longest sample this many times as long.
+_SAMPLE_HEADROOM = 1.5
 
 log = logging.getLogger("lockstep")
 
@@ -147,10 +150,10 @@ class ModelCheck:
             if failure.fallback:
                 return failure.fallback
 
-        layouts = self._layouts(window, settings, needed)
-        extent, wanted = replace(needed, batch=layouts.tokens), _wanted(settings)
+        if settings.is_one_step and fullest_batch is None:
+            needed = self._extent(window, window.plan.fullest_batch)
         try:
-            choice = layouts.choose(wanted) if settings.check_isolation else layouts.assume(wanted)
+            choice, extent = self._run(window, settings, needed)
         except InexactError as error:
             # The copy has no traceback, which would keep the models alive.
             failure = self.history.failed[question] = _Failure(
@@ -158,7 +161,8 @@ class ModelCheck:
             )
             if not one_by_one:
                 raise
-            choice = layouts.one_by_one(error)
+            layouts = self._layouts(window, settings, needed)
+            choice, extent = layouts.one_by_one(error), replace(needed, batch=layouts.tokens)
             self.history.failed[question] = failure._replace(fallback=choice)
         else:
             self.history.add(question, choice, extent)
@@ -166,6 +170,33 @@ class ModelCheck:
             chosen = _Request.of(choice.applied_to(settings))
             self.history.add(_Question(question.circumstances, chosen, is_fixed), choice, extent)
         return choice
+
+    def _run(self, window: Window, settings: Settings, needed: _Extent) -> tuple[Choice, _Extent]:
+        """Run the check, and return its choice and how far it has gone.
+
+        If no layout is exact for a sample that was made longer, the real samples decide.
+        """
+        wanted, longer = _wanted(settings), replace(needed, sample=self._headroom(window, needed))
+        layouts = self._layouts(window, settings, longer)
+        try:
+            choice = layouts.choose(wanted) if settings.check_isolation else layouts.assume(wanted)
+        except InexactError:
+            if longer == needed:
+                raise
+            longer, layouts = needed, self._layouts(window, settings, needed)
+            choice = layouts.choose(wanted)
+        return choice, replace(longer, batch=layouts.tokens)
+
+    def _headroom(self, window: Window, needed: _Extent) -> int:
+        """Return the length to check, which passes no limit that the real samples stay within."""
+        settings, longest = window.settings, needed.sample
+        is_plain = not (needed.inputs or "position_ids" in window.examples)
+        is_causal = window.format.labels is Labels.NEXT
+        if not (settings.is_one_step and is_plain and is_causal) or settings.context_parallel:
+            return longest
+        limits = [limit for m in self.models for limit in (m.context, m.rope_limit) if limit]
+        most = min([int(_SAMPLE_HEADROOM * longest), settings.limit, *limits])
+        return max(most // settings.align * settings.align, longest)
 
     def assume(self, window: Window, settings: Settings) -> Choice:
         """Return the layout that is likely to be exact, for models that cannot run yet."""
@@ -194,7 +225,9 @@ class ModelCheck:
     def _extent(self, window: Window, fullest_batch: int | None) -> _Extent:
         problem, settings = window.problem, window.settings
         longest, tokens = int(problem.sizes.max()), int(problem.sizes.sum(dtype=np.int64))
-        if fullest_batch is None and self.more_follow:
+        if fullest_batch is None and settings.is_one_step:
+            fullest_batch = longest  # The step is checked again once it has been planned.
+        elif fullest_batch is None and self.more_follow:
             # An estimate that is too low only costs another check, once the window is planned.
             shared = int(problem.prefixes.shared.sum()) if problem.prefixes else 0
             fullest_batch = max((tokens - shared) // settings.num_replicas, longest)
@@ -207,25 +240,35 @@ class ModelCheck:
     def _layouts(self, window: Window, settings: Settings, needed: _Extent) -> Layouts:
         request, format = _Request.of(settings), replace(window.format, align=settings.align)
         rows, tokens = window.sample_rows(), needed.batch
+        if needed.sample > window.problem.sizes.max():
+            rows.append(_lengthened(rows[-1], needed.sample, format))
         if self.more_follow:
-            tokens = min(_HEADROOM * tokens, settings.max_tokens)
+            tokens = min(_HEADROOM * max(tokens, needed.sample), settings.max_tokens)
             # A classifier may need a row's last token, so its rows stay whole if they safely can.
             may_matter = format.labels is Labels.NEXT or any(m.rope_limit for m in self.models)
             can_shorten = may_matter and not (request.one_sample or attachments(rows[0], format))
             if can_shorten and len(rows[0]["input_ids"]) > _SHORT_SAMPLE:
                 rows.insert(0, truncator(format)(rows[0], _SHORT_SAMPLE))
+        has_budget = settings.max_tokens < MAX_LENGTH and not settings.sizes
         return Layouts(
             self.models,
             rows,
             format,
             self.collate,
             self.ranks.group,
-            budget=tokens if settings.max_tokens == MAX_LENGTH else settings.max_tokens,
+            budget=settings.max_tokens if has_budget else tokens,
             tokens=tokens,
             one_sample=request.one_sample,
             shares=settings.share_prefixes,
             farthest=needed.sample if settings.context_parallel else None,
         )
+
+
+def _lengthened(row: Row, length: int, format: Format) -> Row:
+    """Return a row that repeats another row's tokens until it has some length."""
+    longer = keep_tokens(row, np.arange(length) % len(row["input_ids"]), format)
+    longer.pop("seq_lengths", None)
+    return longer
 
 
 def _wanted(settings: Settings) -> Layout | None:

@@ -8,7 +8,7 @@ samples that it does not own, whose outputs it then sends to their owners.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -79,10 +79,12 @@ def place(
         whole_groups: Whether one rank must own all samples of a group.
     """
     listed = _listed_spans(batches)
-    paths = _paths(listed)
 
     def group(sample: Sample) -> tuple[int, ...]:
         return (sample.filler_rank, group_of(sample)) if group_of else sample
+
+    # Across ranks, the planner shares prefixes only within any groups.
+    paths = _paths(listed, group if group_of and len(batches) > 1 else lambda _: ())
 
     # For each group, the number of its first sample in the round, and the rank where that begins.
     leaders: dict[tuple[int, ...], tuple[int, int]] = {}
@@ -134,13 +136,17 @@ def _listed_spans(batches: Sequence[Sequence[Entry]]) -> SpansBySample:
     return {sample: sorted(own, key=lambda span: span.start) for sample, own in spans.items()}
 
 
-def _paths(listed: SpansBySample) -> SpansBySample:
-    """Return the spans of all tokens of each sample, with any prefix taken from the row before."""
+def _paths(listed: SpansBySample, tree_of: Callable[[Sample], Hashable]) -> SpansBySample:
+    """Return the spans of all tokens of each sample.
+
+    A sample takes any prefix from the sample of its tree that precedes it in the planner's order.
+    """
     paths: dict[Sample, list[Span]] = {}
+    latest: dict[Hashable, list[Span]] = {}
     for sample in sorted(listed):
-        shared = listed[sample][0].start
-        prefix = clip_spans(paths[sample._replace(row=sample.row - 1)], 0, shared) if shared else []
-        paths[sample] = prefix + [span for span in listed[sample] if span.size]
+        shared, tree = listed[sample][0].start, tree_of(sample)
+        prefix = clip_spans(latest[tree], 0, shared) if shared else []
+        paths[sample] = latest[tree] = prefix + [span for span in listed[sample] if span.size]
     return paths
 
 

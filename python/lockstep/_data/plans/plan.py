@@ -93,6 +93,11 @@ class Plan:
         return self._tensors["costs"]
 
     @property
+    def tokens(self) -> Ints:
+        """The tokens that each batch computes, with any padding. See ``costs``."""
+        return self._tensors["tokens"]
+
+    @property
     def splits_rows(self) -> bool:
         return "origins" in self._tensors
 

@@ -1,4 +1,4 @@
-"""Finds the tokens that the samples of a group have in common."""
+"""Finds the tokens that samples have in common."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep._data.arrays import Ints, to_numpy
+from lockstep._data.arrays import MAX_LENGTH, Ints, to_numpy
 from lockstep._data.rows.format import Format
 from lockstep._data.rows.row import Row, has, is_per_token
+from lockstep._model.cost import Cost
+from lockstep._planner import ask
 
 
 @dataclass(frozen=True, eq=False)
 class Prefixes:
-    """The prefix trees of all groups.
+    """The prefix trees of all groups, or in a single step the one tree of all samples.
 
     Once a group is sorted by its tokens, no earlier row has more in common with a row than the one
     right before it. So one number for each row describes the whole tree, and also the tree of any
@@ -30,6 +32,12 @@ class Prefixes:
     shared: Ints
 
     @classmethod
+    def of(cls, samples: Sequence[NDArray[Any]]) -> "Prefixes":
+        """Return the one tree of some samples, which are given as their inputs by token."""
+        order, shared = prefix_tree(samples)
+        return cls(np.array(order, np.int32), np.array(shared, np.int32))
+
+    @classmethod
     def find(
         cls, groups: Ints, read: Callable[[list[Any]], Sequence[Row]], format: Format
     ) -> "Prefixes":
@@ -39,7 +47,8 @@ class Prefixes:
         shared = np.zeros_like(order)
         for start, stop in pairwise(np.cumsum([0, *np.bincount(numbers)[firsts.argsort()]])):
             rows = order[start:stop]
-            ranking, shared[start:stop] = prefix_tree(_inputs(read(rows.tolist()), format))
+            inputs = inputs_by_token(read(rows.tolist()), format)
+            ranking, shared[start:stop] = prefix_tree(inputs)
             order[start:stop] = rows[ranking]
         return cls(order, shared)
 
@@ -58,15 +67,17 @@ def prefix_tree(samples: Sequence[NDArray[Any]]) -> tuple[list[int], list[int]]:
     return ranking, [0, *(_common(samples[a], samples[b]) for a, b in pairwise(ranking))]
 
 
-def _inputs(rows: Sequence[Row], format: Format) -> list[NDArray[np.float64]]:
+def inputs_by_token(rows: Sequence[Row], format: Format) -> list[NDArray[Any]]:
     """Return all the model's inputs for each token. Tokens can be shared only if all are equal."""
     names = {
         name
+        for name in set().union(*rows)
+        if name == "position_ids" or format.takes(name)
         for row in rows
-        for name in row
-        if has(row, name)
-        and (name == "position_ids" or (format.takes(name) and is_per_token(row, name, format)))
+        if has(row, name) and (name == "position_ids" or is_per_token(row, name, format))
     }
+    if not names:
+        return [row["input_ids"] for row in rows]
 
     def column(row: Row, name: str) -> NDArray[np.float64]:
         count = np.arange(len(row["input_ids"]))
@@ -78,4 +89,22 @@ def _inputs(rows: Sequence[Row], format: Format) -> list[NDArray[np.float64]]:
 
 def _common(first: NDArray[Any], second: NDArray[Any]) -> int:
     length = min(len(first), len(second))
-    return int(np.append((first[:length] != second[:length]).any(axis=1), True).argmax())
+    if not length:
+        return 0
+    differs = first[:length] != second[:length]
+    index = int(differs.argmax())
+    return index * length // differs.size if differs.flat[index] else length
+
+
+def worth_sharing(lengths: Ints, common: Ints, cost: Cost, max_tokens: int = MAX_LENGTH) -> Ints:
+    """Return how many tokens each sample of one batch should take from the sample before it.
+
+    Args:
+        lengths: The lengths of the samples, in the order of their tokens.
+        common: How many leading tokens each sample has in common with the sample before it.
+    """
+    if not common.any():
+        return common
+    options = {"MaxTokens": max_tokens, "Ranks": 1, "Cost": cost._options(), "HasPrefixes": True}
+    data = [array.astype(np.int32).data for array in (lengths, common)]
+    return np.frombuffer(ask("sharing", options, data, kept=True).output, np.int32)

@@ -25,7 +25,7 @@ class Problem:
 
     Attributes:
         groups: The number of each sample's group, if samples must share batches.
-        prefixes: The tokens that a group's samples have in common, if they were compared.
+        prefixes: The tokens that samples have in common, if they were compared.
         name_row: Says what the user calls a row, for the planner's errors.
     """
 
@@ -111,7 +111,8 @@ class Problem:
         self, call: str, options: Mapping[str, Any] = {}, more_arrays: Sequence[Ints] = ()
     ) -> Answer:
         """Put the problem to the planner, with any further options and arrays of the call."""
-        inputs = {"HasGroups": self.groups is not None, "HasShared": self.order is not None}
+        shared = "HasPrefixes" if self.settings.is_one_step else "HasShared"
+        inputs = {"HasGroups": self.groups is not None, shared: self.order is not None}
         data = [array.data for array in (*self.arrays, *more_arrays)]
         kept = len(self) <= _MOST_ROWS_FOR_KEPT_PLANNER
         try:

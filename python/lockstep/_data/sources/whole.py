@@ -1,16 +1,17 @@
 """Sources whose rows are all known in advance, and are planned as one window an epoch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from lockstep._data import state
-from lockstep._data.arrays import Ints, as_lengths, checksum, group_numbers, to_numpy
-from lockstep._data.plans.prefixes import Prefixes
+from lockstep._data.arrays import Ints, as_lengths, group_numbers, to_numpy
+from lockstep._data.plans.prefixes import Prefixes, inputs_by_token
 from lockstep._data.plans.problem import Problem
 from lockstep._data.plans.spans import Spans
 from lockstep._data.position import Position
@@ -96,13 +97,21 @@ class StepSource(WholeSource):
     def checksums(self) -> dict[str, Any]:
         """Return what ranks must agree on. Unlike a dataset's, all the tokens are at hand."""
         samples = self.rows.dataset
-        labels = [to_numpy(sample["labels"]).ravel() for sample in samples if "labels" in sample]
+        labels = (to_numpy(sample["labels"]) for sample in samples if "labels" in sample)
         return {
             "the number of rows": len(samples),
-            "the checksum of tokens": checksum(np.concatenate([s["input_ids"] for s in samples])),
-            "the checksum of labels": checksum(np.concatenate(labels or [np.zeros(0)])),
+            "the checksum of tokens": _crc(sample["input_ids"] for sample in samples),
+            "the checksum of labels": _crc(labels),
             **self._window.problem.facts(),
         }
+
+
+def _crc(arrays: Iterable[NDArray[Any]]) -> int:
+    """Return a checksum that is several times as quick as a cryptographic one."""
+    crc = 0
+    for array in arrays:
+        crc = zlib.crc32(np.ascontiguousarray(array).data, crc)
+    return crc
 
 
 def window_of_lengths(lengths: ArrayLike, groups: ArrayLike | None, settings: Settings) -> Window:
@@ -149,7 +158,10 @@ def window_of(
         raise InputError([empty, " has no tokens"], "leave out empty samples")
     if samples is None:
         return Window(problem)
-    if settings.share_prefixes and groups is not None:
+    if settings.share_prefixes and settings.is_one_step:
+        prefixes = Prefixes.of(inputs_by_token(samples.dataset, samples._format))
+        problem = replace(problem, prefixes=prefixes)
+    elif settings.share_prefixes and groups is not None:
         prefixes = Prefixes.find(groups, samples.__getitems__, samples._format)
         problem = replace(problem, prefixes=prefixes)
     return Window(problem, samples)
