@@ -9,11 +9,12 @@ import (
 
 // Sharing is not free. The rest of a sample that shares a prefix is a segment, which attends to the
 // prefix in further calls of the kernel on a CPU, and through a copy of the keys on a GPU. These
-// charges are in tokens of the linear layers, and were tuned on a CPU with 256 hidden features.
+// charges are in thousandths of a token of the linear layers. They were tuned on a CPU, on a model
+// with 256 hidden features and samples of 12 to 250 tokens.
 const (
-	segmentTokens = 1  // for each segment
-	segmentKeys   = 30 // for each thousand tokens that a segment attends to
-	segmentedRow  = 30 // for each thousand tokens of a batch that shares anything
+	segmentCharge = 500 // for each segment
+	keyCharge     = 25  // for each token that a segment attends to
+	rowCharge     = 20  // for each token that is computed in a batch that shares anything
 )
 
 // segment returns what a sample of some length pays for sharing its tokens up to start.
@@ -21,11 +22,11 @@ func (c *Cost) segment(start, length int64) int64 {
 	if start == 0 || start == length { // A duplicate computes nothing.
 		return 0
 	}
-	return c.Token*segmentTokens + perMille(c.Token*length, segmentKeys)
+	return c.Token * (segmentCharge + keyCharge*length) / 1000
 }
 
 // segmented returns what a batch of so many computed tokens pays for sharing anything.
-func (c *Cost) segmented(tokens int64) int64 { return perMille(c.Token*tokens, segmentedRow) }
+func (c *Cost) segmented(tokens int64) int64 { return perMille(c.Token*tokens, rowCharge) }
 
 // gain returns the cost that a sample saves by sharing its tokens up to start. It may be negative.
 func (c *Cost) gain(start, length int64) int64 {
