@@ -103,14 +103,9 @@ class CallPlanner:
             if sharded:  # Other ranks may be able to pack, and their checks need this rank.
                 self._run_checks(call, call.tokens.shape[:2].numel(), sharded, exchanges)
             raise
-<<<<<<< HEAD
         if is_read is not None:
             batch = batch.up_to(is_read)
         tree = PrefixTree.of(PositionedBatch.of(batch, from_zero=True).samples, call.packs_ids)
-=======
-        samples = PositionedBatch.of(batch, from_zero=True).samples
-        tree = PrefixTree.of(samples, call.packs_ids, cost=self._cost)
->>>>>>> 73ac6e7 (Find a step's shared prefixes without groups, and choose its batch sizes)
         if not (sharded or exchanges or self._pays(batch, tree)):
             return None
         findings = self._run_checks(call, tree.size, sharded, exchanges)
