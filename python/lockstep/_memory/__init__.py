@@ -5,8 +5,10 @@ probes of a model. The *budget* is the memory that one batch may use: the limit,
 part, which is the weights, the gradients and the optimizer's state. The Go package ``memory`` turns
 a profile and a budget into decisions.
 
-``MemoryPlan`` probes a model before the first step. ``meters`` measure a device, ``layers`` watches
-and switches the model's layers, and ``limit`` finds the budget.
+``MemoryPlan`` probes a model before the first step, and ``MemoryWatcher`` uses a run's own
+micro-batches as its probes. ``meters`` measure a device, ``layers`` watches and switches the
+model's layers, and ``limit`` finds the budget.
 """
 
 from lockstep._memory.plan import MemoryPlan as MemoryPlan
+from lockstep._memory.watcher import MemoryWatcher as MemoryWatcher

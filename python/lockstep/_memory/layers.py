@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from lockstep._memory.meters import Meter
@@ -43,6 +44,20 @@ class Layers:
     def recomputing(self, count: int) -> contextlib.AbstractContextManager[None]:
         """Recompute only the first layers for the length of a block."""
         return upstream.keeping_activations(self._layers[count : self.recomputable])
+
+    @contextlib.contextmanager
+    def counting_tokens(self) -> Iterator[list[int]]:
+        """Fill the yielded list with the tokens of each call of a layer that records a graph."""
+        calls: list[int] = []
+
+        def count(_: nn.Module, args: tuple[Any, ...]) -> None:
+            if torch.is_grad_enabled() and args and isinstance(args[0], torch.Tensor):
+                calls.append(args[0].shape[:-1].numel())
+
+        with contextlib.ExitStack() as stack:
+            for layer in self._layers:
+                stack.enter_context(layer.register_forward_pre_hook(count))
+            yield calls
 
     @contextlib.contextmanager
     def observing(self, meter: Meter, recomputed: int) -> Iterator[list[int]]:

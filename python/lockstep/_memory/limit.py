@@ -12,7 +12,7 @@ from lockstep._distributed import gather
 from lockstep._errors import InputError
 from lockstep._memory.host import available_memory
 from lockstep._memory.meters import allocator_of, bytes_of, local
-from lockstep._memory.optimizers import holds_gradients, optimizer_memory, state_tensors
+from lockstep._memory.optimizers import OptimizerMemory
 from lockstep._planner import bytes_in
 
 _MIB, _GIB = 2**20, 2**30
@@ -42,6 +42,10 @@ class Room(NamedTuple):
     fixed: int
     scratch: int
 
+    def __str__(self) -> str:
+        limit, fixed = size_text(self.limit), size_text(self.fixed)
+        return f"{limit}, of which weights, gradients and optimizer take {fixed}"
+
 
 class Limit:
     """The limit on the memory of one rank. All ranks of the group construct it together.
@@ -69,9 +73,10 @@ class Limit:
         others: Sequence[nn.Module],
     ) -> None:
         self.memory = None if memory is None else bytes_in("memory", memory)
-        self._model, self._others, self._optimizer = model, others, optimizer
+        self._model, self._others = model, others
+        self._optimizer = OptimizerMemory(optimizer, device)
         self._device, self._allocator = device, allocator_of(device)
-        self._has_ranks = group is not None and group.size() > 1
+        self._group, self._has_ranks = group, group is not None and group.size() > 1
         places = gather(place := self._place(), group)
         self._sharers = places.count(place)
 
@@ -88,9 +93,9 @@ class Limit:
 
     def room(self) -> Room:
         """Divide the limit, given what the process holds now. Call this between batches."""
-        optimizer = optimizer_memory(self._optimizer, self._device)
+        pending, scratch = self._optimizer.needs()
         held = self._held()
-        fixed = held + self._missing_gradients() + optimizer.pending
+        fixed = held + self._missing_gradients() + pending
         if self.memory is None:
             limit, share = held + self._free(), _OF_A_FREE_HOST
             share = _OF_A_FREE_GPU if self._allocator else share
@@ -100,7 +105,12 @@ class Limit:
                 limit = min(limit, held + self._free())
             elif self._device.type == "cpu":
                 fixed += min(_BESIDE_TENSORS, int(limit * _MOST_BESIDE_TENSORS))
-        return Room(int((limit - fixed) * share), limit, fixed, optimizer.scratch)
+        return Room(int((limit - fixed) * share), limit, fixed, scratch)
+
+    def least_room(self) -> Room:
+        """Return the room of the rank that has the least. All ranks call this together."""
+        rooms: list[Room] = gather(self.room(), self._group)
+        return min(rooms)._replace(scratch=max(room.scratch for room in rooms))
 
     def refuse_unless_fits(self, room: Room, batch: int = 0) -> None:
         """Raise if the user's limit cannot hold the optimizer's step, or a batch of some bytes."""
@@ -128,12 +138,12 @@ class Limit:
         models = self._model, *self._others
         tensors = [t for model in models for t in (*model.parameters(), *model.buffers())]
         gradients = [p.grad for p in self._model.parameters() if p.grad is not None]
-        held = bytes_of([*tensors, *gradients, *state_tensors(self._optimizer)], self._device)
+        held = bytes_of([*tensors, *gradients, *self._optimizer.tensors()], self._device)
         # DDP's buckets and ZeRO's gradients are out of reach. They are as large as the gradients.
         return held + self._has_ranks * self._gradient_bytes(list(self._model.parameters()))
 
     def _missing_gradients(self) -> int:
-        if holds_gradients(self._optimizer):
+        if self._optimizer.holds_gradients:
             return 0
         return self._gradient_bytes([p for p in self._model.parameters() if p.grad is None])
 

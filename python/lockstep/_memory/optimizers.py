@@ -4,13 +4,15 @@ import inspect
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lockstep._errors import in_one_line
-from lockstep._memory.meters import TensorCounter, local
+from lockstep._memory.meters import local, measuring
+from lockstep._model.sandbox import fixed_random_state
 from lockstep._upstream import bitsandbytes, deepspeed
 
 # Each dimension of a trial's parameters has this size, which is large enough for optimizers that
@@ -22,18 +24,6 @@ _ADAM_STATE, _ADAM_SCRATCH = 8, 4
 log = logging.getLogger("lockstep")
 
 
-class OptimizerMemory(NamedTuple):
-    """The bytes that an optimizer needs on a device.
-
-    Attributes:
-        pending: The state that the optimizer has yet to create.
-        scratch: What the optimizer holds only during its step, when no batch holds any memory.
-    """
-
-    pending: int = 0
-    scratch: int = 0
-
-
 class _Rates(NamedTuple):
     """Bytes for each element: of all parameters, but ``largest`` of the largest parameter only."""
 
@@ -42,64 +32,75 @@ class _Rates(NamedTuple):
     largest: float = 0
 
 
-def optimizer_memory(optimizer: Any, device: torch.device) -> OptimizerMemory:
-    """Ask an optimizer what it will need, by letting a tiny optimizer of its kind take a step."""
-    if optimizer is None:
-        return OptimizerMemory()
-    wrappers = list(_unwrapped(optimizer))
-    inner = wrappers[-1]
-    masters = next(filter(None, map(deepspeed.master_partitions, wrappers)), None)
-    groups = inner.param_groups
-    if masters:
-        groups = [{**groups[0], "params": masters}]
+class OptimizerMemory:
+    """The memory of an optimizer on one device.
 
-    pending = scratch = 0.0
-    for group in groups:
-        kinds = defaultdict[tuple[torch.dtype, int], list[Tensor]](list)
-        for p in group["params"]:
-            if p.device.type == device.type and (masters or p.requires_grad):
-                kinds[p.dtype, min(p.ndim, 2)].append(p)
-        in_group = 0.0
-        for parameters in kinds.values():
-            sizes = [local(p).numel() for p in parameters]
-            new = [(p, n) for p, n in zip(parameters, sizes, strict=True) if not inner.state.get(p)]
-            if bitsandbytes.is_optimizer(inner):  # Its kernels need no scratch memory.
-                pending += sum(n * bitsandbytes.state_bytes(inner, p) for p, n in new)
-                continue
-            rates = _rates(inner, group, parameters[0])
-            pending += rates.state * sum(n for _, n in new)
-            in_group += rates.scratch * sum(sizes) + rates.largest * max(sizes)
-            if masters:  # DeepSpeed copies the gradient to the dtype of the master weights.
-                in_group += parameters[0].element_size() * max(sizes)
-        scratch = max(scratch, in_group)
-    return OptimizerMemory(int(pending), int(scratch))
+    Args:
+        optimizer: The optimizer, or None. accelerate and DeepSpeed may have wrapped it.
+        device: The device whose memory counts.
 
+    Attributes:
+        holds_gradients: Whether the optimizer takes the parameters' gradients away, as ZeRO does.
+    """
 
-def state_tensors(optimizer: Any) -> Iterator[Tensor]:
-    """Yield the tensors that an optimizer holds already."""
-    if optimizer is not None:
-        *_, inner = _unwrapped(optimizer)
-        yield from (p for group in inner.param_groups for p in group["params"])
-        for state in inner.state.values():
+    def __init__(self, optimizer: Any, device: torch.device) -> None:
+        self._masters: list[Tensor] = []
+        while (inner := getattr(optimizer, "optimizer", None)) is not None:
+            self._masters += deepspeed.master_partitions(optimizer)
+            optimizer = inner
+        self._optimizer, self._device = optimizer, device
+        self._rates: dict[tuple[object, ...], _Rates] = {}
+        self.holds_gradients = bool(self._masters)
+
+    def needs(self) -> tuple[int, int]:
+        """Return the bytes of state that are yet to be created, and those of a step's scratch.
+
+        The optimizer holds its scratch only during its step, when no batch holds any memory.
+        """
+        pending = scratch = 0.0
+        for number, group in enumerate(self._groups()):
+            in_group = 0.0
+            for kind, parameters in self._by_kind(group).items():
+                new = [p for p in parameters if not self._optimizer.state.get(p)]
+                if bitsandbytes.is_optimizer(self._optimizer):  # Its kernels need no scratch.
+                    rate = partial(bitsandbytes.state_bytes, self._optimizer)
+                    pending += sum(local(p).numel() * rate(p) for p in new)
+                    continue
+                if (number, kind) not in self._rates:
+                    self._rates[number, kind] = _rates(self._optimizer, group, parameters[0])
+                rates, sizes = self._rates[number, kind], [local(p).numel() for p in parameters]
+                pending += rates.state * sum(local(p).numel() for p in new)
+                in_group += rates.scratch * sum(sizes) + rates.largest * max(sizes)
+                if self._masters:  # ZeRO copies each gradient to the dtype of its master weights.
+                    in_group += parameters[0].element_size() * max(sizes)
+            scratch = max(scratch, in_group)
+        return int(pending), int(scratch)
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Yield the tensors that the optimizer holds already."""
+        yield from (p for group in self._groups() for p in group["params"])
+        for state in self._optimizer.state.values() if self._optimizer else ():
             values = state.values() if isinstance(state, dict) else [state]
             yield from (value for value in values if isinstance(value, Tensor))
 
+    def _groups(self) -> list[dict[str, Any]]:
+        groups: list[dict[str, Any]] = self._optimizer.param_groups if self._optimizer else []
+        return [groups[0] | {"params": self._masters}] if self._masters else groups
 
-def holds_gradients(optimizer: Any) -> bool:
-    """Report whether an optimizer takes the gradients away from the parameters, as ZeRO does."""
-    return any(map(deepspeed.master_partitions, _unwrapped(optimizer)))
-
-
-def _unwrapped(optimizer: Any) -> Iterator[Any]:
-    """Yield an optimizer and those inside it. accelerate and DeepSpeed wrap in the same way."""
-    while optimizer is not None:
-        yield optimizer
-        optimizer = getattr(optimizer, "optimizer", None)
+    def _by_kind(self, group: dict[str, Any]) -> dict[object, list[Tensor]]:
+        """Sort a group's trained parameters by what may decide how an optimizer treats them."""
+        kinds = defaultdict[object, list[Tensor]](list)
+        for p in group["params"]:
+            if p.device.type == self._device.type and (self._masters or p.requires_grad):
+                kinds[p.dtype, p.ndim > 1].append(p)
+        return kinds
 
 
 def _rates(optimizer: Any, group: dict[str, Any], like: Tensor) -> _Rates:
+    """Ask an optimizer what it needs, by letting tiny optimizers of its kind take a step."""
     try:
-        (_, of_two), (state, of_four) = (_trial(optimizer, group, like, n) for n in (2, 4))
+        with fixed_random_state([like.device.index] if like.is_cuda else []):
+            (_, of_two), (state, of_four) = (_trial(optimizer, group, like, n) for n in (2, 4))
     except Exception as error:  # Any constructor or step of any library may be behind this.
         log.debug("%s is taken to need Adam's memory: %s", type(optimizer), in_one_line(error))
         return _Rates(_ADAM_STATE, _ADAM_SCRATCH)
@@ -119,7 +120,9 @@ def _trial(optimizer: Any, group: dict[str, Any], like: Tensor, count: int) -> t
     accepted = inspect.signature(type(optimizer)).parameters
     options = {name: value for name, value in optimizer.defaults.items() if name in accepted}
     settings = {name: value for name, value in group.items() if name != "param_names"}
-    with TensorCounter(like.device) as counter:
+    with measuring(like.device) as meter:
+        start = meter.level
         trial = type(optimizer)([settings | {"params": parameters}], **options)
         trial.step()
-        return counter.level / _TRIAL_SIZE**2, (counter.peak - counter.level) / _TRIAL_SIZE**2
+        state = meter.level - start
+        return state / _TRIAL_SIZE**2, (meter.peak - state) / _TRIAL_SIZE**2

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from lockstep._distributed import gather
-from lockstep._memory.limit import Limit, Room, size_text
+from lockstep._memory.limit import Limit, Room
 from lockstep._memory.probing import Prober, Range, Run
-from lockstep._memory.profile import Profile, Shape
+from lockstep._memory.profile import Profile
+from lockstep._memory.shapes import Shape, has_attachments
 from lockstep._model.sandbox import preserving_state
 from lockstep._model.sizes import BatchSize, BatchSizes
 
@@ -30,7 +31,7 @@ class MemoryPlan:
     sizes: BatchSizes
     is_strict: bool
     _profile: Profile
-    _ranges: list[Range]
+    _summary: str
     _room: Room | None  # This is None if the device cannot be measured.
     _group: "dist.ProcessGroup | None"
 
@@ -79,7 +80,8 @@ class MemoryPlan:
         if not (limit.is_measurable and has_choice):
             # A batch of the longest sample's size needs no more than any trainer's batch does.
             sizes = BatchSizes((BatchSize(max_tokens or longest),))
-            return cls(sizes, is_strict, profile, [], None, group)
+            summary = f"batches of up to {sizes.max_tokens:,} tokens"
+            return cls(sizes, is_strict, profile, summary, None, group)
 
         with preserving_state(model):
             prober = Prober(profile, limit, run, longest, step_tokens, max_tokens is None, group)
@@ -91,7 +93,9 @@ class MemoryPlan:
         else:
             choices = [BatchSize(r.tokens, r.slowdown) for r in ranges] or [BatchSize(most)]
         sizes = BatchSizes(tuple(choices), overhead)
-        return cls(sizes, is_strict, profile, ranges, prober.room, group)
+        wanted, layers = max(longest, step_tokens), profile.layers.recomputable
+        summary = _summary(sizes.max_tokens, wanted, ranges, layers, prober.room)
+        return cls(sizes, is_strict, profile, summary, prober.room, group)
 
     def recomputing(
         self, batch: Mapping[str, Any], in_step_with_other_ranks: bool = False
@@ -107,7 +111,7 @@ class MemoryPlan:
         if self._room is None or not layers.recomputable:
             return contextlib.nullcontext()
         count = layers.recomputable
-        if not _has_attachments(batch):
+        if not has_attachments(batch):
             count = self._profile.choose(Shape.of_batch(batch), self._room.budget).recomputed
         if in_step_with_other_ranks:
             count = max(gather(count, self._group))
@@ -125,24 +129,17 @@ class MemoryPlan:
         return self._profile.choose(Shape.of_batch(batch), budget).peak <= budget
 
     def __str__(self) -> str:
-        most, layers = self.sizes.max_tokens, self._profile.layers.recomputable
-        text = f"batches of up to {most:,} tokens"
-        if self._room is None:
-            return text
-        limit, fixed = size_text(self._room.limit), size_text(self._room.fixed)
-        text += f" in {limit}, of which weights, gradients and optimizer take {fixed}"
-        kept = max((r.tokens for r in self._ranges if not r.recomputed), default=0)
-        if not layers:
-            return text
-        if kept >= most:
-            return f"{text}; no layer is recomputed"
-        return f"{text}; beyond {kept:,} tokens, up to {layers} layers are recomputed"
+        return self._summary
 
 
-def _has_attachments(batch: Mapping[str, Any]) -> bool:
-    """Report whether a batch holds images or sound, whose memory no probe has measured."""
-    return any(
-        value.is_floating_point() and value.ndim > 1 and value.shape != batch["input_ids"].shape
-        for value in batch.values()
-        if isinstance(value, Tensor)
+def _summary(most: int, wanted: int, ranges: list[Range], layers: int, room: Room) -> str:
+    """Say what was chosen, for a run whose batches need have no more than ``wanted`` tokens."""
+    kept = min(max((r.tokens for r in ranges if not r.recomputed), default=0), most)
+    if not layers:
+        return f"batches of up to {most:,} tokens in {room}"
+    if kept >= min(most, wanted):
+        return f"batches of up to {kept:,} tokens in {room}; no layer is recomputed"
+    return (
+        f"batches of up to {most:,} tokens in {room}; "
+        f"beyond {kept:,} tokens, up to {layers} layers are recomputed"
     )

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from lockstep._distributed import gather
-from lockstep._memory.limit import Limit, Room
+from lockstep._memory.limit import Limit
 from lockstep._memory.meters import allocator_of
-from lockstep._memory.profile import Profile, Shape
+from lockstep._memory.profile import Profile
+from lockstep._memory.shapes import Shape
 
 Run = Callable[[list[int]], object]
 
@@ -66,14 +67,14 @@ class Prober:
         of_step = int(step_tokens * (_OF_A_STEP_ON_A_CPU if self._on_cpu else 1))
         self._largest = min(self._largest, max(of_step, min(step_tokens, _LARGEST_CONTRAST)))
         self._idle_nanos = 0
-        self.room = self._least_room()
+        self.room = self._limit.least_room()
 
     def fill(self) -> None:
         """Run the probes, and raise an InputError if the user's limit cannot hold any batch."""
         self._limit.refuse_unless_fits(self.room)
         layers, first = self._profile.layers.recomputable, self._lengths(_FIRST)
         self._run(first)  # This pass warms up, and allocates the gradients.
-        self.room = self._least_room()
+        self.room = self._limit.least_room()
         self._probe(first, layers)
         self._limit.refuse_unless_fits(self.room, self._profile.probes[0].peak)
         if self._is_timed and self.capacity(0) > _FIRST:
@@ -85,7 +86,7 @@ class Prober:
         if layers and self.capacity(0) >= max(self._longest, self._step_tokens):
             return
         self._grow(layers, sum(first), lambda tokens: tokens < self._largest or self._is_short())
-        self.room = self._least_room()
+        self.room = self._limit.least_room()
 
     def plan(self) -> tuple[list[Range], int]:
         """Return the ranges of batch sizes that are known to fit, and a batch's overhead."""
@@ -161,7 +162,3 @@ class Prober:
         # A thread's own time ignores other programs, but also any wait for a device or a rank.
         is_alone = self._on_cpu and (self._group is None or self._group.size() == 1)
         return time.thread_time_ns() if is_alone else time.perf_counter_ns()
-
-    def _least_room(self) -> Room:
-        rooms: list[Room] = gather(self._limit.room(), self._group)
-        return min(rooms)._replace(scratch=max(room.scratch for room in rooms))

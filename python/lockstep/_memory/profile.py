@@ -1,53 +1,20 @@
 """Holds a model's probes, and asks the Go planner what follows from them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
 from lockstep._memory.layers import Layers
 from lockstep._memory.meters import measuring
-from lockstep._model.segments import segments_in
+from lockstep._memory.shapes import Shape
 from lockstep._planner import ask
 
 # A number in a key is taken to be as large as one in the first weight, and at least this large.
 _LEAST_KEY_BYTES = 2
-
-
-class Shape(NamedTuple):
-    """What the memory of a batch depends on. The Go type ``memory.Batch`` explains the fields."""
-
-    tokens: int
-    samples: int
-    pairs: int
-    keys: int = 0
-    positions: int = 0
-
-    @classmethod
-    def of_lengths(cls, lengths: Sequence[int]) -> "Shape":
-        """Return the shape of unrelated samples in a packed row."""
-        return cls(sum(lengths), len(lengths), sum(length * length for length in lengths))
-
-    @classmethod
-    def of_batch(cls, batch: Mapping[str, Any]) -> "Shape":
-        """Return the shape of a batch of ``pack_step``, without waiting for its device."""
-        rows, width = batch["input_ids"].shape
-        if segments := segments_in(batch):
-            queries, earlier = np.array(segments.queries_and_ancestors).reshape(-1, 2).T
-            # A key from another rank is held once as it arrives, and once in each segment's copy.
-            keys = int(earlier.sum()) * (1 + segments.exchanges) + width * bool(earlier.any())
-            return cls(width, len(queries), int(queries @ (queries + earlier)), keys)
-        if "cu_seq_lens_q" in batch:
-            return cls(width, len(batch["cu_seq_lens_q"]) - 1, width * int(batch["max_length_q"]))
-        return cls(rows * width, rows, rows * width * width)
-
-    def fields(self) -> dict[str, int]:
-        """Return the numbers under the names of the planner's fields."""
-        return {name.title(): value for name, value in zip(self._fields, self, strict=True)}
 
 
 @dataclass

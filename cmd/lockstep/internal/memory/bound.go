@@ -87,7 +87,7 @@ func (b bound) kept(batch Batch, from, to int) int64 {
 func (b bound) scaled(amount int64, probe Probe, batch Batch) int64 {
 	most := max(amount, ratio(amount, batch.Tokens, probe.Tokens), ratio(amount, batch.Positions, probe.Positions))
 	if !b.hasContrast { // For all that is known, the whole amount is attention scores.
-		most = max(most, ratio(amount, batch.Pairs, probe.Pairs))
+		most = max(most, ratio(amount, batch.Pairs, probe.Pairs), ratio(amount, batch.PaddedPairs, probe.PaddedPairs))
 	}
 	return most
 }

@@ -82,8 +82,8 @@ func NewPlan(profile Profile, opts Options) (Plan, error) {
 		}
 		plan.Ranges = append(plan.Ranges, next)
 	}
-	for i := len(plan.Ranges) - 1; i >= 0; i-- {
-		plan.Ranges[i].Slowdown = plan.Ranges[i].Slowdown * thousand / plan.Ranges[0].Slowdown
+	for i, r := range slices.Backward(plan.Ranges) {
+		plan.Ranges[i].Slowdown = r.Slowdown * thousand / plan.Ranges[0].Slowdown
 	}
 	return plan, nil
 }

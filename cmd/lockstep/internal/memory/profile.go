@@ -8,11 +8,14 @@ import (
 
 // A Batch is what the memory of a forward and backward pass depends on.
 type Batch struct {
-	Tokens    int64 // the tokens that the layers compute, with any padding
-	Samples   int64 // the samples or segments
-	Pairs     int64 // the sum, over the samples, of their queries times their keys
-	Keys      int64 // the keys that segments copy from shared prefixes or from other ranks
-	Positions int64 // the positions of the padded outputs that a loss holds, if it holds any
+	Tokens  int64 // the tokens that the layers compute, with any padding
+	Samples int64 // the samples or segments
+	Pairs   int64 // the sum, over the samples, of their queries times their keys
+	Keys    int64 // the keys that segments copy from shared prefixes or from other ranks
+
+	// A padded batch that the model may or may not pack has these too. Its loss may hold outputs for
+	// every position, and its layers may compute all pairs of positions.
+	Positions, PaddedPairs int64
 }
 
 // A Probe is a pass that was measured.
@@ -51,6 +54,6 @@ func (p Profile) validate() error {
 }
 
 func (b Batch) isValid() bool {
-	numbers := []int64{b.Tokens, b.Samples, b.Pairs, b.Keys, b.Positions}
+	numbers := []int64{b.Tokens, b.Samples, b.Pairs, b.Keys, b.Positions, b.PaddedPairs}
 	return slices.Min(numbers) >= 0 && slices.Max(numbers) <= huge
 }

@@ -1,0 +1,117 @@
+"""Recomputes as few layers as memory allows, in micro-batches that Lockstep does not choose."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lockstep._distributed import gather
+from lockstep._memory.limit import Limit, size_text
+from lockstep._memory.profile import Profile
+from lockstep._memory.shapes import Shape, has_attachments
+
+# So many micro-batches are measured in any case, because the first one also allocates gradients.
+# Later ones are measured if they are the largest yet, until the profile has the most probes.
+_FIRST_PROBES, _MOST_PROBES = 3, 24
+
+log = logging.getLogger("lockstep")
+
+
+class MemoryWatcher:
+    """Learns from a run's own micro-batches how many layers each later one can keep.
+
+    This class serves a loss of the user's own, which ``MemoryPlan`` cannot run as a probe. The loss
+    may call the model several times and hold its logits, if it does the same in every micro-batch.
+    All ranks of the group construct the watcher together, with arguments as in
+    ``MemoryPlan.measure``.
+
+    Raises:
+        InputError: ``memory`` is no size, or cannot hold the model and its optimizer.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        memory: int | str | None = None,
+        optimizer: Any = None,
+        device: torch.device | str,
+        group: "dist.ProcessGroup | None" = None,
+        others: Sequence[nn.Module] = (),
+        is_compiled: bool = False,
+    ) -> None:
+        self._limit = Limit(model, memory, optimizer, torch.device(device), group, others)
+        self._profile, self._group = Profile(model, torch.device(device), is_compiled), group
+        self._room = self._limit.least_room() if self._limit.is_measurable else None
+        self._largest, self._has_warned = Shape(0, 0, 0), False
+        if self._room:
+            self._limit.refuse_unless_fits(self._room)
+
+    @contextlib.contextmanager
+    def around(
+        self, micro_batch: Mapping[str, Any], in_step_with_other_ranks: bool = False
+    ) -> Iterator[None]:
+        """Surround the forward and the backward pass of one padded micro-batch.
+
+        Args:
+            micro_batch: What the trainer's collator made.
+            in_step_with_other_ranks: Whether the ranks exchange tokens or activations, so that all
+                must recompute the same layers. All ranks then call this together.
+        """
+        layers, probes = self._profile.layers, self._profile.probes
+        if self._room is None or not layers.recomputable:
+            yield
+            return
+        group = self._group if in_step_with_other_ranks else None
+        own = None if has_attachments(micro_batch) else Shape.of_padded(micro_batch)
+        if None in (shapes := gather(own, group)):
+            yield
+            return
+
+        shape, count = Shape.largest(shapes), layers.recomputable
+        if probes:
+            count = self._profile.choose(shape, self._room.budget).recomputed
+        count = max(gather(count, group))
+        largest = Shape.largest([shape, self._largest])
+        is_new = len(probes) < _FIRST_PROBES or largest != self._largest
+        if count and is_new and len(probes) < _MOST_PROBES:
+            self._largest = largest
+            with self._observing(shape, count):
+                yield
+        else:
+            with layers.recomputing(count):
+                yield
+
+    def __str__(self) -> str:
+        layers = self._profile.layers.recomputable
+        if self._room is None or not layers:
+            return "the trainer's own micro-batches"
+        return (
+            f"the trainer's own micro-batches in {self._room}; "
+            f"up to {layers} layers are recomputed where memory requires"
+        )
+
+    @contextlib.contextmanager
+    def _observing(self, shape: Shape, recomputed: int) -> Iterator[None]:
+        with (
+            self._profile.layers.counting_tokens() as calls,
+            self._profile.probing(shape, recomputed) as probe,
+        ):
+            yield
+        if not any(probe.layers):  # There was no backward pass, so nothing has been learnt.
+            return
+        # If this micro-batch shared prefixes, a later one of the same shape may compute more.
+        probe.shape = shape._replace(tokens=min(shape.tokens, max(calls, default=1)))
+        self._profile.probes.append(probe)
+        self._room = room = self._limit.room()
+        memory = self._limit.memory
+        if memory and room.fixed + probe.peak > memory and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "a micro-batch may need %s, but memory is %s; lower per_device_train_batch_size",
+                *map(size_text, (room.fixed + probe.peak, memory)),
+            )
