@@ -53,12 +53,11 @@ func (r Recipe) planStep(rows []lengths.Row) (Savings, error) {
 	slices.SortFunc(samples, slices.Compare)
 	opts := r.limits()
 	opts.Accum, opts.MaxLength, opts.TooLong = 0, 0, pack.TooLongRefuse
-	opts.GroupSize, opts.DivideGroups = len(samples), true
 	sizes := make([]int32, len(samples))
-	opts.Shared = make([]int32, len(samples))
+	opts.Prefixes = make([]int32, len(samples))
 	for i, tokens := range samples {
 		if sizes[i] = int32(len(tokens)); i > 0 {
-			opts.Shared[i] = commonPrefix(samples[i-1], tokens)
+			opts.Prefixes[i] = commonPrefix(samples[i-1], tokens)
 		}
 	}
 	plan, err := pack.NewStep(sizes, opts)
