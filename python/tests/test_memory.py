@@ -136,6 +136,15 @@ def test_the_default_limit_is_an_estimate_and_its_probes_cost_less_than_a_step()
     assert "no layer is recomputed" in str(plan)
 
 
+def test_what_cannot_be_measured_gets_the_trainers_own_batches():
+    model, calls = checkpointed(), []
+    plan = measure(model, calls, is_compiled=True, own_tokens=900)
+    with plan.recomputing(batch_of(model, [5, 6])):
+        assert flags(model) == [True] * 4
+    assert plan.sizes.max_tokens == 900
+    assert not calls
+
+
 def test_max_tokens_is_the_only_size_and_no_clock_decides():
     first, second = (measure(checkpointed(), max_tokens=128) for _ in range(2))
     assert first.sizes == second.sizes
@@ -270,7 +279,7 @@ def plan_under_fsdp(rank):
     return plan.sizes, str(plan), counts
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 cannot run on a CPU")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="FSDP2 cannot run on a CPU")
 def test_ranks_agree_on_the_plan_and_recompute_alike_when_asked():
     (*first, few), (*second, many) = fork(2, plan_under_fsdp)
     assert first == second

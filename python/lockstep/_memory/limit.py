@@ -57,6 +57,7 @@ class Limit:
         device: The device that computes.
         group: The ranks that train together.
         others: Other models on the device, such as a reference model.
+        is_compiled: Whether the model runs under ``torch.compile``.
 
     Attributes:
         memory: The user's limit in bytes, or None.
@@ -71,6 +72,7 @@ class Limit:
         device: torch.device,
         group: "dist.ProcessGroup | None",
         others: Sequence[nn.Module],
+        is_compiled: bool,
     ) -> None:
         self.memory = None if memory is None else bytes_in("memory", memory)
         self._model, self._others = model, others
@@ -80,7 +82,10 @@ class Limit:
         places = gather(place := self._place(), group)
         self._sharers = places.count(place)
 
-        is_counted = device.type == "cpu" or (device.type in ("mps", "meta") and memory is not None)
+        # Counting tensors turns torch.compile off, and only a host's free memory is known. In other
+        # cases, tensors are counted only if the user has set a limit.
+        is_counted = device.type == "cpu" and not is_compiled
+        is_counted |= device.type in ("cpu", "mps", "meta") and memory is not None
         devices = {p.device for p in model.parameters() if p.device.type == device.type}
         self.is_measurable = bool(self._allocator or is_counted) and len(devices) <= 1
         if memory is not None and not self.is_measurable:
@@ -159,7 +164,7 @@ class Limit:
         reserved = self._allocator.memory_reserved(self._device)
         most = reserved + free // self._sharers - _OUTSIDE_ALLOCATOR
         if self._device.type == "cuda":
-            most = min(most, total * torch.cuda.get_per_process_memory_fraction(self._device))
+            most = min(most, total * torch.cuda.get_per_process_memory_fraction(self._device.index))
         return int(most - self._held())
 
 

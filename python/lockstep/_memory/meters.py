@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -30,10 +31,17 @@ class Meter(Protocol):
         """The most bytes that tensors have held beyond those at the start of the measurement."""
 
 
+@cache
 def allocator_of(device: torch.device) -> Any:
     """Return a module such as ``torch.cuda`` if the device's allocator keeps statistics."""
-    module = getattr(torch, device.type, None)
-    return module if all(hasattr(module, name) for name in _ALLOCATOR) else None
+    module: Any = getattr(torch, device.type, None)
+    if not all(hasattr(module, name) for name in _ALLOCATOR):
+        return None
+    try:
+        module.memory_stats(device), module.mem_get_info(device)
+    except RuntimeError:  # A pluggable allocator has no statistics, and some cards report nothing.
+        return None
+    return module
 
 
 @contextlib.contextmanager

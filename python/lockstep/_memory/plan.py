@@ -50,6 +50,7 @@ class MemoryPlan:
         group: "dist.ProcessGroup | None" = None,
         others: Sequence[nn.Module] = (),
         is_compiled: bool = False,
+        own_tokens: int = 0,
     ) -> "MemoryPlan":
         """Probe a model, and plan its memory. All ranks of the group call this together.
 
@@ -67,19 +68,21 @@ class MemoryPlan:
             others: Other models that are on the device, such as a reference model.
             is_compiled: Whether ``run`` goes through ``torch.compile``. The layers then stay as
                 the user has set them.
+            own_tokens: The size of the trainer's own largest micro-batch on any rank, with its
+                padding. Batches get this size if nothing better is known.
 
         Raises:
             InputError: ``memory`` is no size, or cannot hold the model and the smallest batch.
         """
         device, longest = torch.device(device), max(min(longest, max_tokens or longest), 1)
         step_tokens = max(min(step_tokens, max_tokens or step_tokens), 1)
-        limit = Limit(model, memory, optimizer, device, group, others)
+        limit = Limit(model, memory, optimizer, device, group, others, is_compiled)
         profile = Profile(model, device, is_compiled)
         is_strict = memory is not None or max_tokens is not None
         has_choice = memory is not None or max_tokens is None or profile.layers.recomputable
+        as_unplanned = max(own_tokens, longest)  # The trainer would run such a batch by itself.
         if not (limit.is_measurable and has_choice):
-            # A batch of the longest sample's size needs no more than any trainer's batch does.
-            sizes = BatchSizes((BatchSize(max_tokens or longest),))
+            sizes = BatchSizes((BatchSize(max_tokens or as_unplanned),))
             summary = f"batches of up to {sizes.max_tokens:,} tokens"
             return cls(sizes, is_strict, profile, summary, None, group)
 
@@ -87,7 +90,9 @@ class MemoryPlan:
             prober = Prober(profile, limit, run, longest, step_tokens, max_tokens is None, group)
             prober.fill()
         ranges, overhead = prober.plan()
-        most = ranges[-1].tokens if ranges else profile.probes[0].shape.tokens
+        # If nothing seems to fit in the free memory, the estimate of the fixed part may be wrong.
+        most = as_unplanned if memory is None else profile.probes[0].shape.tokens
+        most = ranges[-1].tokens if ranges else most
         if max_tokens is not None:  # The free memory differs between runs, so it must not count.
             choices = [BatchSize(max_tokens if memory is None else min(max_tokens, most))]
         else:

@@ -44,8 +44,9 @@ class MemoryWatcher:
         others: Sequence[nn.Module] = (),
         is_compiled: bool = False,
     ) -> None:
-        self._limit = Limit(model, memory, optimizer, torch.device(device), group, others)
-        self._profile, self._group = Profile(model, torch.device(device), is_compiled), group
+        device = torch.device(device)
+        self._limit = Limit(model, memory, optimizer, device, group, others, is_compiled)
+        self._profile, self._group = Profile(model, device, is_compiled), group
         self._room = self._limit.least_room() if self._limit.is_measurable else None
         self._largest, self._has_warned = Shape(0, 0, 0), False
         if self._room:

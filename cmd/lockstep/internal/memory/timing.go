@@ -15,7 +15,7 @@ const (
 	leastPrice, usualPrice, mostPrice = 150, 280, 450
 	// On a CPU, each doubling of a large batch slows a token down, through cache misses and page
 	// faults. These figures were tuned on a Qwen3 of width 256, on one thread.
-	leastPerDoubling, mostPerDoubling = 30, 80
+	leastPerDoubling, mostPerDoubling = 15, 50
 	// A CPU's slowdown is modelled for this many doublings beyond the largest timed probe.
 	mostDoublings = 4
 	// The overhead of a batch in tokens, where it was not timed, and its limits.
