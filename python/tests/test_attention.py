@@ -5,9 +5,10 @@ No public name calls one layer's attention or chooses a kernel, so most tests he
 
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AttentionInterface, LlamaConfig
@@ -17,9 +18,14 @@ from calls import attend_in_layer
 from kinds import texts, tiny
 from lockstep import PackedLoader
 from lockstep._data.plans.placement import NO_FILLER, Sample, place
-from lockstep._model.attention import by_sample, kernels, merging
+from lockstep._model.attention import blocks, by_sample, kernels, layer
 from lockstep._model.attention.call import AttentionCall
+from lockstep._model.attention.chosen import ChosenTokens, LastLayer
+from lockstep._model.attention.masks import LayerMask, PackedRow
 from lockstep._model.bounds import AttentionWindow, SampleBounds
+from lockstep._pack_model.balancing import Share
+from lockstep._pack_model.tree import PrefixTree
+from trees import make_trees
 
 LAYER = LlamaAttention(LlamaConfig(hidden_size=32, num_attention_heads=4, num_key_value_heads=2), 0)
 
@@ -102,6 +108,28 @@ def test_segments_in_any_order_equal_their_sample(length, splits, window, implem
     row = [s[:, :, places.argsort()] for s in inputs]
     got = attend(*row, placement.segments, window, implementation)
     assert_same(got[:, places], dense(*inputs, [length], window), inputs)
+
+
+@settings(max_examples=20)
+@given(
+    seed=st.integers(0, 1000),
+    longest=st.sampled_from([12, 90, 250]),
+    chosen=st.sampled_from([1, 0.5, 0.05, 0]),
+)
+def test_any_queries_of_a_tree_equal_those_of_their_samples(seed, longest, chosen):
+    torch.manual_seed(seed)
+    samples = [np.array(row["input_ids"])[:, None] for row in make_trees(seed, 2, 4, longest)]
+    packed = Share.own(PrefixTree.of(samples, shares=True)).computed
+    layout, indices = packed.layout()
+    inputs, wanted = states(packed.size), torch.rand(packed.size) < chosen
+    choice = ChosenTokens(LastLayer(LAYER, ()), wanted.nonzero()[:, 0].numpy(), packed.size)
+    mask = LayerMask(PackedRow(layout, "sdpa", chosen=choice), None)
+    got = layer.attend(LAYER, *inputs, mask, scaling=0.4)[0][:, indices]
+    each = torch.from_numpy(indices).split(packed.lengths.tolist())
+    want = torch.cat([dense(*(s[:, :, i] for s in inputs), [len(i)], None) for i in each], dim=1)
+    assert got.isfinite().all()
+    assert_same(got[:, wanted[indices]], want[:, wanted[indices]], inputs)
+    assert all(kernels._verdicts.values())
 
 
 def test_a_layer_that_is_not_causal_gets_no_causal_kernel():
@@ -194,18 +222,18 @@ def test_a_models_own_flash_attention_is_given_the_bounds(monkeypatch, caplog, w
 @pytest.mark.parametrize("fault", ["wrong outputs", "wrong gradients", "fails"])
 def test_a_kernel_that_fails_its_test_is_replaced(monkeypatch, caplog, fault):
     name = "cpu_flash_forward" if fault == "wrong outputs" else "cpu_flash_backward"
-    right = getattr(merging, name)
+    right = getattr(blocks, name)
 
     def wrong(*args, **kwargs):
         first, *others = right(*args, **kwargs)
         return None if fault == "fails" else (first * 1.1, *others)
 
-    monkeypatch.setattr(merging, name, wrong)
+    monkeypatch.setattr(blocks, name, wrong)
     inputs = states(30)
     for _ in range(2):
         assert_same(in_segments(inputs, None), dense(*inputs, [30], None), inputs)
     (line,) = caplog.messages
-    assert "a slower attention replaces attention in parts" in line
+    assert "a slower attention replaces attention in blocks" in line
     assert fault in line
 
 

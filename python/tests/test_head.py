@@ -1,6 +1,5 @@
 """The head scores labels in tiles, and gives what the whole logits would give."""
 
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode

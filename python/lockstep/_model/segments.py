@@ -7,7 +7,6 @@ are the spans that hold the earlier tokens of its sample. An ancestor is in the 
 prefix is shared, and on another rank if a sample is split.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -90,14 +89,6 @@ class Route:
     receives: list[int]
 
 
-class AttentionPart(NamedTuple):
-    """Some queries, and one span of keys that they attend to, either causally or fully."""
-
-    queries: slice
-    keys: slice
-    causal: bool
-
-
 class SegmentKeys:
     """Says which keys each segment attends to.
 
@@ -111,37 +102,19 @@ class SegmentKeys:
     """
 
     def __init__(self, spans: list[list[tuple[int, int]]], device: torch.device) -> None:
-        self._spans, self._device = spans, device
+        self.spans, self._device = spans, device
 
     @cached_property
     @outside_inference_mode
     def indices(self) -> Tensor:
         """The indices of the first segment's keys, followed by those of the second, and so on."""
-        indices = join_ranges(span for spans in self._spans for span in spans)
+        indices = join_ranges(span for spans in self.spans for span in spans)
         return torch.from_numpy(indices).to(self._device)
 
     @cached_property
     def bounds(self) -> SampleBounds:
         """Where each segment's keys begin and end in ``indices``."""
-        return SampleBounds.from_lengths([sum(size for _, size in spans) for spans in self._spans])
-
-    @cached_property
-    def parts(self) -> list[AttentionPart]:
-        """The whole attention as a list of parts.
-
-        Adjacent segments that have the same ancestor, such as a prompt, attend to it in one part.
-        """
-        parts, queries_by_ancestor = [], defaultdict[tuple[int, int], list[slice]](list)
-        for *ancestors, (start, size) in self._spans:
-            parts.append(AttentionPart(own := slice(start, start + size), own, causal=True))
-            for ancestor in ancestors:
-                queries = queries_by_ancestor[ancestor]
-                first = queries.pop().start if queries and queries[-1].stop == start else start
-                queries.append(slice(first, own.stop))
-        for (start, size), queries in queries_by_ancestor.items():
-            keys = slice(start, start + size)
-            parts += [AttentionPart(some, keys, causal=False) for some in queries]
-        return parts
+        return SampleBounds.from_lengths([sum(size for _, size in spans) for spans in self.spans])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep._model.bounds import AttentionWindow, SampleBounds
-from lockstep._model.segments import SegmentKeys
+from lockstep._model.segments import Indices, SegmentKeys
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class AttentionCall:
         segment_keys: The keys that each segment attends to, or None if all samples are whole.
         window: The layer's window, or None if each query sees all earlier tokens of its sample.
         options: The other keyword arguments that the layer passed to its attention function.
+        wanted_queries: The ascending indices of the only queries whose outputs are read, or None.
+            A kernel may give the other queries any finite output.
     """
 
     layer: nn.Module
@@ -34,6 +36,7 @@ class AttentionCall:
     segment_keys: SegmentKeys | None
     window: AttentionWindow | None
     options: dict[str, Any]
+    wanted_queries: Indices | None = None
 
     @property
     def key_bounds(self) -> SampleBounds:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from lockstep._errors import in_one_line
+from lockstep._model.attention.blocks import attention_in_blocks
 from lockstep._model.attention.by_sample import attend_by_sample
 from lockstep._model.attention.call import AttentionCall
-from lockstep._model.attention.merging import attention_in_parts
 from lockstep._model.attention.rectangles import attention_in_rectangles
 from lockstep._model.bounds import AttentionWindow, SampleBounds
 from lockstep._model.sandbox import separate_autograd
@@ -32,6 +32,8 @@ _TOLERANCE_IN_16_BITS, _TOLERANCE = 0.04, 0.005
 # none is longer than these lengths. The figures for a CPU were measured on models of width 64 and
 # 256. The length for a GPU is an estimate.
 _MANY_SAMPLES, _SHORT_ON_A_CPU, _SHORT_ON_A_GPU = 8, 128, 1024
+# On a CPU, rectangles beat blocks too if a query has at most this many features in all its heads.
+_NARROW = 64
 # What FlashAttention 2 needs of the GPU and of the size of a head.
 _FLASH_CAPABILITY, _FLASH_LARGEST_HEAD, _FLASH_HEAD_MULTIPLE = (8, 0), 256, 8
 
@@ -45,8 +47,8 @@ def choose_kernel(call: AttentionCall) -> Kernel:
     for fits, kernel in (
         (_fits_own_flash, own_flash_attention),
         (_fits_variable_length, variable_length_attention),
+        (_fits_blocks, attention_in_blocks),
         (_fits_rectangles, attention_in_rectangles),
-        (_fits_parts, attention_in_parts),
     ):
         if call.is_causal and fits(call) and _passes_test(kernel, call):
             return kernel
@@ -132,10 +134,13 @@ def _fits_rectangles(call: AttentionCall) -> bool:
     return call.key_bounds.longest <= longest and len(call.query_bounds.offsets) > _MANY_SAMPLES
 
 
-def _fits_parts(call: AttentionCall) -> bool:
+def _fits_blocks(call: AttentionCall) -> bool:
+    is_narrow = call.query.shape[1] * call.query.shape[3] <= _NARROW
     return (
         call.query.is_cpu
-        and call.segment_keys is not None
+        and not (is_narrow and call.segment_keys is None and _fits_rectangles(call))
+        # Despite its name, this says whether sdpa_kernel allows the CPU's flash attention too.
+        and torch.backends.cuda.flash_sdp_enabled()
         and not (call.needs_eager or call.window or call.dropout)
         and call.key.shape[-1] == call.value.shape[-1]
     )
@@ -193,6 +198,7 @@ def _test_call(real: AttentionCall) -> AttentionCall:
         segment_keys=real.segment_keys and SegmentKeys(_TEST_KEYS, real.query.device),
         window=real.window and AttentionWindow(_TEST_WINDOW, chunked=False),
         options=options,
+        wanted_queries=None,
     )
 
 

@@ -54,8 +54,11 @@ def attend(
     if window and window.size >= (segment_keys.bounds if segment_keys else bounds).longest:
         window = None
     options.pop("position_ids", None)  # Flash attention would infer other boundaries from them.
+    wanted = None
+    if row.chosen and row.chosen.layer.attention is layer:
+        wanted = row.chosen.indices[row.chosen.indices < query.shape[2]]
     call = AttentionCall(
-        layer, row.implementation, query, key, value, bounds, segment_keys, window, options
+        layer, row.implementation, query, key, value, bounds, segment_keys, window, options, wanted
     )
     output = choose_kernel(call)(call)
     if row.padding:
