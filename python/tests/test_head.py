@@ -1,10 +1,19 @@
 """The head scores labels in tiles, and gives what the whole logits would give."""
 
+import copy
+import io
+import itertools
+
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import kinds
 import lockstep
+from forked import fork
 from lockstep._model.head import hooks, score_targets, tiles
 from support import make_model
 
@@ -101,7 +110,7 @@ def plain_scores(model, batch, temperature=1.0):
     logits = model(input_ids=batch["input_ids"]).logits[:, :-1][is_label].float() / temperature
     labels, distribution = (
         batch["labels"][:, 1:][is_label],
-        torch.distributions.Categorical(logits=logits),
+        torch.distributions.Categorical(logits=logits, validate_args=False),
     )
     return {
         "log_probs": distribution.log_prob(labels),
@@ -179,3 +188,263 @@ def test_a_batch_without_targets_gives_every_weight_a_gradient_of_zero():
     batch["labels"][:] = -100
     scores = tiled_scores(model, batch, fields=FIELDS, expected_gradient=torch.ones(0))
     assert not gradient_of(model, scores["log_probs"].sum()).any()
+
+
+def loader_batch(model, **options):
+    """Return the samples of ``make_batch`` as the loader's batch, and a plain copy of the model."""
+    plain, batch = copy.deepcopy(model), make_batch()
+    batch["input_ids"][:, :7] = batch["input_ids"][0, :7]
+    rows = [{name: batch[name][i].tolist() for name in batch} for i in range(3)]
+    (ours,) = lockstep.PackedLoader(rows, TOKENS, model=model, **options)
+    return ours, plain, batch
+
+
+@pytest.mark.parametrize("name", ["tied", "capped", "lora"])
+@pytest.mark.parametrize(
+    "options", [{}, {"layout": "padded"}, {"group_size": 3, "share_prefixes": True}], ids=str
+)
+def test_the_loaders_loss_holds_one_tile(name, options):
+    model = MODELS[name]()
+    ours, plain, batch = loader_batch(model, **options)
+    with Watch() as watch:
+        gradient = gradient_of(model, loss := model(**ours).loss)
+    assert watch.most_tokens <= TILE
+    assert name == "lora" or watch.multiplied == 3 * len(WEIGHTS)
+    assert_close(loss, want := plain(**batch).loss)
+    assert_close(gradient, gradient_of(plain, want))
+
+
+def packed_and_plain(name="capped"):
+    plain = MODELS[name]()
+    return lockstep.pack_model(copy.deepcopy(plain)), plain
+
+
+def shifted_loss(logits, labels, **options):
+    logits = logits[..., :-1, :].contiguous().float()
+    return cross_entropy(logits.view(-1, logits.size(-1)), labels[:, 1:].reshape(-1), **options)
+
+
+def masked_loss(logits, labels):
+    is_label = labels[:, 1:] != -100
+    return cross_entropy(logits[:, :-1][is_label] / 2, labels[:, 1:][is_label], reduction="sum")
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class DoubleStraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        return values * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def with_hook(logits, labels):
+    view = logits[:, :-1]
+    view.register_hook(lambda gradient: gradient.clamp(min=-1e-3))
+    return cross_entropy(view.flatten(0, 1), labels[:, 1:].flatten())
+
+
+def changed_in_place(logits, labels):
+    view, earlier = logits[:, :-1], logits * 2
+    logits.div_(3)
+    view[..., :5] = -9
+    return view.sin().mean() + shifted_loss(earlier, labels) + Reverse.apply(logits).cos().sum()
+
+
+def read_without_gradient_first(logits, labels):
+    with torch.inference_mode():
+        best = logits.argmax(-1)
+    return shifted_loss(logits, best.clone())
+
+
+TILED_LOSSES = {
+    "shifted": shifted_loss,
+    "masked": masked_loss,
+    "by token": lambda *both: shifted_loss(*both, reduction="none").sqrt().nan_to_num().sum(),
+    "by class": lambda logits, labels: cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:]),
+}
+OTHER_LOSSES = {
+    "smoothed": lambda *both: shifted_loss(*both, label_smoothing=0.1),
+    "two": lambda logits, labels: (
+        shifted_loss(logits[:1], labels[:1]) + masked_loss(logits, labels)
+    ),
+    "both": lambda logits, labels: shifted_loss(logits, labels) + logits.logsumexp(-1).mean(),
+    "reversed": lambda logits, labels: shifted_loss(Reverse.apply(logits), labels),
+    "straight": lambda logits, labels: shifted_loss(DoubleStraightThrough.apply(logits), labels),
+    "detached": lambda logits, labels: shifted_loss(logits + logits.detach(), labels),
+    "one column": lambda logits, labels: logits[..., 3].sum() + logits[0, :, [1, 2]].sum(),
+    "hook": with_hook,
+    "in place": changed_in_place,
+    "read first": read_without_gradient_first,
+}
+
+
+@pytest.mark.parametrize("name", TILED_LOSSES | OTHER_LOSSES)
+def test_a_loss_of_the_users_own(name):
+    (model, plain), batch = packed_and_plain(), make_batch()
+    loss = (TILED_LOSSES | OTHER_LOSSES)[name]
+    with Watch() as watch:
+        got = loss(model(batch["input_ids"]).logits, batch["labels"])
+        gradient = gradient_of(model, got)
+    assert name in OTHER_LOSSES or watch.most_tokens <= TILE
+    assert_close(got, want := loss(plain(batch["input_ids"]).logits, batch["labels"]))
+    assert_close(gradient, gradient_of(plain, want))
+
+
+def saved_and_loaded(logits):
+    torch.save(logits, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda logits: logits,
+        lambda logits: logits.data,
+        lambda logits: torch.from_numpy(logits.detach().numpy()),
+        lambda logits: torch.tensor(logits.tolist()),
+        lambda logits: torch.stack(list(logits)),
+        lambda logits: copy.deepcopy(logits.detach()),
+        lambda logits: logits.as_subclass(torch.Tensor),
+        saved_and_loaded,
+    ],
+)
+def test_logits_are_those_from_before_the_optimizers_step(read):
+    (model, plain), batch = packed_and_plain("tied"), make_batch()
+    loss, logits = model(**batch, use_cache=False, return_dict=False)
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    assert_close(read(logits), plain(**batch).logits)
+
+
+def test_the_gradient_of_the_logits_can_be_read_and_differentiated():
+    batch, results = make_batch(), []
+    for model in packed_and_plain():
+        output, weight = model(**batch), model.model.norm.weight
+        of_logits, of_weight = torch.autograd.grad(
+            output.loss, [output.logits, weight], create_graph=True
+        )
+        (second,) = torch.autograd.grad(of_weight.square().sum(), weight, retain_graph=True)
+        output.logits.retain_grad()
+        output.loss.backward(retain_graph=True)
+        output.loss.backward()
+        results.append([of_logits, second, output.logits.grad, model.lm_head.weight.grad])
+    for got, want in zip(*results, strict=True):
+        assert_close(got, want)
+
+
+@pytest.mark.parametrize(("loss", "products"), [("shifted", 4), ("smoothed", 3)])
+def test_an_ignored_loss_soon_stops_costing_matrix_products(loss, products):
+    (model, _), batch = packed_and_plain("plain"), make_batch()
+    for _ in range(5):
+        with Watch() as watch:
+            (TILED_LOSSES | OTHER_LOSSES)[loss](model(**batch).logits, batch["labels"]).backward()
+    assert watch.multiplied <= products * TOKENS
+
+
+def test_a_model_that_cannot_be_packed_holds_one_tile_too():
+    plain, batch = make_model("mamba", vocab_size=VOCABULARY, num_hidden_layers=1), make_batch()
+    model = lockstep.pack_model(copy.deepcopy(plain))
+    with Watch() as watch:
+        gradient = gradient_of(model, model(**batch).loss)
+    assert watch.most_tokens <= TILE
+    assert_close(gradient, gradient_of(plain, plain(**batch).loss))
+
+
+def test_evaluation_holds_one_tile(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    batch, losses = make_batch(), []
+    rows = [{name: batch[name][i] for name in batch} for i in range(3)]
+    for model in reversed(packed_and_plain()):
+        args = TrainingArguments(tmp_path, use_cpu=True, bf16=True, report_to=[], disable_tqdm=True)
+        with Watch() as watch:
+            losses.append(Trainer(model, args).evaluate(rows)["eval_loss"])
+    assert watch.most_tokens <= TILE
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+
+
+def test_statistics_are_differentiable_even_with_weights_of_their_own():
+    model, batch = model_of("gemma2", final_logit_softcapping=2.0), make_batch()
+    is_label = batch["labels"] != -100
+    for scale in torch.tensor(2.0), model.model.norm.weight[0] + 2:
+
+        def statistics(logits, scale=scale):
+            return (logits * scale).logsumexp(-1)
+
+        with Watch() as watch:
+            _, got = lockstep.log_probs(model, batch, statistics=statistics)
+            gradient = gradient_of(model, got.square().sum(), retain_graph=True)
+        assert scale.requires_grad or watch.most_tokens <= TILE
+        want = statistics(model(batch["input_ids"]).logits[:, :-1][is_label[:, 1:]])
+        assert_close(got[is_label], want)
+        assert_close(gradient, gradient_of(model, want.square().sum()))
+
+
+def test_a_compiled_model_and_a_compiled_loss():
+    (model, plain), batch = packed_and_plain(), make_batch()
+
+    def loss(model):
+        output = model(**batch)
+        return output.loss + output.logits.logsumexp(-1).mean()
+
+    want = gradient_of(plain, loss(plain))
+    assert_close(gradient_of(model, loss(torch.compile(model, backend="aot_eager"))), want)
+    assert_close(gradient_of(model, torch.compile(loss, backend="aot_eager")(model)), want)
+
+
+def on_two_ranks(rank, wrapper):
+    hooks._FEWEST_ON_CPU, tiles._CPU_TILE = 1, (1, TILE)
+    errors = {}
+    for name, way in itertools.product(["tied", "capped", "lora"], ["loss", "read", "scores"]):
+        (model, plain), batches = packed_and_plain(name), [make_batch(), make_batch()]
+        batches[1]["labels"][:, 0 if way == "scores" else 12 :] = -100
+
+        def loss(model, batch, way=way, plain=plain):
+            if way == "scores":
+                return (plain_scores if model is plain else tiled_scores)(model, batch), None
+            output = model(**batch)
+            return output.loss + (output.logits.square().mean() if way == "read" else 0), output
+
+        wrapped = wrapper(model)
+        total, output = loss(wrapped, batches[rank])
+        (total["log_probs"].sum() if way == "scores" else total).backward()
+        for batch in batches:
+            total, _ = loss(plain, batch)
+            ((total["log_probs"].sum() if way == "scores" else total) / 2).backward()
+        got, want = kinds.gradient(model), kinds.gradient(plain)
+        errors[name, way] = float((got - want).norm() / want.norm())
+        if output and rank == 0:  # Reading the logits must not need the other rank.
+            assert_close(output.logits, plain(**batches[0]).logits)
+    return errors
+
+
+def ddp(model):
+    return torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+
+def fsdp(model):
+    mesh = init_device_mesh("cpu", (2,))
+    head = [] if model.config.tie_word_embeddings else [model.lm_head]
+    for module in *head, model:
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    return model
+
+
+@pytest.mark.parametrize("wrapper", [ddp, fsdp])
+def test_ranks_with_different_numbers_of_tiles(wrapper):
+    if wrapper is fsdp and torch.__version__ < "2.8":
+        pytest.skip("this FSDP2 needs a GPU")
+    for errors in fork(2, on_two_ranks, wrapper):
+        assert max(errors.values()) < 1e-5, errors

@@ -304,7 +304,8 @@ def test_the_check_leaves_no_trace():
             *((m.training, len(m._forward_hooks)) for m in each.modules()), strict=True
         )
         rotary = each.model.rotary_emb
-        states.append((found, modes, hooks[2:], rotary.inv_freq.tolist(), random.random()))
+        inner = hooks[2:-1]  # pack_model has hooks on the model, the backbone and the head
+        states.append((found, modes, inner, rotary.inv_freq.tolist(), random.random()))
         states[-1] += torch.rand(()), int(rotary.max_seq_len_cached)
     assert_same(states[0][0], states[1][0])
     assert states[0][1:] == states[1][1:]

@@ -3,7 +3,8 @@
 Models treat ``num_items_in_batch`` differently. Some divide by it and some ignore it, and most add
 an auxiliary loss that is a mean in either case. But if that argument is the batch's own number of
 labels, every model returns the batch's mean loss. The hooks here therefore pass that number, and
-multiply the resulting loss by the batch's share of the step's labels.
+multiply the resulting loss by the batch's share of the step's labels. They also make the head
+return lazy logits, so that the model's own loss is computed in tiles.
 """
 
 import enum
@@ -16,6 +17,9 @@ from torch import Tensor, nn
 from lockstep._model.attention.masks import LayoutMask
 from lockstep._model.call_state import CallState
 from lockstep._model.compiling import not_compiled
+from lockstep._model.head.fields import Request
+from lockstep._model.head.hooks import allow_lazy_calls, begin_lazy_call
+from lockstep._model.head.scoring import score_rows
 from lockstep._model.info import ModelInfo
 from lockstep._model.segments import SEGMENT_KEYS, Segments, intact_segments_in
 from lockstep._model.targets import IGNORE_INDEX as IGNORE_INDEX
@@ -86,6 +90,7 @@ class LossHooks:
             hooks = vars(module)["_lockstep_loss"] = cls(model)
             module.register_forward_pre_hook(hooks._before, with_kwargs=True)
             module.register_forward_hook(hooks._after)
+            allow_lazy_calls(module)
         found: LossHooks = vars(module)["_lockstep_loss"]
         return found
 
@@ -94,20 +99,21 @@ class LossHooks:
 
     def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._share.in_use or "loss_share" in kwargs:
-            return self._begin_call(args, kwargs)
+            return self._begin_call(module, args, kwargs)
         return None
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
         return self._scale_loss(output) if self._share.in_use else None
 
     @not_compiled
-    def _begin_call(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _begin_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         self._share.take()  # An earlier call that failed or was interrupted has left its share.
         if "loss_share" not in kwargs:
             return None
         inputs, share = self._inputs_and_share(args, kwargs)
         if share is not None:
             self._share.put(share)
+        begin_lazy_call(module)
         return args, inputs
 
     def _inputs_and_share(
@@ -206,9 +212,9 @@ class SharedTokenLoss:
         if lockstep_targets is None:
             return self.original(*args, **kwargs)
         logits: Tensor = args[0] if args else kwargs["logits"]
-        indices = lockstep_targets.places.to(logits.device)
-        labels = lockstep_targets.labels.to(logits.device)
-        return -logits[0].float().log_softmax(-1)[indices, labels].sum() / max(len(indices), 1)
+        places, labels = lockstep_targets.places, lockstep_targets.labels
+        scores = score_rows(logits[0].float(), places, labels, Request(), torch.ones_like(labels))
+        return -scores["log_probs"].sum() / max(len(labels), 1)
 
 
 def loss_of(output: Any) -> Tensor | None:

@@ -3,6 +3,7 @@
 Only the call of the whole model shows that, since the backbone does not receive the labels. A hook
 on the model therefore attaches a ``_ModelCall`` to a view of the call's tokens, which the model
 passes on to its backbone. The information thus travels with the call, and is kept nowhere else.
+The same hook makes the head return lazy logits, so that a loss scores only the labelled tokens.
 """
 
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep._model.compiling import not_compiled
+from lockstep._model.head.hooks import allow_lazy_calls, begin_lazy_call
 from lockstep._model.targets import IGNORE_INDEX
 from lockstep._pack_model.arguments import BackboneCall, has_cache
 from lockstep._pack_model.batch import Flags
@@ -50,6 +52,14 @@ def install_head_hooks(model: nn.Module, added: ExitStack) -> None:
     if _before_model not in forward_pre_hooks(model):
         added.push(model.register_forward_pre_hook(_before_model, with_kwargs=True))
         added.push(model.register_forward_hook(_after_model, with_kwargs=True, prepend=True))
+        added.push(allow_lazy_calls(model))
+
+
+def install_loss_hooks(model: nn.Module, added: ExitStack) -> None:
+    """Make only the head of a model lazy, for a model whose calls cannot be packed."""
+    if _before_unpacked_model not in forward_pre_hooks(model):
+        added.push(model.register_forward_pre_hook(_before_unpacked_model, with_kwargs=True))
+        added.push(allow_lazy_calls(model))
 
 
 def fused_head_tokens(tokens: Any) -> PredictingTokens | None:
@@ -100,7 +110,7 @@ def read_by_head(call: BackboneCall, model_name: str, config: Any) -> Flags:
     return is_read
 
 
-# torch.compile traces these two hooks, so they add no graph break to a call that has a cache.
+# torch.compile traces these three hooks, so they add no graph break to a call that has a cache.
 
 
 def _before_model(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -113,6 +123,14 @@ def _after_model(model: nn.Module, args: Any, kwargs: dict[str, Any], output: An
         if FUSED_HEAD in kwargs and is_transformers_model(model)
         else None
     )
+
+
+def _before_unpacked_model(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    # A compiled model keeps its whole graph, since nothing else of Lockstep's would break it.
+    if torch.compiler.is_compiling() or has_cache(kwargs) or _is_from_generate(kwargs):
+        return
+    if torch.is_grad_enabled() or kwargs.get("labels") is not None:
+        begin_lazy_call(model)
 
 
 @not_compiled
@@ -128,6 +146,8 @@ def _attach_model_call(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     )
     if model_call.labels is None and not (model_call.generates or model_call.trains):
         return None
+    if not (model_call.generates or model_call.is_fused):
+        begin_lazy_call(model)
     if model_call.fused_head_tokens:
         kwargs = model_call.fused_head_tokens.pick_labels(kwargs)
 

@@ -18,7 +18,12 @@ from lockstep._pack_model.arguments import CACHE_NAMES, BackboneCall, has_cache
 from lockstep._pack_model.backbone import Backbone
 from lockstep._pack_model.cache import DeferredCache
 from lockstep._pack_model.fused_head import PredictingTokens
-from lockstep._pack_model.head import fused_head_tokens, generates, install_head_hooks
+from lockstep._pack_model.head import (
+    fused_head_tokens,
+    generates,
+    install_head_hooks,
+    install_loss_hooks,
+)
 from lockstep._pack_model.packed import PackedCall
 from lockstep._pack_model.planner import CallPlanner
 from lockstep._upstream.transformers_loading import is_transformers_model
@@ -44,6 +49,7 @@ class PackingHooks:
         if hasattr(model.module, "get_base_model") and not self.obstacle:
             # PEFT calls the forward method of the model inside it, which skips that model's hooks.
             self._with_heads.append(model.module)
+        self._unpacked = model.module if self.obstacle else None
 
     def install(self, group: "dist.ProcessGroup | None" = None) -> ExitStack:
         """Add the hooks that the model lacks. Leaving the returned context removes them again."""
@@ -52,6 +58,8 @@ class PackingHooks:
             backbone.install(group, added)
         for model in self._with_heads:
             install_head_hooks(model, added)
+        if self._unpacked is not None:
+            install_loss_hooks(self._unpacked, added)
         return added
 
 

@@ -134,7 +134,9 @@ class BatchRunner:
             picked = [values[each.row, :SPAN_TOKENS] for each in locations]
         else:
             picked = [values[each.row, own] for each, own in zip(locations, columns, strict=True)]
-        return [value.flatten(1)[:, :_COMPARED_FEATURES].float().cpu() for value in picked]
+        # The copies let go of the logits that are not compared. Lazy logits are computed only here.
+        compared = (value.flatten(1)[:, :_COMPARED_FEATURES] for value in picked)
+        return [value.as_subclass(Tensor).to("cpu", torch.float32, copy=True) for value in compared]
 
     def loss(self, batch: Batch, total: int | None) -> MeasuredLoss | None:
         """Return a batch's loss in a step that has ``total`` labels, or else its mean loss."""

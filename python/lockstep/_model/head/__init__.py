@@ -13,8 +13,12 @@ is not recognized computes all the values first, and so gives the usual result b
     extends a formula by an operation, if it recognizes that operation.
 ``lazy``, ``logits``
     make a formula behave as a tensor, under autograd too.
-``fields``, ``tiles``, ``scoring``
+``fields``, ``tiles``, ``sums``, ``scoring``
     define the scores of a label, compute those tile by tile, and differentiate them.
+``usage``
+    notices when a program keeps wasting that work.
+``targets``
+    runs a model and scores a batch's targets, for ``log_probs`` and the trainers.
 """
 
 from lockstep._model.head.targets import score_targets

@@ -1,11 +1,14 @@
 """Describes how logits are computed from hidden states, so that any rows can be computed later."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
+
+from lockstep._model.head.usage import Usage
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,12 +18,16 @@ class Product:
     Attributes:
         states: The layer's input, in the shape [tokens, features].
         needs_gradient: Whether the states, the weight and the bias each require a gradient.
+        usage: What became of the logits of the head's earlier calls.
+        losses: Numbers the losses that are computed from this output.
     """
 
     states: Tensor
     weight: Tensor
     bias: Tensor | None
     needs_gradient: tuple[bool, bool, bool]
+    usage: Usage
+    losses: Iterator[int] = field(default_factory=itertools.count)
 
     def multiply(self, states: Tensor, out: Tensor | None = None) -> Tensor:
         """Return the layer's output for some rows of ``states``."""
@@ -58,6 +65,8 @@ class Formula:
             the shape of the logits, except that its last dimension has the size 1.
         columns: The size of the last dimension.
         is_rearranged: Whether ``rows`` may differ from the head's tokens in their own order.
+        is_transposed: Whether the last two dimensions are swapped after all, as ``cross_entropy``
+            wants them. The other attributes describe the tensor before the swap.
     """
 
     expression: Expression
@@ -66,16 +75,19 @@ class Formula:
     dtype: torch.dtype
     device: torch.device
     is_rearranged: bool = False
+    is_transposed: bool = False
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([*self.rows.shape[:-1], self.columns])
+        sizes = [*self.rows.shape[:-1], self.columns]
+        return torch.Size([*sizes[:-2], *sizes[:-3:-1]] if self.is_transposed else sizes)
 
     def compute(self) -> Tensor:
         """Return all the values, outside autograd."""
         rows = self.rows.flatten() if self.is_rearranged else slice(None)
         outputs = {each: each.multiply(each.states[rows]) for each in products(self.expression)}
-        return evaluate(self.expression, outputs).view(self.shape).detach()
+        values = evaluate(self.expression, outputs).reshape(*self.rows.shape[:-1], self.columns)
+        return (values.mT if self.is_transposed else values).contiguous().detach()
 
 
 def products(expression: Expression) -> list[Product]:

@@ -1,7 +1,7 @@
 """Tensors whose values are computed only when an operation reads them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +15,6 @@ from lockstep._upstream.torch.subclasses import (
     replace_instances,
     without_subclass_overrides,
 )
-
-Lazy = TypeVar("Lazy", bound="LazyTensor")
 
 # For each product, the gradients of its states, its weight and its bias.
 OperandGradients = dict[Product, tuple[Tensor | None, Tensor | None, Tensor | None]]
@@ -42,28 +40,25 @@ class LazyTensor(Tensor):
 
     formula: Formula
     is_watched = False
-    _values: Tensor | None = None
-
-    @classmethod
-    def like(cls: type[Lazy], formula: Formula) -> Lazy:
-        tensor = empty_wrapper(cls, formula.shape, formula.dtype, formula.device)
-        tensor.formula = formula
-        return tensor
+    _computed: Tensor | None = None
 
     @property
     def was_read(self) -> bool:
         """Whether the values exist. They may then have been changed in place."""
-        return self._values is not None
+        return self._computed is not None
 
     def read(self) -> Tensor:
         """Return the ordinary tensor that stands for this one from now on."""
-        if self._values is None:
-            self._values = self._compute()
-        return self._values
+        if self._computed is None:
+            self._computed = self._compute()
+        return self._computed
+
+    def as_subclass(self, cls: Any) -> Any:
+        return self.read().as_subclass(cls)  # torch does not consult __torch_function__ for this.
 
     def with_values(self, compute: Callable[[], Tensor]) -> Tensor:
         """Return an ordinary tensor that a function computes, whose gradient goes to this one."""
-        values: Tensor = _Compute.apply(self, compute)  # type: ignore[no-untyped-call]
+        values: Tensor = _Compute.apply(self, compute)
         return values
 
     def _compute(self) -> Tensor:
@@ -117,7 +112,7 @@ def _is_description(func: Any) -> bool:
     if getattr(func, "__name__", None) != "__get__":
         return False
     descriptor = func.__self__
-    name = descriptor.fget.__name__ if isinstance(descriptor, property) else descriptor.__name__
+    name = (descriptor.fget if isinstance(descriptor, property) else descriptor).__name__  # type: ignore[union-attr]
     return name not in _PROPERTIES_WITH_VALUES
 
 
@@ -144,7 +139,8 @@ class LazyGradient(LazyTensor):
     def of(
         cls, formula: Formula, of_operands: OperandGradients, compute: Callable[[], Tensor]
     ) -> "LazyGradient":
-        gradient = cls.like(formula)
+        gradient = empty_wrapper(cls, formula.shape, formula.dtype, formula.device)
+        gradient.formula = formula
         gradient.of_operands, gradient._compute_values = of_operands, compute
         return gradient
 

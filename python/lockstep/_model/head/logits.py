@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,15 @@ from lockstep._model.head.formula import Formula, Product
 from lockstep._model.head.lazy import LazyGradient, LazyTensor, known_gradients, take_state
 from lockstep._model.head.operations import Operation, recognize
 from lockstep._model.head.scoring import cross_entropy
+from lockstep._model.head.usage import Usage
 from lockstep._model.sandbox import separate_autograd
+from lockstep._upstream.torch.subclasses import without_subclass_overrides
+from lockstep._upstream.torch.tensors import tensor_without_memory
+
+_NO_MEMORY = (
+    "compiled code has asked for the memory of logits that Lockstep has not computed yet\n"
+    "hint: pass it logits.as_subclass(torch.Tensor), which computes them"
+)
 
 
 class _View(NamedTuple):
@@ -30,16 +39,44 @@ class LazyLogits(LazyTensor):
     """
 
     _view: _View | None = None
+    _aliases: "WeakValueDictionary[int, LazyLogits]"  # All lazy logits with the same memory.
 
     @staticmethod
-    def of_linear(states: Tensor, weight: Tensor, bias: Tensor | None, copies: bool) -> Tensor:
+    def of_linear(
+        states: Tensor, weight: Tensor, bias: Tensor | None, usage: Usage, copies: bool
+    ) -> Tensor:
         """Return ``nn.functional.linear(states, weight, bias)`` without computing it.
 
         Args:
             copies: Whether to keep copies of the operands. The logits then stay right whatever
                 happens to the weight later, in an optimizer's step or when FSDP frees it.
         """
-        logits: Tensor = _Project.apply(states, weight, bias, copies, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
+        dtype, records = computing_dtype(states), torch.is_grad_enabled()
+
+        def kept(operand: Tensor) -> Tensor:
+            return operand.detach().to(dtype, copy=copies)
+
+        def trains(operand: Tensor | None) -> bool:
+            return records and operand is not None and operand.requires_grad
+
+        product = Product(
+            kept(states).flatten(0, -2),
+            kept(weight),
+            None if bias is None else kept(bias),
+            (trains(states), trains(weight), trains(bias)),
+            usage,
+        )
+        rows = torch.arange(len(product.states), device=states.device).view(*states.shape[:-1], 1)
+        formula = Formula(product, rows, len(weight), dtype, states.device)
+        logits: Tensor = _Project.apply(formula, states, weight, bias)
+        return logits
+
+    @classmethod
+    def like(cls, formula: Formula) -> "LazyLogits":
+        layout = torch.empty(formula.shape, dtype=formula.dtype, device="meta")
+        with without_subclass_overrides():
+            logits = tensor_without_memory(cls, layout, formula.device, _NO_MEMORY)
+        logits.formula, logits._aliases = formula, WeakValueDictionary({id(logits): logits})
         return logits
 
     @property
@@ -70,7 +107,8 @@ class LazyLogits(LazyTensor):
         node = first.read().grad_fn
         result = super()._run(func, args, kwargs)
         if first.read().grad_fn is not node:  # The function has changed the values in place.
-            _FollowChange.apply(first, first.read())  # type: ignore[no-untyped-call]
+            for alias in list(first._aliases.values()):
+                _FollowChange.apply(alias, alias.read())
         return result
 
     def _run_lazily(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -86,9 +124,12 @@ class LazyLogits(LazyTensor):
             return self
         is_detached = func in (Tensor.detach, torch.detach)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_detached):
-            result = _Record.apply(operation, *operands)  # type: ignore[no-untyped-call]
+            result = _Record.apply(operation, *operands)
         if operation.is_view:
             result._view = _View(self, operation.function, result.grad_fn)
+            if result.requires_grad:
+                result._aliases = self._aliases
+                self._aliases[id(result)] = result
         return result
 
 
@@ -103,40 +144,29 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, copies: bool, records: bool
+        ctx: Any, formula: Formula, states: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
-        dtype = computing_dtype(states)
-
-        def kept(operand: Tensor) -> Tensor:
-            return operand.detach().to(dtype, copy=copies)
-
-        of_states, of_weight, of_bias = (records and each for each in ctx.needs_input_grad[:3])
-        product = Product(
-            kept(states).flatten(0, -2),
-            kept(weight),
-            None if bias is None else kept(bias),
-            (of_states, of_weight, of_bias),
-        )
-        rows = torch.arange(len(product.states), device=states.device).view(*states.shape[:-1], 1)
-        ctx.state = Formula(product, rows, len(weight), dtype, states.device)
+        ctx.state = formula
         ctx.save_for_backward(states, weight)
         ctx.set_materialize_grads(False)
-        return LazyLogits.like(ctx.state)
+        return LazyLogits.like(formula)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
-            return (None,) * 5
+            return (None,) * 4
         formula, (states, weight) = take_state(ctx), ctx.saved_tensors
-        if (known := known_gradients(gradient, formula)) is not None:
+        known = known_gradients(gradient, formula)
+        formula.expression.usage.note_head_gradient(is_whole=known is None)
+        if known is not None:
             of_states, of_weight, of_bias = known.pop(formula.expression)
         else:
-            needs, flat = ctx.needs_input_grad, gradient.flatten(0, -2)
+            needs, flat = formula.expression.needs_gradient, gradient.flatten(0, -2)
             of_states = flat @ weight.to(flat.dtype) if needs[0] else None
             of_weight = flat.t() @ states.flatten(0, -2).to(flat.dtype) if needs[1] else None
             of_bias = flat.sum(0) if needs[2] else None
         of_states = None if of_states is None else of_states.view(states.shape)
-        return of_states, of_weight, of_bias, None, None
+        return None, of_states, of_weight, of_bias
 
 
 class _Record(torch.autograd.Function):

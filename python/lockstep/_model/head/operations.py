@@ -15,11 +15,12 @@ def _functions(*names: str) -> set[Any]:
     return {getattr(owner, name) for owner, name in owners if hasattr(owner, name)}
 
 
-_CONVERSIONS = _functions("to", "float", "double", "half", "bfloat16", "type_as")
+_CONVERSIONS = _functions("to", "float", "double", "half", "bfloat16")
 _SCALINGS = _functions("mul", "__mul__", "__rmul__", "div", "__truediv__", "true_divide")
 _CURVES = _functions("tanh")
 _SUMS = _functions("add", "__add__")
 _RESHAPES = _functions("view", "reshape", "flatten", "squeeze", "unsqueeze")
+_TRANSPOSES = _functions("transpose", "permute", "swapaxes", "movedim")
 _COPIES = _functions("clone", "detach", "contiguous")
 
 
@@ -44,6 +45,8 @@ def recognize(
     func: Any, operands: Sequence[Formula], others: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Operation | None:
     """Describe the call ``func(*operands, *others, **kwargs)``, or return None if it is unknown."""
+    if any(each.is_transposed for each in operands) and func not in _TRANSPOSES:
+        return None
     if func is Tensor.__getitem__ and len(operands) == 1:
         return _index(operands[0], *others)
 
@@ -58,6 +61,8 @@ def recognize(
     (formula,), arguments = operands, [*others, *kwargs.values()]
     if any(isinstance(argument, Tensor) for argument in arguments):
         return None
+    if func in _TRANSPOSES:
+        return _transpose(function, formula)
     if func in _COPIES:
         return _copy(func, function, formula)
     if func in _RESHAPES and not any(isinstance(each, torch.dtype) for each in arguments):
@@ -105,6 +110,14 @@ def _reshape(function: Callable[..., Tensor], formula: Formula) -> Operation | N
         return None
     rows = formula.rows.reshape(*shape[:-1], 1)
     return Operation(replace(formula, rows=rows), function, _shares_memory(rows, formula.rows))
+
+
+def _transpose(function: Callable[..., Tensor], formula: Formula) -> Operation | None:
+    """Swap the last two dimensions, and no others."""
+    probe = torch.empty((2,) * formula.rows.ndim, device="meta")
+    if probe.ndim < 2 or function(probe).stride() != probe.mT.stride():
+        return None
+    return Operation(replace(formula, is_transposed=not formula.is_transposed), function, True)
 
 
 def _index(formula: Formula, index: Any) -> Operation | None:

@@ -21,6 +21,7 @@ _ROUNDING = 1e-6
 # In float16, an expected gradient is scaled so that this is its largest element. Small
 # probabilities then do not underflow, and the backward pass through a soft cap does not overflow.
 _FLOAT16_SCALE = 2.0**8
+_REDUCTIONS = "none", "sum", "mean"
 
 
 def score_rows(
@@ -45,7 +46,7 @@ def score_rows(
 
 
 def cross_entropy(
-    input: Tensor,
+    input: LazyTensor,
     target: Tensor,
     weight: Tensor | None = None,
     size_average: bool | None = None,
@@ -57,14 +58,17 @@ def cross_entropy(
     """Compute ``nn.functional.cross_entropy`` in tiles, or return None if its options forbid."""
     is_plain = weight is None and size_average is None and reduce is None and not label_smoothing
     has_labels = target.dtype == torch.int64 and target.device == input.device
-    lines_up = input.ndim == 2 and target.shape == input.shape[:1]
-    if not (is_plain and has_labels and lines_up and reduction in ("none", "sum", "mean")):
+    lines_up = input.ndim in (2, 3) and target.shape == input.shape[:1] + input.shape[2:]
+    is_vocabulary = input.formula.is_transposed == (input.ndim == 3)
+    if not (is_plain and has_labels and lines_up and is_vocabulary and reduction in _REDUCTIONS):
         return None
-    (rows,) = torch.where(target != ignore_index)
+    logits = input.transpose(1, 2).flatten(0, 1) if input.ndim == 3 else input
+    labels = target.flatten()
+    (rows,) = torch.where(labels != ignore_index)
     expected = None if reduction == "none" else torch.ones_like(rows, dtype=torch.float32)
-    losses = -_score(input[rows], target[rows], Request(), expected)["log_probs"]
+    losses = -_score(logits[rows], labels[rows], Request(), expected)["log_probs"]
     if reduction == "none":
-        loss = losses.new_zeros(len(target)).index_copy(0, rows, losses)
+        loss = losses.new_zeros(len(labels)).index_copy(0, rows, losses).view(target.shape)
     else:
         loss = losses.sum() if reduction == "sum" else losses.mean()
     return loss if torch.is_autocast_enabled(input.device.type) else loss.to(input.dtype)
@@ -81,7 +85,7 @@ def _score(logits: Tensor, labels: Tensor, request: Request, expected: Tensor | 
         scores = scoring.forward()
         # Tiles could not give a gradient to any weights that the function statistics has.
         if not any(values.requires_grad for values in scores.values()):
-            return dict(zip(scores, _Score.apply(logits, scoring, scores), strict=True))  # type: ignore[no-untyped-call]
+            return dict(zip(scores, _Score.apply(logits, scoring, scores), strict=True))
     return request.scores(logits.with_values(logits.formula.compute), labels)
 
 
@@ -100,12 +104,15 @@ class _Scoring:
         self._tiles = Tiles(logits.formula, labels)
         self._is_frozen = not any(any(each.needs_gradient[1:]) for each in self._products)
         self._is_float16 = any(each.weight.dtype == torch.float16 for each in self._products)
+        self._usage, self._number = self._products[0].usage, next(self._products[0].losses)
         self._expected: Tensor | None = None
         self._sums: Sums | None = None
         self._random_state: tuple[Tensor, ...] = ()
 
     def expect(self, gradient: Tensor | None) -> None:
         """Have the forward pass prepare for a multiple of this gradient of ``log_probs``."""
+        if not self._usage.note_loss(self._number):
+            return
         if self._is_frozen:  # Each token's gradient can then be scaled by itself afterwards.
             gradient = torch.ones_like(self._labels, dtype=torch.float32)
         if gradient is not None and self._is_float16:
@@ -120,6 +127,7 @@ class _Scoring:
 
     def backward(self, gradients: Mapping[str, Tensor]) -> Tensor:
         """Return the gradient of the logits, given the gradients of some scores."""
+        self._usage.note_loss_gradient(self._number)
         if torch.is_grad_enabled():  # The gradient is itself going to be differentiated.
             return self._whole_gradient(gradients)
         # A score that was joined with others gets a gradient of zeros if the loss leaves it out.

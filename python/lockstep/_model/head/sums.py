@@ -6,7 +6,7 @@ from torch import Tensor
 from lockstep._model.head.formula import Product
 
 # Whether a product of 16-bit matrices on a GPU can be added to a float32 matrix directly.
-_HAS_MIXED_PRODUCT = torch.__version__ >= (2, 8)
+_HAS_MIXED_PRODUCT = torch.__version__ >= "2.8"
 # Without that, a product is made in blocks of this many elements, which are then added.
 _BLOCK_ELEMENTS = 2**22
 

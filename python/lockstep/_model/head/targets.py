@@ -6,11 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from lockstep._model.head.fields import Request, Scores, Statistics
-from lockstep._model.head.hooks import Selection, hooked_head, selected
+from lockstep._model.head.hooks import Selection, selecting
 from lockstep._model.head.scoring import score_rows
 from lockstep._model.skipping import only_at
 from lockstep._model.targets import Targets
-from lockstep._upstream.transformers_loading import is_transformers_model
 
 
 def score_targets(
@@ -45,9 +44,8 @@ def score_targets(
     """
     request = Request(frozenset(fields), temperature, statistics)
     indices, rows = targets.places.unique(return_inverse=True)
-    head = hooked_head(next(filter(is_transformers_model, model.modules()), None))
-    selection = Selection(head, indices, inputs["input_ids"].shape[1])
-    with selected.holding(selection), only_at(model, indices):
+    selection = Selection(indices, inputs["input_ids"].shape[1])
+    with selecting(model, selection), only_at(model, indices):
         output = model(**inputs)
     logits: Tensor = output if isinstance(output, Tensor) else output.logits
     logits = logits[0] if selection.reached_head else selection.pick(logits)
