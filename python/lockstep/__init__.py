@@ -25,8 +25,12 @@ if TYPE_CHECKING:
         MultipackDistributedBatchSampler as MultipackDistributedBatchSampler,
     )
     from lockstep._integrations.transformers import PackedTrainer as PackedTrainer
-    from lockstep._integrations.trl.dpo import PackedDPOTrainer as PackedDPOTrainer
-    from lockstep._integrations.trl.grpo import PackedGRPOTrainer as PackedGRPOTrainer
+    from lockstep._integrations.trl.online import PackedGRPOTrainer as PackedGRPOTrainer
+    from lockstep._integrations.trl.online import PackedRLOOTrainer as PackedRLOOTrainer
+    from lockstep._integrations.trl.preferences import PackedDPOTrainer as PackedDPOTrainer
+    from lockstep._integrations.trl.preferences import PackedKTOTrainer as PackedKTOTrainer
+    from lockstep._integrations.trl.reward import PackedRewardTrainer as PackedRewardTrainer
+    from lockstep._integrations.trl.sft import PackedSFTTrainer as PackedSFTTrainer
     from lockstep._model.cost import Cost as Cost
     from lockstep._model.log_probs import log_probs as log_probs
     from lockstep._model.targets import Targets as Targets
@@ -46,10 +50,14 @@ else:
         "MultipackDistributedBatchSampler": "_integrations.multipack",
         "PackedBatch": "_data.plans.batch",
         "PackedCollator": "_data.batches.collator",
-        "PackedDPOTrainer": "_integrations.trl.dpo",
+        "PackedDPOTrainer": "_integrations.trl.preferences",
         "PackedDataset": "_data.rows.dataset",
-        "PackedGRPOTrainer": "_integrations.trl.grpo",
+        "PackedGRPOTrainer": "_integrations.trl.online",
+        "PackedKTOTrainer": "_integrations.trl.preferences",
         "PackedLoader": "_data.loader",
+        "PackedRLOOTrainer": "_integrations.trl.online",
+        "PackedRewardTrainer": "_integrations.trl.reward",
+        "PackedSFTTrainer": "_integrations.trl.sft",
         "PackedSampler": "_data.sampler",
         "PackedTrainer": "_integrations.transformers",
         "Piece": "_data.plans.batch",

@@ -18,8 +18,8 @@ import kinds
 import lockstep
 from calls import forked_rows, labelled, padded
 from forked import fork, join_as_launched
+from recipes import tokenizer
 from support import VOCABULARY, make_model
-from test_trl import tokenizer
 
 ROWS, STEPS = 8, 3  # Each step has all rows, so that every way takes the same steps.
 COMMON = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "num_train_epochs": STEPS}

@@ -118,7 +118,7 @@ def through_accelerate(directory):
         )
         return accelerator.prepare(loader)
 
-    steps = run_loop("docs/trainers.md", make_model(), "masked prompts", accelerator=accelerator)
+    steps = run_loop("docs/frameworks.md", make_model(), "masked prompts", accelerator=accelerator)
     accelerator.free_memory()
     before = rows_in(next(iter(prepare(32))))
     accelerator.save_state(directory / "accelerate")

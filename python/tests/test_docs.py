@@ -178,7 +178,7 @@ def the_readers_program(rank, directory):
 
 def extras(page, rank, directory):
     """Return what is needed by only some pages, and slow to make."""
-    if page in ("README.md", "docs/trainers.md", "docs/dpo-grpo.md", "docs/pack-model.md"):
+    if Path(page).stem in ("README", "trainers", "frameworks", "dpo-grpo", "pack-model"):
         import accelerate
         import datasets
         import lightning
@@ -190,6 +190,7 @@ def extras(page, rank, directory):
         accelerator = accelerate.Accelerator(cpu=True)
         pairs = datasets.Dataset.from_list([{"prompt": "1", "chosen": "2", "rejected": "3"}])
         libraries = {"trl": trl, "lightning": lightning, "pairs": pairs, "reward": len}
+        libraries.update(MyTrainer=transformers.Seq2SeqTrainer)
         libraries.update(prompts=pairs, dpo_config=trl.DPOConfig("out", use_cpu=True, bf16=False))
         return {"args": args, "accelerator": accelerator, "dataset": rows, **libraries}
     if page == "docs/resume.md":

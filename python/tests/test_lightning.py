@@ -20,7 +20,7 @@ EVERY_ROW = list(range(40))
 def fit(directory, max_tokens=48, checkpoint=None, ranks=1, dataset=ROWS, **options):
     """Return the rows of each epoch's batches, and the final weights."""
     names = {"lightning": lightning, "dataset": dataset, "max_tokens": max_tokens}
-    exec("import lockstep\n" + manual_code("docs/trainers.md", "LightningModule"), names)
+    exec("import lockstep\n" + manual_code("docs/frameworks.md", "LightningModule"), names)
     epochs = {}
 
     class Recording(names["FineTuning"]):

@@ -1,22 +1,14 @@
-"""The DPO and GRPO trainers beside TRL's own: the same weights and metrics after some steps."""
+"""The DPO and GRPO trainers with max_tokens: their own settings, references and refusals."""
 
 import contextlib
-import random
-import tempfile
 from functools import partial
 
 import pytest
 import torch
 import trl
-from datasets import Dataset
-from peft import LoraConfig
-from safetensors.torch import save_model
-from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import (
-    AutoModelForCausalLM,
     AutoModelForSequenceClassification,
-    PreTrainedTokenizerFast,
     Trainer,
     TrainerCallback,
 )
@@ -26,82 +18,25 @@ from trl.trainer import dpo_trainer
 from trl.trainer.utils import add_fused_lm_head
 
 import lockstep
+import recipes
 from calls import counting, forked_rows, labelled, padded
 from forked import fork, join_as_launched
+from recipes import COMMON, assert_same, reward, texts, tokenizer
 from support import VOCABULARY, gradients, make_model, weights
 
-COMMON = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "max_steps": 3, "bf16": False}
-COMMON |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": True}
-COMMON |= {"logging_steps": 1, "gradient_checkpointing": False, "gradient_accumulation_steps": 2}
 CUT = {"max_tokens": 24, "packing_kwargs": {"context_parallel": True}}
 
 
-def tokenizer():
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w1"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w2")
+def with_a_budget(case):
+    return case | {"ours": {"max_tokens": 48, **case.get("ours", {})}}
 
 
-def texts(*columns):
-    draw = random.Random(0)
-
-    def text():
-        return "".join(f" w{draw.randrange(3, VOCABULARY)}" for _ in range(draw.randint(1, 12)))
-
-    return Dataset.from_list([{name: text() for name in columns} for _ in range(21)])
-
-
-def reward(completion_ids, **_):
-    return [sum(tokens) % 5 / 5 for tokens in completion_ids]
-
-
-def train(method, packed, directory, family="llama", lora=False, ours=(), extend=None, **config):
-    """Return the change in the weights, and the logs."""
-    model = make_model(family, initializer_range=0.2)
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(directory)  # the model's own method saves only on rank 0
-    save_model(model, f"{directory}/model.safetensors")
-    given = {"model": AutoModelForCausalLM.from_pretrained(directory)}
-    given.update(processing_class=tokenizer())
-    if lora:
-        given.update(peft_config=LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
-    if method == "DPO":
-        given.update(train_dataset=texts("prompt", "chosen", "rejected"))
-        config = {"per_device_train_batch_size": 4} | config
-    else:
-        given.update(train_dataset=texts("prompt"), reward_funcs=reward)
-        sampling = {"num_generations": 4, "max_completion_length": 9, "temperature": 0.8}
-        config = {"per_device_train_batch_size": 4} | sampling | config
-    given.update(args=getattr(trl, f"{method}Config")(directory, **COMMON | config))
-    kind = (
-        getattr(lockstep, f"Packed{method}Trainer") if packed else getattr(trl, f"{method}Trainer")
-    )
-    if packed:
-        given.update({"max_tokens": 48, **dict(ours)})
-        if given.get("ref_model") == "offloaded":
-            given.update(ref_model=lockstep.offload_pretrained(directory, budget="32KiB"))
-    trainer = (extend(kind) if extend else kind)(**given)
-    before = weights(trainer.model)
-    trainer.train()
-    logs = [{**log, "step_time": 0} for log in trainer.state.log_history[:-1]]
-    return (weights(trainer.model) - before).tolist(), logs
+def train(method, packed, directory, **case):
+    return recipes.train(method, packed, directory, **with_a_budget(case))
 
 
 def both(method, **case):
-    results = []
-    for packed in False, True:
-        with tempfile.TemporaryDirectory() as directory:
-            results.append(train(method, packed, directory, **case))
-    return results
-
-
-def assert_same(results):
-    (want, their_logs), (got, our_logs) = results
-    got, want = torch.tensor(got), torch.tensor(want)
-    assert (got - want).norm() < 1e-3 * want.norm()
-    assert len(our_logs) == 3
-    for ours, theirs in zip(our_logs, their_logs, strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4, nan_ok=True)
+    return recipes.both(method, **with_a_budget(case))
 
 
 def with_sampling_masks(kind):
@@ -214,22 +149,6 @@ def test_two_ranks(on_two_ranks, name):
         assert_same(results[name])
 
 
-@pytest.mark.parametrize("method", ["DPO", "GRPO"])
-def test_a_routers_loss_keeps_its_weight(method, monkeypatch):
-    """The real one depends on which tokens share a batch, so this has one that does not."""
-
-    def with_a_fixed_router_loss(kind):
-        def make(model, **given):
-            name = "transformers.models.mixtral.modeling_mixtral.load_balancing_loss_func"
-            monkeypatch.setattr(name, lambda *_: model.model.norm.weight.square().sum())
-            return kind(model, **given)
-
-        return make
-
-    case = {"family": "mixtral", "router_aux_loss_coef": 0.3, "extend": with_a_fixed_router_loss}
-    assert_same(both(method, **case))
-
-
 def changing_the_loss(change):
     def extend(kind):
         class Changed(kind):
@@ -283,7 +202,7 @@ def test_dpo_checks_its_layout_in_the_first_step_only(tmp_path, check_isolation)
     ours = {"max_tokens": 4096, "packing_kwargs": {"check_isolation": check_isolation}}
     train("DPO", True, str(tmp_path), ours=ours, extend=steps.extend, max_steps=6)
     first, *others = steps.calls
-    assert (first > 1) == check_isolation
+    assert (first > 2) == check_isolation  # One call asks the head which scores it returns.
     assert others == [1] * 5
 
 
@@ -354,7 +273,7 @@ def test_a_rollout_that_outgrows_long_rope_takes_trls_own_step(monkeypatch, capl
     rope.update(short_factor=[1.0] * 8, long_factor=[4.0] * 8)
     settings = {"original_max_position_embeddings": 24, "rope_parameters": rope}
     model = make_model("phi3", initializer_range=0.2, **settings)
-    monkeypatch.setitem(globals(), "make_model", lambda *_, **__: model)
+    monkeypatch.setattr(recipes, "make_model", lambda *_, **__: model)
 
     def with_a_late_long_rollout(kind):
         def roll_out(prompts, trainer):
@@ -371,7 +290,7 @@ def test_a_rollout_that_outgrows_long_rope_takes_trls_own_step(monkeypatch, capl
         return partial(kind, rollout_func=roll_out)
 
     assert_same(both("GRPO", extend=with_a_late_long_rollout, beta=0.1))
-    assert "some steps run TRL's own batches" in caplog.text
+    assert "own batches run over pack_model, since the model chooses its rotary" in caplog.text
 
 
 @pytest.mark.parametrize("method", ["KTO", "Reward"])

@@ -94,10 +94,12 @@ class MemoryPlan:
         most = as_unplanned if memory is None else profile.probes[0].shape.tokens
         most = ranges[-1].tokens if ranges else most
         if max_tokens is not None:  # The free memory differs between runs, so it must not count.
-            choices = [BatchSize(max_tokens if memory is None else min(max_tokens, most))]
+            sizes = BatchSizes(
+                (BatchSize(max_tokens if memory is None else min(max_tokens, most)),)
+            )
         else:
             choices = [BatchSize(r.tokens, r.slowdown) for r in ranges] or [BatchSize(most)]
-        sizes = BatchSizes(tuple(choices), overhead)
+            sizes = BatchSizes(tuple(choices), overhead)
         wanted, layers = max(longest, step_tokens), profile.layers.recomputable
         summary = _summary(sizes.max_tokens, wanted, ranges, layers, prober.room)
         return cls(sizes, is_strict, profile, summary, prober.room, group)

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+# A batch's overhead where it has not been measured. The figure is an estimate between that of a CPU
+# and that of a GPU. It keeps the planner from making more batches for a small gain.
+_UNMEASURED_OVERHEAD = 256
+
 
 @dataclass(frozen=True)
 class BatchSize:
@@ -27,7 +31,7 @@ class BatchSizes:
     """
 
     ranges: tuple[BatchSize, ...]
-    overhead: int = 0
+    overhead: int = _UNMEASURED_OVERHEAD
 
     @property
     def max_tokens(self) -> int:

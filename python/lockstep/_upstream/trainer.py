@@ -79,6 +79,16 @@ def to_device(trainer: Trainer, batch: Mapping[str, Any]) -> Any:
     return trainer._prepare_input(batch)
 
 
+def begin_training_step(trainer: Trainer, model: Any) -> None:
+    """Do what ``training_step`` does before it prepares its inputs.
+
+    A schedule-free optimizer then swaps the weights that are trained for those that are evaluated.
+    """
+    model.train()
+    if callable(train := getattr(trainer.optimizer, "train", None)):
+        train()
+
+
 def prepare_inputs(trainer: Trainer, inputs: Any) -> dict[str, Any]:
     """Make a micro-batch ready for the loss. This is where GRPOTrainer samples its completions."""
     require(trainer, "_prepare_inputs")

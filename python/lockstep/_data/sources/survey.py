@@ -102,6 +102,19 @@ def token_checksum(dataset: Any, some: dict[int, Row]) -> str | None:
     return checksum(*(np.ascontiguousarray(row["input_ids"]) for row in some.values()))
 
 
+def token_counts(dataset: Any) -> list[Ints]:
+    """Return the rows' lengths in each column of token ids, if Arrow's offsets have them."""
+    if not _is_arrow(dataset):
+        return []
+    import pyarrow as pa
+
+    lists = (
+        f.name for f in dataset.data.schema if isinstance(f.type, pa.ListType | pa.LargeListType)
+    )
+    columns = (dataset.data[name].chunks for name in lists if name.endswith("_ids"))
+    return [_in_order(dataset, np.concatenate([*map(_list_lengths, chunks)])) for chunks in columns]
+
+
 def _is_arrow(dataset: Any) -> bool:
     """Report whether this is a Hugging Face Dataset that serves its rows as they are stored."""
     kind = getattr(sys.modules.get("datasets"), "Dataset", None)  # without importing it

@@ -11,14 +11,14 @@ class BatchChoice:
     """Whether a trainer trains on the loader's batches or on Trainer's own micro-batches.
 
     Attributes:
-        own_batches: None if the loader's batches were chosen. Otherwise it returns the context in
-            which the forward and backward passes of one of Trainer's micro-batches must run.
+        own_batches: None if the loader's batches were chosen. Otherwise it takes one of
+            Trainer's micro-batches, and returns the context in which its passes must run.
         loss_is_checked: Whether a custom loss was shown to mean the same on both kinds of batches.
         loader: The loader that was made to check that loss, until it is taken.
         model: The model that this loader was made for.
     """
 
-    own_batches: Callable[[], AbstractContextManager[None]] | None = None
+    own_batches: Callable[[Any], AbstractContextManager[Any]] | None = None
     loss_is_checked: bool = False
     loader: Any = None
     model: Any = None

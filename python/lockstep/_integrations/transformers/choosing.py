@@ -10,10 +10,11 @@ from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
 
 from lockstep._errors import InputError, in_one_line
-from lockstep._integrations.transformers import loss_check, overrides
+from lockstep._integrations.steps import overrides
+from lockstep._integrations.steps.own_batches import OwnBatches
+from lockstep._integrations.transformers import loss_check
 from lockstep._integrations.transformers.checkpoints import has_loader_state
 from lockstep._integrations.transformers.choice import BatchChoice
-from lockstep._integrations.transformers.delayed_packing import DelayedPacking
 from lockstep._upstream import UpstreamChanged
 
 log = logging.getLogger("lockstep")
@@ -35,7 +36,9 @@ def choose_batches(
         InputError: If the checkpoint was trained on the loader's batches, which the trainer's
             present loss must not get.
     """
-    packing = DelayedPacking(trainer)
+    if trainer.max_tokens is None:
+        return BatchChoice(own_batches=contextlib.nullcontext)
+    packing = trainer._own_batches
     used_loader = checkpoint is not None and has_loader_state(checkpoint)
     if checkpoint and not used_loader and trainer._custom_loss:
         reason = "the checkpoint was trained on those"
@@ -67,7 +70,7 @@ class _NeedsOwnBatchesError(Exception):
 
 
 def _choose_loader(
-    trainer: Any, get_batch_samples: Callable[..., Any], packing: DelayedPacking
+    trainer: Any, get_batch_samples: Callable[..., Any], packing: OwnBatches
 ) -> BatchChoice:
     """Return the choice of the loader's batches, or raise ``_NeedsOwnBatchesError``."""
     loss = trainer._custom_loss
@@ -75,7 +78,7 @@ def _choose_loader(
         raise _NeedsOwnBatchesError(f"{loss} needs each sample's tokens side by side")
     if not trainer.packing_kwargs["check_isolation"] or trainer.train_dataset is None:
         return BatchChoice()
-    if method := overrides.custom_batching(trainer, trainer._support.known_classes):
+    if method := overrides.custom_batching(trainer, trainer._known_loss.classes):
         raise _NeedsOwnBatchesError(f"{method} chooses the batches")
     if not loss:
         return BatchChoice()

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lockstep._upstream.trainer import set_micro_batches_in_step
 
@@ -48,12 +48,6 @@ def dry_run_copy(trainer: Any, switches: set[str], switched_on: bool = False) ->
     copied.optimizer = copied._neftune_alpha = None
     set_micro_batches_in_step(copied, 1)
     return copied
-
-
-def modules_of(trainer: Any) -> list[nn.Module]:
-    """Return the trainer's model, and any teacher or reference that it keeps under any name."""
-    modules = (value for value in vars(trainer).values() if isinstance(value, nn.Module))
-    return list(dict.fromkeys(modules))
 
 
 def _is_zero(value: Any) -> bool:

@@ -20,9 +20,10 @@ from lockstep._data.batches.shares import add_share
 from lockstep._data.pipeline import Pipeline
 from lockstep._data.rows.row import Row, Rows, attachments, piece_of
 from lockstep._errors import in_one_line
+from lockstep._integrations.steps.own_batches import modules_of
 from lockstep._integrations.transformers.choice import BatchChoice
 from lockstep._integrations.transformers.collators import with_lists
-from lockstep._integrations.transformers.dry_run import dry_run_copy, modules_of
+from lockstep._integrations.transformers.dry_run import dry_run_copy
 from lockstep._integrations.transformers.row_reductions import RowReductions
 from lockstep._model.check.compare import ATTEMPTS, same_gradient, same_value
 from lockstep._model.check.conditions import Conditions, MeasuredLoss

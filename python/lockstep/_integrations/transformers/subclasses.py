@@ -12,10 +12,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from lockstep import Targets
+from lockstep._integrations.steps.losses import KnownLoss
 
 # The support class for each known subclass, by the subclass's package and name. A support class is
 # imported only for a trainer that inherits from that subclass.
-_SUPPORT_CLASSES = {("trl", "SFTTrainer"): "lockstep._integrations.trl.sft:SFTSupport"}
+_SUPPORT_CLASSES = {("trl", "SFTTrainer"): "lockstep._integrations.trl.sft_support:SFTSupport"}
 
 
 class SubclassSupport:
@@ -25,13 +26,12 @@ class SubclassSupport:
 
     Attributes:
         trainer: The trainer that this object belongs to.
-        known_classes: Classes whose training step is known to give the mean loss over a batch's
-            labels, so that their overrides do not count as a custom loss.
+        loss: The subclass's loss, which must be the mean over a batch's labels.
         counters: Attributes of the trainer that only count something for the logs, so that reading
             one while it is zero does not mean that the loss may change later.
     """
 
-    known_classes: Collection[type] = ()
+    loss: type[KnownLoss] = KnownLoss
     counters: Collection[str] = ()
 
     def __init__(self, trainer: Any) -> None:

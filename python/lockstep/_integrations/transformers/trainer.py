@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import logging
+import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,12 +12,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, seed_worker
 
 from lockstep import PackedCollator, Targets
 from lockstep._errors import HintedError, InputError
-from lockstep._integrations.transformers import checkpoints, collators, overrides
+from lockstep._integrations.steps import overrides
+from lockstep._integrations.steps.own_batches import divides_sequences
+from lockstep._integrations.steps.run import PackedRun
+from lockstep._integrations.steps.trainer import PackedStepTrainer
+from lockstep._integrations.transformers import checkpoints, collators
 from lockstep._integrations.transformers.choice import BatchChoice
 from lockstep._integrations.transformers.choosing import choose_batches
 from lockstep._integrations.transformers.loaders import TrainerLoader, TrainerStream
@@ -30,33 +36,40 @@ from lockstep._upstream.attributes import temporarily
 _SET_ELSEWHERE = {"max_tokens", "check_isolation", "model", "collate_fn", "num_replicas"}
 _SET_ELSEWHERE |= {"gradient_accumulation_steps", "seed", "drop_last", "num_workers"}
 
+log = logging.getLogger("lockstep")
 
-class PackedTrainer(Trainer):
-    """A ``transformers.Trainer`` that trains on the batches of a ``PackedLoader``.
 
-    Each batch holds up to ``max_tokens`` tokens, and the batches of a step take all ranks about
-    equally long. The loss of a step is the mean over all of its labels, on all ranks. Evaluation
-    uses Trainer's padded batches.
+class PackedTrainer(PackedStepTrainer):
+    """A ``transformers.Trainer`` that trains on packed batches.
 
-    To combine this class with a subclass of Trainer, list this class first::
+    Without ``max_tokens``, the steps are Trainer's own. They hold the same samples and give the
+    same update, but the model skips padding and computes common prefixes once. The size of a batch
+    and the layers to recompute are chosen to suit the device's memory.
 
-        class PackedSFTTrainer(lockstep.PackedTrainer, trl.SFTTrainer):
+    With ``max_tokens``, a ``PackedLoader`` decides the batches and the steps. Each batch holds up
+    to ``max_tokens`` tokens, and the loss of a step is the mean over all of its labels. A custom
+    loss gets such batches only if a check shows that it gives the same gradient on them.
+
+    In both cases, whatever cannot be packed exactly runs on Trainer's own micro-batches with
+    ``pack_model``, and the trainer logs why. To combine this class with a subclass of Trainer, list
+    this class first::
+
+        class MyPackedTrainer(lockstep.PackedTrainer, MyTrainer):
             pass
-
-    A custom loss gets packed batches only if a check shows that it gives the same gradient on
-    them. Otherwise the trainer uses Trainer's own micro-batches with ``pack_model``, and logs why.
 
     Args:
         *args: The arguments of ``Trainer``, or of the subclass.
         max_tokens: The most tokens in one batch. It replaces ``per_device_train_batch_size``.
-        packing_kwargs: Further arguments of ``PackedLoader``, such as ``too_long``.
+        memory: Without ``max_tokens``, the most memory that training may use, such as "40GiB".
+        packing_kwargs: Further arguments of ``PackedLoader``, such as ``too_long``. Without
+            ``max_tokens`` they are arguments of ``pack_step``.
         check_isolation: Whether to check before training that the model keeps packed samples
             apart, and that a custom loss means the same on packed batches.
         **kwargs: The arguments of ``Trainer``, or of the subclass.
 
     Raises:
-        ValueError: If a setting cannot work with packed batches. Those are several GPUs in one
-            process, Trainer's context or sequence parallelism, and ``auto_find_batch_size``.
+        ValueError: If a setting cannot work with ``max_tokens``. Those are ``memory``, several GPUs
+            in one process, Trainer's context or sequence parallelism, and ``auto_find_batch_size``.
             Label smoothing and NEFTune cannot be combined with ``share_prefixes`` or
             ``context_parallel``, and a custom loss cannot be combined with ``context_parallel``.
     """
@@ -64,22 +77,30 @@ class PackedTrainer(Trainer):
     def __init__(
         self,
         *args: Any,
-        max_tokens: int,
+        max_tokens: int | None = None,
+        memory: int | str | None = None,
         packing_kwargs: Mapping[str, Any] | None = None,
         check_isolation: bool = True,
         **kwargs: Any,
     ) -> None:
-        upstream.require_overridable_methods()
-        self.max_tokens = max_tokens
-        self.packing_kwargs = {"check_isolation": check_isolation, **(packing_kwargs or {})}
+        packing_kwargs = {"check_isolation": check_isolation, **(packing_kwargs or {})}
+        self.max_tokens, self.packing_kwargs = max_tokens, packing_kwargs
         self._support = support_for(self)
         self._run: LoaderRun | None = None
         self._start = checkpoints.START
+        self._loss_class = self._support.loss
+        if max_tokens is None:
+            super().__init__(*args, **kwargs)
+            self._set_up_steps(None, memory, packing_kwargs)
+            return
+        if memory is not None:
+            raise InputError("max_tokens decides the memory of a batch", "pass only one of them")
 
-        known = self._support.known_classes
+        known = self._known_loss.classes
         loss = overrides.custom_loss(self, kwargs.get("compute_loss_func"), known)
         with self._support.constructing(bool(loss or overrides.custom_batching(self, known))):
             super().__init__(*args, **kwargs)
+        self._set_up_steps()
         self._refuse_inexact_settings()
         self._neftune_alpha = self.args.neftune_noise_alpha
         self._stream_schedule = StreamSchedule(self)
@@ -89,10 +110,8 @@ class PackedTrainer(Trainer):
         if not given_collator:
             self.data_collator = collators.default_collator(self, bool(self._custom_loss))
 
-    @property
-    def _custom_loss(self) -> str | None:
-        """The name of the user's code that computes the loss, if there is any."""
-        return overrides.custom_loss(self, self.compute_loss_func, self._support.known_classes)
+    def _choose_run(self) -> PackedRun | None:
+        return super()._choose_run() if self.max_tokens is None else None
 
     @cached_property
     def _choice(self) -> BatchChoice:
@@ -121,8 +140,7 @@ class PackedTrainer(Trainer):
                 "nn.DataParallel cannot split a packed batch",
                 "launch one process for each GPU, with lockstep run or torchrun",
             )
-        parallelism = self.accelerator.parallelism_config
-        if parallelism and parallelism.non_data_parallel_size > parallelism.tp_size:
+        if divides_sequences(self):
             raise InputError(
                 "PackedTrainer cannot keep samples apart under context or sequence parallelism",
                 "turn it off, and pass packing_kwargs={'context_parallel': True}",
@@ -283,11 +301,24 @@ class PackedTrainer(Trainer):
             if self._start.loader_state:
                 dataloader.load_state_dict(self._start.loader_state)
         else:
-            values, epochs = dataloader.begin_run(self._start, usual_values(), args)
+            values, epochs = dataloader.begin_run(self._start, usual := usual_values(), args)
+            self._compare_with_recipe(usual)
         self._run = LoaderRun(self, dataloader, epochs)
         # Trainer must skip no batches. RunCallback restores the user's value when training begins.
         self.args.ignore_data_skip = True
         return values
+
+    def _compare_with_recipe(self, usual: upstream.TrainingValues) -> None:
+        """Say how the loader's steps differ from those that the arguments would give in Trainer."""
+        args = self.args
+        recipe = args.train_batch_size * args.gradient_accumulation_steps * self._data_parallel_size
+        if self.is_world_process_zero():
+            log.warning(
+                f"lockstep: with max_tokens={self.max_tokens:,}, a step has about "
+                f"{usual.rows / usual.steps_per_epoch:,.0f} samples where Trainer's has "
+                f"{recipe:,}, so an epoch has {usual.steps_per_epoch:,} in place of "
+                f"{math.ceil(usual.rows / recipe):,} steps; leave it out to keep Trainer's steps"
+            )
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -323,9 +354,12 @@ class PackedTrainer(Trainer):
         Returns:
             The weighted loss, detached.
         """
+        if self.max_tokens is None:
+            return super().training_step(model, inputs, num_items_in_batch)
+        training_step = super(PackedStepTrainer, self).training_step
         if own_batches := self._choice.own_batches:
-            with own_batches():
-                return super().training_step(model, inputs, num_items_in_batch)
+            with own_batches(inputs):
+                return training_step(model, inputs, num_items_in_batch)
 
         share, labels_in_step = inputs["loss_share"], inputs["num_items_in_batch"]
         loss_inputs: contextlib.AbstractContextManager[Any] = contextlib.nullcontext(inputs)
@@ -353,7 +387,7 @@ class PackedTrainer(Trainer):
             if self._choice.loss_is_checked:
                 # The loss was written for Trainer's batches, so it may add this key itself.
                 del inputs["num_items_in_batch"]
-            return super().training_step(model, inputs, labels_in_batch)
+            return training_step(model, inputs, labels_in_batch)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Log as Trainer does, but without ``train_samples_per_second`` for a stream.

@@ -1,12 +1,6 @@
-"""Trains with TRL's trainers on Lockstep's batches.
+"""TRL's trainers on Lockstep's batches.
 
-``sft`` is what PackedTrainer needs when it is combined with SFTTrainer. ``dpo`` and ``grpo`` are
-trainers of their own, and ``step_trainer`` explains how both work. These words are used throughout:
-
-micro-batch
-    One of TRL's own padded batches. A step has ``gradient_accumulation_steps`` on each rank.
-packed batch
-    One of Lockstep's batches, which may hold samples of any micro-batches of the step.
-scores
-    The numbers that TRL's fused head returns for each label, such as its log-probability.
+Each trainer combines TRL's class with ``PackedStepTrainer``, and describes its loss in a subclass
+of ``losses.TRLLoss``. The package ``steps`` explains the mechanism and defines its words.
+``sft_support`` is what PackedTrainer needs when it is combined with SFTTrainer.
 """

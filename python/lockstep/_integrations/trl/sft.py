@@ -1,95 +1,55 @@
-"""What PackedTrainer needs to know when it is combined with TRL's SFTTrainer."""
+"""TRL's SFTTrainer, with the same steps on packed batches."""
 
-import contextlib
-import copy
-import dataclasses
-import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from typing import Any
 
 from trl.trainer.sft_trainer import SFTTrainer
 
-from lockstep import Targets
-from lockstep._integrations.transformers.subclasses import SubclassSupport
-from lockstep._integrations.trl.head import head_on_targets
-from lockstep._upstream.trl import sft as upstream
-
-# Columns with a value for each token, which TRL leaves whole when it truncates the tokens.
-_PER_TOKEN_COLUMNS = {"attention_mask", "position_ids", "token_type_ids"}
-
-log = logging.getLogger("lockstep")
+from lockstep._integrations.steps.trainer import PackedStepTrainer
+from lockstep._integrations.trl.losses import TRLLoss
 
 
-class SFTSupport(SubclassSupport):
-    """Adapts SFTTrainer's truncation, fused head and token count to the loader's batches.
+class SFTLoss(TRLLoss):
+    """The mean cross-entropy over a step's labels, or one of TRL's variants of it."""
 
-    SFTConfig's default ``max_length`` exists to bound the size of a padded batch, so it is not
-    applied to the training rows. A limit that the user chose is left to TRL. So is the default, for
-    a trainer that may end up on TRL's padded batches.
+    classes = (SFTTrainer,)
+
+    @property
+    def is_linear(self) -> bool:  # type: ignore[override]
+        return bool(self.trainer.args.loss_type == "nll")
+
+
+class PackedSFTTrainer(SFTTrainer, PackedStepTrainer):
+    """A ``trl.SFTTrainer`` that takes the same steps with less computation.
+
+    Each step holds the same samples as in TRL, and gives the same update and metrics. The model
+    skips padding and whatever no label depends on, and computes common prefixes once. With
+    ``gradient_checkpointing``, only as many layers are recomputed as memory requires.
+
+    Args:
+        *args: The arguments of ``SFTTrainer``.
+        max_tokens: The most tokens that a rank computes at once. By default the size of a batch is
+            chosen by measuring the model. The steps are the same either way.
+        memory: The most memory that training may use, such as "40GiB". The default is all that the
+            device has free.
+        packing_kwargs: Further arguments of ``pack_step``, such as ``check_isolation``.
+        **kwargs: The arguments of ``SFTTrainer``.
+
+    Raises:
+        ValueError: If ``max_tokens`` is given with a setting that cannot work on packed batches.
+            The first step also raises it if the longest row exceeds ``max_tokens`` or ``memory``.
+        TypeError: If ``packing_kwargs`` has an argument that the trainer decides itself.
     """
 
-    known_classes = (SFTTrainer,)
-    counters = (upstream.TOKEN_COUNTER,)
+    _loss_class = SFTLoss
 
-    def __init__(self, trainer: Any) -> None:
-        super().__init__(trainer)
-        self._may_use_own_batches = self._lifted_max_length = False
-
-    def constructing(self, may_use_own_batches: bool) -> AbstractContextManager[None]:
-        self._may_use_own_batches = may_use_own_batches
-        return upstream.changing_the_training_data(self.trainer, self._adjust_truncation)
-
-    def _adjust_truncation(self, dataset: Any, config: Any) -> tuple[Any, Any]:
-        """Return the training dataset and the config that TRL should tokenize it with."""
-        if config.packing or config.max_length is None:
-            return dataset, config
-        (default,) = (f.default for f in dataclasses.fields(config) if f.name == "max_length")
-        wants_default = self.trainer.packing_kwargs.get("max_length") == default
-        if config.max_length != default or wants_default or self._may_use_own_batches:
-            return _truncate_per_token_columns(dataset, config), config
-
-        self._lifted_max_length = True
-        if config.process_index == 0:
-            log.warning(
-                f"lockstep: training rows are not cut at {default:,} tokens, since that is "
-                "SFTConfig's default max_length for padded batches; to cut them there, pass "
-                f"packing_kwargs={{'max_length': {default}}}"
-            )
-        unlimited = copy.copy(config)
-        unlimited.max_length = None
-        return dataset, unlimited
-
-    def loader_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        if not upstream.trains_on_completions_only(self.trainer):
-            ignored = [*arguments.get("ignore_columns", ()), "completion_mask"]
-            arguments = {**arguments, "ignore_columns": ignored}
-        # A long row was no error in TRL, so it is none here. But groups cannot be truncated.
-        has_groups = arguments.get("groups") is not None or arguments.get("group_size")
-        if self._lifted_max_length and not has_groups:
-            return {"too_long": "truncate", **arguments}
-        return arguments
-
-    @contextlib.contextmanager
-    def inputs_for_targets(
-        self, inputs: dict[str, Any], targets: Targets
-    ) -> Iterator[dict[str, Any]]:
-        with head_on_targets(self.trainer.model, targets, inputs["input_ids"].shape[1]) as labels:
-            yield {**inputs, "shift_labels": labels}
-
-    def logged_tokens(self) -> int:
-        return upstream.logged_tokens(self.trainer)
-
-    def set_logged_tokens(self, count: int) -> None:
-        upstream.set_logged_tokens(self.trainer, count)
-
-
-def _truncate_per_token_columns(dataset: Any, config: Any) -> Any:
-    """Truncate the columns that TRL would otherwise leave longer than their row's tokens."""
-    names = sorted(_PER_TOKEN_COLUMNS.intersection(dataset.column_names or ()))
-    if not names:
-        return dataset
-    # A release of TRL that lacks this option always keeps the start.
-    keeps_end = getattr(config, "truncation_mode", None) == "keep_end"
-    kept = slice(-config.max_length, None) if keeps_end else slice(config.max_length)
-    return dataset.map(lambda row: {name: row[name][kept] for name in names})
+    def __init__(
+        self,
+        *args: Any,
+        max_tokens: int | None = None,
+        memory: int | str | None = None,
+        packing_kwargs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._set_up_steps(max_tokens, memory, packing_kwargs)

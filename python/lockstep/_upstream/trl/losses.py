@@ -1,21 +1,38 @@
-"""Private and undocumented names that DPOTrainer and GRPOTrainer share, tested with TRL 1.21.
+"""Private and undocumented names that TRL's trainers share, tested with TRL 1.21.
 
-The losses of both trainers call the model with TRL's *fused head*. It returns a few numbers for
-each label, such as the label's log-probability, and never holds the logits of a whole batch.
+Their losses call a causal model with TRL's *fused head*. It returns a few numbers for each label,
+such as the label's log-probability, and never holds the logits of a whole batch.
 """
 
 from collections import defaultdict
+from contextlib import AbstractContextManager
 from typing import Any
 
-from transformers.utils.versions import require_version
+import torch
+from accelerate.utils import compare_versions
+from trl.trainer import utils
 
 from lockstep._upstream import require
 
-require_version("trl>=1.20", "hint: install Lockstep with its trl extra")
+# The first release whose trainers all use the fused head.
+_OLDEST = "1.20"
 
-from trl.trainer.utils import FusedCausalLMOutput  # noqa: E402
 
-__all__ = ["FusedCausalLMOutput", "discard_metrics", "router_loss_weight"]
+def has_fused_head() -> bool:
+    """Report whether the installed trainers read scores. Older releases read the logits."""
+    return bool(compare_versions("trl", ">=", _OLDEST))
+
+
+def fused_output(**fields: Any) -> Any:
+    """Return an output of the fused head."""
+    require(utils, "FusedCausalLMOutput")
+    return utils.FusedCausalLMOutput(**fields)
+
+
+def has_fused_kernel(device: torch.device) -> bool:
+    """Report whether the fused head runs Triton kernels on a device, and not plain PyTorch."""
+    require(utils, "_use_triton")
+    return bool(utils._use_triton(device))  # type: ignore[attr-defined]
 
 
 def discard_metrics(trainer: Any) -> None:
@@ -24,7 +41,16 @@ def discard_metrics(trainer: Any) -> None:
     trainer._metrics = defaultdict(lambda: defaultdict(list))
 
 
-def router_loss_weight(trainer: Any) -> float:
-    """Return the weight that the loss gives to a router's auxiliary loss, which may be 0."""
-    require(trainer, "aux_loss_enabled", "router_aux_loss_coef")
-    return float(trainer.router_aux_loss_coef) if trainer.aux_loss_enabled else 0.0
+def reference_adapter(model: Any) -> AbstractContextManager[None]:
+    """Make a PEFT model act as the reference, in the way that TRL's trainers do.
+
+    The reference is TRL's frozen copy of the adapter if it made one, and otherwise the base model.
+    """
+    require(utils, "use_adapter")
+    return utils.use_adapter(model, adapter_name="ref" if "ref" in model.peft_config else None)
+
+
+def has_images(trainer: Any) -> bool:
+    """Return whether the trainer for SFT, DPO or KTO found images in its dataset."""
+    require(trainer, "_is_vision_dataset")
+    return bool(trainer._is_vision_dataset)

@@ -1,5 +1,6 @@
-"""Private names and patches of TRL's GRPOTrainer, tested with 1.21."""
+"""Private names and patches of TRL's GRPOTrainer and RLOOTrainer, tested with 1.21."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,14 +14,15 @@ from lockstep._upstream import require
 from lockstep._upstream.attributes import temporarily
 
 
-class GRPOTrainerWithHook(GRPOTrainer):
-    """A GRPOTrainer that lets a subclass take over the passes which compute log-probabilities.
+class LogProbsHook:
+    """Lets a subclass of GRPOTrainer or RLOOTrainer take over the passes for log-probabilities.
 
     The passes of the reference and of the old policy go through a private method and no public one.
+    List this class before TRL's trainer.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        require(GRPOTrainer, "_get_per_token_logps_and_entropies")
+        require(super(), "_get_per_token_logps_and_entropies")
         super().__init__(*args, **kwargs)
 
     def _compute_log_probs(self, model: Any, compute: Callable[..., Any]) -> Any:
@@ -34,10 +36,12 @@ class GRPOTrainerWithHook(GRPOTrainer):
         raise NotImplementedError
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        usual = super()._get_per_token_logps_and_entropies
+        usual = super()._get_per_token_logps_and_entropies  # type: ignore[misc]
+        call = inspect.signature(usual).bind(model, *args, **kwargs)
 
         def compute(model: Any, in_one_call: bool = False) -> Any:
-            return usual(model, *args, **(kwargs | {"batch_size": None} if in_one_call else kwargs))
+            changes = {"model": model, "batch_size": None} if in_one_call else {"model": model}
+            return usual(**call.arguments | changes)
 
         return self._compute_log_probs(model, compute)
 

@@ -1,0 +1,58 @@
+"""What Lockstep knows about the loss of one of the libraries' trainers."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from lockstep._integrations.steps.calls import Role, unpackable
+from lockstep._integrations.steps.heads import CrossEntropyHead, Head
+from lockstep._model.info import ModelInfo
+
+
+class KnownLoss:
+    """The loss of ``Trainer`` itself. A subclass describes the loss of another trainer.
+
+    Attributes:
+        classes: The subclasses of Trainer whose overrides are part of this loss.
+        is_linear: Whether the gradient with respect to the log-probabilities does not depend on
+            their values, so that it is known before the model runs.
+        compares_pairs: Whether a sample's gradient depends on the other sample of its pair.
+        generates: Whether the samples are generated during the run.
+    """
+
+    classes: Collection[type] = ()
+    is_linear = True
+    compares_pairs = generates = False
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+
+    def obstacle(self) -> tuple[str, str] | None:
+        """Return a setting of this trainer that rules packed batches out, and the reason."""
+        return None
+
+    def new_head(self) -> Head:
+        """Return the head that the loss calls. All ranks must call this together.
+
+        Raises:
+            InputError: If the model's head cannot be run on packed batches.
+        """
+        model = ModelInfo(self.trainer.model)
+        if not (model.core and model.core.can_generate() and model.causal):
+            raise unpackable(f"{model.name} is not a causal language model of transformers")
+        return CrossEntropyHead(self.trainer)
+
+    def silence(self, copied: Any) -> None:
+        """Keep the loss of a shallow copy of the trainer from logging metrics."""
+
+    def replacing_reference(
+        self, trainer: Any, reference: Callable[..., Any]
+    ) -> AbstractContextManager[None]:
+        """Have the loss of the trainer, or of a copy, call a function as its reference model."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def model_for(self, role: Role, policy: Any, reference: Any) -> Iterator[Any]:
+        """Yield the model that answers the calls of a role. ``reference`` may be None."""
+        yield reference if role is Role.REFERENCE else policy

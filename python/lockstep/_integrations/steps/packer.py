@@ -1,0 +1,152 @@
+"""Packs samples into batches whose sizes suit the model, the device and its memory."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lockstep._errors import InexactError, InputError, TooLongError
+from lockstep._integrations.steps.heads import Batch, Head, Row
+from lockstep._integrations.steps.own_batches import memory_arguments
+from lockstep._integrations.steps.samples import SAMPLE_COLUMN, Samples
+from lockstep._memory import MemoryPlan
+from lockstep._model.segments import Indices
+from lockstep._model.sizes import BatchSize, BatchSizes
+
+# The size of a batch without gradients before anything has been measured. It fills a GPU with a
+# small model, and needs less memory than training does on any batch that is worth running.
+_UNMEASURED_TOKENS = 4096
+# The layout is first checked on samples of these lengths, which fit in any memory.
+_FIRST_LENGTHS = 24, 40
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The user's arguments that shape the packed batches."""
+
+    max_tokens: int | None
+    memory: int | str | None
+    packing_kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class PackedBatches:
+    """This rank's batches of some samples.
+
+    Attributes:
+        are_spread: Whether samples may lie on several ranks.
+    """
+
+    batches: list[Batch]
+    are_spread: bool
+
+
+class Packer:
+    """Makes the packed batches of one run. All ranks must call its methods together.
+
+    Attributes:
+        plan: The sizes and the recomputation that memory allows, once they have been measured.
+    """
+
+    def __init__(self, trainer: Any, head: Head, limits: Limits) -> None:
+        self._trainer, self._head, self._limits = trainer, head, limits
+        self.plan: MemoryPlan | None = None
+
+    def measure(self, samples: Samples, longest: int, run: Callable[[Batch], None]) -> None:
+        """Measure the model's memory and time, on batches that repeat the tokens of a step.
+
+        Args:
+            samples: The step's samples.
+            longest: The length of the longest sample that the run is expected to have.
+            run: Runs the forward and backward passes of a batch, with a loss of no weight.
+        """
+        trainer, limits, ranks = self._trainer, self._limits, self._trainer.args.world_size
+        tokens = np.concatenate([row["input_ids"] for row in samples.rows()])
+
+        def rows(lengths: Any) -> list[Row]:
+            parts = np.split(np.resize(tokens, sum(lengths)), np.cumsum(lengths)[:-1])
+            return [{"input_ids": p, "labels": p, SAMPLE_COLUMN: n} for n, p in enumerate(parts)]
+
+        lengths = [min(length, longest) for length in _FIRST_LENGTHS]
+        self._head.pack(rows(lengths), _one_size(sum(lengths)), None, **limits.packing_kwargs)
+        self.plan = MemoryPlan.measure(
+            run=lambda lengths: run(self._head.collate(rows(lengths))),
+            longest=longest,
+            step_tokens=math.ceil(len(tokens) / ranks),
+            own_tokens=max(rows * width for rows, width in (call.shape for call in samples.calls)),
+            max_tokens=limits.max_tokens,
+            **memory_arguments(trainer),
+        )
+        # An optimizer treats a gradient of zeros differently from none.
+        trainer.model_wrapped.zero_grad()
+
+    def pack(
+        self, samples: Samples, groups: Indices | None = None, must_fit: bool = False
+    ) -> PackedBatches:
+        """Return this rank's batches. What fits on no single rank is spread across the ranks.
+
+        Args:
+            groups: A number for each sample, which is equal for samples that must share a batch.
+            must_fit: Whether exceeding the user's limit is an error. If not, the limit is raised.
+
+        Raises:
+            InputError: If a sample or a group exceeds the user's limit, and must not.
+            InexactError: If the model would give other scores on packed batches.
+        """
+        rows, sizes, options = samples.rows(), self.sizes, dict(self._limits.packing_kwargs)
+        if groups is not None:
+            groups, options["divide_groups"] = groups[samples.computed], False
+        can_spread = self._trainer.args.world_size > 1 and self._head.scores_labels
+        while True:
+            try:
+                batches = self._head.pack(rows, sizes, groups, **options)
+                return PackedBatches(batches, bool(options.get("context_parallel")))
+            except TooLongError as error:
+                if can_spread and "context_parallel" not in options:
+                    options["context_parallel"] = True
+                else:
+                    sizes = self._enlarged(sizes, error, must_fit)
+            except InputError as error:
+                # The numbers count the step's samples, and would be taken for the dataset's rows.
+                renamed = error.with_row_names(lambda _: "a sample")
+                if self._limits.max_tokens is None:  # The trainer itself accepts such samples.
+                    raise InexactError(renamed.problem) from error
+                raise renamed from None
+
+    @property
+    def sizes(self) -> BatchSizes:
+        """The sizes that a batch may have."""
+        unmeasured = self._limits.max_tokens or _UNMEASURED_TOKENS
+        return self.plan.sizes if self.plan else _one_size(unmeasured)
+
+    def recomputing(self, batch: Batch, are_spread: bool) -> AbstractContextManager[Any]:
+        """Return the context for a batch's passes, in which as few layers as fit are recomputed."""
+        return self.plan.recomputing(batch, are_spread) if self.plan else contextlib.nullcontext()
+
+    def _enlarged(self, sizes: BatchSizes, error: TooLongError, must_fit: bool) -> BatchSizes:
+        """Return sizes that hold what did not fit, or raise an error if the user set the limit."""
+        needed = math.ceil(sizes.max_tokens * error.tokens / error.limit)
+        option = "max_tokens" if self._limits.max_tokens == sizes.max_tokens else "memory"
+        what = "a pair" if error.is_group else "a sample"
+        if self.plan and self.plan.is_strict and must_fit:
+            raise InputError(
+                f"{what} of {error.tokens:,} tokens exceeds the budget of {error.limit:,}",
+                f"raise {option}, lower the config's max_length, or use more ranks",
+                [option],
+            ) from error
+        if self.plan and self.plan.is_strict and self._trainer.is_world_process_zero():
+            warnings.warn(
+                f"{what} has {error.tokens:,} tokens, so a batch of this step has {needed:,} in "
+                f"place of max_tokens={sizes.max_tokens:,}",
+                stacklevel=1,
+            )
+        return replace(sizes, ranges=(*sizes.ranges, replace(sizes.ranges[-1], tokens=needed)))
+
+
+def _one_size(tokens: int) -> BatchSizes:
+    return BatchSizes((BatchSize(tokens),))

@@ -1,0 +1,65 @@
+"""Runs forward and backward passes with all that the trainer does around them."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from lockstep._upstream import trainer as upstream
+from lockstep._upstream.accelerate import syncs_each_batch
+from lockstep._upstream.attributes import temporarily
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The passes of one optimizer step.
+
+    Attributes:
+        model: The model, with any wrapper such as DDP.
+        num_items: The count that Trainer passes as ``num_items_in_batch``.
+        training_step: Trainer's own method, which scales a loss and runs its backward pass.
+    """
+
+    trainer: Any
+    model: Any
+    num_items: Any
+    training_step: Callable[..., Tensor]
+
+    def run(self, compute_loss: Callable[[], Tensor], is_last: bool) -> Tensor:
+        """Run the passes of a loss, and return the factor that the trainer multiplied it by."""
+
+        def with_value_of_one(*_: Any, **__: Any) -> Tensor:
+            loss = compute_loss()
+            return loss - loss.detach() + 1
+
+        with temporarily(self.trainer, compute_loss=with_value_of_one):
+            return self.run_micro_batch({}, is_last)
+
+    def run_micro_batch(self, inputs: Mapping[str, Any], is_last: bool) -> Tensor:
+        """Run the passes of the trainer's loss on inputs that it has prepared already.
+
+        The gradients are reduced over the ranks after the step's last batch only, where that pays.
+        Sharded models reduce after every batch, because FSDP would otherwise keep the gradients of
+        the whole model on every rank.
+        """
+        trainer, accelerator = self.trainer, self.trainer.accelerator
+        is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+        reduces = is_last or is_sharded or syncs_each_batch(accelerator)
+        with (
+            self.marking_last(is_last),
+            contextlib.nullcontext() if reduces else accelerator.no_sync(self.model),
+            upstream.inputs_already_prepared(trainer),
+        ):
+            return self.training_step(self.model, inputs, self.num_items)
+
+    @contextlib.contextmanager
+    def marking_last(self, is_last: bool) -> Iterator[None]:
+        """Tell the loss and DeepSpeed whether the step ends with the present batch."""
+        accelerator = self.trainer.accelerator
+        before, accelerator.sync_gradients = accelerator.sync_gradients, is_last
+        try:
+            yield
+        finally:
+            accelerator.sync_gradients = before
