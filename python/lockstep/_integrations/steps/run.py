@@ -19,6 +19,7 @@ from lockstep._integrations.steps.losses import KnownLoss
 from lockstep._integrations.steps.packer import Limits, PackedBatches, Packer
 from lockstep._integrations.steps.passes import Passes
 from lockstep._integrations.steps.replay import MicroBatch, Replay, run_loss
+from lockstep._integrations.steps.samples import REWARD
 from lockstep._integrations.steps.savings import Savings
 from lockstep._integrations.steps.scoring import samples_of, scores_without_gradients
 from lockstep._integrations.steps.step import Step
@@ -132,7 +133,7 @@ class PackedRun:
             labels = int((batch["labels"] >= 0).sum()) if self._expects_constant_gradient else 0
             expected = {"log_probs": torch.ones(labels)} if labels else {}
             scores = self._head.score(passes.model, step.samples.calls[0], batch, expected)
-            return next(iter(scores.values())).sum().mul(0)
+            return scores["log_probs" if self._head.scores_labels else REWARD].sum().mul(0)
 
         def run(batch: Batch) -> None:
             passes.run(partial(weightless_loss, batch), is_last=False)
