@@ -49,10 +49,15 @@ func describe(t *testing.T, job string) string {
 			t.Fatalf("%s: %v", job, err)
 		}
 	}
-	plan, err := pack.NewPlan(lengths, opts)
+	newPlan := pack.NewPlan
+	if opts.Prefixes != nil || opts.Sizes != nil {
+		newPlan = pack.NewStep
+	}
+	plan, err := newPlan(lengths, opts)
 	if err != nil {
 		return "\nerror: " + err.Error()
 	}
+	opts.Accum = plan.Accum
 	if err := pack.Check(lengths, opts, plan); err != nil {
 		t.Errorf("%s: %v", job, err)
 	}
@@ -68,7 +73,7 @@ func describe(t *testing.T, job string) string {
 			length := lengths[plan.Samples[i]]
 			fmt.Fprint(&out, " ", length)
 			switch {
-			case (opts.Shared != nil || opts.ContextParallel) && plan.Lengths[i] < length:
+			case (opts.Shared != nil || opts.Prefixes != nil || opts.ContextParallel) && plan.Lengths[i] < length:
 				fmt.Fprintf(&out, "[%d:%d]", plan.Starts[i], plan.Starts[i]+plan.Lengths[i])
 			case plan.Starts != nil && plan.Starts[i] > 0:
 				fmt.Fprintf(&out, "[%d:]", plan.Starts[i])
@@ -81,6 +86,9 @@ func describe(t *testing.T, job string) string {
 	if s := plan.Summary; s.EmptySamples+s.TooLongSamples+s.DropLastSamples > 0 {
 		fmt.Fprintf(&out, "\nempty %d, too long %d (%d tokens lost), dropped last %d",
 			s.EmptySamples, s.TooLongSamples, s.TooLongTokensLost, s.DropLastSamples)
+	}
+	if s := plan.Summary; s.Time > 0 {
+		fmt.Fprintf(&out, "\ntime %d, at least %d", s.Time, s.MinTime)
 	}
 	if fetched := plan.Summary.FetchedTokens; fetched > 0 {
 		fmt.Fprintf(&out, "\nfetched %d", fetched)

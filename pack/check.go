@@ -150,7 +150,14 @@ func (c *checker) budgets() error {
 			if low < 0 || high <= low || high > len(p.Lengths) {
 				return totals{err: fmt.Errorf("batch %d is empty or out of range", b)}
 			}
+			common, err := c.lessCommon(p.Samples[low:high], p.Lengths[low:high])
+			if err != nil {
+				return totals{err: err}
+			}
 			tokens, used := 0, c.used(p.Lengths[low:high])
+			if p.Summary.SharedTokens > 0 {
+				tokens, used = -common, used-common
+			}
 			for _, length := range p.Lengths[low:high] {
 				tokens += int(length)
 			}
@@ -175,6 +182,22 @@ func (c *checker) budgets() error {
 		return fmt.Errorf("it holds %d samples and %d tokens, but its summary says %d and %d", sum.samples, sum.tokens, s.Samples, s.Tokens)
 	}
 	return nil
+}
+
+// lessCommon returns the tokens that a batch need not compute, because of the common prefix.
+func (c *checker) lessCommon(rows, lengths []int32) (int, error) {
+	if c.Common == nil {
+		return 0, nil
+	}
+	if slices.Min(rows) < 0 || int(slices.Max(rows)) >= len(c.Common) {
+		return 0, fmt.Errorf("a row of %v does not exist, or has no common prefix", rows)
+	}
+	var sum, longest int
+	for i, row := range rows {
+		common := int(min(c.Common[row], lengths[i]))
+		sum, longest = sum+common, max(longest, common)
+	}
+	return sum - longest, nil
 }
 
 // groups checks that each batch is made of whole groups.

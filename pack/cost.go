@@ -175,6 +175,10 @@ func (o *Options) plannedLoad(p *Plan, b int) (sum load) {
 	if o.timed() && !o.ContextParallel {
 		return o.timedLoad(p, b)
 	}
+	if o.Common != nil && p.Summary.SharedTokens > 0 {
+		sum, _ = o.commonLoad(p, b)
+		return sum
+	}
 	if o.Shared == nil && !o.ContextParallel {
 		return o.batchLoad(p.Lengths[p.Offsets[b]:p.Offsets[b+1]])
 	}

@@ -32,12 +32,13 @@ func (s *stepSearch) newDraft(accum int) *draft {
 func (d *draft) time() int64      { return slices.Max(d.times) }
 func (d *draft) rankOf(b int) int { return b / d.accum }
 
-// isBetter prefers the quicker draft. Without Sizes, fewer batches come first.
-func (d *draft) isBetter(other *draft) bool {
-	if d.accum != other.accum && (d.Sizes == nil || d.time() == other.time()) {
-		return d.accum < other.accum
+// isBetter compares a draft with an earlier one. Without Sizes, fewer batches come first. With Sizes
+// a trifling gain does not count, or long samples would be heaped into enormous batches for it.
+func (d *draft) isBetter(earlier *draft) bool {
+	if d.Sizes == nil && d.accum != earlier.accum {
+		return d.accum < earlier.accum
 	}
-	return d.time() < other.time()
+	return d.time() < earlier.time()-earlier.time()/closeEnough
 }
 
 // isWorthDividing compares a draft of single rows with one that keeps groups whole.

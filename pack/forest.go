@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 	"slices"
+	"sort"
 
 	"github.com/lockstep/lockstep/internal/heap"
 	"github.com/lockstep/lockstep/internal/ints"
@@ -14,6 +15,7 @@ type branch struct {
 	part
 	items    []part
 	branches []branch // costliest first; none for a single item
+	own      int64    // the tokens that only one row has, which the branch adds to any batch
 }
 
 // A tree is a branch that shares nothing with the other items.
@@ -54,6 +56,9 @@ func (s *stepSearch) branchesAt(depth int64, items []part, links []int64) (branc
 			}
 			slices.Sort(b.rows)
 			b.bulk, b.branches = s.measure(b.rows), s.branchesAt(slices.Min(links[low+1:high]), b.items, links[low:high])
+		}
+		for _, row := range b.rows {
+			b.own += s.whole[row].tokens - s.prefixes.longest(row)
 		}
 		branches = append(branches, b)
 	}
@@ -168,14 +173,14 @@ type offer struct {
 	late     int64 // how far the rank would be past the deadline
 	added    int64 // the time, if batches grow to the size of the present tree's range anyway
 	rankTime int64
-	tokens   int64 // of the batch
+	fullness int64 // the batch's tokens, negated if they exceed the range of the present tree
 	outgrows bool  // whether the batch would move into a slower range than the tree's
 }
 
 // precedes prefers, among equal offers, the quickest rank and then its fullest batch.
 func (a *offer) precedes(b *offer) bool {
 	return b.batch == none || cmp.Or(
-		cmp.Compare(a.late+a.added, b.late+b.added), cmp.Compare(a.rankTime, b.rankTime), cmp.Compare(b.tokens, a.tokens),
+		cmp.Compare(a.late+a.added, b.late+b.added), cmp.Compare(a.rankTime, b.rankTime), cmp.Compare(b.fullness, a.fullness),
 	) < 0
 }
 
@@ -215,23 +220,30 @@ func (p *placer) place(b *branch) bool {
 	return true
 }
 
-// considerRank stops at the first empty batch, since the later ones are empty too.
+// considerRank begins at the first empty batch, since the later ones are empty too, and goes back
+// from there, since the earlier ones are likelier to be full.
 func (p *placer) considerRank(best *offer, b *branch, rank int) {
-	for batch := rank * p.accum; batch < (rank+1)*p.accum; batch++ {
-		if p.consider(best, b, batch); len(p.batches[batch].rows) == 0 {
-			return
-		}
+	first := rank * p.accum
+	used := sort.Search(p.accum-1, func(i int) bool { return len(p.batches[first+i].rows) == 0 })
+	for batch := first + used; batch >= first; batch-- {
+		p.consider(best, b, batch)
 	}
 }
 
 func (p *placer) consider(best *offer, b *branch, batch int) {
-	to := &p.batches[batch]
+	to, size := &p.batches[batch], int64(p.clock.sizes[p.size].Tokens)
+	if best.batch != none && best.late == 0 && !best.outgrows && to.tokens > 0 && to.tokens <= size && to.tokens+b.own > size {
+		return // The batch would outgrow the range for no need.
+	}
 	together := p.joined(&to.part, &b.part)
 	grown := p.price(together)
 	if grown.time == never {
 		return
 	}
-	o := offer{batch: batch, added: grown.time - to.time, rankTime: p.times[p.rankOf(batch)], tokens: grown.tokens}
+	o := offer{batch: batch, added: grown.time - to.time, rankTime: p.times[p.rankOf(batch)], fullness: grown.tokens}
+	if grown.tokens > size {
+		o.fullness = -grown.tokens
+	}
 	o.late = max(o.rankTime+o.added-p.deadline, 0)
 	if p.size > 0 {
 		o.added = p.priceFrom(together, p.size).time - p.priceFrom(to.bulk, p.size).time

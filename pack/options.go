@@ -102,6 +102,12 @@ type Options struct {
 	// ContextParallel and groups, rows share prefixes only within their group.
 	Prefixes []int32
 
+	// Common is for [NewPlan] and [NewWindow], without groups. It holds, for each row, how many of its
+	// leading tokens are those of one prefix, such as a system prompt. If that saves enough batches,
+	// the prefix counts once in each batch's budget, and the summary has SharedTokens. The plan still
+	// lists whole rows, and the caller must compute the prefix once in each batch.
+	Common []int32
+
 	// Sizes and Overhead let [NewStep] choose how many batches there are, and how large. A batch
 	// takes its cost plus that of Overhead tokens, times the slowdown of the range that its computed
 	// tokens fall in. The ranges ascend, and the last ends at MaxTokens. ContextParallel ignores both.
@@ -152,6 +158,8 @@ func (o Options) Validate() error {
 		return hint.With(errors.New("prefixes are shared only within a group, and there are no groups"), "give {GroupSize} or {Groups}")
 	case (o.Shared != nil || o.Prefixes != nil) && (o.Layout != LayoutPacked || o.Align > 1):
 		return hint.With(errors.New("shared prefixes need the packed layout without alignment"), "leave out {Layout} and {Align}, or share no prefixes")
+	case o.Common != nil && (o.grouped() || o.timed() || o.ContextParallel || o.TooLong == TooLongSplit || o.Layout != LayoutPacked || o.Align > 1):
+		return hint.With(errors.New("a common prefix needs whole, packed samples without groups or alignment"), "leave out {Common}")
 	case o.ContextParallel && o.Layout != LayoutPacked:
 		return hint.With(hint.Errorf("{ContextParallel} needs the packed layout"), "choose {Layout=packed}, or leave out {ContextParallel}")
 	case o.ContextParallel && o.Align > 1:

@@ -25,6 +25,9 @@ var errNoStep = hint.With(errors.New("the samples do not fill one step, so none 
 // Every sample with a token in it is planned exactly once, unless TooLong or DropLast
 // leaves it out. No batch is empty or over budget, and every rank has as many batches.
 func NewPlan(lengths []int32, opts Options) (*Plan, error) {
+	if opts.Common != nil {
+		return planAroundCommon(lengths, opts)
+	}
 	p, err := newPlan(lengths, opts, 0)
 	return p.Plan, err
 }

@@ -3,6 +3,7 @@ package pack
 import (
 	"fmt"
 	"math/bits"
+	"slices"
 
 	"github.com/lockstep/lockstep/internal/hint"
 )
@@ -56,6 +57,14 @@ func (t prefixTable) common(a, b int32) int64 {
 	}
 	i := bits.Len32(uint32(b-a)) - 1
 	return int64(min(t[i][a+1], t[i][b+1-1<<i]))
+}
+
+// longest returns the most leading tokens that a row has in common with any other row.
+func (t prefixTable) longest(row int32) int64 {
+	if t == nil {
+		return 0
+	}
+	return int64(slices.Max(t[0][row:min(int(row)+2, len(t[0]))]))
 }
 
 func validatePrefixes(prefixes, lengths []int32) error {

@@ -17,6 +17,9 @@ func NewStep(lengths []int32, opts Options) (*Plan, error) {
 	if opts.Accum != 0 || opts.DropLast {
 		return nil, errors.New("a single step chooses its own number of batches, and drops no sample")
 	}
+	if opts.Common != nil {
+		return nil, errors.New("a single step takes Prefixes in place of Common")
+	}
 	if err := opts.Validate(); err != nil {
 		return nil, err
 	}

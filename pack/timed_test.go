@@ -230,6 +230,14 @@ func TestTimedStepsAreNearTheirBound(t *testing.T) {
 	}
 }
 
+func BenchmarkTimedStep(b *testing.B) {
+	lengths, prefixes := conversations(rand.New(rand.NewPCG(1, 1)), 4096, 1, 2, 200, 500, 300)
+	sizes := []pack.BatchSize{{Tokens: 4096, Slowdown: 1000}, {Tokens: 8192, Slowdown: 1100}, {Tokens: 32768, Slowdown: 1300}}
+	for b.Loop() {
+		mustStep(b, lengths, pack.Options{MaxTokens: 32768, Ranks: 64, Prefixes: prefixes, Sizes: sizes, Overhead: 100})
+	}
+}
+
 func TestCheckFindsEachFaultInATimedStep(t *testing.T) {
 	for _, c := range []struct {
 		want    string

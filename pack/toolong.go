@@ -17,6 +17,9 @@ func KeptLengths(lengths []int32, opts Options) ([]int32, error) {
 	if err := opts.Validate(); err != nil {
 		return nil, err
 	}
+	if err := opts.validateCommon(lengths); err != nil {
+		return nil, err
+	}
 	opts, err := opts.withDefaults().withinGroups(lengths)
 	if err != nil {
 		return nil, err

@@ -91,6 +91,7 @@ func newSizer(lengths, kept []int32, opts Options, stream Stream) sizer {
 	s.full = min(int64(steps), maxLoad/s.step) * s.step
 
 	least, rankTokens := int64(max(o.MaxTokens/o.MaxSamples, 1)), min(s.full/int64(o.Ranks), 1<<31)
+	reserve := o.reserveFor(kept)
 	for row, length := range kept {
 		if o.TooLong == TooLongSplit {
 			length = lengths[row]
@@ -98,6 +99,9 @@ func newSizer(lengths, kept []int32, opts Options, stream Stream) sizer {
 		load := o.loadOf(int(length)).tokens
 		if o.Shared != nil {
 			load -= int64(o.Shared[row])
+		}
+		if reserve > 0 {
+			load = ints.CeilDiv(int64(o.ownTokens(row, length, reserve))*int64(o.MaxTokens), int64(o.MaxTokens)-int64(reserve))
 		}
 		if stream.Bytes != nil {
 			load = max(load, int64(stream.Bytes[row])*rankTokens/windowBytes)
@@ -165,6 +169,9 @@ func (s *sizer) plan(w Window, rows int, dropLast bool) (Window, error) {
 	}
 	if s.opts.Shared != nil {
 		w.Options.Shared = s.opts.Shared[:rows]
+	}
+	if s.opts.Common != nil {
+		w.Options.Common = s.opts.Common[:rows]
 	}
 	if !slices.ContainsFunc(s.kept[:rows], func(length int32) bool { return length > 0 }) {
 		return w, nil

@@ -64,7 +64,8 @@ class PackedLoader(PreparedForAccelerate, DataLoader[Any]):
         groups: A key for every row, or the column that holds it. Rows with equal keys share
             a batch.
         group_size: Instead of ``groups``: this many consecutive rows share a batch.
-        share_prefixes: Compute the leading tokens that a group's rows have in common only once.
+        share_prefixes: Compute the leading tokens that a batch's rows have in common only once,
+            where that saves time. With groups, only the rows of a group share tokens.
         divide_groups: Let a group that is over the budget be divided among batches.
         context_parallel: Spread a sample across ranks, where its size or the balance needs that.
         columns: Further columns to put in each batch, as ``PackedCollator`` does.

@@ -84,7 +84,8 @@ class Pipeline:
             settings = replace(settings, cost=cost)
 
         collate = inspection.collate
-        self.collate: Collate = Segmenting(collate) if settings.is_segmented else collate
+        sharing = settings if settings.shares_by_batch else None
+        self.collate: Collate = Segmenting(collate, sharing) if settings.is_segmented else collate
         self.progress = Progress(source, settings)
         if ranks.rank == 0:
             self.check.announce(choice, inspection.unused_columns)
@@ -118,8 +119,7 @@ class Pipeline:
         """Collate a window's batches in this process. Its rows must have been read and checked."""
         assert start.window
         rows, batches = start.window.rows, start.window.batches_from(start.step, self.ranks.rank)
-        ours = self.collate if type(self.collate) is PackedCollator else None
-        collate = ours._lay_out if ours else self.collate
+        collate = _for_read_rows(self.collate, self.settings)
         if not self._pin_memory:
             return (collate(rows.__getitems__(batch)) for batch in batches)
         # Without a generator of its own, each DataLoader would draw on the model's random numbers.
@@ -198,6 +198,14 @@ class Pipeline:
         if type(value) in (list, tuple):
             return type(value)(map(self._to_device, value))
         return value
+
+
+def _for_read_rows(collate: Collate, settings: Settings) -> Collate:
+    """Return a collator that does not check its rows again, and shares only as settings allow."""
+    if isinstance(collate, Segmenting):  # A later window's check may have ended the sharing.
+        sharing = collate.sharing if settings.share_prefixes else None
+        return Segmenting(_for_read_rows(collate.collate, settings), sharing)
+    return collate._lay_out if type(collate) is PackedCollator else collate
 
 
 def _have_adapters(models: list[ModelInfo]) -> list[bool]:

@@ -119,6 +119,11 @@ class Settings:
         """Whether a sample's tokens may lie apart, in several segments."""
         return self.share_prefixes or self.context_parallel
 
+    @property
+    def shares_by_batch(self) -> bool:
+        """Whether prefixes are found as each batch is read, and not before it is planned."""
+        return self.share_prefixes and not (self.has_groups or self.is_one_step)
+
     @cached_property
     def limit(self) -> int:
         """The most tokens in a sample, or in a piece of a row."""
@@ -199,11 +204,6 @@ def _refuse_unfit_for_segments(settings: Settings, has_model: bool) -> None:
     if settings.align > 1 or settings.layout == "padded":
         other = "align" if settings.align > 1 else "layout='padded'"
         raise InputError(f"{name} cannot go with {other}", "leave one of them out")
-    if settings.share_prefixes and not (settings.has_groups or settings.is_one_step):
-        raise InputError(
-            "share_prefixes needs to know which rows to compare",
-            "pass group_size, or groups with a key for each prompt",
-        )
 
 
 def as_integer(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:

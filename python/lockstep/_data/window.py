@@ -85,9 +85,13 @@ class Window:
             spans = spans.without(consumed)
         if spans.rows is None:
             return problem
+        common = problem.common
+        if common is not None:  # The rest of a row that was split may lack the prefix.
+            common = np.where(spans.starts, 0, np.minimum(common[spans.rows], spans.lengths))
         return replace(
             problem,
             spans=spans,
+            common=common,
             groups=None if problem.groups is None else problem.groups[spans.rows],
             settings=replace(self.settings, drop_last=False),  # The rest may not fill one step.
             prefixes=problem.prefixes.among(spans.rows)
@@ -178,7 +182,7 @@ class Window:
     def _batch(self, number: int) -> PackedBatch:
         """Turn one of the plan's batches into rows of the dataset, and pieces of rows."""
         placement = None
-        if self.settings.is_segmented:
+        if self.settings.context_parallel or self.left.order is not None:
             samples, placement = self._place(number)
             rows, origins, sizes = np.array([(s.row, s.origin, n) for s, n in samples.items()]).T
         else:

@@ -105,7 +105,8 @@ class CallPlanner:
             raise
         if is_read is not None:
             batch = batch.up_to(is_read)
-        tree = PrefixTree.of(PositionedBatch.of(batch, from_zero=True).samples, call.packs_ids)
+        samples = PositionedBatch.of(batch, from_zero=True).samples
+        tree = PrefixTree.of(samples, call.packs_ids, cost=self._cost)
         if not (sharded or exchanges or self._pays(batch, tree)):
             return None
         findings = self._run_checks(call, tree.size, sharded, exchanges)

@@ -20,6 +20,7 @@ import (
 var calls = map[string]func(*exchange) error{
 	"limits":   packCall((*exchange).limits),
 	"kept":     packCall((*exchange).keptLengths),
+	"common":   packCall((*exchange).commonPays),
 	"sharing":  packCall((*exchange).worthSharing),
 	"costs":    packCall((*exchange).costs),
 	"epoch":    packCall((*exchange).epoch),

@@ -15,7 +15,7 @@ import (
 // lengths, and then each of the arrays that a flag announces, in the order of the flags.
 type packRequest struct {
 	pack.Options
-	HasGroups, HasShared, HasPrefixes, HasBytes bool
+	HasGroups, HasShared, HasPrefixes, HasCommon, HasBytes bool
 
 	Stream  pack.Stream
 	lengths []int32
@@ -33,8 +33,8 @@ func packCall(call func(*exchange, *packRequest) error) func(*exchange) error {
 			return err
 		}
 		arrays := []*[]int32{&r.lengths}
-		for i, array := range []*[]int32{&r.Groups, &r.Shared, &r.Prefixes, &r.Stream.Bytes} {
-			if []bool{r.HasGroups, r.HasShared, r.HasPrefixes, r.HasBytes}[i] {
+		for i, array := range []*[]int32{&r.Groups, &r.Shared, &r.Prefixes, &r.Common, &r.Stream.Bytes} {
+			if []bool{r.HasGroups, r.HasShared, r.HasPrefixes, r.HasCommon, r.HasBytes}[i] {
 				arrays = append(arrays, array)
 			}
 		}
@@ -68,6 +68,12 @@ func (x *exchange) worthSharing(r *packRequest) error {
 		return err
 	}
 	return binary.Write(&x.output, binary.NativeEndian, starts)
+}
+
+// commonPays answers whether a plan would count the rows' common prefix once in each batch.
+func (x *exchange) commonPays(r *packRequest) (err error) {
+	x.result, err = pack.CommonPays(r.lengths, r.Options)
+	return err
 }
 
 // costs answers with an int64 for each length.

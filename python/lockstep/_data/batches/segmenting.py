@@ -3,26 +3,36 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep._data.plans.placement import Placement
+from lockstep._data.plans.placement import NO_FILLER, Placement, Sample, place
+from lockstep._data.plans.prefixes import Prefixes, inputs_by_token, worth_sharing
 from lockstep._data.rows.row import Row, Rows
+from lockstep._data.settings import Settings
 from lockstep._model.check.runner import Collate
 from lockstep._model.loss import PACKING_KEYS
 from lockstep._model.segments import SEGMENT_KEYS
 
 _BOUNDARIES = set(PACKING_KEYS) - {"seq_idx"}
+_OTHER_TOKENS = "gives samples different tokens where they were planned to share them"
 
 
 @dataclass(frozen=True)
 class Segmenting:
-    """Wraps a collator, which need know nothing of segments."""
+    """Wraps a collator, which need know nothing of segments.
+
+    Attributes:
+        sharing: The settings under which a batch of whole samples looks for prefixes to share, if
+            it is to look.
+    """
 
     collate: Collate
+    sharing: Settings | None = None
 
     def __call__(self, rows: list[Row]) -> Any:
-        if not (isinstance(rows, Rows) and (placement := rows.placement)):
+        if not (isinstance(rows, Rows) and (placement := rows.placement or self._find(rows))):
             return self.collate(rows)
         tokens = sum(len(row["input_ids"]) for row in rows)
         own, guests = rows[: placement.owned], rows[placement.owned :]
@@ -38,12 +48,28 @@ class Segmenting:
         batch.update(dict.fromkeys(SEGMENT_KEYS, placement.segments))
         return {name: value for name, value in batch.items() if name not in _BOUNDARIES}
 
+    def _find(self, rows: Rows) -> Placement | None:
+        """Return the placement in which samples share what is worth sharing, if anything is."""
+        if self.sharing is None:
+            return None
+        tree, budget = Prefixes.of(inputs_by_token(rows, rows.format)), self.sharing.max_tokens
+        lengths = np.array([len(rows[number]["input_ids"]) for number in tree.order])
+        starts = worth_sharing(lengths, tree.shared, self.sharing.cost, budget)
+        if (lengths - starts).sum() > budget:
+            raise _changed(_OTHER_TOKENS)
+        if not starts.any():
+            return None
+        spans = enumerate(zip(starts.tolist(), lengths.tolist(), strict=True))
+        entries = [(Sample(NO_FILLER, 0, number), start, stop) for number, (start, stop) in spans]
+        # As one group, the samples keep their order.
+        return place([entries], 0, lambda sample: tree.order[sample.row], lambda _: 0)[1]
+
 
 def _packed_row(values: Tensor, placement: Placement) -> Tensor:
     indices, values = torch.from_numpy(placement.row_indices), values[placement.sample_indices]
     packed = values.new_empty(int(indices.max()) + 1).index_copy(0, indices, values)
     if not torch.equal(packed[indices], values):
-        raise _changed("gives samples different tokens where they were planned to share them")
+        raise _changed(_OTHER_TOKENS)
     return packed
 
 

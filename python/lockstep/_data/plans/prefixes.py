@@ -64,7 +64,7 @@ class Prefixes:
 def prefix_tree(samples: Sequence[NDArray[Any]]) -> tuple[list[int], list[int]]:
     """Sort samples, given as their inputs by token, and count the tokens that neighbours share."""
     ranking = sorted(range(len(samples)), key=lambda i: samples[i].tobytes())
-    return ranking, [0, *(_common(samples[a], samples[b]) for a, b in pairwise(ranking))]
+    return ranking, [0, *(common_tokens(samples[a], samples[b]) for a, b in pairwise(ranking))]
 
 
 def inputs_by_token(rows: Sequence[Row], format: Format) -> list[NDArray[Any]]:
@@ -87,7 +87,8 @@ def inputs_by_token(rows: Sequence[Row], format: Format) -> list[NDArray[Any]]:
     return [np.stack([column(r, name) for name in ["input_ids", *sorted(names)]], 1) for r in rows]
 
 
-def _common(first: NDArray[Any], second: NDArray[Any]) -> int:
+def common_tokens(first: NDArray[Any], second: NDArray[Any]) -> int:
+    """Count the leading tokens at which two samples have the same inputs."""
     length = min(len(first), len(second))
     if not length:
         return 0

@@ -27,6 +27,8 @@ class Problem:
         groups: The number of each sample's group, if samples must share batches.
         prefixes: The tokens that samples have in common, if they were compared.
         name_row: Says what the user calls a row, for the planner's errors.
+        common: For each sample of an epoch without groups, how many of its leading tokens are those
+            of the prefix that most samples have, if there is such a prefix.
     """
 
     spans: Spans
@@ -34,6 +36,7 @@ class Problem:
     settings: Settings
     prefixes: Prefixes | None = None
     name_row: Callable[[int], str | RowNumber] = RowNumber
+    common: Ints | None = None
 
     def __len__(self) -> int:
         return len(self.spans.lengths)
@@ -43,10 +46,15 @@ class Problem:
         """The samples in the order in which the planner gets them, if that is another order."""
         return self.prefixes.order if self.prefixes and self.settings.share_prefixes else None
 
+    @property
+    def _has_common(self) -> bool:
+        return self.common is not None and self.settings.share_prefixes
+
     @cached_property
     def arrays(self) -> list[Ints]:
-        """The planner's input: the lengths, and then any groups and shared prefixes."""
-        arrays = [array for array in (self.spans.lengths, self.groups) if array is not None]
+        """The planner's input: the lengths, and then any groups and prefixes."""
+        given = self.spans.lengths, self.groups, self.common if self._has_common else None
+        arrays = [array for array in given if array is not None]
         if self.prefixes is None or self.order is None:
             return arrays
         return [*(array[self.order] for array in arrays), self.prefixes.shared]
@@ -104,6 +112,7 @@ class Problem:
             self,
             spans=Spans(self.spans.lengths[:count]),
             groups=None if self.groups is None else self.groups[:count],
+            common=None if self.common is None else self.common[:count],
             prefixes=prefixes and Prefixes(prefixes.order[:count], prefixes.shared[:count]),
         )
 
@@ -113,6 +122,7 @@ class Problem:
         """Put the problem to the planner, with any further options and arrays of the call."""
         shared = "HasPrefixes" if self.settings.is_one_step else "HasShared"
         inputs = {"HasGroups": self.groups is not None, shared: self.order is not None}
+        inputs["HasCommon"] = self._has_common
         data = [array.data for array in (*self.arrays, *more_arrays)]
         kept = len(self) <= _MOST_ROWS_FOR_KEPT_PLANNER
         try:

@@ -4,18 +4,23 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from lockstep._data import state
 from lockstep._data.arrays import group_numbers
+from lockstep._data.plans.common_prefix import find_common_prefix
 from lockstep._data.position import Position
 from lockstep._data.rows.dataset import PackedDataset
 from lockstep._data.rows.format import Format
 from lockstep._data.rows.read import numbered, read_rows
 from lockstep._data.settings import Settings
-from lockstep._data.sources.survey import read_column, survey, token_checksum
+from lockstep._data.sources.survey import compare_with_prefix, read_column, survey, token_checksum
 from lockstep._data.sources.unpacked import Unpacked
 from lockstep._data.sources.whole import WholeSource, spread, window_of
+from lockstep._data.window import Window
+
+_ROWS_FOR_PREFIX = 128
 
 
 class IndexedSource(WholeSource):
@@ -54,6 +59,9 @@ class IndexedSource(WholeSource):
         rows = PackedDataset(dataset)
         rows._format = format
         window = window_of(found.lengths, keys, settings, rows, stored_rows)
+        # Lengths are given to spare reading rows, which a dataset may compute at some expense.
+        if settings.shares_by_batch and (lengths is None or self._token_checksum):
+            window = _with_common_prefix(replace(window, examples=found.examples))
         examples = [rows[number] for number in sorted(set(found.examples.values()))]
         super().__init__(replace(window, examples=found.examples), [*some.values(), *examples])
 
@@ -72,6 +80,20 @@ class IndexedSource(WholeSource):
         if theirs and self._token_checksum and theirs != self._token_checksum:
             raise state.another_data_set("the rows have the same lengths, but other tokens")
         return super().load(saved, settings)
+
+
+def _with_common_prefix(window: Window) -> Window:
+    """Compare every row with the prefix that most of a few rows have, if there is one."""
+    count = len(window.problem)
+    # The rows are drawn at random, since evenly spaced ones could all be from one part of a cycle.
+    numbers = np.random.RandomState(0).randint(count, size=_ROWS_FOR_PREFIX)
+    numbers = np.arange(count) if count <= _ROWS_FOR_PREFIX else np.unique(numbers)
+    some = window.rows.__getitems__(numbers.tolist())
+    prefix = find_common_prefix(some, window.format, window.settings)
+    if prefix is None:
+        return window
+    common = compare_with_prefix(window.rows, window.problem.spans.lengths, window.examples, prefix)
+    return replace(window, problem=replace(window.problem, common=common))
 
 
 def _check(dataset: Any) -> None:

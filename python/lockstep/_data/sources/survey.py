@@ -1,15 +1,19 @@
 """Reads lengths and columns from a whole dataset: through Arrow where it can, else by row."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from lockstep._data.arrays import Ints, as_lengths, checksum, to_numpy
-from lockstep._data.rows.dataset import fetch
+from lockstep._data.plans.common_prefix import tokens_of_prefix
+from lockstep._data.plans.prefixes import common_tokens
+from lockstep._data.rows.dataset import PackedDataset, fetch
 from lockstep._data.rows.format import Format
 from lockstep._data.rows.prepacked import restarts, starts_of_samples
 from lockstep._data.rows.read import OFFSETS, numbered, read_rows
@@ -17,6 +21,7 @@ from lockstep._data.rows.row import Row, examples_in
 from lockstep._upstream.datasets.map_style import row_order
 
 _ROWS_AT_ONCE = 64  # This is few enough that rows with images fit in memory.
+_TOKENS_AT_ONCE = 2**17  # This is few enough for a processor's cache.
 _BOUNDARIES = {"attention_mask", "position_ids", "seq_lengths", *OFFSETS}
 
 
@@ -76,6 +81,27 @@ def _read_every_row(dataset: Any, format: Format) -> Survey:
         found.starts.update((first + i, own) for i, own in starts_of_samples(rows, place).items())
         found.examples.update(examples_in(zip(numbers, rows, strict=True)))
     return found
+
+
+def compare_with_prefix(
+    rows: PackedDataset, lengths: Ints, columns: Iterable[str], prefix: Ints
+) -> Ints:
+    """Count the leading tokens of every row that are those of a prefix.
+
+    Args:
+        lengths: Each row's token count, without padding.
+        columns: The columns that any row has.
+    """
+    dataset, format = rows.dataset, rows._format
+    if _is_arrow(dataset) and not any(c == "position_ids" or format.takes(c) for c in columns):
+        chunks = dataset.data["input_ids"].chunks
+        stored = _in_order(dataset, np.concatenate([_list_lengths(chunk) for chunk in chunks]))
+        if np.array_equal(stored, lengths):  # No row has padding.
+            counts = np.concatenate([_tokens_of_prefix(prefix, chunk) for chunk in chunks])
+            return _in_order(dataset, counts)
+    blocks = (range(len(rows))[n : n + _ROWS_AT_ONCE] for n in range(0, len(rows), _ROWS_AT_ONCE))
+    samples = chain.from_iterable(rows.__getitems__(list(numbers)) for numbers in blocks)
+    return tokens_of_prefix(prefix, samples, format)
 
 
 def read_column(dataset: Any, name: str) -> NDArray[Any]:
@@ -151,6 +177,22 @@ def _attended(chunk: Any) -> Ints:
     starts = np.cumsum(lengths[filled]) - lengths[filled]
     counts[filled] = np.add.reduceat(values != 0, starts, dtype=counts.dtype)
     return counts
+
+
+def _tokens_of_prefix(prefix: Ints, chunk: Any) -> Ints:
+    """Count the leading values of each list in an Arrow array that are those of a prefix."""
+    lengths, size = np.maximum(_list_lengths(chunk), 0), len(prefix)
+    values = chunk.flatten().to_numpy(zero_copy_only=False)
+    starts, counts = np.cumsum(lengths, dtype=np.int64) - lengths, np.zeros(len(lengths), np.int32)
+    # As many values as the prefix has are compared, even where they run on into the next list.
+    inside = int(np.searchsorted(starts, len(values) - size, side="right"))
+    own_type = prefix.astype(values.dtype)  # The prefix was read from such values.
+    for first in range(0, inside, step := max(_TOKENS_AT_ONCE // size, 1)):
+        some = slice(first, min(first + step, inside))
+        differs = sliding_window_view(values, size)[starts[some]] != own_type
+        counts[some] = np.where(differs.any(axis=1), differs.argmax(axis=1), size)
+    counts[inside:] = [common_tokens(prefix, values[start:]) for start in starts[inside:]]
+    return np.minimum(counts, lengths, dtype=np.int32)
 
 
 def _has_several(name: str, chunk: Any) -> bool:

@@ -60,12 +60,15 @@ class SampleQueue:
     def problem(self, settings: Settings) -> Problem:
         """Return the planner's input for all the samples."""
         groups = np.repeat(np.arange(len(self._bounds) - 1, dtype=np.int32), np.diff(self._bounds))
+        spans, shared = Spans(self.infos["length"].copy()), self.infos["shared"].copy()
+        if not self._has_groups:
+            common = shared if shared.any() else None
+            return Problem(spans, None, settings, name_row=self._name, common=common)
         prefixes = None
         if settings.share_prefixes:
             order = self._bounds[groups] + self.infos["order"]
-            prefixes = Prefixes(order.astype(np.int32), self.infos["shared"].copy())
-        spans = Spans(self.infos["length"].copy())
-        return Problem(spans, groups if self._has_groups else None, settings, prefixes, self._name)
+            prefixes = Prefixes(order.astype(np.int32), shared)
+        return Problem(spans, groups, settings, prefixes, self._name)
 
     def count_rows(self, samples: int) -> int:
         """Return how many rows the first samples came from."""

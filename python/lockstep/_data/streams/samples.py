@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep._data.arrays import Ints
+from lockstep._data.plans.common_prefix import tokens_of_prefix
 from lockstep._data.plans.prefixes import Prefixes
 from lockstep._data.plans.problem import Problem
 from lockstep._data.plans.spans import Spans
@@ -31,7 +32,7 @@ SAMPLE_INFO = np.dtype(
         ("checksum", "u4"),  # a checksum of the sample's tokens
         ("inputs", "u4"),  # a checksum of the names of the sample's other model inputs
         ("order", "i4"),  # `Prefixes.order`, counted from the start of the sample's group
-        ("shared", "i4"),  # `Prefixes.shared`
+        ("shared", "i4"),  # `Prefixes.shared`, or without groups `Problem.common`
     ]
 )
 SampleInfos = NDArray[np.void]
@@ -50,10 +51,14 @@ class Checks:
     """Checks rows where they are read, so that a bad row is an error on all ranks.
 
     A check that came later would fail only on the rank that trains on the sample.
+
+    Attributes:
+        common_prefix: The tokens with which most of the stream's first rows begin, if any.
     """
 
     format: Format
     settings: Settings
+    common_prefix: Ints | None = None
 
     def samples(self, stored: Sequence[Any], place: str) -> tuple[list[Row], Ints]:
         """Return the samples of some stored rows, and for each sample the index of its row."""
@@ -100,7 +105,9 @@ class Checks:
         if inputs := sorted(filter(self.format.takes, set().union(*samples))):
             names = (" ".join(name for name in inputs if has(s, name)) for s in samples)
             infos["inputs"] = [zlib.crc32(own.encode()) for own in names]
-        if self.settings.share_prefixes and samples:
+        if self.common_prefix is not None:
+            infos["shared"] = tokens_of_prefix(self.common_prefix, samples, self.format)
+        elif self.settings.share_prefixes and self.settings.has_groups and samples:
             found = Prefixes.find(groups, lambda some: [samples[n] for n in some], self.format)
             infos["order"] = found.order - np.searchsorted(groups, groups)
             infos["shared"] = found.shared

@@ -9,6 +9,7 @@ from typing import Any
 
 from lockstep import _distributed
 from lockstep._data import state
+from lockstep._data.plans.common_prefix import find_common_prefix
 from lockstep._data.plans.spans import WHOLE
 from lockstep._data.position import Position
 from lockstep._data.ranks import Ranks
@@ -114,7 +115,8 @@ class StreamSource(Source):
             self._prefetcher.close(timeout=None)
         if start.is_finished:
             return
-        rank, checks = self._ranks.rank, Checks(self.rows._format, settings)
+        prefix = find_common_prefix(self.some_rows, self.rows._format, settings)
+        rank, checks = self._ranks.rank, Checks(self.rows._format, settings, prefix)
         cursor = self._cursor_at(start, settings.shuffle)
         saved = self.save(start) if start.bookmark else None
         warn = partial(_warn, set(), rank)
