@@ -6,8 +6,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/lockstep/lockstep/pack"
 	"pgregory.net/rapid"
+
+	"github.com/lockstep/lockstep/pack"
 )
 
 func TestACommonPrefixKeepsThePromisesOfAnEpoch(t *testing.T) {

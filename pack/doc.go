@@ -36,6 +36,13 @@
 // lengths and not the number of samples. The number of steps comes from a search that
 // ignores seed, epoch and cost, which is why it never changes.
 //
+// A single step with [Options.Prefixes] or [Options.Sizes] has a search of its own, because the time
+// of a batch then depends on which rows meet in it. The items stand in a line, sorted by their tokens
+// or in the padded layout by their width. A tree is the items that share some prefix, and a draft is
+// the step's batches while they are being chosen:
+//
+//	line ─ place the trees, or cut the line ─▶ a draft for each number of batches ─ improve ─▶ Plan
+//
 // Every decision uses integers and a fixed amount of work, so the same input gives the same
 // plan on any machine and any number of threads. [Check] verifies a plan without sharing
 // any code with the search.

@@ -172,7 +172,7 @@ func (s *stepSearch) deal(runs []lineRun, accum int) *draft {
 	slices.SortStableFunc(runs, func(a, b lineRun) int { return cmp.Compare(b.time, a.time) })
 	ranks, used := d.rankQueue(), make([]int, s.Ranks)
 	for i := range runs {
-		rank := int(ranks.Pop())
+		rank := ranks.Pop()
 		d.put(rank*d.accum+used[rank], &runs[i].part, runs[i].items)
 		if used[rank]++; used[rank] < d.accum {
 			ranks.PushOrdered(d.times[rank], int32(rank))

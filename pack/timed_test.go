@@ -7,8 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/lockstep/lockstep/pack"
 	"pgregory.net/rapid"
+
+	"github.com/lockstep/lockstep/pack"
 )
 
 // randomTree returns the lengths and prefixes of rows that are sorted by their tokens. Rows may be

@@ -76,9 +76,9 @@ class Settings:
         **arguments: Any,
     ) -> "Settings":
         """Validate an entry point's arguments, and fill in what they leave to the models."""
-        if isinstance(sizes := arguments["max_tokens"], BatchSizes) and "is_one_step" in arguments:
-            arguments.update(max_tokens=sizes.max_tokens, sizes=sizes)
         given = cls(**arguments)
+        if given.is_one_step and isinstance(sizes := arguments["max_tokens"], BatchSizes):
+            given = replace(given, max_tokens=sizes.max_tokens, sizes=sizes)
         if groups is not None and given.group_size is not None:
             raise ValueError("pass only one of groups and group_size")
         has_groups = groups is not None or given.group_size is not None
@@ -135,7 +135,7 @@ class Settings:
 
     def options(self) -> dict[str, Any]:
         """Return the options of the planner, under the names of their Go fields."""
-        options = {
+        options: dict[str, Any] = {
             "MaxTokens": self.max_tokens,
             "Ranks": self.num_replicas,
             "Align": self.align,

@@ -66,6 +66,7 @@ def pack_step(
     Args:
         rows: All samples of the step, in a form that ``PackedDataset`` can read.
         max_tokens: The most tokens in one batch, or None for a single batch on each rank.
+            Lockstep's trainers pass ranges of sizes instead, among which the planner chooses.
         share_prefixes: Whether the samples of a batch compute the leading tokens that they have in
             common only once, where that saves time. Samples share across groups too.
         fallback: Whether each sample gets a batch of its own in a step that the model would

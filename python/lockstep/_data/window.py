@@ -87,7 +87,7 @@ class Window:
             return problem
         common = problem.common
         if common is not None:  # The rest of a row that was split may lack the prefix.
-            common = np.where(spans.starts, 0, np.minimum(common[spans.rows], spans.lengths))
+            common = np.minimum(common[spans.rows], spans.lengths) * (spans.starts == 0)
         return replace(
             problem,
             spans=spans,
