@@ -13,12 +13,15 @@ export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 # A shared cache hands back other clones' paths, and loses the nolint comments of deleted ones.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 
-.PHONY: build demo demo-rl dist docs test test-oldest test-sharded test-gpu test-vllm test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm clean
+.PHONY: build demo demo-loader demo-rl dist docs test test-oldest test-sharded test-gpu test-vllm test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
 
 demo: build .venv/.demo
+	$(VENV)/python examples/compare.py $(ARGS)
+
+demo-loader: build .venv/.demo
 	PYTHON_EXEC=$(VENV)/python bin/lockstep run --nproc-per-node 2 examples/train.py $(ARGS)
 
 demo-rl: build .venv/.demo

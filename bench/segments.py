@@ -1,4 +1,4 @@
-"""Measured time with shared prefixes and with cut samples, beside whole samples and TRL.
+"""Measured time with shared prefixes and with cut samples, beside whole samples.
 
 Every process has one CPU thread. The ways take turns, and the first turn is not timed.
 """
@@ -13,14 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import common
-import datasets
-import huggingface_hub.constants
 import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
-import trl
-from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.multiprocessing.spawn import spawn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -108,91 +104,13 @@ def cuts() -> None:
         spawn(cut_on_rank, (Path(scratch),), nprocs=2)
 
 
-class Stopwatch(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.seconds.append(-time.perf_counter())
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.seconds[-1] += time.perf_counter()
-
-
-def words(count: int) -> str:
-    return "".join(f" w{token}" for token in tokens(count))
-
-
-def fixed_rollouts(prompts: list[str], trainer: Any) -> dict[str, Any]:
-    """Take the place of sampling, which is the same in both trainers."""
-    return {
-        "prompt_ids": trainer.processing_class(prompts)["input_ids"],
-        "completion_ids": [tokens(128) for _ in prompts],
-        "logprobs": [[0.0] * 128 for _ in prompts],
-    }
-
-
-def word_tokenizer(size: int) -> Any:
-    vocabulary = Tokenizer(models.WordLevel({f"w{i}": i for i in range(size)}, "w1"))
-    vocabulary.pre_tokenizer = pre_tokenizers.Whitespace()
-    special = {"eos_token": "w2", "pad_token": "w0"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, **special)
-
-
-def steps_of(kind: Any, config: Any, batch_size: int, **given: Any) -> list[float]:
-    """Time steps of eight completions or pairs, with TRL's defaults but for float32."""
-    tokenizer = word_tokenizer(VOCABULARY)
-    quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": [], "use_cpu": True}
-    sizes = {"per_device_train_batch_size": batch_size, "max_steps": TURNS + 1, "bf16": False}
-    with tempfile.TemporaryDirectory() as scratch:
-        args = config(scratch, gradient_accumulation_steps=8 // batch_size, **sizes | quiet)
-        watch = Stopwatch()
-        trainer = kind(
-            new_model(), args=args, processing_class=tokenizer, callbacks=[watch], **given
-        )
-        trainer.remove_callback(transformers.ProgressCallback)
-        trainer.train()
-    return watch.seconds
-
-
-def trainers() -> None:
-    datasets.disable_progress_bars()
-    count = 8 * (TURNS + 1)
-    prompts = datasets.Dataset.from_dict({"prompt": [words(1024) for _ in range(count)]})
-    answers = {k: [words(n) for n in draw.integers(64, 257, count)] for k in ("chosen", "rejected")}
-    pairs = datasets.Dataset.from_dict({"prompt": [words(512) for _ in range(count)], **answers})
-    grpo = {"train_dataset": prompts, "rollout_func": fixed_rollouts}
-    grpo["reward_funcs"] = lambda prompts, **_: draw.random(len(prompts)).tolist()
-    table = []
-    for name in "GRPO", "DPO":
-
-        def run(kind: Any, batch_size: int, name: str = name, **ours: Any) -> list[float]:
-            given = grpo if name == "GRPO" else {"train_dataset": pairs, "ref_model": new_model()}
-            return steps_of(kind, getattr(trl, f"{name}Config"), batch_size, **given, **ours)
-
-        first, *ours = run(getattr(lockstep, f"Packed{name}Trainer"), 8, max_tokens=2048)
-        for batch_size in 8, 1:
-            _, *theirs = run(getattr(trl, f"{name}Trainer"), batch_size)
-            proof = f"{first / np.median(ours):.1f}"
-            table.append([name, batch_size, f"{np.median(theirs):.2f}", gain(theirs, ours), proof])
-    header = [
-        "Trainer",
-        "TRL's batch size",
-        "TRL's step, s",
-        "Lockstep is faster",
-        "Its first step, in steps",
-    ]
-    common.print_table(header, table)
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (prefixes, cuts, trainers)}
+    parts = {part.__name__: part for part in (prefixes, cuts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
     torch.set_num_threads(1)
     logging.disable()
-    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
     for name in [only] if only else parts:
         parts[name]()
 

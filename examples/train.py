@@ -8,27 +8,20 @@ By default this trains a small Llama and its tokenizer from scratch, and downloa
 """
 
 import argparse
-import ast
 import itertools
 import os
-import sysconfig
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from tokenizers import ByteLevelBPETokenizer
+from standard_library import LONGEST, functions, load_model, load_tokenizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import lockstep
-
-VOCABULARY = 2048
-LONGEST = 1024  # tokens kept of each function
 
 Batch = dict[str, Any]
 
@@ -40,7 +33,7 @@ def main() -> None:
     tokens = sum(map(len, dataset))
     say(f"{len(dataset):,} functions, {tokens:,} tokens, {dist.get_world_size()} ranks on {device}")
 
-    model = load_model(args.model, device)
+    model = load_model(args.model).to(device)
     packed = lockstep.PackedLoader(dataset, args.max_tokens, model=model, device=device)
     say(f"\nLockstep's {packed.layout} batches of up to {args.max_tokens:,} tokens")
     packed_speed = train(model, packed_batches(packed), args.steps, args.learning_rate)
@@ -49,7 +42,7 @@ def main() -> None:
     batch_size = max(round(len(dataset) / len(packed) / packed.num_replicas), 1)
     say(f"\npadded batches of {batch_size} samples")
     padded = padded_batches(dataset, batch_size, device)
-    model = load_model(args.model, device)
+    model = load_model(args.model).to(device)
     padded_speed = train(model, padded, args.padded_steps, args.learning_rate)
 
     say(f"\nuseful tokens a second: packed {packed_speed:,.0f}, padded {padded_speed:,.0f}")
@@ -124,44 +117,10 @@ def load_dataset(model_name: str | None, longest: int) -> list[list[int]]:
     """Tokenize the standard library's functions on rank 0, and hand them to every rank."""
     shared: list[list[list[int]]] = [[]]
     if dist.get_rank() == 0:
-        texts = list(functions())
-        if model_name:
-            tokenizer = AutoTokenizer.from_pretrained(model_name)
-            rows = tokenizer(texts, truncation=True, max_length=longest)["input_ids"]
-        else:
-            bpe = ByteLevelBPETokenizer()
-            bpe.train_from_iterator(texts, vocab_size=VOCABULARY, show_progress=False)
-            rows = [encoding.ids[:longest] for encoding in bpe.encode_batch(texts)]
-        shared = [rows]
+        tokenizer = load_tokenizer(model_name)
+        shared = [tokenizer(list(functions()), truncation=True, max_length=longest)["input_ids"]]
     dist.broadcast_object_list(shared)
     return shared[0]
-
-
-def functions() -> Iterator[str]:
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        source = path.read_text(encoding="utf-8", errors="replace")
-        lines = source.split("\n")
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.FunctionDef):
-                yield "\n".join(lines[node.lineno - 1 : node.end_lineno])
-
-
-def load_model(name: str | None, device: torch.device) -> Any:
-    torch.manual_seed(0)
-    model: Any
-    if name:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    else:
-        config = LlamaConfig(
-            vocab_size=VOCABULARY,
-            hidden_size=128,
-            intermediate_size=384,
-            num_hidden_layers=3,
-            num_attention_heads=4,
-            max_position_embeddings=LONGEST,
-        )
-        model = AutoModelForCausalLM.from_config(config)
-    return model.to(device)
 
 
 def join_ranks() -> torch.device:
