@@ -58,6 +58,7 @@ def main() -> None:
             "gradient_accumulation_steps": ACCUMULATION,
             "learning_rate": 5e-5 if options.model else 1e-3,
             "max_steps": options.steps,
+            "max_length": options.max_length,
             "use_cpu": not torch.cuda.is_available(),
             "bf16": torch.cuda.is_available(),
         }
@@ -98,7 +99,7 @@ def report(runs: dict[str, tuple[list[float], list[float]]]) -> None:
     show("first step, seconds", (each[1] - each[0] for each in times), ".1f")
     show("other steps, seconds", later, ".1f")
     difference = max(abs(ours - theirs) for ours, theirs in zip(*losses[:2], strict=True))
-    print(f"\nLockstep's losses differ from TRL's by at most {difference:.0e}.")
+    print(f"\nLockstep's losses differ from TRL's by at most {difference:.6f}.")
     print(
         f"After the first step, Lockstep is {later[1] / later[0]:.1f} times as fast as TRL, "
         f"and {later[2] / later[0]:.1f} times as fast as tuned TRL."
@@ -111,6 +112,7 @@ def parse_args() -> argparse.Namespace:
     )
     parser.add_argument("--model", help="a hub model or directory to fine-tune")
     parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--max-length", type=int, default=1024, help="tokens kept of each sample")
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("a run needs at least 2 steps, since the first is timed apart")

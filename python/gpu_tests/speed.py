@@ -5,11 +5,13 @@ kernels are chosen and the model is checked in that pass.
 """
 
 import statistics
+import tempfile
 import time
 from functools import partial
 
 import numpy as np
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import lockstep
@@ -106,7 +108,54 @@ def shared_prompts(plain, packed, draw):
     compare("Completions that share a prompt", rows, ways)
 
 
+class Stopwatch(transformers.TrainerCallback):
+    def __init__(self):
+        self.times = [time.perf_counter()]
+
+    def on_step_end(self, *_, **__):
+        getattr(torch, DEVICE.type).synchronize()
+        self.times.append(time.perf_counter())
+
+
+def train(trainer_class, rows, checkpointing):
+    """Return the losses of a recipe's steps, and the seconds of each."""
+    torch.manual_seed(0)
+    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 8 if ON_GPU else 2}
+    options.update(max_steps=1 + TIMED_PASSES, learning_rate=1e-5, logging_steps=1, report_to=[])
+    options.update(gradient_checkpointing=checkpointing, use_cpu=not ON_GPU, save_strategy="no")
+    collate = lockstep.PackedCollator(MULTIPLE, layout="padded")
+    with tempfile.TemporaryDirectory() as directory:
+        args = transformers.TrainingArguments(directory, dataloader_pin_memory=False, **options)
+        trainer = trainer_class(new_model(), args, collate, rows, callbacks=[watch := Stopwatch()])
+        trainer.remove_callback(transformers.ProgressCallback)
+        trainer.train()
+    return [log["loss"] for log in trainer.state.log_history[:-1]], np.diff(watch.times)
+
+
+def recipe(draw):
+    """Run one recipe with Trainer and with PackedTrainer. Its samples share a system prompt."""
+    tokens = partial(draw.integers, 32000 // SCALE)
+    system, rows = tokens(size=PROMPT // 4).tolist(), []
+    for length in np.clip(draw.lognormal(np.log(LONGEST / 16), 0.8, SAMPLES), 4, LONGEST // 2):
+        prompt, completion = (tokens(size=int(length) // 2).tolist() for _ in range(2))
+        labels = [-100] * len(system + prompt) + completion
+        rows.append({"input_ids": system + prompt + completion, "labels": labels})
+    runs = {
+        "Trainer": train(transformers.Trainer, rows, checkpointing=True),
+        "without checkpointing": train(transformers.Trainer, rows, checkpointing=False),
+        "PackedTrainer": train(lockstep.PackedTrainer, rows, checkpointing=True),
+    }
+    print("The steps of one recipe")
+    for name, (losses, (first, *seconds)) in runs.items():
+        print(
+            f"  {name:22} {sum(runs['Trainer'][1][1:]) / sum(seconds):.2f}x  first step {first:.1f} "
+            f"s, then {statistics.median(seconds):.2f} s  losses {np.round(losses, 4)}",
+            flush=True,
+        )
+
+
 def main():
+    recipe(np.random.default_rng(0))
     models = new_model(), lockstep.pack_model(new_model())
     mixed_lengths(*models, np.random.default_rng(0))
     shared_prompts(*models, np.random.default_rng(0))

@@ -62,7 +62,8 @@ class Training(unittest.TestCase):
 
         trainers = {
             "pack_model": lambda model, args: stock(lockstep.pack_model(model), args),
-            "PackedTrainer": lambda model, args: lockstep.PackedTrainer(
+            "PackedTrainer": lambda model, args: lockstep.PackedTrainer(model, args, pad, ROWS),
+            "PackedTrainer with max_tokens": lambda model, args: lockstep.PackedTrainer(
                 model, args, train_dataset=ROWS, max_tokens=256
             ),
         }
