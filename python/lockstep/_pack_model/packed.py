@@ -61,7 +61,8 @@ class PackedCall:
         )
 
         is_skipped = positioned.is_skipped
-        self._is_skipped = torch.from_numpy(is_skipped).to(device) if is_skipped.any() else None
+        may_read_padding = is_read is None and is_skipped.any()
+        self._is_skipped = torch.from_numpy(is_skipped).to(device) if may_read_padding else None
 
     def arguments(
         self,

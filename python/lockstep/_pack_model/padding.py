@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep._model.info import ModelInfo
+from lockstep._upstream.torch.autograd import after_backward
 
 # The gradient at padding is ignored if it is at most this part of the whole gradient.
 _NEGLIGIBLE = 1e-5
@@ -18,16 +19,34 @@ _NEGLIGIBLE = 1e-5
 def on_gradient_at_padding(
     states: Tensor, is_padding: Tensor, action: Callable[[], None], negligible: float = _NEGLIGIBLE
 ) -> None:
-    """Call ``action`` in the backward pass if the loss depends on the states at padding."""
+    """Call ``action`` at the end of the backward pass if the loss depends on the states at padding."""
 
     def inspect(gradient: Tensor) -> None:
         sizes = torch.linalg.vector_norm(gradient.reshape(is_padding.numel(), -1), dim=1).float()
         sizes = sizes.nan_to_num(0, 0)  # If float16 overflows, the optimizer skips the step anyway.
-        if (sizes * is_padding.flatten().to(sizes.device)).norm() > negligible * sizes.norm():
-            action()
+        at_padding = (sizes * is_padding.flatten().to(sizes.device)).norm()
+        is_read = _read_later(at_padding > negligible * sizes.norm())
+        after_backward(lambda: action() if is_read() else None)
 
     if states.requires_grad:
         states.register_hook(inspect)
+
+
+def _read_later(flag: Tensor) -> Callable[[], bool]:
+    """Return a function that reads a flag, and waits for no work that a GPU was given afterwards.
+
+    Reading the flag at once would leave the GPU without queued work as the backward pass begins.
+    """
+    if not flag.is_cuda:
+        return lambda: bool(flag)
+    copy = flag.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(flag.device).record_event()
+
+    def read() -> bool:
+        copied.synchronize()
+        return bool(copy)
+
+    return read
 
 
 def refuse_gradient_at_padding() -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep._upstream.torch.modules import forward_pre_hooks
+from lockstep._upstream.torch.modules import all_modules, forward_pre_hooks
 
 BASE_LAYER = "base_layer"
 """The child of an adapter layer that is the adapted layer."""
@@ -127,7 +127,7 @@ def passes_arguments_by_row(model: torch.nn.Module) -> bool:
     PEFT does so for ``adapter_names`` and for activated LoRA. For the length of one call, it puts
     hooks on the layers that are partial applications of its own functions.
     """
-    hooks = (hook for module in model.modules() for hook in forward_pre_hooks(module))
+    hooks = (hook for module in all_modules(model) for hook in forward_pre_hooks(module))
     return any(isinstance(h, partial) and h.func.__module__.startswith("peft.") for h in hooks)
 
 

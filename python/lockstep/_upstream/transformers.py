@@ -18,7 +18,7 @@ from torch import nn
 
 from lockstep._upstream import require
 from lockstep._upstream.attributes import temporarily
-from lockstep._upstream.torch.modules import forward_hooks
+from lockstep._upstream.torch.modules import all_modules, forward_hooks
 
 Function = Callable[..., Any]
 
@@ -94,7 +94,7 @@ def checkpointed_modules(model: nn.Module) -> list[nn.Module]:
     """Return the modules for which transformers' activation checkpointing is turned on."""
     if layers := sys.modules.get("transformers.modeling_layers"):
         require(layers.GradientCheckpointingLayer, _CHECKPOINTS)
-    return [module for module in model.modules() if vars(module).get(_CHECKPOINTS)]
+    return [module for module in all_modules(model) if vars(module).get(_CHECKPOINTS)]
 
 
 def checkpointable_layers(model: nn.Module) -> list[nn.Module]:

@@ -1,11 +1,18 @@
 """Private names and undocumented behaviour of autograd. Tested with torch 2.6 to 2.16."""
 
+from collections.abc import Callable
+
 import torch
 
 
 def is_in_func_transform() -> bool:
     """Report whether the caller runs under a transform of ``torch.func``, such as ``grad``."""
     return torch._C._are_functorch_transforms_active()
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    """Call a function when the backward pass that is running ends, as DDP and FSDP do."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def is_from_reentrant_checkpoint(error: RuntimeError) -> bool:
