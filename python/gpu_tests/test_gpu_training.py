@@ -14,6 +14,7 @@ import kinds
 import lockstep
 from calls import assert_same, forked_rows, labelled, padded, results
 from device import DEVICE, ON_GPU
+from lockstep._model.skipping import only_at
 
 ROWS = [{"input_ids": row} for row in forked_rows()]
 
@@ -55,6 +56,32 @@ class Training(unittest.TestCase):
         return parameters_to_vector(model.parameters()) - parameters_to_vector(
             self.plain.parameters()
         )
+
+    def test_a_layer_that_skips_tokens_is_recomputed_on_the_backward_thread(self):
+        rows = [{**row, "labels": [-100] * 5 + row["input_ids"][5:]} for row in ROWS]
+        (batch,) = lockstep.pack_step(rows, 256, model=self.plain, device=DEVICE)
+        places = lockstep.Targets(batch).places
+        del batch["labels"]
+        self.plain(**batch).logits[0, places].sum().backward()
+        want = kinds.gradient(self.plain)
+        for reentrant in False, True:
+            with self.subTest(reentrant=reentrant):
+                model, tokens = copy.deepcopy(self.plain), []
+                model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+                model.model.layers[-1].mlp.act_fn.register_forward_hook(
+                    lambda _, __, output, seen=tokens: seen.append(output.shape[1])
+                )
+                with only_at(model, places):
+                    logits = model(**batch).logits
+                logits[0, places].sum().backward()
+                assert_near(kinds.gradient(model), want, 1e-3)
+                assert tokens[-2:] == [len(places)] * 2
+
+    def test_a_loss_that_reads_padding_is_refused_when_the_backward_pass_ends(self):
+        model, batch = lockstep.pack_model(self.plain), on_device(pad(ROWS))
+        model(**batch).loss.backward()
+        with self.assertRaisesRegex(RuntimeError, "outputs at padding"):  # noqa: PT027
+            model(**batch).logits.sum().backward()
 
     def test_trainers_take_the_plain_step(self):
         def stock(model, args):

@@ -16,7 +16,9 @@ import lockstep
 from calls import counting, forked_rows, labelled, padded
 from forked import fork
 from lockstep._model.skipping import only_at
+from test_pack_model import with_a_hole
 from test_pack_model_on_ranks import WRAPPERS
+from test_weightsync_zero import needs_deepspeed, under_zero3
 
 MODELS = {
     **{kind: lambda kind=kind: kinds.make(kind).model for kind in ("llama", "lora", "sinks")},
@@ -192,15 +194,61 @@ def test_ranks_that_choose_differently_stay_together():
             assert fewer < tokens / 2
 
 
-@pytest.mark.parametrize("side", ["right", "left"])
-@pytest.mark.parametrize("kind", ["llama", "lora", "experts"])
-def test_pack_model_computes_only_what_the_fused_head_reads(kind, side):
+def under_zero3_on_a_rank(rank, model, batch, places):
+    """Rank 1 reads all tokens, and so skips nothing. Both must gather weights in the same order."""
+    losses = []
+    for skips in False, True:
+        inner = copy.deepcopy(model)
+        inner.gradient_checkpointing_enable({"use_reentrant": False})
+        engine = under_zero3(inner)
+        chosen = torch.arange(batch["input_ids"].shape[1]) if rank else places
+        for _ in range(3):
+            engine.backward(loss := logits_at(engine, batch, chosen, skips).sin().mean())
+            engine.step()
+        losses.append(loss.item())
+    return losses
+
+
+@needs_deepspeed
+def test_zero3_recomputes_a_layer_that_only_one_rank_skips():
+    for want, got in fork(2, under_zero3_on_a_rank, *prepared()):
+        assert got == pytest.approx(want, abs=1e-6)
+
+
+def add_fused_head(model):
     utils = pytest.importorskip("trl.trainer.utils")
     if not hasattr(utils, "add_fused_lm_head"):
         pytest.skip("this TRL has no fused head")
+    utils.add_fused_lm_head(model)
+
+
+def fused_on_a_rank(rank):
+    """Rank 1 cannot pack its batch, and must still take part in the other rank's checks."""
+    batch, losses = labelled(padded(forked_rows())), []
+    batch["labels"][:, :20] = -100
+    for pack in lambda model: model, lockstep.pack_model:
+        torch.manual_seed(0)
+        add_fused_head(inner := kinds.tiny("llama").train())
+        model = WRAPPERS["FSDP2"](pack(inner))
+        loss = model(**(with_a_hole(batch) if rank else batch), fused_lm_head=True).loss
+        loss.backward()
+        losses.append([loss.item(), *kinds.gradient(model).tolist()])
+    return losses
+
+
+@pytest.mark.skipif("FSDP2" not in WRAPPERS, reason="FSDP needs a GPU")
+def test_the_fused_head_skips_under_fsdp_if_only_one_rank_packs():
+    add_fused_head(kinds.tiny("llama"))
+    for want, got in fork(2, fused_on_a_rank):
+        torch.testing.assert_close(torch.tensor(got), torch.tensor(want))
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("kind", ["llama", "lora", "experts"])
+def test_pack_model_computes_only_what_the_fused_head_reads(kind, side):
     torch.manual_seed(0)
     model = MODELS[kind]().train()
-    utils.add_fused_lm_head(model.get_base_model() if kind == "lora" else model)
+    add_fused_head(model.get_base_model() if kind == "lora" else model)
     batch = labelled(padded(forked_rows(prefix=0), side))
     positions = batch["attention_mask"].cumsum(1)
     batch["labels"][(positions < 10) | (positions > 15)] = -100

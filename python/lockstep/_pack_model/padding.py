@@ -19,7 +19,7 @@ _NEGLIGIBLE = 1e-5
 def on_gradient_at_padding(
     states: Tensor, is_padding: Tensor, action: Callable[[], None], negligible: float = _NEGLIGIBLE
 ) -> None:
-    """Call ``action`` at the end of the backward pass if the loss depends on the states at padding."""
+    """Call ``action`` when the backward pass ends if the loss depends on the states at padding."""
 
     def inspect(gradient: Tensor) -> None:
         sizes = torch.linalg.vector_norm(gradient.reshape(is_padding.numel(), -1), dim=1).float()

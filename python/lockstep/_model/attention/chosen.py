@@ -1,6 +1,7 @@
 """The tokens of a packed row for which a model's last layer must compute its outputs."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,17 +42,45 @@ class ChosenTokens:
 
     def pick(self, values: Tensor, dim: int) -> Tensor:
         """Return the chosen tokens' values. Any dimension before ``dim`` must have the size 1."""
-        picked = values.flatten(0, dim).index_select(0, self._indices_on(values.device))
+        picked: Tensor = _Pick.apply(values.flatten(0, dim), self)
         return picked.view(*values.shape[:dim], *picked.shape)
 
     def put_back(self, values: Tensor, dim: int) -> Tensor:
         """Undo ``pick``, and give the other tokens the filling."""
-        row = values.new_full((self.row_length, *values.shape[dim + 1 :]), self.filling)
-        row.index_copy_(0, self._indices_on(values.device), values.flatten(0, dim))
+        row: Tensor = _PutBack.apply(values.flatten(0, dim), self, self.filling)
         return row.view(*values.shape[:dim], *row.shape)
 
     @outside_inference_mode
-    def _indices_on(self, device: torch.device) -> Tensor:
+    def indices_on(self, device: torch.device) -> Tensor:
+        """Return the indices on a device, to which they are copied once."""
         if device not in self._on_devices:
             self._on_devices[device] = torch.from_numpy(self.indices).to(device, non_blocking=True)
         return self._on_devices[device]
+
+
+# Unlike torch's own indexing, these two functions save no tensor for the backward pass. A saved
+# tensor would make checkpointing recompute the layer at another moment than on a rank that skips
+# nothing, and ZeRO-3 would then gather the weights in another order.
+
+
+class _Pick(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, row: Tensor, chosen: ChosenTokens) -> Tensor:
+        context.chosen = chosen
+        return row.index_select(0, chosen.indices_on(row.device))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _PutBack.apply(gradients[0], context.chosen, 0), None
+
+
+class _PutBack(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, chosen: ChosenTokens, filling: int) -> Tensor:
+        context.chosen = chosen
+        row = values.new_full((chosen.row_length, *values.shape[1:]), filling)
+        return row.index_copy_(0, chosen.indices_on(values.device), values)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _Pick.apply(gradients[0], context.chosen), None, None

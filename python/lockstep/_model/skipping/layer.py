@@ -24,7 +24,7 @@ def install_hooks(layer: LastLayer) -> None:
     for module in layer.modules:
         # These two enclose the hooks with which tensor parallelism converts inputs and outputs.
         install_once(module, _before_module, before=True, prepend=True)
-        install_once(module, _after_module, before=False)
+        install_once(module, _after_module, before=False, always_call=True)
 
 
 def forget_choice() -> None:
@@ -81,9 +81,9 @@ def _put_back(module: nn.Module, output: Any) -> Any:
     chosen = _chosen.get()
     if chosen is None or module not in chosen.layer.modules:
         return None
-    # Checkpointing interrupts its recomputation once the last tensor has been saved. That cannot
-    # happen before the choice is dropped here, because put_back saves the indices.
-    if module is chosen.layer.modules[-1]:
+    # There is no output after an error, such as the one by which checkpointing ends a recomputation
+    # as soon as it has the last tensor that it needs.
+    if output is None or module is chosen.layer.modules[-1]:
         forget_choice()
     return _change_tensors(output, len(chosen.indices), chosen.put_back)
 
