@@ -79,7 +79,8 @@ class _InBlocks(torch.autograd.Function):
 
 def _by_key_head(states: Tensor, key: Tensor) -> Tensor:
     """View [tokens, heads, size] as [1, key heads, tokens, heads for each key head, size]."""
-    return states.unflatten(1, (key.shape[1], -1)).transpose(0, 1)[None]
+    grouped: Tensor = states.unflatten(1, (key.shape[1], -1))
+    return grouped.transpose(0, 1)[None]
 
 
 def _rows(states: Tensor, block: Block) -> Tensor:
