@@ -197,9 +197,11 @@ func (o *Options) timedLoad(p *Plan, b int) (sum load) {
 	if p.Starts == nil || slices.Max(p.Starts[low:high]) == 0 {
 		sum = o.batchLoad(p.Lengths[low:high])
 	} else {
+		var before int32
 		for i := low; i < high; i++ {
-			start, length := int64(p.Starts[i]), int64(p.Starts[i]+p.Lengths[i])
-			sum = sum.plus(load{length - start, 1, o.Cost.of(length) - o.Cost.gain(start, length)})
+			length := p.Starts[i] + p.Lengths[i]
+			cost := o.Cost.of(int64(length)) - o.Cost.gain(p.Starts[i], length, before)
+			sum, before = sum.plus(load{int64(p.Lengths[i]), 1, cost}), length
 		}
 		sum.cost += o.Cost.segmented(sum.tokens)
 	}

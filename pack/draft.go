@@ -43,8 +43,8 @@ func (d *draft) isBetter(earlier *draft) bool {
 
 // isWorthDividing compares a draft of single rows with one that keeps groups whole.
 func (d *draft) isWorthDividing(whole *draft) bool {
-	if d.Sizes == nil && d.accum > whole.accum {
-		return false
+	if d.Sizes == nil && d.accum != whole.accum {
+		return d.accum < whole.accum && d.time() < whole.time()+perMille(whole.time(), divideGain)
 	}
 	return d.time() < whole.time()-perMille(whole.time(), divideGain) || d.time() <= whole.time() && d.fillers() < whole.fillers()
 }

@@ -177,10 +177,15 @@ type offer struct {
 	outgrows bool  // whether the batch would move into a slower range than the tree's
 }
 
-// precedes prefers, among equal offers, the quickest rank and then its fullest batch.
-func (a *offer) precedes(b *offer) bool {
+// precedes compares how much two offers delay the step. All ranks wait for one that is late, whereas
+// they can share any added work. Among equal offers it prefers the quickest rank, and then that
+// rank's fullest batch.
+func (a *offer) precedes(b *offer, ranks int64) bool {
 	return b.batch == none || cmp.Or(
-		cmp.Compare(a.late+a.added, b.late+b.added), cmp.Compare(a.rankTime, b.rankTime), cmp.Compare(b.fullness, a.fullness),
+		cmp.Compare(a.late+a.added/ranks, b.late+b.added/ranks),
+		cmp.Compare(a.added, b.added),
+		cmp.Compare(a.rankTime, b.rankTime),
+		cmp.Compare(b.fullness, a.fullness),
 	) < 0
 }
 
@@ -249,7 +254,7 @@ func (p *placer) consider(best *offer, b *branch, batch int) {
 		o.added = p.priceFrom(together, p.size).time - p.priceFrom(to.bulk, p.size).time
 	}
 	o.outgrows = len(to.rows) > 0 && p.clock.rangeOf(grown.tokens) > max(p.size, p.clock.rangeOf(to.tokens))
-	if o.precedes(best) {
+	if o.precedes(best, int64(p.Ranks)) {
 		*best = o
 	}
 }

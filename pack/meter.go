@@ -53,7 +53,7 @@ func (m *meter) saving(a, b int32) saving {
 	if common == 0 {
 		return saving{}
 	}
-	if gain := m.Cost.gain(common, int64(m.lengths[b])); gain > 0 || m.sharesAll {
+	if gain := m.Cost.gain(int32(common), m.lengths[b], m.lengths[a]); gain > 0 || m.sharesAll {
 		return saving{common, gain}
 	}
 	return saving{}

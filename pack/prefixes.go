@@ -18,20 +18,18 @@ const (
 	rowCharge     = 20  // for each token that is computed in a batch that shares anything
 )
 
-// segment returns what a sample of some length pays for sharing its tokens up to start.
-func (c *Cost) segment(start, length int64) int64 {
-	if start == 0 || start == length { // A duplicate computes nothing.
-		return 0
-	}
-	return c.Token * (segmentCharge + keyCharge*length) / 1000
-}
-
 // segmented returns what a batch of so many computed tokens pays for sharing anything.
 func (c *Cost) segmented(tokens int64) int64 { return perMille(c.Token*tokens, rowCharge) }
 
-// gain returns the cost that a sample saves by sharing its tokens up to start. It may be negative.
-func (c *Cost) gain(start, length int64) int64 {
-	return c.between(0, start) - c.segment(start, length)
+// gain returns the cost that a sample of some length saves by taking its tokens up to start from the
+// sample before it. The gain may be negative. A sample that computes nothing needs no segment, and
+// one that begins with all of the sample before it only lengthens that sample's segment.
+func (c *Cost) gain(start, length, lengthBefore int32) int64 {
+	saved := c.between(0, int64(start))
+	if start == 0 || start == length || start == lengthBefore {
+		return saved
+	}
+	return saved - c.Token*(segmentCharge+keyCharge*int64(length))/1000
 }
 
 // A prefixTable says how many leading tokens any two rows have in common. For rows that are sorted
@@ -92,7 +90,7 @@ func (o Options) withinGroups(lengths []int32) (Options, error) {
 		cost := o.withDefaults().Cost
 		o.Groups, o.GroupSize, o.DivideGroups = make([]int32, len(lengths)), 0, true
 		for row, common := range prefixes {
-			if o.Groups[row] = int32(row); cost.gain(int64(common), int64(lengths[row])) > 0 {
+			if o.Groups[row] = int32(row); common > 0 && cost.gain(common, lengths[row], lengths[row-1]) > 0 {
 				shared[row], o.Groups[row] = common, o.Groups[row-1]
 			}
 		}

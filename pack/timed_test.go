@@ -177,7 +177,7 @@ func TestTimedStepsAgainstTheOptimum(t *testing.T) {
 			t.Logf("%.3f: %v under %+v", ratio, lengths, opts)
 		}
 	}
-	if t.Logf("mean %.4f, worst %.3f", sum/jobs, worst); sum/jobs > 1.005 || worst > 1.2 {
+	if t.Logf("mean %.4f, worst %.3f", sum/jobs, worst); sum/jobs > 1.002 || worst > 1.1 {
 		t.Error("the steps are too slow")
 	}
 }

@@ -119,6 +119,9 @@ def place(
         for span in listed[s]
         if span.size
     )
+    if len(batches) == 1:
+        ends = {listed[s][0].offset + listed[s][0].size for s in lengths if len(listed[s]) == 1}
+        segments = _joined(segments, ends)
     sample_indices = join_ranges((offsets[s] + span.start, span.size) for s, span in computed)
     return lengths, Placement(
         len(owned), route.row_indices, sample_indices, Segments(rank, segments, route)
@@ -148,6 +151,22 @@ def _paths(listed: SpansBySample, tree_of: Callable[[Sample], Hashable]) -> Span
         prefix = clip_spans(latest[tree], 0, shared) if shared else []
         paths[sample] = latest[tree] = prefix + [span for span in listed[sample] if span.size]
     return paths
+
+
+def _joined(segments: list[Segment], ends: set[int]) -> list[Segment]:
+    """Join each segment to the one before it if it merely continues that sample, as a turn does.
+
+    Args:
+        ends: The offsets in the packed row at which samples end.
+    """
+    joined: list[Segment] = []
+    for number, segment in enumerate(segments):
+        span, ancestors = segment
+        if number and span.offset in ends and ancestors[-1:] == [segments[number - 1].span]:
+            earlier = joined.pop()
+            segment = earlier._replace(span=earlier.span._replace(stop=span.stop))
+        joined.append(segment)
+    return joined
 
 
 def _tokens_by_rank(ranks: int, spans: Iterable[tuple[int, Span]]) -> list[int]:
