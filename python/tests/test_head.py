@@ -6,8 +6,11 @@ import itertools
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -52,11 +55,6 @@ def with_lora(model, **options):
     return peft.get_peft_model(model, config)
 
 
-def with_bias(model):
-    model.lm_head = torch.nn.Linear(32, VOCABULARY)
-    return model
-
-
 def with_padded_vocabulary(model):
     model.lm_head = torch.nn.Linear(32, VOCABULARY + 13, bias=False)
     model.lm_head.register_forward_hook(lambda module, args, logits: logits[..., :VOCABULARY])
@@ -65,6 +63,41 @@ def with_padded_vocabulary(model):
 
 def with_unknown_operation(model):
     model.lm_head.register_forward_hook(lambda module, args, logits: logits * logits.sigmoid())
+    return model
+
+
+class Quantized(torch.nn.Module):
+    """A head with integer weights and trained scales."""
+
+    def __init__(self):
+        super().__init__()
+        codes = torch.randint(-99, 99, (VOCABULARY, 32), dtype=torch.int8)
+        self.codes = torch.nn.Parameter(codes, requires_grad=False)
+        self.scales = torch.nn.Parameter(torch.full((VOCABULARY, 1), 0.004))
+
+    def forward(self, states):
+        return states @ (self.codes * self.scales).t()
+
+
+class ThroughFunction(torch.nn.Linear):
+    """A frozen head whose product is inside an autograd function, as in bitsandbytes."""
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, states, weight):
+            ctx.weight = weight
+            return torch.nn.functional.linear(states, weight)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient @ ctx.weight, None
+
+    def forward(self, states):
+        return self.Product.apply(states, self.weight)
+
+
+def with_head(model, head):
+    model.lm_head = head(model.lm_head)
     return model
 
 
@@ -78,14 +111,19 @@ MODELS = {
     "capped": lambda: model_of("gemma2", final_logit_softcapping=2.0),
     "multiplied": lambda: model_of("cohere", logit_scale=0.3),
     "divided": lambda: model_of("granite", logits_scaling=3.0),
-    "bias": lambda: with_bias(model_of()),
+    "bias": lambda: with_head(model_of(), lambda _: torch.nn.Linear(32, VOCABULARY)),
     "padded": lambda: with_padded_vocabulary(model_of()),
     "frozen": lambda: with_lora(model_of(), target_modules=["q_proj"]),
     "lora": lambda: with_lora(model_of()),
     "dora": lambda: with_lora(model_of(), use_dora=True),
+    "quantized": lambda: with_head(MODELS["capped"](), lambda _: Quantized()),
+    "checkpointed": lambda: with_head(model_of(), checkpoint_wrapper),
+    "function": lambda: with_head(
+        model_of(), lambda _: ThroughFunction(32, VOCABULARY).requires_grad_(False)
+    ),
     "unknown": lambda: with_unknown_operation(model_of()),
 }
-UNTILED = "dora", "unknown"
+UNTILED = "dora", "function", "unknown"
 
 
 def make_batch():
@@ -268,6 +306,13 @@ def read_without_gradient_first(logits, labels):
     return shifted_loss(logits, best.clone())
 
 
+def through_a_leaf(logits, labels):
+    leaf = logits.detach()
+    leaf.requires_grad = True
+    shifted_loss(leaf, labels).backward()
+    return (logits * leaf.grad).sum()
+
+
 TILED_LOSSES = {
     "shifted": shifted_loss,
     "masked": masked_loss,
@@ -285,6 +330,7 @@ OTHER_LOSSES = {
     "detached": lambda logits, labels: shifted_loss(logits + logits.detach(), labels),
     "one column": lambda logits, labels: logits[..., 3].sum() + logits[0, :, [1, 2]].sum(),
     "hook": with_hook,
+    "leaf": through_a_leaf,
     "in place": changed_in_place,
     "read first": read_without_gradient_first,
 }
@@ -404,6 +450,28 @@ def test_a_compiled_model_and_a_compiled_loss():
     assert_close(gradient_of(model, torch.compile(loss, backend="aot_eager")(model)), want)
 
 
+def test_an_offloaded_head_is_called_for_each_tile(tmp_path):
+    plain, batch = MODELS["capped"](), make_batch()
+    plain.save_pretrained(tmp_path)
+    model = lockstep.offload_pretrained(tmp_path, budget="1MiB")
+    with torch.inference_mode(), Watch() as watch:
+        got = tiled_scores(model, batch)["log_probs"]
+    assert watch.most_tokens <= TILE
+    assert_close(got, plain_scores(plain, batch)["log_probs"])
+
+
+def with_parallel_head(rank):
+    plain, batch = model_of(vocab_size=VOCABULARY + 1), make_batch()
+    model, mesh = copy.deepcopy(plain), init_device_mesh("cpu", (2,))
+    parallelize_module(model.lm_head, mesh, ColwiseParallel(output_layouts=Replicate()))
+    tokens = []
+    model.lm_head.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
+    for each, scores in (model, tiled_scores), (plain, plain_scores):
+        scores(each, batch)["log_probs"].exp().sum().backward()
+    assert_close(kinds.gradient(model), kinds.gradient(plain))
+    return max(tokens)
+
+
 def on_two_ranks(rank, wrapper):
     hooks._FEWEST_ON_CPU, tiles._CPU_TILE = 1, (1, TILE)
     errors = {}
@@ -442,9 +510,13 @@ def fsdp(model):
     return model
 
 
-@pytest.mark.parametrize("wrapper", [ddp, fsdp])
-def test_ranks_with_different_numbers_of_tiles(wrapper):
-    if wrapper is fsdp and torch.__version__ < "2.8":
-        pytest.skip("this FSDP2 needs a GPU")
-    for errors in fork(2, on_two_ranks, wrapper):
-        assert max(errors.values()) < 1e-5, errors
+def in_every_way(rank):
+    wrappers = [ddp] if torch.__version__ < "2.8" else [ddp, fsdp]  # Older FSDP2 needs a GPU.
+    errors = {wrapper.__name__: on_two_ranks(rank, wrapper) for wrapper in wrappers}
+    return errors, with_parallel_head(rank)
+
+
+def test_ranks_with_different_numbers_of_tiles_and_a_tensor_parallel_head():
+    for errors, most_tokens in fork(2, in_every_way):
+        assert all(error < 1e-5 for each in errors.values() for error in each.values()), errors
+        assert most_tokens == TILE

@@ -7,8 +7,8 @@ is not recognized computes all the values first, and so gives the usual result b
 
 ``hooks``
     makes a head return lazy logits during one call of the model.
-``formula``
-    says how the values of lazy logits are computed.
+``sources``, ``formula``
+    say how the values of lazy logits are computed, first by the head and then by the model.
 ``operations``
     extends a formula by an operation, if it recognizes that operation.
 ``lazy``, ``logits``

@@ -1,42 +1,13 @@
 """Describes how logits are computed from hidden states, so that any rows can be computed later."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lockstep._model.head.usage import Usage
-
-
-@dataclass(frozen=True, eq=False)
-class Product:
-    """The output of a linear layer. The tensors are in the dtype in which the layer computes.
-
-    Attributes:
-        states: The layer's input, in the shape [tokens, features].
-        needs_gradient: Whether the states, the weight and the bias each require a gradient.
-        usage: What became of the logits of the head's earlier calls.
-        losses: Numbers the losses that are computed from this output.
-    """
-
-    states: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    needs_gradient: tuple[bool, bool, bool]
-    usage: Usage
-    losses: Iterator[int] = field(default_factory=itertools.count)
-
-    def multiply(self, states: Tensor, out: Tensor | None = None) -> Tensor:
-        """Return the layer's output for some rows of ``states``."""
-        if out is None:
-            with torch.autocast(states.device.type, enabled=False):
-                return nn.functional.linear(states, self.weight, self.bias)
-        if self.bias is None:
-            return torch.mm(states, self.weight.t(), out=out)
-        return torch.addmm(self.bias, states, self.weight.t(), out=out)
+from lockstep._model.head.sources import Source
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,15 +16,17 @@ class Rowwise:
 
     Attributes:
         only_widens: Whether the operation is a conversion that changes no value.
+        is_slice: Whether the operation picks a range of the vocabulary.
     """
 
     function: Callable[..., Tensor]
     operands: tuple["Expression", ...]
     only_widens: bool = False
+    is_slice: bool = False
 
 
-# No product occurs twice in an expression. A head with a LoRA has two products, and most have one.
-Expression: TypeAlias = Product | Rowwise
+# No source occurs twice in an expression. A head with a LoRA has two sources, and most have one.
+Expression: TypeAlias = Source | Rowwise
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,21 +58,21 @@ class Formula:
     def compute(self) -> Tensor:
         """Return all the values, outside autograd."""
         rows = self.rows.flatten() if self.is_rearranged else slice(None)
-        outputs = {each: each.multiply(each.states[rows]) for each in products(self.expression)}
+        outputs = {each: each.compute(each.states[rows]) for each in sources(self.expression)}
         values = evaluate(self.expression, outputs).reshape(*self.rows.shape[:-1], self.columns)
         return (values.mT if self.is_transposed else values).contiguous().detach()
 
 
-def products(expression: Expression) -> list[Product]:
-    """Return the products in an expression."""
-    if isinstance(expression, Product):
+def sources(expression: Expression) -> list[Source]:
+    """Return the sources in an expression."""
+    if isinstance(expression, Source):
         return [expression]
-    return [product for operand in expression.operands for product in products(operand)]
+    return [source for operand in expression.operands for source in sources(operand)]
 
 
-def evaluate(expression: Expression, outputs: Mapping[Product, Tensor]) -> Tensor:
-    """Return an expression's value for some tokens, given each product's output for them."""
-    if isinstance(expression, Product):
+def evaluate(expression: Expression, outputs: Mapping[Source, Tensor]) -> Tensor:
+    """Return an expression's value for some tokens, given each source's output for them."""
+    if isinstance(expression, Source):
         return outputs[expression]
     return expression.function(*(evaluate(operand, outputs) for operand in expression.operands))
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lockstep._model.compiling import not_compiled
-from lockstep._model.head.formula import Formula, Product
+from lockstep._model.head.formula import Formula
+from lockstep._model.head.sources import Gradients, Source
 from lockstep._upstream.torch.autograd import retains_graph
 from lockstep._upstream.torch.subclasses import (
     autograd_restored,
@@ -16,14 +17,13 @@ from lockstep._upstream.torch.subclasses import (
     without_subclass_overrides,
 )
 
-# For each product, the gradients of its states, its weight and its bias.
-OperandGradients = dict[Product, tuple[Tensor | None, Tensor | None, Tensor | None]]
+OperandGradients = dict[Source, Gradients]
 
 # These functions and properties need no values.
 _DESCRIBING = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.nelement, Tensor.__len__, Tensor.element_size),
     *(Tensor.is_floating_point, torch.is_floating_point, Tensor.is_complex, torch.is_complex),
-    *(Tensor.get_device, Tensor.is_inference, Tensor.__hash__, torch.numel),
+    *(Tensor.get_device, Tensor.is_inference, torch.numel),
 }
 _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
 # These functions concern a tensor's place in the autograd graph, and need no values either.
@@ -64,6 +64,16 @@ class LazyTensor(Tensor):
     def _compute(self) -> Tensor:
         raise NotImplementedError
 
+    def _described(self) -> Tensor:
+        """Return this tensor, or its values if their shape or ``requires_grad`` has changed."""
+        values = self._computed
+        if values is None or (values.shape, values.requires_grad) == (
+            self.shape,
+            self.requires_grad,
+        ):
+            return self
+        return values
+
     @classmethod
     def _run(cls, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run a function that depends on the values of the lazy tensors among its arguments."""
@@ -81,6 +91,7 @@ class LazyTensor(Tensor):
         elif func not in _DESCRIBING and not _is_description(func):
             return cls._run(func, args, kwargs)
         with without_subclass_overrides():
+            args, kwargs = replace_instances(LazyTensor, LazyTensor._described, (args, kwargs))
             return func(*args, **kwargs)
 
     @classmethod
@@ -126,10 +137,10 @@ class LazyGradient(LazyTensor):
     """The gradient of lazy logits, which knows the gradients that it leads to.
 
     It travels back through the graph like any gradient, so the hooks of FSDP and DeepSpeed run in
-    their usual order. If it reaches a product unread, its values are never needed.
+    their usual order. If it reaches a source unread, its values are never needed.
 
     Attributes:
-        of_operands: The gradients that the products in the logits' formula have as a result.
+        of_operands: The gradients that the sources in the logits' formula have as a result.
     """
 
     of_operands: OperandGradients

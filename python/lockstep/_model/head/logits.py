@@ -9,11 +9,11 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from lockstep._model.head.formula import Formula, Product
+from lockstep._model.head.formula import Formula
 from lockstep._model.head.lazy import LazyGradient, LazyTensor, known_gradients, take_state
 from lockstep._model.head.operations import Operation, recognize
 from lockstep._model.head.scoring import cross_entropy
-from lockstep._model.head.usage import Usage
+from lockstep._model.head.sources import Source
 from lockstep._model.sandbox import separate_autograd
 from lockstep._upstream.torch.subclasses import without_subclass_overrides
 from lockstep._upstream.torch.tensors import tensor_without_memory
@@ -42,33 +42,12 @@ class LazyLogits(LazyTensor):
     _aliases: "WeakValueDictionary[int, LazyLogits]"  # All lazy logits with the same memory.
 
     @staticmethod
-    def of_linear(
-        states: Tensor, weight: Tensor, bias: Tensor | None, usage: Usage, copies: bool
-    ) -> Tensor:
-        """Return ``nn.functional.linear(states, weight, bias)`` without computing it.
-
-        Args:
-            copies: Whether to keep copies of the operands. The logits then stay right whatever
-                happens to the weight later, in an optimizer's step or when FSDP frees it.
-        """
-        dtype, records = computing_dtype(states), torch.is_grad_enabled()
-
-        def kept(operand: Tensor) -> Tensor:
-            return operand.detach().to(dtype, copy=copies)
-
-        def trains(operand: Tensor | None) -> bool:
-            return records and operand is not None and operand.requires_grad
-
-        product = Product(
-            kept(states).flatten(0, -2),
-            kept(weight),
-            None if bias is None else kept(bias),
-            (trains(states), trains(weight), trains(bias)),
-            usage,
-        )
-        rows = torch.arange(len(product.states), device=states.device).view(*states.shape[:-1], 1)
-        formula = Formula(product, rows, len(weight), dtype, states.device)
-        logits: Tensor = _Project.apply(formula, states, weight, bias)
+    def of(source: Source, operands: Sequence[Tensor], device: torch.device) -> Tensor:
+        """Return a source's output, which is on some device, connected to the source's operands."""
+        rows = torch.arange(len(source.states), device=source.states.device)
+        rows = rows.view(*operands[0].shape[:-1], 1)
+        formula = Formula(source, rows, source.columns, source.dtype, device)
+        logits: Tensor = _Project.apply(formula, *operands)
         return logits
 
     @classmethod
@@ -133,40 +112,30 @@ class LazyLogits(LazyTensor):
         return result
 
 
-def computing_dtype(states: Tensor) -> torch.dtype:
-    """Return the dtype in which a linear layer would multiply some states, under any autocast."""
-    casts = torch.is_autocast_enabled(states.device.type) and states.dtype != torch.float64
-    return torch.get_autocast_dtype(states.device.type) if casts else states.dtype
-
-
 class _Project(torch.autograd.Function):
-    """A linear layer that returns lazy logits."""
+    """Returns the output of a source as lazy logits."""
 
     @staticmethod
-    def forward(
-        ctx: Any, formula: Formula, states: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        ctx.state = formula
-        ctx.save_for_backward(states, weight)
+    def forward(ctx: Any, formula: Formula, *operands: Tensor) -> Tensor:
+        # Activation checkpointing would expect saved tensors to be saved again when it repeats the
+        # head, which is then no longer lazy.
+        ctx.state = formula, operands
         ctx.set_materialize_grads(False)
         return LazyLogits.like(formula)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
-            return (None,) * 4
-        formula, (states, weight) = take_state(ctx), ctx.saved_tensors
-        known = known_gradients(gradient, formula)
-        formula.expression.usage.note_head_gradient(is_whole=known is None)
-        if known is not None:
-            of_states, of_weight, of_bias = known.pop(formula.expression)
+            return (None,) * len(ctx.needs_input_grad)
+        formula, operands = take_state(ctx)
+        source, known = formula.expression, known_gradients(gradient, formula)
+        source.refuse_changed_operands()
+        source.usage.note_head_gradient(is_whole=known is None)
+        if known is None:
+            of_states, *of_weights = source.whole_gradients(operands, gradient.flatten(0, -2))
         else:
-            needs, flat = formula.expression.needs_gradient, gradient.flatten(0, -2)
-            of_states = flat @ weight.to(flat.dtype) if needs[0] else None
-            of_weight = flat.t() @ states.flatten(0, -2).to(flat.dtype) if needs[1] else None
-            of_bias = flat.sum(0) if needs[2] else None
-        of_states = None if of_states is None else of_states.view(states.shape)
-        return None, of_states, of_weight, of_bias
+            of_states, *of_weights = known.pop(source)
+        return None, None if of_states is None else of_states.view(operands[0].shape), *of_weights
 
 
 class _Record(torch.autograd.Function):

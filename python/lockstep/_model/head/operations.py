@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep._model.head.formula import Formula, Rowwise, products
+from lockstep._model.head.formula import Formula, Rowwise, sources
 
 
 def _functions(*names: str) -> set[Any]:
@@ -80,15 +80,16 @@ def _elementwise(func: Any, function: Callable[..., Tensor], formula: Formula) -
         return None
     is_wider = result.dtype.itemsize > empty.dtype.itemsize and result.device == empty.device
     expression = Rowwise(function, (formula.expression,), func in _CONVERSIONS and is_wider)
-    changed = replace(formula, expression=expression, dtype=result.dtype, device=result.device)
+    changed = replace(formula, expression=expression, rows=formula.rows.contiguous())
+    changed = replace(changed, dtype=result.dtype, device=result.device)
     return Operation(changed, function, is_linear=func not in _CURVES)
 
 
 def _sum(function: Callable[..., Tensor], first: Formula, second: Formula) -> Operation | None:
     """Add the outputs of two layers for the same tokens, as a LoRA does."""
     is_aligned = first.shape == second.shape and not (first.is_rearranged or second.is_rearranged)
-    shares_product = {*products(first.expression)} & {*products(second.expression)}
-    if not is_aligned or shares_product or first.device != second.device:
+    shares_source = {*sources(first.expression)} & {*sources(second.expression)}
+    if not is_aligned or shares_source or first.device != second.device:
         return None
     expression = Rowwise(function, (first.expression, second.expression))
     dtype = torch.promote_types(first.dtype, second.dtype)
@@ -98,9 +99,9 @@ def _sum(function: Callable[..., Tensor], first: Formula, second: Formula) -> Op
 def _copy(func: Any, function: Callable[..., Tensor], formula: Formula) -> Operation:
     if func is not Tensor.contiguous:
         return Operation(formula, function, is_view=func in _functions("detach"))
-    if formula.rows.is_contiguous():
-        # Logits with only some of the head's columns are contiguous unless they are a view.
-        return Operation(formula, function, is_view=True)
+    has_gaps = isinstance(formula.expression, Rowwise) and formula.expression.is_slice
+    if formula.rows.is_contiguous() and not has_gaps:
+        return Operation(None, function)
     return Operation(replace(formula, rows=formula.rows.contiguous()), function)
 
 
@@ -139,7 +140,9 @@ def _index(formula: Formula, index: Any) -> Operation | None:
     rows = formula.rows[tuple(e.to(device) if isinstance(e, Tensor) else e for e in of_rows)]
     changed = replace(formula, rows=rows, is_rearranged=True)
     if (columns := len(range(formula.columns)[of_columns])) != formula.columns:
-        expression = Rowwise(lambda values: values[:, of_columns], (formula.expression,))
+        expression = Rowwise(
+            lambda values: values[:, of_columns], (formula.expression,), is_slice=True
+        )
         changed = replace(changed, expression=expression, columns=columns)
     return Operation(changed, lambda values: values[entries], _shares_memory(rows, formula.rows))
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from lockstep._model.head.fields import DIFFERENTIABLE, Request, Scores, with_gradients
-from lockstep._model.head.formula import products
+from lockstep._model.head.formula import sources
 from lockstep._model.head.lazy import LazyGradient, LazyTensor, OperandGradients, take_state
+from lockstep._model.head.sources import Product
 from lockstep._model.head.tiles import Sums, Tiles
 from lockstep._model.sandbox import separate_autograd
 
@@ -41,7 +42,8 @@ def score_rows(
     if expected is not None:
         zeros = torch.zeros(len(pairs), dtype=torch.float32, device=logits.device)
         expected = zeros.index_add(0, inverse, expected.detach().to(zeros))
-    scores = _score(logits[rows], labels, request, expected)
+    is_one_each = torch.equal(rows, torch.arange(len(logits), device=rows.device))
+    scores = _score(logits if is_one_each else logits[rows], labels, request, expected)
     return {name: values.index_select(0, inverse) for name, values in scores.items()}
 
 
@@ -76,9 +78,9 @@ def cross_entropy(
 
 def _score(logits: Tensor, labels: Tensor, request: Request, expected: Tensor | None) -> Scores:
     """Score one label for each row of some logits."""
-    if not isinstance(logits, LazyTensor) or isinstance(request.temperature, Tensor):
+    if not isinstance(logits, LazyTensor) or logits.was_read:
         return request.scores(logits, labels)
-    if len(labels):
+    if len(labels) and not isinstance(request.temperature, Tensor):
         scoring = _Scoring(logits, labels, request)
         if logits.requires_grad and torch.is_grad_enabled():
             scoring.expect(expected)
@@ -100,11 +102,11 @@ class _Scoring:
 
     def __init__(self, logits: LazyTensor, labels: Tensor, request: Request) -> None:
         self._logits, self._labels, self._request = logits, labels, request
-        self._products = products(logits.formula.expression)
+        self._sources = sources(logits.formula.expression)
         self._tiles = Tiles(logits.formula, labels)
-        self._is_frozen = not any(any(each.needs_gradient[1:]) for each in self._products)
-        self._is_float16 = any(each.weight.dtype == torch.float16 for each in self._products)
-        self._usage, self._number = self._products[0].usage, next(self._products[0].losses)
+        self._is_frozen = not any(any(each.trained[1:]) for each in self._sources)
+        self._is_float16 = any(each.dtype == torch.float16 for each in self._sources)
+        self._usage, self._number = self._sources[0].usage, next(self._sources[0].losses)
         self._expected: Tensor | None = None
         self._sums: Sums | None = None
         self._random_state: tuple[Tensor, ...] = ()
@@ -120,7 +122,7 @@ class _Scoring:
         self._expected = gradient
 
     def forward(self) -> Scores:
-        if self._request.statistics:
+        if self._request.statistics or not all(isinstance(s, Product) for s in self._sources):
             self._random_state = _random_state(self._logits.device)
         self._sums = None if self._expected is None else self._tiles.new_sums()
         return self._tiles.score(self._request, self._sums, self._expected)
@@ -142,9 +144,10 @@ class _Scoring:
         if sums is None or factor is None:
             del sums  # The old sums are freed before the new ones are allocated.
             sums, factor = self._tiles.new_sums(), 1.0
-            with self._same_random_numbers():
-                self._tiles.differentiate(self._request, sums, gradients)
-        return {product: total.finish(factor) for product, total in sums.items()}
+            if sums:  # A linear layer inside an autograd function has none.
+                with self._same_random_numbers():
+                    self._tiles.differentiate(self._request, sums, gradients)
+        return {source: total.finish(factor) for source, total in sums.items()}
 
     def _factor(self, gradients: Mapping[str, Tensor]) -> float | Tensor | None:
         """Return what the forward pass's sums must be multiplied by, or None if they are no use."""
@@ -173,7 +176,7 @@ class _Scoring:
 
     @contextlib.contextmanager
     def _same_random_numbers(self) -> Iterator[None]:
-        """Let ``statistics`` draw the numbers that it drew in the forward pass."""
+        """Let ``statistics`` and the head draw the numbers that they drew in the forward pass."""
         if not self._random_state:
             yield
             return

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from lockstep._model.head.fields import Request, Scores, first_maximum, with_gradients
-from lockstep._model.head.formula import Formula, Product, evaluate, products, without_widening
+from lockstep._model.head.formula import Formula, evaluate, sources, without_widening
+from lockstep._model.head.sources import Product, Source
 from lockstep._model.head.sums import GradientSums
 from lockstep._model.sandbox import separate_autograd
 
-Sums = dict[Product, GradientSums]
+Sums = dict[Source, GradientSums]
 
 # A tile has about this many logits, but at least this many tokens. Each tile reads the weight and
 # rewrites its gradient, which takes longer than the arithmetic if the tile has fewer tokens. The
@@ -26,8 +27,13 @@ _ALIGNMENT = 64
 
 def tokens_in_tile(vocabulary: int, device: torch.device) -> int:
     """Return the most tokens whose logits are held at once."""
-    elements, fewest = _CPU_TILE if device.type == "cpu" else _DEVICE_TILE
-    return _round_up(max(elements // vocabulary, fewest))
+    elements, _ = _CPU_TILE if device.type == "cpu" else _DEVICE_TILE
+    return _round_up(max(elements // vocabulary, fewest_tokens_in_tile(device)))
+
+
+def fewest_tokens_in_tile(device: torch.device) -> int:
+    """Return the number of tokens that fit in a tile however large the vocabulary is."""
+    return (_CPU_TILE if device.type == "cpu" else _DEVICE_TILE)[1]
 
 
 def _round_up(tokens: int) -> int:
@@ -40,22 +46,24 @@ class _Tile:
 
     Attributes:
         span: Which of the scored rows those tokens are.
-        states, outputs: Each product's input and output for the tokens.
-        logits: The logits, which autograd connects to the outputs if they are to be differentiated.
+        states, outputs: Each source's input and output for the tokens.
+        leaves: The outputs again, detached from anything that their sources have recorded.
+        logits: The logits, which autograd connects to the leaves if they are to be differentiated.
     """
 
     span: slice
-    states: dict[Product, Tensor]
-    outputs: dict[Product, Tensor]
+    states: dict[Source, Tensor]
+    outputs: dict[Source, Tensor]
+    leaves: dict[Source, Tensor]
     logits: Tensor
 
     def add_gradient(self, sums: Sums, results: list[Tensor], gradients: list[Tensor]) -> None:
-        """Add the products' gradients, given those of some results of this tile."""
-        outputs = [self.outputs[product] for product in sums]
-        if results[0] is not outputs[0]:
-            gradients = [*torch.autograd.grad(results, outputs, gradients)]
-        for (product, total), gradient in zip(sums.items(), gradients, strict=True):
-            total.add(self.span, self.states[product], gradient)
+        """Add the sources' gradients, given those of some results of this tile."""
+        leaves = [self.leaves[source] for source in sums]
+        if results[0] is not leaves[0]:
+            gradients = [*torch.autograd.grad(results, leaves, gradients)]
+        for (source, total), gradient in zip(sums.items(), gradients, strict=True):
+            total.add(self.span, self.states[source], self.outputs[source], gradient)
 
 
 class Tiles:
@@ -70,8 +78,8 @@ class Tiles:
         self._size = min(_round_up(-(-len(labels) // count)), len(labels))
 
     def new_sums(self) -> Sums:
-        trained = (each for each in products(self._expression) if any(each.needs_gradient))
-        return {product: GradientSums(product, self._rows) for product in trained}
+        trained = (source for source in sources(self._expression) if any(source.trained))
+        return {source: GradientSums(source, self._rows) for source in trained}
 
     def score(
         self, request: Request, sums: Sums | None = None, gradient: Tensor | None = None
@@ -79,13 +87,13 @@ class Tiles:
         """Return the scores.
 
         Args:
-            sums: Where to add the gradients of the products, if those are wanted too.
+            sums: Where to add the gradients of the sources, if those are wanted too.
             gradient: The gradient of the log-probabilities that leads to those gradients.
         """
         exponents, parts = self._buffer(), []
         powers = self._buffer() if "entropy" in request.fields else exponents
         is_product = isinstance(self._expression, Product)
-        for tile in self._tiles(sums is not None and not is_product, exponents):
+        for tile in self._tiles(sums is not None, exponents):
             logits, labels = tile.logits.detach(), self._labels[tile.span, None]
             scores = {}
             if request.statistics:  # The result might be a view of a buffer.
@@ -93,14 +101,14 @@ class Tiles:
             softmax = _Softmax(request, logits, labels, exponents, powers)
             parts.append(scores | softmax.scores)
             if sums and gradient is not None:
-                # Autograd may need the values of logits that are the result of an operation.
+                # Autograd may need the values of any logits that are not a bare product.
                 out = logits if is_product else torch.empty_like(logits)
                 softmax.write_gradient(gradient[tile.span, None], out)
                 tile.add_gradient(sums, [tile.logits], [out])
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def differentiate(self, request: Request, sums: Sums, gradients: Mapping[str, Tensor]) -> None:
-        """Compute the logits again, and add the products' gradients, given those of some scores."""
+        """Compute the logits again, and add the sources' gradients, given those of some scores."""
         if gradients.keys() == {"log_probs"}:
             self.score(Request(temperature=request.temperature), sums, gradients["log_probs"])
             return
@@ -118,30 +126,31 @@ class Tiles:
         """Yield the tiles, each of which overwrites the one before.
 
         Args:
-            records: Whether autograd is to record the operations on the products' outputs.
-            spare: A buffer that may hold the logits, if they are a product's output.
+            records: Whether the tiles will be differentiated.
+            spare: A buffer that may hold the logits, if they are a bare product.
         """
-        buffers = {
-            product: spare
-            if spare is not None
-            and product is self._expression
-            and product.weight.dtype == spare.dtype
-            else product.weight.new_empty(self._size, len(product.weight))
-            for product in products(self._expression)
-        }
+        buffers = {source: self._buffer_for(source, spare) for source in sources(self._expression)}
         for start in range(0, len(self._rows), self._size):
             span = slice(start, start + self._size)
-            rows = self._rows[span]
-            states = {product: product.states.index_select(0, rows) for product in buffers}
-            outputs = {
-                product: product.multiply(states[product], buffer[: len(rows)]).detach()
-                for product, buffer in buffers.items()
+            rows, states, outputs = self._rows[span], {}, {}
+            for source, buffer in buffers.items():
+                states[source] = source.states.index_select(0, rows)
+                out = None if buffer is None else buffer[: len(rows)]
+                outputs[source] = source.compute(states[source], records, out)
+            leaves = {
+                source: output.detach().requires_grad_(records and any(source.trained))
+                for source, output in outputs.items()
             }
             with separate_autograd() if records else contextlib.nullcontext():
-                for product, output in outputs.items():
-                    output.requires_grad_(records and any(product.needs_gradient))
-                logits = evaluate(self._expression, outputs)
-            yield _Tile(span, states, outputs, logits)
+                logits = evaluate(self._expression, leaves)
+            yield _Tile(span, states, outputs, leaves, logits)
+
+    def _buffer_for(self, source: Source, spare: Tensor | None) -> Tensor | None:
+        if not isinstance(source, Product):
+            return None
+        if spare is not None and source is self._expression and source.dtype == spare.dtype:
+            return spare
+        return source.states.new_empty(self._size, source.columns)
 
 
 class _Softmax:

@@ -26,3 +26,15 @@ def is_from_reentrant_checkpoint(error: RuntimeError) -> bool:
 def retains_graph() -> bool:
     """Report whether the running backward pass was started with ``retain_graph=True``."""
     return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+
+
+def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return the weights that a backward pass from a tensor would give a gradient."""
+    pending, seen, leaves = [tensor.grad_fn], set(), []
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+                leaves.append(node.variable)
+    return leaves
