@@ -450,6 +450,7 @@ def test_a_compiled_model_and_a_compiled_loss():
     assert_close(gradient_of(model, torch.compile(loss, backend="aot_eager")(model)), want)
 
 
+@pytest.mark.skipif(kinds.VERSION_4, reason="offload_pretrained needs transformers 5")
 def test_an_offloaded_head_is_called_for_each_tile(tmp_path):
     plain, batch = MODELS["capped"](), make_batch()
     plain.save_pretrained(tmp_path)

@@ -177,7 +177,8 @@ def _mark_states(head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | No
 def _finish_head(head: nn.Module, output: Any) -> Any:
     if (call := _calls.get()) is None or call.head is not head or call.withheld is None:
         return replace_instances(_MarkedStates, _ordinary, output)
-    states, call.withheld, device = call.withheld, None, call.withheld.device.type
+    states, device = call.withheld, call.withheld.device.type
+    call.withheld = None
     casts, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
 
     def call_head(rows: Tensor) -> Tensor:
