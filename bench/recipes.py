@@ -63,16 +63,17 @@ def word_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
 
 
-def of_shapes(directory: Path, name: str) -> Recipe:
+def of_shapes(directory: Path, name: str, times: int = 1) -> Recipe:
     """Return the small model's recipe for a dataset, such as "chat" or "agent by turn".
 
     A line of the file lists a conversation's messages as [number, tokens, trained on]. Equal
     numbers are equal messages. "by turn" makes a sample of each message that is trained on.
+    Each message gets ``times`` its length.
     """
     data = name.removesuffix(" by turn")
 
     def tokens(seed: Any, count: int) -> list[int]:
-        size = max(count // DIVISORS[data], 2)
+        size = max(times * count // DIVISORS[data], 2)
         return [int(token) for token in np.random.default_rng(seed).integers(3, VOCABULARY, size)]
 
     def text(seed: Any, count: int) -> str:

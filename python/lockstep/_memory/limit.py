@@ -10,7 +10,7 @@ from torch import nn
 
 from lockstep._distributed import gather
 from lockstep._errors import InputError
-from lockstep._memory.host import available_memory
+from lockstep._memory.host import available_memory, unmaps_freed_tensors
 from lockstep._memory.meters import allocator_of, bytes_of, local
 from lockstep._memory.optimizers import OptimizerMemory
 from lockstep._planner import bytes_in
@@ -22,9 +22,13 @@ _OUTSIDE_ALLOCATOR = _GIB // 2
 # fragmentation, and on a host also for other processes. Of memory=, the rest is for what no probe
 # shows: scratch memory inside kernels, masks, and the step's own batches.
 _OF_A_FREE_GPU, _OF_A_FREE_HOST, _OF_A_LIMIT = 0.85, 0.6, 0.95
-# What a process on a CPU comes to hold beside its tensors, such as the pages of kernels' code and
-# the buffers of matrix products. It takes at most a part of a small limit.
-_BESIDE_TENSORS, _MOST_BESIDE_TENSORS = 48 * _MIB, 0.25
+# A host's allocator keeps freed tensors resident and fragments, unless it is told to unmap them. In
+# long runs of a Qwen3 of width 256, that added up to 40% to the memory of the batches.
+_OF_A_LIMIT_ON_A_HEAP = 0.65
+# What a process on a CPU comes to hold beside its tensors, such as modules that are imported late,
+# the pages of kernels' code, and each thread's buffers for matrix products. It was measured in the
+# same runs, and takes at most a third of a small limit.
+_BESIDE_TENSORS, _FOR_A_THREAD, _MOST_BESIDE_TENSORS = 88 * _MIB, 8 * _MIB, 1 / 3
 
 
 class Room(NamedTuple):
@@ -44,7 +48,7 @@ class Room(NamedTuple):
 
     def __str__(self) -> str:
         limit, fixed = size_text(self.limit), size_text(self.fixed)
-        return f"{limit}, of which weights, gradients and optimizer take {fixed}"
+        return f"{limit}, of which {fixed} is for the model and its optimizer"
 
 
 class Limit:
@@ -101,16 +105,13 @@ class Limit:
         pending, scratch = self._optimizer.needs()
         held = self._held()
         fixed = held + self._missing_gradients() + pending
-        if self.memory is None:
-            limit, share = held + self._free(), _OF_A_FREE_HOST
-            share = _OF_A_FREE_GPU if self._allocator else share
-        else:
-            limit, share = self.memory, _OF_A_LIMIT
-            if self._allocator:
-                limit = min(limit, held + self._free())
-            elif self._device.type == "cpu":
-                fixed += min(_BESIDE_TENSORS, int(limit * _MOST_BESIDE_TENSORS))
-        return Room(int((limit - fixed) * share), limit, fixed, scratch)
+        limit = self.memory or held + self._free()
+        if self.memory and self._allocator:
+            limit = min(limit, held + self._free())
+        elif self.memory and self._device.type == "cpu":
+            beside = _BESIDE_TENSORS + _FOR_A_THREAD * torch.get_num_threads()
+            fixed += min(beside, int(limit * _MOST_BESIDE_TENSORS))
+        return Room(int((limit - fixed) * self._share), limit, fixed, scratch)
 
     def least_room(self) -> Room:
         """Return the room of the rank that has the least. All ranks call this together."""
@@ -119,17 +120,25 @@ class Limit:
 
     def refuse_unless_fits(self, room: Room, batch: int = 0) -> None:
         """Raise if the user's limit cannot hold the optimizer's step, or a batch of some bytes."""
-        needed = room.fixed + max(room.scratch, int(batch / _OF_A_LIMIT))
+        needed = room.fixed + max(room.scratch, int(batch / self._share))
         if self.memory is None or needed <= self.memory:
             return
         rest = "the optimizer's step" if room.scratch >= batch else "the smallest batch"
         raise InputError(
             f"memory is {size_text(self.memory)}, but training needs at least {size_text(needed)}: "
-            f"{size_text(room.fixed)} for the weights, the gradients and the optimizer's state, "
+            f"{size_text(room.fixed)} for the model, its gradients and its optimizer, "
             f"and {size_text(needed - room.fixed)} for {rest}",
             "raise memory, or train with LoRA, a fused or 8-bit optimizer, or FSDP on more ranks",
             ["memory"],
         )
+
+    @property
+    def _share(self) -> float:
+        """The part of the room that a batch may plan to use."""
+        if self.memory is None:
+            return _OF_A_FREE_GPU if self._allocator else _OF_A_FREE_HOST
+        is_on_a_heap = self._device.type == "cpu" and not unmaps_freed_tensors()
+        return _OF_A_LIMIT_ON_A_HEAP if is_on_a_heap else _OF_A_LIMIT
 
     def _place(self) -> tuple[str, str]:
         """Return a name that is equal for the ranks that share a device's memory."""

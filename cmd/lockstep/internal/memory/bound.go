@@ -12,6 +12,9 @@ const huge = 1 << 56
 // gradients of the same size.
 const copiesInBackward = 3
 
+// A probe may need this many thousandths of its bound, since allocators round each tensor's size.
+const tolerance = 1020
+
 // A bound gives the most memory that a batch can need.
 type bound struct {
 	Profile
@@ -32,7 +35,21 @@ func newBound(p Profile) bound {
 			}
 		}
 	}
+	if b.hasContrast {
+		b.Probes = slices.DeleteFunc(slices.Clone(p.Probes), b.isContradicted)
+	}
 	return b
+}
+
+// isContradicted reports whether a larger probe has exceeded the bound that one probe gives. The
+// model then computes a larger batch in another way, such as by another kernel.
+func (b bound) isContradicted(probe Probe) bool {
+	alone := b
+	alone.Probes = []Probe{probe}
+	return slices.ContainsFunc(b.Probes, func(larger Probe) bool {
+		return larger.Tokens > probe.Tokens &&
+			larger.Peak > ratio(alone.peak(larger.Batch, larger.Recomputed), tolerance, thousand)
+	})
 }
 
 // contrast returns each layer's bytes for a pair of tokens and for a sample. Less than a byte for

@@ -106,6 +106,15 @@ func TestABatchRecomputesOnlyWhatItMust(t *testing.T) {
 	}
 }
 
+func TestALargerProbeOverrulesOneThatItContradicts(t *testing.T) {
+	profile, larger := smallProfile, small.probe(samples(4, 50), 0, 0)
+	larger.Peak *= 2
+	profile.Probes = append(slices.Clone(profile.Probes), larger)
+	if got, err := Choose(profile, samples(8, 50), 1e7); got != (Choice{0, 2 * larger.Peak}) || err != nil {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}
+
 func TestWithoutAContrastAnyMeasureOfABatchScalesItsMemory(t *testing.T) {
 	seen := Batch{Tokens: 100, Samples: 2, Pairs: 100, Positions: 100, PaddedPairs: 100}
 	profile := Profile{Probes: []Probe{{Batch: seen, Peak: 50}}}

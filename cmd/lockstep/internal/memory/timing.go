@@ -16,8 +16,9 @@ const (
 	// On a CPU, each doubling of a large batch slows a token down, through cache misses and page
 	// faults. These figures were tuned on a Qwen3 of width 256, on one thread.
 	leastPerDoubling, mostPerDoubling = 15, 50
-	// A CPU's slowdown is modelled for this many doublings beyond the largest timed probe.
-	mostDoublings = 4
+	// The slowdown begins beyond the largest timed probe, but not below this many tokens, and is
+	// modelled for this many doublings.
+	leastSlowed, mostDoublings = 1024, 4
 	// The overhead of a batch in tokens, where it was not timed, and its limits.
 	usualCPUOverhead, usualGPUOverhead, leastOverhead, mostOverhead = 64, 1024, 8, 1 << 14
 	// A GPU hides much of a batch's overhead behind its work, but at least this part is counted.
@@ -54,7 +55,7 @@ func newTiming(profile Profile, opts Options) timing {
 	t.overhead = within(ratio(idle, tokens, nanos), leastOverhead, mostOverhead)
 
 	if opts.OnCPU {
-		t.fastest, t.perDoubling = large.Tokens, leastPerDoubling
+		t.fastest, t.perDoubling = max(large.Tokens, leastSlowed), leastPerDoubling
 		if middle.Tokens >= 2*small.Tokens && large.Tokens >= 2*middle.Tokens {
 			expected := ratio(max(middle.Nanos-small.Nanos, 1), tokens, middle.Tokens-small.Tokens)
 			rise := (ratio(nanos, thousand, expected) - thousand) / doublings(middle.Tokens, large.Tokens)
