@@ -20,8 +20,9 @@ import common
 import datasets
 import torch
 import transformers
-import trl
 from trainers import QUIET
+from trl.trainer.sft_config import SFTConfig
+from trl.trainer.sft_trainer import SFTTrainer
 
 import lockstep
 import recipes
@@ -49,13 +50,13 @@ def train(dataset: Any, options: argparse.Namespace, memory: int | None) -> tupl
     logging.disable()
     datasets.disable_progress_bars()
     model, clock = recipes.small_model(), Clock()
-    kind: Any = lockstep.PackedSFTTrainer if memory else trl.SFTTrainer
+    kind: Any = lockstep.PackedSFTTrainer if memory else SFTTrainer
     settings = {"max_steps": options.steps, "max_length": None, "optim": options.optimizer}
     settings |= {"gradient_accumulation_steps": options.accumulation, "use_cpu": True}
     given = {"processing_class": recipes.word_tokenizer(), "train_dataset": dataset}
     given |= {"memory": memory} if memory else {}
     with tempfile.TemporaryDirectory() as scratch:
-        args = trl.SFTConfig(scratch, **settings | QUIET)
+        args = SFTConfig(scratch, **settings | QUIET)
         Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
         before = status("VmRSS") - sum(p.nbytes for p in model.parameters())
         trainer = kind(model, args=args, callbacks=[clock], **given)

@@ -20,6 +20,13 @@ from support import VOCABULARY, gradients, make_model
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 
 CPU, KIB, MIB = torch.device("cpu"), 2**10, 2**20
+FOR_TENSORS = 2 / 3  # of a small limit on a CPU
+
+
+@pytest.fixture(autouse=True)
+def no_room_for_fragmentation(monkeypatch):
+    """These tests count tensors, so such room would only hide a batch that is too large."""
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
 
 
 def checkpointed(reentrant=False, **overrides):
@@ -70,20 +77,19 @@ def test_no_probe_and_no_batch_exceeds_the_limit(attention, layout, reentrant):
     model.set_attn_implementation(attention)
     with TensorCounter(CPU) as counter:
         plan = measure(model, memory=limit, layout=layout)
-    assert counter.peak + bytes_of(model.parameters(), CPU) <= limit
+    assert counter.peak + bytes_of(model.parameters(), CPU) <= FOR_TENSORS * limit
     assert plan.is_strict
     assert not gradients(model).any()
 
     most, counts = plan.sizes.max_tokens, []
-    for size in 60, most // 2, most:
+    for size in 60, most * 2 // 3, most:
         count = -(-size // 300)
         batch = batch_of(model, [size // count] * (count - 1) + [size // count - 1], layout=layout)
         peak, recomputed = peak_of(model, batch, plan.recomputing(batch))
-        assert plan.fits(batch)
-        assert peak <= limit
+        assert peak <= FOR_TENSORS * limit
         counts.append(recomputed)
-    assert counts[0] == 0 < counts[1] <= counts[2] == 4
-    assert peak > limit / 3
+    assert counts[0] == 0 < counts[1] <= counts[2]
+    assert peak > FOR_TENSORS * limit / 2
     assert flags(model) == [True] * 4
 
 
@@ -110,20 +116,19 @@ def test_without_checkpointing_batches_shrink_and_no_layer_is_recomputed():
     plan = measure(model, memory=4 * MIB)
     batch = batch_of(model, [plan.sizes.max_tokens // 2] * 2)
     peak, recomputed = peak_of(model, batch, plan.recomputing(batch))
-    assert 2 * MIB < peak <= 4 * MIB
+    assert 2 * MIB < peak <= FOR_TENSORS * 4 * MIB
     assert recomputed == 0
-    assert not plan.fits(batch_of(model, [plan.sizes.max_tokens] * 2))
 
 
 def test_copies_of_shared_keys_count():
-    model, prompt = checkpointed(), tokens(150)
+    model, prompt = checkpointed(sliding_window=1000, family="mistral"), tokens(150)
     plan = measure(model, memory=5 * MIB)
     rows = [{"input_ids": [*prompt, number, 1]} for number in range(1, 31)]
     options = {"model": model, "check_isolation": False, "group_size": 30, "share_prefixes": True}
     (shared,) = lockstep.pack_step(rows, None, **options)
     plain = batch_of(model, [shared["input_ids"].numel()])
     peak, recomputed = peak_of(model, shared, plan.recomputing(shared))
-    assert peak <= 5 * MIB
+    assert peak <= FOR_TENSORS * 5 * MIB
     assert recomputed > peak_of(model, plain, plan.recomputing(plain))[1]
 
 
@@ -227,7 +232,7 @@ def test_the_limit_of_an_enclosing_cgroup_counts(tmp_path, membership, directory
 
 @pytest.mark.parametrize("packs", [False, True])
 def test_a_watcher_keeps_what_fits_beside_a_loss_of_the_users_own(packs):
-    model, limit = checkpointed(), 9 * MIB
+    model, limit = checkpointed(), 11 * MIB
     if packs:
         lockstep.pack_model(model)
     watcher, counts = MemoryWatcher(model, memory=limit, device=CPU), []
@@ -238,7 +243,7 @@ def test_a_watcher_keeps_what_fits_beside_a_loss_of_the_users_own(packs):
             first, second = (model(**batch, use_cache=False).logits for _ in range(2))
             losses = (first.softmax(-1) * second.log_softmax(-1)).sum(-1)
             losses[batch["attention_mask"] == 1].mean().backward()
-        assert counter.peak + 2 * bytes_of(model.parameters(), CPU) <= limit
+        assert counter.peak + 2 * bytes_of(model.parameters(), CPU) <= FOR_TENSORS * limit
     assert counts[0] == 4
     assert counts[2] == counts[4] == counts[6] == 0 < counts[5]
     assert counts[5] < 4

@@ -22,9 +22,10 @@ _OUTSIDE_ALLOCATOR = _GIB // 2
 # fragmentation, and on a host also for other processes. Of memory=, the rest is for what no probe
 # shows: scratch memory inside kernels, masks, and the step's own batches.
 _OF_A_FREE_GPU, _OF_A_FREE_HOST, _OF_A_LIMIT = 0.85, 0.6, 0.95
-# A host's allocator keeps freed tensors resident and fragments, unless it is told to unmap them. In
-# long runs of a Qwen3 of width 256, that added up to 40% to the memory of the batches.
-_OF_A_LIMIT_ON_A_HEAP = 0.65
+# A CPU's attention has masks that grow faster than the tokens. Its heap also keeps freed tensors
+# resident, unless it is told to unmap them. In runs of a Qwen3 of width 256, the masks added up to
+# 10% to the memory of a batch, and the heap up to 30%.
+_OF_A_LIMIT_ON_A_CPU, _OF_A_LIMIT_ON_A_HEAP = 0.85, 0.65
 # What a process on a CPU comes to hold beside its tensors, such as modules that are imported late,
 # the pages of kernels' code, and each thread's buffers for matrix products. It was measured in the
 # same runs, and takes at most a third of a small limit.
@@ -137,8 +138,9 @@ class Limit:
         """The part of the room that a batch may plan to use."""
         if self.memory is None:
             return _OF_A_FREE_GPU if self._allocator else _OF_A_FREE_HOST
-        is_on_a_heap = self._device.type == "cpu" and not unmaps_freed_tensors()
-        return _OF_A_LIMIT_ON_A_HEAP if is_on_a_heap else _OF_A_LIMIT
+        if self._device.type != "cpu":
+            return _OF_A_LIMIT
+        return _OF_A_LIMIT_ON_A_CPU if unmaps_freed_tensors() else _OF_A_LIMIT_ON_A_HEAP
 
     def _place(self) -> tuple[str, str]:
         """Return a name that is equal for the ranks that share a device's memory."""

@@ -17,6 +17,9 @@ from lockstep._memory.shapes import Shape, has_attachments
 from lockstep._model.sandbox import preserving_state
 from lockstep._model.sizes import BatchSize, BatchSizes
 
+# A batch that must shrink does so by this further factor, so that few attempts are needed.
+_SHRINKING = 0.9
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -105,7 +108,10 @@ class MemoryPlan:
         return cls(sizes, is_strict, profile, summary, prober.room, group)
 
     def recomputing(
-        self, batch: Mapping[str, Any], in_step_with_other_ranks: bool = False
+        self,
+        batch: Mapping[str, Any],
+        in_step_with_other_ranks: bool = False,
+        computed: int | None = None,
     ) -> contextlib.AbstractContextManager[None]:
         """Return a context for one batch's two passes, which recomputes only what memory requires.
 
@@ -113,27 +119,43 @@ class MemoryPlan:
             batch: A batch of ``pack_step``.
             in_step_with_other_ranks: Whether all ranks must recompute the same layers, because a
                 layer exchanges data with other ranks. All ranks then call this together.
+            computed: The tokens that the layers compute, if ``pack_model`` packs a padded batch.
         """
         layers = self._profile.layers
         if self._room is None or not layers.recomputable:
             return contextlib.nullcontext()
         count = layers.recomputable
         if not has_attachments(batch):
-            count = self._profile.choose(Shape.of_batch(batch), self._room.budget).recomputed
+            shape = Shape.of_batch(batch, self._profile.keys.are_saved, computed)
+            count = self._profile.choose(shape, self._room.budget).recomputed
         if in_step_with_other_ranks:
             count = max(gather(count, self._group))
         return layers.recomputing(count)
 
-    def fits(self, batch: Mapping[str, Any]) -> bool:
-        """Report whether a batch is known to fit on this rank.
+    def tokens_beside_keys(self, batches: Sequence[Mapping[str, Any]], least: int) -> int | None:
+        """Return a smaller limit on a batch's tokens, or None if a step's batches need none.
 
-        A batch within ``sizes`` can fail to fit if it has many copies of shared keys, or a sample
-        that is longer than expected.
+        ``sizes`` cannot allow for the copies of shared keys, which depend on how the samples are
+        grouped. All ranks call this together, and get the same answer.
+
+        Args:
+            batches: This rank's batches of the step.
+            least: The tokens of the longest sample, or of the largest group that cannot be divided.
         """
-        if self._room is None:
-            return True
-        budget = self._room.budget
-        return self._profile.choose(Shape.of_batch(batch), budget).peak <= budget
+        if self._room is None or not self._profile.keys.are_saved:
+            return None
+        budget, limits = self._room.budget, []
+        for shape in (Shape.of_batch(batch, True, None) for batch in batches):
+            if not shape.keys:
+                continue
+            peak = self._profile.choose(shape, budget).peak
+            # A batch that exceeds the budget by itself holds a sample that is being tried anyway.
+            if peak > budget >= self._profile.choose(shape._replace(keys=0), budget).peak:
+                spare = max(shape.tokens - least, 0)
+                limits.append(least + int(spare * _SHRINKING * budget / peak))
+        return min(
+            (limit for of_rank in gather(limits, self._group) for limit in of_rank), default=None
+        )
 
     def __str__(self) -> str:
         return self._summary

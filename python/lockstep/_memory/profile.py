@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lockstep._memory.keys import KeyCopies
 from lockstep._memory.layers import Layers
 from lockstep._memory.meters import measuring
 from lockstep._memory.shapes import Shape
 from lockstep._planner import ask
-
-# A number in a key is taken to be as large as one in the first weight, and at least this large.
-_LEAST_KEY_BYTES = 2
 
 
 @dataclass
@@ -46,7 +44,7 @@ class Profile:
     def __init__(self, model: nn.Module, device: torch.device, is_compiled: bool) -> None:
         self.device, self.layers = device, Layers(model, is_compiled)
         self.probes: list[Probe] = []
-        self._keys = _key_sizes(model)
+        self.keys = KeyCopies.of(model, device)
 
     @contextlib.contextmanager
     def probing(self, shape: Shape, recomputed: int) -> Iterator[Probe]:
@@ -65,27 +63,7 @@ class Profile:
         profile = {
             "Probes": [probe.fields() for probe in self.probes],
             "Recomputable": self.layers.recomputable,
-            **self._keys,
+            "KeyBytes": self.keys.size,
+            "Depth": self.keys.depth,
         }
         return ask(call, profile | options, [], kept=True).result
-
-
-def _key_sizes(model: nn.Module) -> dict[str, int]:
-    """Return the size of the keys that segments copy, which no probe of whole samples shows."""
-    config: Any = getattr(model, "config", None)
-    if not hasattr(config, "get_text_config"):
-        return {}
-    config = config.get_text_config()
-    each = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
-
-    def size(name: str) -> int:
-        values = (getattr(layer, name, None) for layer in each)
-        return max((value for value in values if isinstance(value, int)), default=0)
-
-    heads = size("num_attention_heads") or 1
-    head = max(size("head_dim"), size("qk_head_dim")) or size("hidden_size") // heads
-    number = max(next(model.parameters()).element_size(), _LEAST_KEY_BYTES)
-    return {
-        "KeyBytes": 2 * (size("num_key_value_heads") or heads) * head * number,
-        "Depth": size("num_hidden_layers"),
-    }

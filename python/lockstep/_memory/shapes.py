@@ -25,14 +25,22 @@ class Shape(NamedTuple):
         return cls(sum(lengths), len(lengths), sum(length * length for length in lengths))
 
     @classmethod
-    def of_batch(cls, batch: Mapping[str, Any]) -> "Shape":
-        """Return the shape of a batch of ``pack_step``, without waiting for its device."""
+    def of_batch(cls, batch: Mapping[str, Any], copies_keys: bool, computed: int | None) -> "Shape":
+        """Return the shape of a batch of ``pack_step``, without waiting for its device.
+
+        Args:
+            copies_keys: Whether each segment's attention saves a copy of its ancestors' keys.
+            computed: The tokens that the layers compute, if ``pack_model`` packs a padded batch.
+        """
         rows, width = batch["input_ids"].shape
         if segments := segments_in(batch):
             queries, earlier = np.array(segments.queries_and_ancestors).reshape(-1, 2).T
-            # A key from another rank is held once as it arrives, and once in each segment's copy.
-            keys = int(earlier.sum()) * (1 + segments.exchanges) + width * bool(earlier.any())
+            # The keys are also copied once when those of other ranks are appended.
+            copies = sum([copies_keys and earlier.any(), segments.exchanges])
+            keys = int(copies * (earlier.sum() + width))
             return cls(width, len(queries), int(queries @ (queries + earlier)), keys)
+        if computed is not None and computed < rows * width:
+            return cls(computed, rows, computed * width, rows * width)
         if "cu_seq_lens_q" in batch:
             return cls(width, len(batch["cu_seq_lens_q"]) - 1, width * int(batch["max_length_q"]))
         return cls(rows * width, rows, rows * width * width)

@@ -37,3 +37,9 @@ class BatchSizes:
     def max_tokens(self) -> int:
         """The most tokens that fit in one batch."""
         return self.ranges[-1].tokens
+
+    def up_to(self, tokens: int) -> "BatchSizes":
+        """Return the same ranges, cut off at a number of tokens that is at most ``max_tokens``."""
+        below = tuple(size for size in self.ranges if size.tokens < tokens)
+        last = BatchSize(tokens, self.ranges[len(below)].slowdown)
+        return BatchSizes((*below, last), self.overhead)

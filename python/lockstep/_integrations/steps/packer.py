@@ -85,20 +85,47 @@ class Packer:
         # An optimizer treats a gradient of zeros differently from none.
         trainer.model_wrapped.zero_grad()
 
+    def pack_for_training(
+        self, samples: Samples, groups: Indices | None, must_fit: bool
+    ) -> PackedBatches:
+        """Like ``pack``, but leave room for the copies of shared keys that a backward pass needs.
+
+        Batches shrink until those copies fit. If that is not enough, no prefix is shared.
+        """
+        assert self.plan
+        packed, most = self.pack(samples, groups, must_fit), self.sizes.max_tokens
+        if packed.are_spread:  # No smaller batch could hold the samples that were split.
+            return packed
+        lengths = samples.lengths
+        least = lengths if groups is None else np.bincount(groups[samples.computed], lengths)
+        while tokens := self.plan.tokens_beside_keys(packed.batches, int(least.max())):
+            if tokens >= most:
+                return self.pack(samples, groups, must_fit, share_prefixes=False)
+            packed, most = self.pack(samples, groups, must_fit, tokens), tokens
+        return packed
+
     def pack(
-        self, samples: Samples, groups: Indices | None = None, must_fit: bool = False
+        self,
+        samples: Samples,
+        groups: Indices | None = None,
+        must_fit: bool = False,
+        max_tokens: int | None = None,
+        **options: Any,
     ) -> PackedBatches:
         """Return this rank's batches. What fits on no single rank is spread across the ranks.
 
         Args:
             groups: A number for each sample, which is equal for samples that must share a batch.
             must_fit: Whether exceeding the user's limit is an error. If not, the limit is raised.
+            max_tokens: A limit on a batch that is lower than the plan's.
+            **options: Further arguments of ``pack_step``.
 
         Raises:
             InputError: If a sample or a group exceeds the user's limit, and must not.
             InexactError: If the model would give other scores on packed batches.
         """
-        rows, sizes, options = samples.rows(), self.sizes, dict(self._limits.packing_kwargs)
+        rows, options = samples.rows(), {**self._limits.packing_kwargs, **options}
+        sizes = self.sizes.up_to(max_tokens) if max_tokens else self.sizes
         if groups is not None:
             groups, options["divide_groups"] = groups[samples.computed], False
         can_spread = self._trainer.args.world_size > 1 and self._head.scores_labels
@@ -126,7 +153,9 @@ class Packer:
 
     def recomputing(self, batch: Batch, are_spread: bool) -> AbstractContextManager[Any]:
         """Return the context for a batch's passes, in which as few layers as fit are recomputed."""
-        return self.plan.recomputing(batch, are_spread) if self.plan else contextlib.nullcontext()
+        if self.plan is None:
+            return contextlib.nullcontext()
+        return self.plan.recomputing(batch, are_spread, self._head.computed_tokens(batch))
 
     def _enlarged(self, sizes: BatchSizes, error: TooLongError, must_fit: bool) -> BatchSizes:
         """Return sizes that hold what did not fit, or raise an error if the user set the limit."""

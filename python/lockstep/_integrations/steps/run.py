@@ -117,7 +117,7 @@ class PackedRun:
 
     def _pack(self, step: Step) -> PackedBatches:
         groups = step.groups(self._packer.sizes.max_tokens)
-        return self._packer.pack(step.samples, groups, must_fit=not self._loss.generates)
+        return self._packer.pack_for_training(step.samples, groups, not self._loss.generates)
 
     def _prepare(self, step: Step, passes: Passes, replay: Replay) -> None:
         """Measure and check the model for the longest rows of the run, before its first step.

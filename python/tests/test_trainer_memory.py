@@ -1,0 +1,79 @@
+"""Trainers under a limit on memory take the same steps, and never hold more than the limit."""
+
+import re
+
+import pytest
+import torch
+from datasets import Dataset
+
+from lockstep._memory.meters import TensorCounter, bytes_of
+from recipes import new_trainer
+from support import VOCABULARY, weights
+
+CPU, MIB = torch.device("cpu"), 2**20
+FOR_TENSORS = 2 / 3  # of a small limit on a CPU
+MODEL = {"num_hidden_layers": 4}
+# A model with a window saves a copy of a shared prefix's keys for each sample.
+COPIES_KEYS = {"model": MODEL | {"sliding_window": 1000}, "family": "mistral"}
+COPIES_KEYS |= {"gradient_checkpointing": False, "per_device_train_batch_size": 24}
+
+
+@pytest.fixture(autouse=True)
+def no_room_for_fragmentation(monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
+
+
+def rows(lengths, shared=0):
+    generator = torch.Generator().manual_seed(0)
+    prefix, *rests = (
+        torch.randint(3, VOCABULARY, (n,), generator=generator).tolist() for n in (shared, *lengths)
+    )
+    return Dataset.from_list([{"input_ids": prefix + rest} for rest in rests])
+
+
+def train(directory, dataset, memory=None, **config):
+    """Return the update, and the most bytes that tensors held if there is a limit."""
+    config = {"max_steps": 2, "max_length": None, "gradient_accumulation_steps": 1} | config
+    config = {"gradient_checkpointing": True, "ours": {"memory": memory}} | config
+
+    def with_data(kind):
+        return lambda **given: kind(**given | {"train_dataset": dataset})
+
+    trainer = new_trainer("SFT", bool(memory), directory, extend=with_data, **config)
+    before = weights(trainer.model)
+    if not memory:
+        trainer.train()
+        return weights(trainer.model) - before, None
+    with TensorCounter(CPU) as counter:
+        trainer.train()
+    return weights(trainer.model) - before, counter.peak + bytes_of([before], CPU)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "config"),
+    [
+        (([40, 500, 90, 200] * 2,), {"model": MODEL, "optim": "adamw_torch", "adam_epsilon": 0.01}),
+        (([6] * 48, 120), COPIES_KEYS),
+    ],
+    ids=["long samples", "copied keys"],
+)
+def test_a_limit_holds_from_the_first_step_and_changes_no_update(tmp_path, dataset, config):
+    want, _ = train(tmp_path, rows(*dataset), **config)
+    got, peak = train(tmp_path, rows(*dataset), 5 * MIB, **config)
+    assert (got - want).norm() < 1e-3 * want.norm()
+    assert MIB < peak <= FOR_TENSORS * 5 * MIB
+
+
+def test_copies_of_keys_shrink_the_batches_but_do_not_end_the_sharing(tmp_path, caplog):
+    train(tmp_path, rows([6] * 24, 120), "5MiB", max_steps=1, **COPIES_KEYS)
+    (computed,) = re.findall(r"first step had .* ([\d,]+) computed", caplog.text)
+    assert 120 + 6 * 24 < int(computed.replace(",", "")) < 126 * 24 / 2
+
+
+def test_a_row_that_cannot_fit_is_refused_at_once_with_the_length_that_can(tmp_path):
+    with pytest.raises(ValueError, match=r"(?s)3,000 tokens exceeds.*raise memory") as caught:
+        train(tmp_path, rows([20] * 99 + [3000]), "3MiB", model=MODEL)
+    longest = int(re.search(r"budget of ([\d,]+)", str(caught.value))[1].replace(",", ""))
+    _, peak = train(tmp_path, rows([20, longest] * 2), "3MiB", model=MODEL, max_steps=1)
+    # In so narrow a model, attention's masks take a little more than the room that is left for them.
+    assert 1.5 * MIB < peak <= 1.05 * FOR_TENSORS * 3 * MIB
