@@ -75,5 +75,5 @@ def test_a_row_that_cannot_fit_is_refused_at_once_with_the_length_that_can(tmp_p
         train(tmp_path, rows([20] * 99 + [3000]), "3MiB", model=MODEL)
     longest = int(re.search(r"budget of ([\d,]+)", str(caught.value))[1].replace(",", ""))
     _, peak = train(tmp_path, rows([20, longest] * 2), "3MiB", model=MODEL, max_steps=1)
-    # In so narrow a model, attention's masks take a little more than the room that is left for them.
+    # In so narrow a model, attention's masks take a little more than the room left for them.
     assert 1.5 * MIB < peak <= 1.05 * FOR_TENSORS * 3 * MIB
