@@ -53,10 +53,10 @@ SETUPS = {
         "liger_kernel_config": {"rms_norm": False, "swiglu": False, "rope": False},
     },
 }
-WAYS = "pack_model", "exchange", "trainer"
+WAYS = "pack_model", "exchange", "trainer", "max_tokens"
 
 
-class PackedSFTTrainer(lockstep.PackedTrainer, trl.SFTTrainer):
+class LoaderSFTTrainer(lockstep.PackedTrainer, trl.SFTTrainer):
     pass
 
 
@@ -112,7 +112,9 @@ def train(setup, method, way, directory):
         given["ref_model"] = models[1]
     kind = getattr(trl, f"{method}Trainer")
     if way == "trainer":
-        kind = PackedSFTTrainer if method == "SFT" else lockstep.PackedDPOTrainer
+        kind = getattr(lockstep, f"Packed{method}Trainer")
+    elif way == "max_tokens":
+        kind = LoaderSFTTrainer if method == "SFT" else lockstep.PackedDPOTrainer
         given["max_tokens"] = 160
     layer = models[0].model.layers[0].mlp
     torch.manual_seed(0)
@@ -158,6 +160,8 @@ def test_the_same_training_from_fewer_tokens(results, method, way):
 
 def test_nothing_falls_back(results):
     usual = "lockstep: batches are packed", "lockstep: training rows are not cut"
+    usual += "lockstep: batches of up to", "lockstep: with max_tokens", "lockstep: the first step"
+    usual += ("lockstep: the run had",)
     lines = results[0]["lines"]
     assert lines
     assert [line for line in lines if "stay whole" in line or not line.startswith(usual)] == []
