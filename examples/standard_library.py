@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 VOCABULARY = 2048
@@ -30,7 +30,9 @@ def load_tokenizer(name: str | None) -> Any:
         return AutoTokenizer.from_pretrained(name)
     bpe = ByteLevelBPETokenizer()
     bpe.train_from_iterator(functions(), VOCABULARY, show_progress=False, special_tokens=["<eos>"])
-    return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<eos>", pad_token="<eos>")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(bpe.to_str()), eos_token="<eos>", pad_token="<eos>"
+    )
 
 
 def load_model(name: str | None) -> Any:

@@ -147,9 +147,10 @@ def recipe(draw):
     }
     print("The steps of one recipe")
     for name, (losses, (first, *seconds)) in runs.items():
+        gain = sum(runs["Trainer"][1][1:]) / sum(seconds)
         print(
-            f"  {name:22} {sum(runs['Trainer'][1][1:]) / sum(seconds):.2f}x  first step {first:.1f} "
-            f"s, then {statistics.median(seconds):.2f} s  losses {np.round(losses, 4)}",
+            f"  {name:22} {gain:.2f}x  first step {first:.1f} s, "
+            f"then {statistics.median(seconds):.2f} s  losses {np.round(losses, 4)}",
             flush=True,
         )
 

@@ -86,9 +86,7 @@ def test_pairs_share_a_system_prompt_and_a_short_start_is_not_shared():
 
 def test_the_turns_of_a_conversation_are_attended_to_as_one_sample():
     (conversation, other), ends = with_prompts(2, prompts=(40, 20)), (10, 20, 20, 30)
-    turns = [
-        {name: conversation["input_ids"][:n] for name in ("input_ids", "labels")} for n in ends
-    ]
+    turns = [dict.fromkeys(("input_ids", "labels"), conversation["input_ids"][:n]) for n in ends]
     rows = [row | {"number": number} for number, row in enumerate([*turns, other])]
     (batch,) = lockstep.pack_step(rows, None, **OPTIONS)
     assert sorted(batch["cache"].bounds.lengths) == sorted([30, len(other["input_ids"])])

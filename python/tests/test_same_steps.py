@@ -55,6 +55,13 @@ def test_dpo_whose_reference_is_computed_on_other_batches(case):
     assert_same(results)
 
 
+@pytest.mark.parametrize("name", ["SFT, router", "DPO", "KTO"])
+def test_with_trls_own_head_as_on_a_gpu(monkeypatch, name):
+    monkeypatch.setattr("lockstep._upstream.trl.losses.has_fused_kernel", lambda _: True)
+    monkeypatch.setattr("lockstep._integrations.steps.heads.score_targets", None)
+    assert_same(both(**case_of(PACKED, name)))
+
+
 ON_RANKS = {name: PACKED[name] for name in ("SFT", "SFT, divided router loss", "KTO", "Reward")}
 ON_RANKS |= {
     "Trainer": {"average_tokens_across_devices": False},

@@ -1,8 +1,6 @@
 """What the losses of TRL's trainers have in common, and the fused head that they call."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +18,8 @@ from lockstep._integrations.steps.samples import (
     Scores,
 )
 from lockstep._integrations.trl.head import head_on_targets
+from lockstep._model.info import ModelInfo
 from lockstep._pack_model.fused_head import FUSED_HEAD
-from lockstep._upstream.attributes import temporarily
 from lockstep._upstream.trl import losses as upstream
 
 # What the fused head can return for a label, beside its log-probability.
@@ -47,20 +45,6 @@ class TRLLoss(KnownLoss):
 
     def silence(self, copied: Any) -> None:
         upstream.discard_metrics(copied)
-
-    def replacing_reference(
-        self, trainer: Any, reference: Callable[..., Any]
-    ) -> AbstractContextManager[None]:
-        has_reference = hasattr(trainer, "ref_model")
-        return temporarily(trainer, **{"ref_model": reference} if has_reference else {})
-
-    @contextlib.contextmanager
-    def model_for(self, role: Role, policy: Any, reference: Any) -> Iterator[Any]:
-        if role is Role.REFERENCE and reference is None:
-            with upstream.reference_adapter(self.trainer.accelerator.unwrap_model(policy)):
-                yield self.trainer.model
-        else:
-            yield reference if role is Role.REFERENCE else policy
 
 
 class FusedHead(LabelHead):
@@ -122,8 +106,9 @@ class FusedHead(LabelHead):
         options: dict[str, Any] = {FUSED_HEAD: True}
         if _SUPPORT in by_target:  # head_on_targets adds one target, which needs a row here too.
             options[_SUPPORT] = nn.functional.pad(by_target[_SUPPORT], (0, 0, 0, 1), value=-1)[None]
-        unwrapped = self._trainer.accelerator.unwrap_model(model)
-        with head_on_targets(unwrapped, targets, inputs["input_ids"].shape[1]) as labels:
+        with head_on_targets(
+            ModelInfo(model).core, targets, inputs["input_ids"].shape[1]
+        ) as labels:
             output = model(**inputs, **options, shift_labels=labels)
         zeros = torch.zeros_like(output.log_probs)  # A reference's head has fewer fields.
         return {n: output.get(n, zeros)[0, :-1] for n in ("log_probs", *self.fields_for(role))}

@@ -1,22 +1,39 @@
 """TRL's DPOTrainer and KTOTrainer, with the same steps on packed batches."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from trl.trainer.dpo_trainer import DPOTrainer
 from trl.trainer.kto_trainer import KTOTrainer
 
+from lockstep._integrations.steps.calls import Role
 from lockstep._integrations.steps.trainer import PackedStepTrainer
 from lockstep._integrations.trl.losses import TRLLoss
-from lockstep._upstream.trl.preferences import leaving_reference_in_place
+from lockstep._upstream.trl import preferences as upstream
 
 
-class _KTOLoss(TRLLoss):
+class _LossWithReference(TRLLoss):
+    def replacing_reference(
+        self, trainer: Any, reference: Callable[..., Any]
+    ) -> AbstractContextManager[None]:
+        return upstream.with_a_function_as_reference(trainer, reference)
+
+    @contextlib.contextmanager
+    def model_for(self, role: Role, policy: Any, reference: Any) -> Iterator[Any]:
+        if role is Role.REFERENCE and reference is None:
+            with upstream.reference_adapter(self.trainer.accelerator.unwrap_model(policy)):
+                yield self.trainer.model
+        else:
+            yield reference if role is Role.REFERENCE else policy
+
+
+class _KTOLoss(_LossWithReference):
     classes = (KTOTrainer,)
 
 
-class _DPOLoss(TRLLoss):
+class _DPOLoss(_LossWithReference):
     classes = (DPOTrainer,)
     compares_pairs = True
 
@@ -41,7 +58,8 @@ class _WithReference:
         **kwargs: Any,
     ) -> None:
         is_offloaded = hasattr(ref_model, "offload_stats")  # Such a model must stay where it is.
-        with leaving_reference_in_place(ref_model) if is_offloaded else contextlib.nullcontext():
+        keep = upstream.leaving_reference_in_place
+        with keep(ref_model) if is_offloaded else contextlib.nullcontext():
             super().__init__(model, ref_model, *args, **kwargs)  # type: ignore[call-arg]
         self._set_up_steps(max_tokens, memory, packing_kwargs)
 

@@ -5,7 +5,6 @@ such as the label's log-probability, and never holds the logits of a whole batch
 """
 
 from collections import defaultdict
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -39,15 +38,6 @@ def discard_metrics(trainer: Any) -> None:
     """Give a shallow copy of a trainer metrics of its own, so that its loss logs nothing."""
     require(trainer, "_metrics")
     trainer._metrics = defaultdict(lambda: defaultdict(list))
-
-
-def reference_adapter(model: Any) -> AbstractContextManager[None]:
-    """Make a PEFT model act as the reference, in the way that TRL's trainers do.
-
-    The reference is TRL's frozen copy of the adapter if it made one, and otherwise the base model.
-    """
-    require(utils, "use_adapter")
-    return utils.use_adapter(model, adapter_name="ref" if "ref" in model.peft_config else None)
 
 
 def has_images(trainer: Any) -> bool:
