@@ -314,6 +314,12 @@ def through_a_leaf(logits, labels):
 
 
 TILED_LOSSES = {
+    "in chunks": lambda logits, labels: sum(
+        map(masked_loss, logits.chunk(3, 1), labels.split(20, 1))
+    ),
+    "by sample": lambda *both: sum(
+        masked_loss(a[None], b[None]) ** 2 for a, b in zip(*both, strict=True)
+    ),
     "shifted": shifted_loss,
     "masked": masked_loss,
     "by token": lambda *both: shifted_loss(*both, reduction="none").sqrt().nan_to_num().sum(),
@@ -321,15 +327,17 @@ TILED_LOSSES = {
 }
 OTHER_LOSSES = {
     "smoothed": lambda *both: shifted_loss(*both, label_smoothing=0.1),
-    "two": lambda logits, labels: (
-        shifted_loss(logits[:1], labels[:1]) + masked_loss(logits, labels)
-    ),
+    "two and more": lambda *both: shifted_loss(*both) + masked_loss(*both) + both[0].sin().sum(),
+    "more and two": lambda *both: both[0].sin().sum() + shifted_loss(*both) + masked_loss(*both),
     "both": lambda logits, labels: shifted_loss(logits, labels) + logits.logsumexp(-1).mean(),
     "reversed": lambda logits, labels: shifted_loss(Reverse.apply(logits), labels),
     "straight": lambda logits, labels: shifted_loss(DoubleStraightThrough.apply(logits), labels),
     "detached": lambda logits, labels: shifted_loss(logits + logits.detach(), labels),
     "one column": lambda logits, labels: logits[..., 3].sum() + logits[0, :, [1, 2]].sum(),
     "hook": with_hook,
+    "split": lambda logits, _: (
+        logits.split([9, 202], dim=-1)[1].sin().sum() + logits.unbind(2)[3].sum()
+    ),
     "leaf": through_a_leaf,
     "in place": changed_in_place,
     "read first": read_without_gradient_first,
@@ -372,6 +380,14 @@ def test_logits_are_those_from_before_the_optimizers_step(read):
     loss.backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
     assert_close(read(logits), plain(**batch).logits)
+
+
+def test_logits_from_inference_mode_can_be_read_inside_it_and_outside():
+    (model, plain), batch = packed_and_plain(), make_batch()
+    with torch.inference_mode():
+        first, second = model(**batch).logits, model(**batch).logits
+        assert_close(first.mul_(2), 2 * plain(**batch).logits)
+    assert_close(second[:, 1:], plain(**batch).logits[:, 1:])
 
 
 def test_the_gradient_of_the_logits_can_be_read_and_differentiated():

@@ -70,6 +70,11 @@ def sources(expression: Expression) -> list[Source]:
     return [source for operand in expression.operands for source in sources(operand)]
 
 
+def trained_sources(expression: Expression) -> list[Source]:
+    """Return the sources in an expression that have an operand which requires a gradient."""
+    return [source for source in sources(expression) if any(source.trained)]
+
+
 def evaluate(expression: Expression, outputs: Mapping[Source, Tensor]) -> Tensor:
     """Return an expression's value for some tokens, given each source's output for them."""
     if isinstance(expression, Source):

@@ -1,13 +1,14 @@
 """Tensors whose values are computed only when an operation reads them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lockstep._model.compiling import not_compiled
-from lockstep._model.head.formula import Formula
+from lockstep._model.head.formula import Formula, trained_sources
 from lockstep._model.head.sources import Gradients, Source
 from lockstep._upstream.torch.autograd import retains_graph
 from lockstep._upstream.torch.subclasses import (
@@ -50,7 +51,8 @@ class LazyTensor(Tensor):
     def read(self) -> Tensor:
         """Return the ordinary tensor that stands for this one from now on."""
         if self._computed is None:
-            self._computed = self._compute()
+            with autograd_restored():  # The reader may be an operator's kernel.
+                self._computed = self._compute()
         return self._computed
 
     def as_subclass(self, cls: Any) -> Any:
@@ -100,8 +102,7 @@ class LazyTensor(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         """Serve the callers in C++, such as the autograd engine when it adds two gradients."""
-        args, kwargs = replace_instances(LazyTensor, _read_beneath_autograd, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return cls._run(func, args, kwargs or {})
 
 
 class _Compute(torch.autograd.Function):
@@ -127,12 +128,6 @@ def _is_description(func: Any) -> bool:
     return name not in _PROPERTIES_WITH_VALUES
 
 
-def _read_beneath_autograd(tensor: LazyTensor) -> Tensor:
-    """Read a tensor in an operator's kernel, where autograd is turned off for the thread."""
-    with autograd_restored():
-        return tensor.read()
-
-
 class LazyGradient(LazyTensor):
     """The gradient of lazy logits, which knows the gradients that it leads to.
 
@@ -144,27 +139,50 @@ class LazyGradient(LazyTensor):
     """
 
     of_operands: OperandGradients
-    _compute_values: Callable[[], Tensor]
+    _terms: list[Callable[[], Tensor]]  # The values are the sum of these functions' results.
 
     @classmethod
     def of(
-        cls, formula: Formula, of_operands: OperandGradients, compute: Callable[[], Tensor]
+        cls, formula: Formula, of_operands: OperandGradients, *terms: Callable[[], Tensor]
     ) -> "LazyGradient":
         gradient = empty_wrapper(cls, formula.shape, formula.dtype, formula.device)
-        gradient.formula = formula
-        gradient.of_operands, gradient._compute_values = of_operands, compute
+        gradient.formula, gradient.of_operands, gradient._terms = formula, of_operands, [*terms]
         return gradient
 
     def _compute(self) -> Tensor:
         with torch.no_grad():
-            return self._compute_values()
+            return reduce(torch.add, (term() for term in self._terms))
+
+    @classmethod
+    def _run(cls, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        # The autograd engine adds the gradients that several losses give the same logits.
+        is_sum = func is torch.ops.aten.add.Tensor and not kwargs
+        total = _lazy_sum(*args) if is_sum else None
+        return super()._run(func, args, kwargs) if total is None else total
+
+
+def _lazy_sum(first: Any, second: Any) -> LazyGradient | None:
+    """Add two unread gradients of the same logits. Their ``of_operands`` are used up."""
+    if not isinstance(first, LazyGradient):
+        return None
+    formula = first.formula
+    one, other = known_gradients(first, formula), known_gradients(second, formula)
+    if one is None or other is None or one is other:
+        return None
+    totals = {source: one.pop(source) for source in trained_sources(formula.expression)}
+    for source, gradients in totals.items():
+        for total, part in zip(gradients, other.pop(source), strict=True):
+            if total is not None and part is not None:
+                total.add_(part)
+    return LazyGradient.of(formula, totals, *first._terms, *second._terms)
 
 
 def known_gradients(gradient: Tensor, formula: Formula) -> OperandGradients | None:
     """Return what a gradient leads to, if it was made for these logits and cannot have changed."""
-    if isinstance(gradient, LazyGradient) and gradient.formula is formula and not gradient.was_read:
-        return gradient.of_operands
-    return None
+    if not isinstance(gradient, LazyGradient) or gradient.formula is not formula:
+        return None
+    is_whole = all(source in gradient.of_operands for source in trained_sources(formula.expression))
+    return gradient.of_operands if is_whole and not gradient.was_read else None
 
 
 def take_state(ctx: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lockstep._model.head.formula import Formula
 from lockstep._model.head.lazy import LazyGradient, LazyTensor, known_gradients, take_state
-from lockstep._model.head.operations import Operation, recognize
+from lockstep._model.head.operations import Operation, indices_of_parts, recognize
 from lockstep._model.head.scoring import cross_entropy
 from lockstep._model.head.sources import Source
 from lockstep._model.sandbox import separate_autograd
@@ -94,6 +94,8 @@ class LazyLogits(LazyTensor):
         """Return a function's result if that is possible without all the values, or else None."""
         if func is nn.functional.cross_entropy:
             return cross_entropy(*args, **kwargs)
+        if args and (indices := indices_of_parts(func, self.formula, args[1:], kwargs)):
+            return tuple(self[index] for index in indices)
         is_binary = len(args) > 1 and isinstance(args[1], LazyLogits) and not args[1].was_read
         operands, others = args[: 1 + is_binary], args[1 + is_binary :]
         operation = recognize(func, [each.formula for each in operands], others, kwargs)

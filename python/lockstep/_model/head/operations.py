@@ -1,5 +1,6 @@
 """Recognizes the operations that can be applied to logits before their values are known."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +22,7 @@ _CURVES = _functions("tanh")
 _SUMS = _functions("add", "__add__")
 _RESHAPES = _functions("view", "reshape", "flatten", "squeeze", "unsqueeze")
 _TRANSPOSES = _functions("transpose", "permute", "swapaxes", "movedim")
+_SPLITS, _UNBINDS = _functions("split", "chunk"), _functions("unbind")
 _COPIES = _functions("clone", "detach", "contiguous")
 
 
@@ -70,6 +72,21 @@ def recognize(
     if func in _CONVERSIONS or func in _SCALINGS or func in _CURVES:
         return _elementwise(func, function, formula)
     return None
+
+
+def indices_of_parts(
+    func: Any, formula: Formula, others: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[tuple[int | slice, ...]] | None:
+    """Return an index for each result of a function such as ``split``, or None for any other."""
+    if func not in _SPLITS and func not in _UNBINDS:
+        return None
+    parts = func(torch.empty(formula.shape, device="meta"), *others, **kwargs)
+    dim, *_ = *others[func in _SPLITS :], kwargs.get("dim", 0)
+    before = (slice(None),) * (dim % len(formula.shape))
+    if func in _UNBINDS:
+        return [(*before, number) for number in range(len(parts))]
+    ends = itertools.accumulate((part.shape[dim] for part in parts), initial=0)
+    return [(*before, slice(*span)) for span in itertools.pairwise(ends)]
 
 
 def _elementwise(func: Any, function: Callable[..., Tensor], formula: Formula) -> Operation | None:

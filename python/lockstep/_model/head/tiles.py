@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from lockstep._model.head.fields import Request, Scores, first_maximum, with_gradients
-from lockstep._model.head.formula import Formula, evaluate, sources, without_widening
+from lockstep._model.head.formula import (
+    Formula,
+    evaluate,
+    sources,
+    trained_sources,
+    without_widening,
+)
 from lockstep._model.head.sources import Product, Source
 from lockstep._model.head.sums import GradientSums
 from lockstep._model.sandbox import separate_autograd
@@ -78,7 +84,7 @@ class Tiles:
         self._size = min(_round_up(-(-len(labels) // count)), len(labels))
 
     def new_sums(self) -> Sums:
-        trained = (source for source in sources(self._expression) if any(source.trained))
+        trained = trained_sources(self._expression)
         return {source: GradientSums(source, self._rows) for source in trained}
 
     def score(

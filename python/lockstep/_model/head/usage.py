@@ -10,6 +10,9 @@ from torch import nn
 
 # Work is given up once it has been wasted this many times in a row.
 _PATIENCE = 4
+# Of the losses of one call, only this many are differentiated in the forward pass, since each holds
+# a gradient of the head's weight. A loop over a batch's samples may compute many more.
+_MOST_PREPARED = 2
 
 
 class Usage:
@@ -37,9 +40,9 @@ class Usage:
         self._whole_gradients = self._whole_gradients + 1 if is_whole else 0
 
     def note_loss(self, number: int) -> bool:
-        """Note that a loss is being computed, and report whether a backward pass is likely."""
+        """Note that a loss is being computed, and report whether to prepare its gradient."""
         self._unused_losses[number] += 1
-        return self._unused_losses[number] <= _PATIENCE
+        return number < _MOST_PREPARED and self._unused_losses[number] <= _PATIENCE
 
     def note_loss_gradient(self, number: int) -> None:
         """Note that a backward pass has come through a loss."""

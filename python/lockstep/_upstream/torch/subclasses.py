@@ -41,6 +41,7 @@ def autograd_restored() -> Iterator[None]:
     keys = torch._C.DispatchKey
     with contextlib.ExitStack() as guards:
         for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
-            guards.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+            if not torch.is_inference_mode_enabled():  # That mode turns autograd off by itself.
+                guards.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         guards.enter_context(torch._C._EnableTorchFunction())
         yield
