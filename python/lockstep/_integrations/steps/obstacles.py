@@ -6,6 +6,7 @@ from transformers.training_args import OptimizerNames
 
 from lockstep._integrations.steps.losses import KnownLoss
 from lockstep._integrations.steps.own_batches import divides_sequences
+from lockstep._upstream.trainer import newer_argument
 
 
 def obstacle_for(loss: KnownLoss) -> tuple[str, str] | None:
@@ -29,6 +30,7 @@ def obstacle_for(loss: KnownLoss) -> tuple[str, str] | None:
             "label_smoothing_factor",
             "it reads logits",
         ),
+        (newer_argument(args, "ddp_static_graph"), "ddp_static_graph", "packed batches vary"),
         (args.neftune_noise_alpha, "neftune_noise_alpha", "samples share tokens"),
         (
             args.optim in (OptimizerNames.LOMO, OptimizerNames.ADALOMO),

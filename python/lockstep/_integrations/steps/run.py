@@ -14,7 +14,7 @@ from torch import Tensor
 from lockstep._errors import InexactError, InputError
 from lockstep._integrations.steps.calls import Role, unpackable
 from lockstep._integrations.steps.heads import Batch
-from lockstep._integrations.steps.longest import longest_micro_batch
+from lockstep._integrations.steps.longest import longest_micro_batches
 from lockstep._integrations.steps.losses import KnownLoss
 from lockstep._integrations.steps.packer import Limits, PackedBatches, Packer
 from lockstep._integrations.steps.passes import Passes
@@ -124,8 +124,7 @@ class PackedRun:
 
         A row that fits in no way is then an error at once, and later steps need no further check.
         """
-        inputs = None if self._loss.generates else longest_micro_batch(self._trainer)
-        if inputs is not None:
+        for inputs in [] if self._loss.generates else longest_micro_batches(self._trainer):
             with contextlib.suppress(InputError, InexactError):  # Their step will say why.
                 step = step.with_micro_batch(replay.record(inputs, passes.num_items))
 
