@@ -20,8 +20,9 @@ import lockstep
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import train as demo
+from standard_library import LONGEST, load_model
 
-RANKS, MAX_TOKENS, SEEDS = 8, demo.LONGEST, 3
+RANKS, MAX_TOKENS, SEEDS = 8, LONGEST, 3
 RATE, WARM_UP = 2e-3, 0.1
 HELD_OUT = 10  # one function in so many
 ORDERS = _, PLAIN, CONTROL = "Regrouped", "Plainly shuffled", "Plainly shuffled, in as many steps"
@@ -51,7 +52,7 @@ def run(rows: Rows, order: str, seed: int, epochs: int) -> tuple[float, int, flo
     """Return the held-out loss, the steps, their busy share and the spread of their samples."""
     torch.set_num_threads(1)
     logging.disable()
-    model = demo.load_model(None, torch.device("cpu"))
+    model = load_model(None)
     torch.manual_seed(seed)
     model = type(model)(model.config).train()
     held_out = lockstep.PackedLoader(rows[::HELD_OUT], MAX_TOKENS, model=model)
