@@ -258,9 +258,11 @@ def test_a_watcher_says_when_a_micro_batch_cannot_fit(caplog):
     assert "lower per_device_train_batch_size" in caplog.text
 
 
-def plan_under_fsdp(rank):
+def plan_on_a_rank(rank, is_sharded):
     model = checkpointed()
-    for module in *model.model.layers, model:
+    # Recomputing a layer gathers the weights of a sharded part of it again.
+    parts = [part for layer in model.model.layers for part in (layer.self_attn, layer)]
+    for module in (*parts, model) if is_sharded else ():
         fully_shard(module)
 
     def batch(lengths):
@@ -284,9 +286,15 @@ def plan_under_fsdp(rank):
     return plan.sizes, str(plan), counts
 
 
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="FSDP2 cannot run on a CPU")
-def test_ranks_agree_on_the_plan_and_recompute_alike_when_asked():
-    (*first, few), (*second, many) = fork(2, plan_under_fsdp)
+def plans_on_a_rank(rank):
+    return [plan_on_a_rank(rank, False), plan_on_a_rank(rank, True)]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="this FSDP2 needs a GPU")
+def test_ranks_agree_on_the_plan_and_recompute_alike_when_asked_or_sharded():
+    ((*first, few), first_sharded), ((*second, many), second_sharded) = fork(2, plans_on_a_rank)
     assert first == second
     assert "4.0 MiB" in first[1]
     assert few[0] == 0 < few[1] == many[0] == many[1]
+    assert first_sharded == second_sharded
+    assert min(first_sharded[2]) > 0

@@ -11,6 +11,7 @@ from torch import nn
 from lockstep._memory.meters import Meter
 from lockstep._upstream import transformers as upstream
 from lockstep._upstream.deepspeed import is_partitioned
+from lockstep._upstream.sharding import is_sharded
 
 
 class Layers:
@@ -26,6 +27,8 @@ class Layers:
 
     Attributes:
         recomputable: How many layers the user has turned checkpointing on for, and may be kept.
+        are_sharded: Whether all ranks must recompute the same layers. A layer gathers weights again
+            when it is recomputed if FSDP has wrapped a part of it, as FSDP does with LoRA.
     """
 
     def __init__(self, model: nn.Module, is_compiled: bool) -> None:
@@ -37,6 +40,7 @@ class Layers:
             layers = []
         self._layers = sorted(layers, key=lambda layer: layer not in checkpointed)
         self.recomputable = len(checkpointed.intersection(layers))
+        self.are_sharded = is_sharded(model)
 
     def __len__(self) -> int:
         return len(self._layers)

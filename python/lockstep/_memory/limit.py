@@ -105,7 +105,7 @@ class Limit:
         """Divide the limit, given what the process holds now. Call this between batches."""
         pending, scratch = self._optimizer.needs()
         held = self._held()
-        fixed = held + self._missing_gradients() + pending
+        fixed = held + self.missing_gradients() + pending
         limit = self.memory or held + self._free()
         if self.memory and self._allocator:
             limit = min(limit, held + self._free())
@@ -158,7 +158,8 @@ class Limit:
         # DDP's buckets and ZeRO's gradients are out of reach. They are as large as the gradients.
         return held + self._has_ranks * self._gradient_bytes(list(self._model.parameters()))
 
-    def _missing_gradients(self) -> int:
+    def missing_gradients(self) -> int:
+        """Return the bytes of the gradients that are yet to be allocated."""
         if self._optimizer.holds_gradients:
             return 0
         return self._gradient_bytes([p for p in self._model.parameters() if p.grad is None])

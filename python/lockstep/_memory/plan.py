@@ -118,7 +118,8 @@ class MemoryPlan:
         Args:
             batch: A batch of ``pack_step``.
             in_step_with_other_ranks: Whether all ranks must recompute the same layers, because a
-                layer exchanges data with other ranks. All ranks then call this together.
+                layer exchanges data with other ranks. All ranks then call this together, as they
+                always must for a sharded model.
             computed: The tokens that the layers compute, if ``pack_model`` packs a padded batch.
         """
         layers = self._profile.layers
@@ -128,7 +129,7 @@ class MemoryPlan:
         if not has_attachments(batch):
             shape = Shape.of_batch(batch, self._profile.keys.are_saved, computed)
             count = self._profile.choose(shape, self._room.budget).recomputed
-        if in_step_with_other_ranks:
+        if in_step_with_other_ranks or layers.are_sharded:
             count = max(gather(count, self._group))
         return layers.recomputing(count)
 

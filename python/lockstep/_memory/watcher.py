@@ -61,13 +61,14 @@ class MemoryWatcher:
         Args:
             micro_batch: What the trainer's collator made.
             in_step_with_other_ranks: Whether the ranks exchange tokens or activations, so that all
-                must recompute the same layers. All ranks then call this together.
+                must recompute the same layers. All ranks then call this together, as they always
+                must for a sharded model.
         """
         layers, probes = self._profile.layers, self._profile.probes
         if self._room is None or not layers.recomputable:
             yield
             return
-        group = self._group if in_step_with_other_ranks else None
+        group = self._group if in_step_with_other_ranks or layers.are_sharded else None
         own = None if has_attachments(micro_batch) else Shape.of_padded(micro_batch)
         if None in (shapes := gather(own, group)):
             yield
@@ -98,6 +99,7 @@ class MemoryWatcher:
 
     @contextlib.contextmanager
     def _observing(self, shape: Shape, recomputed: int) -> Iterator[None]:
+        counted_twice = self._limit.missing_gradients()  # in the peak, and in the fixed part
         with (
             self._profile.layers.counting_tokens() as calls,
             self._profile.probing(shape, recomputed) as probe,
@@ -109,10 +111,11 @@ class MemoryWatcher:
         probe.shape = shape._replace(tokens=min(shape.tokens, max(calls, default=1)))
         self._profile.probes.append(probe)
         self._room = room = self._limit.room()
-        memory = self._limit.memory
-        if memory and room.fixed + probe.peak > memory and not self._has_warned:
+        memory, needed = self._limit.memory, room.fixed + probe.peak - counted_twice
+        if memory and needed > memory and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "a micro-batch may need %s, but memory is %s; lower per_device_train_batch_size",
-                *map(size_text, (room.fixed + probe.peak, memory)),
+                "lockstep: a micro-batch needs %s, but memory is %s; "
+                "lower per_device_train_batch_size",
+                *map(size_text, (needed, memory)),
             )
