@@ -6,6 +6,7 @@ import logging
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
 import lockstep
@@ -118,6 +119,16 @@ def test_without_checkpointing_batches_shrink_and_no_layer_is_recomputed():
     peak, recomputed = peak_of(model, batch, plan.recomputing(batch))
     assert 2 * MIB < peak <= FOR_TENSORS * 4 * MIB
     assert recomputed == 0
+
+
+def test_checkpoints_that_cannot_be_switched_get_room_for_their_scores():
+    model = make_model(num_hidden_layers=4).train()
+    model.set_attn_implementation("eager")
+    for layer in model.model.layers:
+        layer.self_attn, layer.mlp = map(checkpoint_wrapper, (layer.self_attn, layer.mlp))
+    plan = measure(model, memory=6 * MIB, longest=5000, step_tokens=100)
+    batch = batch_of(model, [plan.sizes.max_tokens])
+    assert MIB < peak_of(model, batch, plan.recomputing(batch))[0] <= FOR_TENSORS * 6 * MIB
 
 
 def test_copies_of_shared_keys_count():

@@ -11,7 +11,7 @@ from torch import nn
 from lockstep._memory.meters import Meter
 from lockstep._upstream import transformers as upstream
 from lockstep._upstream.deepspeed import is_partitioned
-from lockstep._upstream.sharding import is_sharded
+from lockstep._upstream.sharding import has_checkpoint_wrappers, is_sharded
 
 
 class Layers:
@@ -27,6 +27,7 @@ class Layers:
 
     Attributes:
         recomputable: How many layers the user has turned checkpointing on for, and may be kept.
+        always_recompute: Whether the model has checkpointing that cannot be switched or observed.
         are_sharded: Whether all ranks must recompute the same layers. A layer gathers weights again
             when it is recomputed if FSDP has wrapped a part of it, as FSDP does with LoRA.
     """
@@ -36,8 +37,10 @@ class Layers:
         checkpointed = set(upstream.checkpointed_modules(model))
         # ZeRO-3 gathers a layer's weights again to recompute the layer, and prefetches in the order
         # of the batch before. Its layers must therefore do the same in every batch.
-        if is_compiled or (checkpointed and any(map(is_partitioned, model.parameters()))):
-            layers = []
+        is_fixed = is_compiled or (checkpointed and any(map(is_partitioned, model.parameters())))
+        is_wrapped = has_checkpoint_wrappers(model)
+        layers = [] if is_fixed or is_wrapped else layers
+        self.always_recompute = not layers and bool(checkpointed or is_wrapped)
         self._layers = sorted(layers, key=lambda layer: layer not in checkpointed)
         self.recomputable = len(checkpointed.intersection(layers))
         self.are_sharded = is_sharded(model)

@@ -127,7 +127,7 @@ class MemoryPlan:
             return contextlib.nullcontext()
         count = layers.recomputable
         if not has_attachments(batch):
-            shape = Shape.of_batch(batch, self._profile.keys.are_saved, computed)
+            shape = Shape.of_batch(batch, self._profile.attention.copies_keys, computed)
             count = self._profile.choose(shape, self._room.budget).recomputed
         if in_step_with_other_ranks or layers.are_sharded:
             count = max(gather(count, self._group))
@@ -143,7 +143,7 @@ class MemoryPlan:
             batches: This rank's batches of the step.
             least: The tokens of the longest sample, or of the largest group that cannot be divided.
         """
-        if self._room is None or not self._profile.keys.are_saved:
+        if self._room is None or not self._profile.attention.copies_keys:
             return None
         budget, limits = self._room.budget, []
         for shape in (Shape.of_batch(batch, True, None) for batch in batches):

@@ -139,7 +139,7 @@ class Prober:
         self._measure(lengths, recomputed)
         probes = self._profile.probes
         is_largest = all(probe.shape.tokens < sum(lengths) for probe in probes[:-1])
-        if is_largest and (sum(lengths) <= _LARGEST_CONTRAST or not self._profile.layers):
+        if is_largest and sum(lengths) <= _LARGEST_CONTRAST and self._profile.layers:
             part = lengths[0] // _PARTS
             self._measure([part] * (len(lengths) * _PARTS - 1) + [part - 1], recomputed)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lockstep._memory.keys import KeyCopies
+from lockstep._memory.attention import AttentionMemory
 from lockstep._memory.layers import Layers
 from lockstep._memory.meters import measuring
 from lockstep._memory.shapes import Shape
@@ -44,7 +44,7 @@ class Profile:
     def __init__(self, model: nn.Module, device: torch.device, is_compiled: bool) -> None:
         self.device, self.layers = device, Layers(model, is_compiled)
         self.probes: list[Probe] = []
-        self.keys = KeyCopies.of(model, device)
+        self.attention = AttentionMemory.of(model, device)
 
     @contextlib.contextmanager
     def probing(self, shape: Shape, recomputed: int) -> Iterator[Probe]:
@@ -63,7 +63,8 @@ class Profile:
         profile = {
             "Probes": [probe.fields() for probe in self.probes],
             "Recomputable": self.layers.recomputable,
-            "KeyBytes": self.keys.size,
-            "Depth": self.keys.depth,
+            "KeyBytes": self.attention.key_bytes,
+            "PairBytes": self.attention.pair_bytes,
+            "Depth": 0 if self.layers.always_recompute else self.attention.depth,
         }
         return ask(call, profile | options, [], kept=True).result

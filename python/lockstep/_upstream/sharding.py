@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._dynamo_utils import _annotate_modules_for_dynamo
 from torch.distributed.tensor import DTensor
@@ -46,6 +47,11 @@ def let_subclasses_override_linear() -> None:
     if zero and nn.functional.linear is zero.zero3_linear_wrap:
         consulting = wrap_torch_function(lambda input, weight, bias=None: (input,))  # type: ignore[no-untyped-call]
         nn.functional.linear = consulting(zero.zero3_linear_wrap)
+
+
+def has_checkpoint_wrappers(model: nn.Module) -> bool:
+    """Report whether FSDP's own activation checkpointing is on. Its wrapper has no public name."""
+    return any(isinstance(module, CheckpointWrapper) for module in model.modules())
 
 
 def reset_fsdp_after_error(model: nn.Module) -> None:

@@ -18,7 +18,7 @@ const tolerance = 1020
 // A bound gives the most memory that a batch can need.
 type bound struct {
 	Profile
-	hasContrast            bool
+	knowsPairs             bool
 	pairBytes, sampleBytes []int64 // for each layer
 }
 
@@ -30,12 +30,16 @@ func newBound(p Profile) bound {
 			isContrast := few.Tokens == many.Tokens && few.Recomputed == many.Recomputed &&
 				few.Samples < many.Samples && few.Pairs > many.Pairs && few.Positions == 0
 			if isContrast && few.Tokens > largest {
-				largest, b.hasContrast = few.Tokens, true
+				largest, b.knowsPairs = few.Tokens, true
 				b.pairBytes, b.sampleBytes = contrast(few, many)
 			}
 		}
 	}
-	if b.hasContrast {
+	// A contrast of whole peaks would take a difference in prefetched weights for attention scores.
+	if len(p.Probes[0].Layers) == 0 {
+		b.knowsPairs, b.pairBytes = true, slices.Repeat([]int64{p.PairBytes}, int(p.Depth)+1)
+	}
+	if b.knowsPairs {
 		b.Probes = slices.DeleteFunc(slices.Clone(p.Probes), b.isContradicted)
 	}
 	return b
@@ -56,9 +60,6 @@ func (b bound) isContradicted(probe Probe) bool {
 // each pair is a stray difference, and not attention scores.
 func contrast(few, many Probe) (pairBytes, sampleBytes []int64) {
 	long, short := few.Layers, many.Layers
-	if len(long) == 0 { // The layers could not be observed, so the model counts as one layer.
-		long, short = []int64{few.Peak}, []int64{many.Peak}
-	}
 	for i := range long {
 		bytes, pairs := long[i]-short[i], few.Pairs-many.Pairs
 		if bytes < pairs {
@@ -89,7 +90,7 @@ func (b bound) peak(batch Batch, recomputed int) int64 {
 // kept returns the most bytes that the layers from:to keep for a batch.
 func (b bound) kept(batch Batch, from, to int) int64 {
 	var pairBytes, sampleBytes int64
-	if b.hasContrast {
+	if b.knowsPairs {
 		pairBytes, sampleBytes = sum(b.pairBytes[from:to]), sum(b.sampleBytes[from:to])
 	}
 	least := int64(huge)
@@ -103,7 +104,7 @@ func (b bound) kept(batch Batch, from, to int) int64 {
 // scaled enlarges an amount of a probe by as much as a batch is larger than the probe.
 func (b bound) scaled(amount int64, probe Probe, batch Batch) int64 {
 	most := max(amount, ratio(amount, batch.Tokens, probe.Tokens), ratio(amount, batch.Positions, probe.Positions))
-	if !b.hasContrast { // For all that is known, the whole amount is attention scores.
+	if !b.knowsPairs { // For all that is known, the whole amount is attention scores.
 		most = max(most, ratio(amount, batch.Pairs, probe.Pairs), ratio(amount, batch.PaddedPairs, probe.PaddedPairs))
 	}
 	return most

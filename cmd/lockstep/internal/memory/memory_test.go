@@ -117,11 +117,23 @@ func TestALargerProbeOverrulesOneThatItContradicts(t *testing.T) {
 
 func TestWithoutAContrastAnyMeasureOfABatchScalesItsMemory(t *testing.T) {
 	seen := Batch{Tokens: 100, Samples: 2, Pairs: 100, Positions: 100, PaddedPairs: 100}
-	profile := Profile{Probes: []Probe{{Batch: seen, Peak: 50}}}
+	profile := Profile{Probes: []Probe{{Batch: seen, Peak: 50, Layers: []int64{10}}}}
 	for _, batch := range []Batch{{Tokens: 300}, {Pairs: 300}, {Positions: 300}, {PaddedPairs: 300}} {
 		if got, err := Choose(profile, batch, 0); got.Peak != 150 || err != nil {
 			t.Errorf("%+v: got %+v, %v", batch, got, err)
 		}
+	}
+}
+
+func TestUnobservedLayersTakeTheirScoresFromTheProfile(t *testing.T) {
+	probes := []Probe{{Batch: samples(2, 50), Peak: 9000}, {Batch: samples(4, 25), Peak: 1000}}
+	for pairBytes, want := range map[int64]int64{0: 1000, 2: 1000 + 2*(10_000-2500)*(1+copiesInBackward)} {
+		if got, err := Choose(Profile{Probes: probes[1:], PairBytes: pairBytes}, samples(1, 100), 0); got.Peak != want || err != nil {
+			t.Errorf("%d bytes a pair: got %+v, %v; want %d", pairBytes, got, err, want)
+		}
+	}
+	if got, err := Choose(Profile{Probes: probes}, samples(1, 100), 0); got.Peak != 1000 || err != nil {
+		t.Errorf("a difference between peaks counts as scores: %+v, %v", got, err)
 	}
 }
 

@@ -32,15 +32,18 @@ type Profile struct {
 	Probes       []Probe
 	Recomputable int   // how many of the layers, from the first on, may be recomputed
 	KeyBytes     int64 // the bytes of one token's key and value in one layer
-	Depth        int64 // the number of layers that attend
+	PairBytes    int64 // what one layer keeps for a pair of tokens; used if no layer was observed
+	Depth        int64 // the number of layers that attend, less those that are always recomputed
 }
+
+const mostLayers = 1 << 16
 
 func (p Profile) validate() error {
 	if len(p.Probes) == 0 {
 		return errors.New("the profile has no probe")
 	}
 	layers := len(p.Probes[0].Layers)
-	if p.Recomputable < 0 || p.Recomputable > layers || min(p.KeyBytes, p.Depth) < 0 {
+	if p.Recomputable < 0 || p.Recomputable > layers || min(p.KeyBytes, p.PairBytes, p.Depth) < 0 || p.Depth > mostLayers {
 		return errors.New("the profile's numbers of layers or of bytes are out of range")
 	}
 	for i, probe := range p.Probes {

@@ -1,4 +1,4 @@
-"""Describes the copies of keys that segments need, which no probe of whole samples shows."""
+"""Reads from a model's configuration what its attention needs, where no probe shows that."""
 
 from typing import NamedTuple
 
@@ -9,24 +9,29 @@ from lockstep._model.info import ModelInfo
 
 # A number in a key is taken to be as large as one in the first weight, and at least this large.
 _LEAST_NUMBER_BYTES = 2
+# Eager attention keeps each head's probabilities in float32, again after casting or dropout, and
+# dropout's mask.
+_SCORE_BYTES = 9
 
 
-class KeyCopies(NamedTuple):
-    """What a model's attention copies for a segment that has ancestors.
+class AttentionMemory(NamedTuple):
+    """What a model's attention holds beyond its own tokens.
 
     Attributes:
-        size: The bytes of one token's key and value in one layer.
+        key_bytes: The bytes of one token's key and value in one layer.
+        pair_bytes: The bytes that one layer is expected to keep for a pair of tokens.
         depth: The number of layers.
-        are_saved: Whether attention keeps such copies for the backward pass. Only the CPU's kernel
-            for blocks of queries does not.
+        copies_keys: Whether each segment keeps a copy of its ancestors' keys for the backward pass.
+            Only the CPU's kernel for blocks of queries does not.
     """
 
-    size: int = 0
+    key_bytes: int = 0
+    pair_bytes: int = 0
     depth: int = 0
-    are_saved: bool = False
+    copies_keys: bool = False
 
     @classmethod
-    def of(cls, model: nn.Module, device: torch.device) -> "KeyCopies":
+    def of(cls, model: nn.Module, device: torch.device) -> "AttentionMemory":
         """Read a model's configuration. A model without one gets no segments."""
         if (config := (info := ModelInfo(model)).config) is None:
             return cls()
@@ -42,7 +47,8 @@ class KeyCopies(NamedTuple):
         is_special = largest("sliding_window", "attention_chunk_size", "v_head_dim") > 0
         is_special |= largest("attention_dropout", "attn_pdrop") > 0 or info.attention == "eager"
         return cls(
-            size=int(2 * (largest("num_key_value_heads") or heads) * head * number),
+            key_bytes=int(2 * (largest("num_key_value_heads") or heads) * head * number),
+            pair_bytes=int(heads * _SCORE_BYTES) if info.attention == "eager" else 0,
             depth=int(largest("num_hidden_layers")),
-            are_saved=device.type != "cpu" or is_special,
+            copies_keys=device.type != "cpu" or is_special,
         )
