@@ -467,14 +467,16 @@ def test_a_compiled_model_and_a_compiled_loss():
 
 
 @pytest.mark.skipif(kinds.VERSION_4, reason="offload_pretrained needs transformers 5")
-def test_an_offloaded_head_is_called_for_each_tile(tmp_path):
-    plain, batch = MODELS["capped"](), make_batch()
+@pytest.mark.parametrize("autocast", [False, True])
+def test_an_offloaded_head_gives_the_same_bits(tmp_path, autocast):
+    plain, batch, results = MODELS["capped"]().eval(), make_batch(), []
     plain.save_pretrained(tmp_path)
-    model = lockstep.offload_pretrained(tmp_path, budget="1MiB")
-    with torch.inference_mode(), Watch() as watch:
-        got = tiled_scores(model, batch)["log_probs"]
-    assert watch.most_tokens <= TILE
-    assert_close(got, plain_scores(plain, batch)["log_probs"])
+    for model in plain, lockstep.offload_pretrained(tmp_path, budget="1MiB"):
+        with torch.inference_mode(), torch.autocast("cpu", enabled=autocast), Watch() as watch:
+            scores, output = lockstep.log_probs(model, batch), lockstep.pack_model(model)(**batch)
+        assert watch.most_tokens <= TILE
+        results.append([scores, output.loss, output.logits])
+    assert all(map(torch.equal, *results))
 
 
 def with_parallel_head(rank):

@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from lockstep._model.call_state import CallState, install_once
 from lockstep._model.compiling import not_compiled
 from lockstep._model.head.logits import LazyLogits
-from lockstep._model.head.sources import HeadCall, Product, computing_dtype
+from lockstep._model.head.sources import ConstantWeight, HeadCall, Product, computing_dtype
 from lockstep._model.head.tiles import fewest_tokens_in_tile
 from lockstep._model.head.usage import Usage
 from lockstep._upstream.sharding import gathers_weights, let_subclasses_override_linear
@@ -36,7 +36,6 @@ _FEWEST_ON_CPU, _FEWEST_ON_DEVICE = 2**20, 2**25
 # With fewer tokens than this for each of the head's input features, a copy of the head's weight and
 # a float32 gradient take more memory than the logits, their softmax and their gradient.
 _FEWEST_TOKENS_FOR_COPY = 0.5
-_ORDINARY = Tensor, nn.Parameter
 
 
 @dataclass
@@ -148,7 +147,7 @@ def _select_states(head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | 
 
 def _is_called_by_tile(head: nn.Module, states: Tensor) -> bool:
     """Report whether a head has no layer that can be caught, and may be called once for a tile."""
-    is_ordinary = [type(p) in _ORDINARY and p.is_floating_point() for p in head.parameters()]
+    is_ordinary = [_is_ordinary(p) for p in head.parameters()]
     if (is_ordinary and all(is_ordinary)) or gathers_weights(head):
         return False
     # Any hook outside Lockstep's would be applied twice: to the lazy logits, and to each tile.
@@ -156,6 +155,12 @@ def _is_called_by_tile(head: nn.Module, states: Tensor) -> bool:
     is_outermost &= forward_hooks(head)[-1] is _after_head
     is_long = states.shape[1] > fewest_tokens_in_tile(states.device)
     return is_outermost and is_long and _may_be_lazy(states)
+
+
+def _is_ordinary(operand: Tensor) -> bool:
+    """Report whether a tensor can be multiplied tile by tile with the usual operators."""
+    is_known = type(operand) in (Tensor, nn.Parameter) or isinstance(operand, ConstantWeight)
+    return is_known and operand.is_floating_point()
 
 
 def _may_be_lazy(states: Tensor) -> bool:
@@ -223,7 +228,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def _lazy_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """Return a linear layer's output as lazy logits, or None if it should be computed now."""
     call, operands = _calls.get(), [each for each in (input, weight, bias) if each is not None]
-    if call is None or any(type(each) not in _ORDINARY for each in operands):
+    if call is None or not all(map(_is_ordinary, operands)):
         return None
     kinds = {(computing_dtype(each), each.device) for each in operands}
     if len(kinds) > 1 or input.ndim < 2 or weight.shape[1:] != input.shape[-1:]:

@@ -20,6 +20,10 @@ _HAS_MIXED_PRODUCT = torch.__version__ >= "2.8"
 _BLOCK_ELEMENTS = 2**22
 
 
+class ConstantWeight(Tensor):
+    """A kind of weight that supports the usual operators, never changes, and must not be copied."""
+
+
 class Source(ABC):
     """The output of a head, or of one layer in a head, which is yet to be computed.
 
@@ -92,7 +96,10 @@ class Product(Source):
 
     def __init__(self, operands: Sequence[Tensor], usage: Usage, copies: bool) -> None:
         self.columns, self.dtype = len(operands[1]), computing_dtype(operands[0])
-        kept = [each.detach().to(self.dtype, copy=copies) for each in operands]
+        kept = [
+            each.detach().to(self.dtype, copy=copies and not isinstance(each, ConstantWeight))
+            for each in operands
+        ]
         super().__init__(operands, usage, kept)
 
     def compute(self, states: Tensor, records: bool = False, out: Tensor | None = None) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from lockstep._model.head.sources import ConstantWeight
 from lockstep._offload.streamer import Streamer
 from lockstep._offload.tensor import deferred, routing
 from lockstep._offload.weight import Weight
@@ -26,7 +27,7 @@ _COPY_OPERATORS = (aten.clone.default, TO_COPY)
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16)
 
 
-class OffloadedTensor(torch.Tensor):
+class OffloadedTensor(ConstantWeight):
     """A weight, or a view of a weight, that has no memory of its own.
 
     The weight's values are certain to be in the arena only while an operator reads them, wherever
