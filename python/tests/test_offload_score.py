@@ -151,7 +151,7 @@ def test_packed_and_plain_batches_get_their_own_scores(tmp_path, family, functio
     if function is not lockstep.log_probs:
         ids = torch.arange(12).view(2, 6)
         batches.insert(1, {"input_ids": ids, "labels": ids, "attention_mask": ids > 1})
-    for _ in range(3):
+    for _ in range(4):  # The first call of log_probs also runs the check of the last layer.
         before = offloaded.offload_stats.bytes_read
         found = lockstep.score(offloaded, batches, function)
         assert all(map(torch.equal, found, lockstep.score(model, batches, function)))
