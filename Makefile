@@ -46,7 +46,7 @@ test: build .venv/.dev
 
 # The tests of what depends on the release of torch, transformers or their like.
 MODEL_TESTS := $(patsubst %,python/tests/test_%.py,attention collator columns cost isolation lightning \
-	models models_on_ranks pack_model pack_model_on_ranks resume shared_prefixes too_long trainer \
+	memory models models_on_ranks pack_model pack_model_on_ranks resume shared_prefixes too_long trainer \
 	trainer_inputs trainer_losses)
 
 # On the oldest releases that pyproject.toml admits, and then with the transformers that axolotl pins,
