@@ -344,6 +344,21 @@ OTHER_LOSSES = {
 }
 
 
+def test_an_autograd_function_that_would_miss_a_change_is_refused():
+    batch, found = make_batch(), []
+    for model in packed_and_plain():
+        logits = model(**batch).logits
+        logits[..., 0].zero_()
+        with torch.no_grad():
+            logits.argmax(-1)
+        if not found:
+            with pytest.raises(RuntimeError, match=r"miss that change\nhint: .*as_subclass"):
+                Reverse.apply(logits)
+        Reverse.apply(logits.as_subclass(torch.Tensor)).exp().mean().backward()
+        found.append(model.lm_head.weight.grad)
+    torch.testing.assert_close(*found)
+
+
 @pytest.mark.parametrize("name", TILED_LOSSES | OTHER_LOSSES)
 def test_a_loss_of_the_users_own(name):
     (model, plain), batch = packed_and_plain(), make_batch()

@@ -15,12 +15,17 @@ from lockstep._model.head.operations import Operation, indices_of_parts, recogni
 from lockstep._model.head.scoring import cross_entropy
 from lockstep._model.head.sources import Source
 from lockstep._model.sandbox import separate_autograd
+from lockstep._upstream.torch.autograd import is_in_function_forward
 from lockstep._upstream.torch.subclasses import without_subclass_overrides
 from lockstep._upstream.torch.tensors import tensor_without_memory
 
 _NO_MEMORY = (
     "compiled code has asked for the memory of logits that Lockstep has not computed yet\n"
     "hint: pass it logits.as_subclass(torch.Tensor), which computes them"
+)
+_MISSED_CHANGE = (
+    "an autograd function was given logits that have been changed in place through a view, and its "
+    "gradient would miss that change\nhint: pass it logits.as_subclass(torch.Tensor)"
 )
 
 
@@ -39,6 +44,7 @@ class LazyLogits(LazyTensor):
     """
 
     _view: _View | None = None
+    _followed: Any = None  # The node of the values that this tensor's gradient goes through.
     _aliases: "WeakValueDictionary[int, LazyLogits]"  # All lazy logits with the same memory.
 
     @staticmethod
@@ -63,6 +69,11 @@ class LazyLogits(LazyTensor):
         return super().was_read or (self._view is not None and self._view.base.was_read)
 
     def _compute(self) -> Tensor:
+        values = self._values()
+        self._followed = values.grad_fn
+        return values
+
+    def _values(self) -> Tensor:
         with contextlib.ExitStack() as modes:
             if self.requires_grad:  # The first reader's mode must not decide for later readers.
                 modes.enter_context(torch.inference_mode(False))
@@ -83,12 +94,18 @@ class LazyLogits(LazyTensor):
             return super()._run(func, args, kwargs)
         if not first.was_read and (result := first._run_lazily(func, args, kwargs)) is not None:
             return result
-        node = first.read().grad_fn
+        if first._has_missed_a_change() and is_in_function_forward():
+            raise RuntimeError(_MISSED_CHANGE)
         result = super()._run(func, args, kwargs)
-        if first.read().grad_fn is not node:  # The function has changed the values in place.
+        if torch.is_grad_enabled() and first._has_missed_a_change():
             for alias in list(first._aliases.values()):
+                alias._followed = alias.read().grad_fn
                 _FollowChange.apply(alias, alias.read())
         return result
+
+    def _has_missed_a_change(self) -> bool:
+        """Report whether the values were changed in place since this tensor last followed them."""
+        return self.read().grad_fn is not self._followed
 
     def _run_lazily(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Return a function's result if that is possible without all the values, or else None."""

@@ -38,3 +38,11 @@ def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
             if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
                 leaves.append(node.variable)
     return leaves
+
+
+def is_in_function_forward() -> bool:
+    """Report whether the ``forward`` method of an autograd function is running.
+
+    That method runs without forward-mode gradients, which ``no_grad`` leaves on.
+    """
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
