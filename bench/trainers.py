@@ -10,6 +10,7 @@ import logging
 import os
 import tempfile
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -120,8 +121,8 @@ def train(method: str, recipe: Recipe, way: str, options: argparse.Namespace) ->
         ):
             trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    parts = (np.array([step[part] for step in clock.steps]) for part in clock.steps[0])
-    return Run(*parts, losses, weights_of(trainer.model) - before)  # type: ignore[call-arg]
+    parts = {part: np.array([step[part] for step in clock.steps]) for part in clock.steps[0]}
+    return Run(**parts, losses=losses, update=weights_of(trainer.model) - before)
 
 
 def weights_of(model: Any) -> torch.Tensor:
@@ -161,7 +162,7 @@ def compare(options: argparse.Namespace) -> None:
                 recipe = recipes.of_messages(options.messages)
             else:
                 recipe = recipes.of_shapes(options.shapes, name)
-            ways = ["lockstep", "default", "tuned", *["pack_model"] * options.pack_model]
+            ways = ["tuned", "default", "lockstep", *["pack_model"] * options.pack_model]
             runs = {way: train(method, recipe, way, options) for way in ways}
             if options.picture:
                 draw(method, runs, options.picture)
@@ -196,6 +197,7 @@ def draw(method: str, runs: dict[str, Run], path: Path) -> None:
 
 
 def on_a_rank(rank: int, options: argparse.Namespace, scratch: Path | None) -> None:
+    warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(options.threads)
     logging.disable()
     datasets.disable_progress_bars()

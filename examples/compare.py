@@ -53,7 +53,7 @@ def main() -> None:
 
     def train(trainer_class: Any, **changes: Any) -> tuple[list[float], list[float]]:
         """Return the loss of each step, and the times at which the steps began and ended."""
-        settings = {
+        settings: dict[str, Any] = {
             "per_device_train_batch_size": BATCH_SIZE,
             "gradient_accumulation_steps": ACCUMULATION,
             "learning_rate": 5e-5 if options.model else 1e-3,
@@ -62,7 +62,12 @@ def main() -> None:
             "use_cpu": not torch.cuda.is_available(),
             "bf16": torch.cuda.is_available(),
         }
-        quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "logging_steps": 1}
+        quiet: dict[str, Any] = {
+            "save_strategy": "no",
+            "report_to": [],
+            "disable_tqdm": True,
+            "logging_steps": 1,
+        }
         with tempfile.TemporaryDirectory() as directory:
             trainer = trainer_class(
                 load_model(options.model),

@@ -45,7 +45,7 @@ def let_subclasses_override_linear() -> None:
     """
     zero = sys.modules.get("deepspeed.runtime.zero.linear")
     if zero and nn.functional.linear is zero.zero3_linear_wrap:
-        consulting = wrap_torch_function(lambda input, weight, bias=None: (input,))  # type: ignore[no-untyped-call]
+        consulting = wrap_torch_function(lambda input, weight, bias=None: (input,))
         nn.functional.linear = consulting(zero.zero3_linear_wrap)
 
 

@@ -25,7 +25,7 @@ def is_from_reentrant_checkpoint(error: RuntimeError) -> bool:
 
 def retains_graph() -> bool:
     """Report whether the running backward pass was started with ``retain_graph=True``."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -35,7 +35,7 @@ def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
-            if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+            if isinstance(node, torch._C._functions.AccumulateGrad):
                 leaves.append(node.variable)
     return leaves
 
