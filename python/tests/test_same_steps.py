@@ -1,5 +1,6 @@
 """The trainers without max_tokens, beside the libraries' own: the same weights, logs and state."""
 
+import itertools
 import re
 
 import pytest
@@ -129,6 +130,49 @@ NOT_PACKED = {
 def test_what_cannot_be_packed_takes_the_trainers_own_batches(caplog, reason):
     assert_same(both(**NOT_PACKED[reason]))
     assert caplog.text.count(f"{OWN_BATCHES}, since {reason}") == 1
+
+
+def weighted_loss(weights_of):
+    """Return a compute_loss_func that weighs each label by a function of the detached logits."""
+    calls = itertools.count()
+
+    def loss(output, labels, num_items_in_batch):
+        logits, labels = output.logits[:, :-1], labels[:, 1:]
+        losses = torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+        confidence = logits.detach().softmax(-1).amax(-1)
+        weights = weights_of(confidence, labels != -100, logits, next(calls))
+        return (losses * weights).sum() / num_items_in_batch
+
+    return loss
+
+
+def masked_in_place(confidence, is_label, *_):
+    weights = torch.zeros(confidence.shape)
+    weights[:, 1:] += confidence[:, 1:]
+    return weights.mul_(is_label) / weights.sum() * is_label.sum()
+
+
+WEIGHTS = {
+    "masked": (lambda sure, is_label, *_: sure / sure[is_label].mean(), False),
+    "masked in place": (masked_in_place, False),
+    "unmasked mean": (lambda sure, *_: sure / sure.mean(), True),
+    "unmasked median": (lambda sure, *_: sure >= sure.quantile(0.5), True),
+    "warms up": (lambda _, __, logits, call: 1 + call // 2 * logits.square().mean() / 9, True),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_a_loss_that_reads_padding_in_any_way_gets_the_real_outputs(caplog, name):
+    def extend(kind):
+        def make(train_dataset, **given):
+            rows = [train_dataset[0]] * 8 + train_dataset  # The first step has no padding.
+            return kind(train_dataset=rows, compute_loss_func=weighted_loss(weights_of), **given)
+
+        return make
+
+    weights_of, reads_padding = WEIGHTS[name]
+    assert_same(both("", extend=extend, train_sampling_strategy="sequential"))
+    assert ("since the loss reads its padding" in caplog.text) == reads_padding
 
 
 def test_a_model_whose_loss_has_a_further_term_keeps_it(caplog):

@@ -1,15 +1,16 @@
 """Notices when a loss reads the outputs at padding, which a packed call does not compute."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lockstep._model.info import ModelInfo
+from lockstep._pack_model.shadow import Shadows
 from lockstep._upstream.torch.autograd import after_backward
 
 # The gradient at padding is ignored if it is at most this part of the whole gradient.
@@ -53,15 +54,24 @@ def refuse_gradient_at_padding() -> None:
     raise RuntimeError(
         "the loss depends on the model's outputs at padding, which pack_model does not compute\n"
         "hint: leave the tokens whose attention_mask is 0 out of the loss, as a label of -100 "
-        "does; to train on them, use neither pack_model nor PackedTrainer, which calls it"
+        "does; to train on them, use neither pack_model nor Lockstep's trainers, which call it"
     )
 
 
-def watching_padding(model: nn.Module, action: Callable[[], None]) -> AbstractContextManager[None]:
-    """Within a block, call ``action`` if a loss reads the padding of a model that is not packed."""
-    # Even a gradient as small as a rounding error counts. A distillation loss has no larger one
-    # while the student still equals its teacher.
-    return _at_padding([model], partial(on_gradient_at_padding, action=action, negligible=0))
+@contextlib.contextmanager
+def watching_padding(models: Iterable[nn.Module], action: Callable[[], None]) -> Iterator[None]:
+    """Within a block, call ``action`` if a loss or a metric reads some unpacked models' padding."""
+    shadows = Shadows(action)
+    # Each call's states change by another factor, or a student would still equal its teacher.
+    factors = itertools.count(-2, -1)
+
+    def watch(states: Tensor, is_padding: Tensor) -> None:
+        # A gradient also shows what a fused kernel reads. Even a rounding error counts here.
+        on_gradient_at_padding(states, is_padding, action, negligible=0)
+        shadows.change(states, is_padding, next(factors))
+
+    with _at_padding(models, watch), torch.compiler.set_stance("force_eager"), shadows:
+        yield
 
 
 def changing_padding(models: Iterable[nn.Module]) -> AbstractContextManager[None]:
@@ -82,7 +92,9 @@ def _at_padding(
     def after(module: nn.Module, args: Any, kwargs: Mapping[str, Any], output: Any) -> None:
         mask = kwargs.get("attention_mask", args[1] if len(args) > 1 else None)
         if isinstance(mask, Tensor) and mask.shape == output[0].shape[:2]:
-            action(output[0], mask == 0)
+            earlier = output.get("hidden_states") if isinstance(output, Mapping) else None
+            for states in dict.fromkeys([output[0], *(earlier or ())]):
+                action(states, mask == 0)
 
     with contextlib.ExitStack() as hooks:
         for backbone in {info.backbone for info in map(ModelInfo, models) if info.core}:

@@ -26,8 +26,8 @@ log = logging.getLogger("lockstep")
 class OwnBatches:
     """Packs the calls of a trainer's models, unless its loss reads their outputs at padding.
 
-    A packed call does not compute those outputs. A custom loss therefore takes its first step
-    unpacked, which shows whether the loss reads them.
+    A packed call does not compute those outputs. A custom loss therefore gets its first
+    micro-batch unpacked, and also the first one with padding, to show whether it reads them.
 
     Args:
         has_custom_loss: Reports whether the user wrote the trainer's loss.
@@ -35,7 +35,7 @@ class OwnBatches:
 
     def __init__(self, trainer: Any, has_custom_loss: Callable[[], bool]) -> None:
         self._trainer, self._has_custom_loss = trainer, has_custom_loss
-        self._has_watched = self._reads_padding = False
+        self._has_watched = self._has_seen_padding = self._reads_padding = False
         self._hooks: dict[nn.Module, PackingHooks | None] = {}
         self._watcher: MemoryWatcher | None = None
 
@@ -47,25 +47,25 @@ class OwnBatches:
     def around_micro_batch(self, inputs: Any) -> Iterator[None]:
         """Surround the forward and backward passes of a micro-batch, on all ranks together."""
         trainer = self._trainer
-        if self._knows_the_loss():
-            with self.packed(), self._recomputing(inputs):
+        if not self._must_watch(inputs):
+            with self.packed(may_have_padding=False), self._recomputing(inputs):
                 yield
             return
-        with watching_padding(trainer.model, self.stay_unpacked):
+        with watching_padding(modules_of(trainer), self.stay_unpacked):
             yield
-        if trainer.accelerator.sync_gradients:  # This was the step's last micro-batch.
-            self._has_watched, self._reads_padding = True, any(gather_object([self._reads_padding]))
-            if self._reads_padding and trainer.is_world_process_zero():
-                log.warning("lockstep: the model runs unpacked, since the loss reads its padding")
+        self._has_watched, self._reads_padding = True, any(gather_object([self._reads_padding]))
+        if self._reads_padding and trainer.is_world_process_zero():
+            log.warning("lockstep: the model runs unpacked, since the loss reads its padding")
 
     def stay_unpacked(self) -> None:
         """Record that the loss reads padding, so that no rank packs its models."""
         self._reads_padding = True
 
-    def packed(self) -> contextlib.ExitStack:
+    def packed(self, may_have_padding: bool = True) -> contextlib.ExitStack:
         """Return a context in which the models' calls are packed, if that is known to be exact."""
         installed = contextlib.ExitStack()
-        if self._reads_padding or not self._knows_the_loss() or _divides_calls(self._trainer):
+        is_unknown = may_have_padding and self._has_custom_loss() and not self._has_seen_padding
+        if self._reads_padding or is_unknown or _divides_calls(self._trainer):
             return installed
         # Other modules than those with a config, such as a loss, are not models.
         models = [module for module in modules_of(self._trainer) if hasattr(module, "config")]
@@ -87,8 +87,12 @@ class OwnBatches:
             self._watcher = MemoryWatcher(**memory_arguments(trainer))
         return self._watcher.around(inputs, in_step_with_other_ranks=trainer.get_tp_size() > 1)
 
-    def _knows_the_loss(self) -> bool:
-        return self._has_watched or not self._has_custom_loss()
+    def _must_watch(self, inputs: Any) -> bool:
+        """Report whether to watch a micro-batch. All ranks must call this together."""
+        if self._has_seen_padding or self._reads_padding or not self._has_custom_loss():
+            return False
+        self._has_seen_padding = any(gather_object([_may_have_padding(inputs)]))
+        return self._has_seen_padding or not self._has_watched
 
 
 def modules_of(trainer: Any) -> list[nn.Module]:
@@ -116,6 +120,12 @@ def divides_sequences(trainer: Any) -> bool:
     """Report whether Trainer's own context or sequence parallelism is on."""
     parallelism = trainer.accelerator.parallelism_config
     return bool(parallelism and parallelism.non_data_parallel_size > parallelism.tp_size)
+
+
+def _may_have_padding(inputs: Any) -> bool:
+    if not isinstance(inputs, Mapping):  # The trainer has yet to sample its completions.
+        return True
+    return not all(mask.all() for name, mask in inputs.items() if name.endswith("attention_mask"))
 
 
 def _divides_calls(trainer: Any) -> bool:

@@ -46,3 +46,8 @@ def is_in_function_forward() -> bool:
     That method runs without forward-mode gradients, which ``no_grad`` leaves on.
     """
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_in_backward() -> bool:
+    """Report whether the caller runs as part of a backward pass."""
+    return torch._C._current_graph_task_id() != -1
