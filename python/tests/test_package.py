@@ -33,7 +33,7 @@ def test_only_the_trainers_need_transformers():
         "print(len(list(lockstep.PackedLoader([[1, 2], [3, 4]], 2, model=None))))"
     )
     *names, batches = output(sys.executable, "-c", code).split()
-    trainers = {"PackedTrainer", "PackedDPOTrainer", "PackedGRPOTrainer"}
+    trainers = {f"Packed{n}Trainer" for n in ("", "SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO")}
     assert (set(names), batches) == (lockstep._MODULES.keys() - trainers, "2")
 
 
