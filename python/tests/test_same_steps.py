@@ -2,7 +2,9 @@
 
 import itertools
 import re
+from functools import partial
 
+import peft
 import pytest
 import torch
 import trl
@@ -108,7 +110,20 @@ def padding_on_the_left(kind):
     return make
 
 
+def with_a_learned_prompt(kind):
+    torch.manual_seed(0)
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    return partial(kind, peft_config=prompt)
+
+
 NOT_PACKED = {
+    "the run uses prompt learning": {
+        "method": "SFT",
+        "loss_type": "dft",
+        "completion_only_loss": False,
+        "learning_rate": 50.0,
+        "extend": with_a_learned_prompt,
+    },
     "Mine.compute_loss is a loss of your own": {"method": "SFT", "extend": logging_its_calls},
     "the run uses label_smoothing_factor": {"method": "", "label_smoothing_factor": 0.1},
     "the run uses neftune_noise_alpha": {"method": "SFT", "neftune_noise_alpha": 5.0},

@@ -15,18 +15,22 @@ class KnownLoss:
 
     Attributes:
         classes: The subclasses of Trainer whose overrides are part of this loss.
-        is_linear: Whether the gradient with respect to the log-probabilities does not depend on
-            their values, so that it is known before the model runs.
+        is_supervised: Whether the loss is over the labels that a micro-batch comes with.
         compares_pairs: Whether a sample's gradient depends on the other sample of its pair.
         generates: Whether the samples are generated during the run.
     """
 
     classes: Collection[type] = ()
-    is_linear = True
+    is_supervised = True
     compares_pairs = generates = False
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the gradient for the log-probabilities is known before the model runs."""
+        return self.is_supervised
 
     def obstacle(self) -> tuple[str, str] | None:
         """Return a setting of this trainer that rules packed batches out, and the reason."""

@@ -26,7 +26,7 @@ def obstacle_for(loss: KnownLoss) -> tuple[str, str] | None:
             "ranks exchange samples",
         ),
         (
-            args.label_smoothing_factor and loss.is_linear,
+            args.label_smoothing_factor and loss.is_supervised,
             "label_smoothing_factor",
             "it reads logits",
         ),
@@ -38,7 +38,7 @@ def obstacle_for(loss: KnownLoss) -> tuple[str, str] | None:
             "that optimizer updates the weights after each micro-batch",
         ),
         (
-            adapter and adapter.is_prompt_learning and loss.is_linear,
+            adapter and adapter.is_prompt_learning and loss.is_supervised,
             "prompt learning",
             "a virtual token may predict a label",
         ),

@@ -31,7 +31,7 @@ _SUPPORT = "support_ids"
 class TRLLoss(KnownLoss):
     """The loss of one of TRL's trainers."""
 
-    is_linear = False
+    is_supervised = False
 
     def obstacle(self) -> tuple[str, str] | None:
         # A trainer that samples its completions shows any images only in its calls.

@@ -13,9 +13,10 @@ class SFTLoss(TRLLoss):
     """The mean cross-entropy over a step's labels, or one of TRL's variants of it."""
 
     classes = (SFTTrainer,)
+    is_supervised = True
 
     @property
-    def is_linear(self) -> bool:  # type: ignore[override]
+    def is_linear(self) -> bool:
         return bool(self.trainer.args.loss_type == "nll")
 
 
