@@ -25,12 +25,21 @@ def case_of(cases, name):
     return {"method": name.partition(",")[0].removeprefix("Trainer"), **cases[name]}
 
 
+def squaring_its_scores(kind):
+    class Squaring(kind):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs, fused_lm_head=True).log_probs.square().mean() / 10
+
+    return Squaring
+
+
 PACKED = {
     "Trainer": EVALUATED | {"gradient_checkpointing": True},
     "Trainer, recurrent": {"family": "lfm2", "model": {"layer_types": ["conv", "full_attention"]}},
     "SFT": EVALUATED | {"max_steps": 4, "max_length": 24},  # The third step ends an epoch.
     "SFT, LoRA": {"lora": True, "gradient_checkpointing": True, "system": 14, "bf16": False},
     "SFT, DFT": {"loss_type": "dft", "learning_rate": 1.0} | SMALL,
+    "SFT, a loss of your own": {"extend": squaring_its_scores} | SMALL,
     "SFT, TRL's packing": {"packing": True, "max_length": 32, "per_device_train_batch_size": 2},
     "SFT, capped logits": {"family": "gemma2", "model": {"final_logit_softcapping": 1.5}},
     "SFT, router": ROUTER | EVALUATED,

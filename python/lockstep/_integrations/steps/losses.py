@@ -3,11 +3,14 @@
 import contextlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 from lockstep._integrations.steps.calls import Role, unpackable
 from lockstep._integrations.steps.heads import CrossEntropyHead, Head
+from lockstep._integrations.steps.overrides import first_override
 from lockstep._model.info import ModelInfo
+from lockstep._upstream.trainer import LOSS_METHODS
 
 
 class KnownLoss:
@@ -15,22 +18,37 @@ class KnownLoss:
 
     Attributes:
         classes: The subclasses of Trainer whose overrides are part of this loss.
+        methods: The methods through which any other subclass changes the loss.
         is_supervised: Whether the loss is over the labels that a micro-batch comes with.
         compares_pairs: Whether a sample's gradient depends on the other sample of its pair.
         generates: Whether the samples are generated during the run.
     """
 
     classes: Collection[type] = ()
+    methods: Collection[str] = LOSS_METHODS
     is_supervised = True
     compares_pairs = generates = False
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
 
-    @property
+    @cached_property
     def is_linear(self) -> bool:
         """Whether the gradient for the log-probabilities is known before the model runs."""
-        return self.is_supervised
+        return self.is_supervised and not self.replacement(self.trainer.compute_loss_func)
+
+    def replacement(self, loss_function: Any) -> str | None:
+        """Return the name of the user's code that computes the loss, or None if there is none.
+
+        Args:
+            loss_function: The ``compute_loss_func`` of the trainer, whose constructor need not
+                have run.
+        """
+        if loss_function is not None:
+            return "compute_loss_func"
+        if "compute_loss" in vars(self.trainer):
+            return "compute_loss"
+        return first_override(type(self.trainer).__mro__, self.methods, self.classes)
 
     def obstacle(self) -> tuple[str, str] | None:
         """Return a setting of this trainer that rules packed batches out, and the reason."""

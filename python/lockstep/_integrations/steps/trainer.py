@@ -78,7 +78,7 @@ class PackedStepTrainer(Trainer):
     @property
     def _custom_loss(self) -> str | None:
         """The name of the user's code that computes the loss, if there is any."""
-        return overrides.custom_loss(self, self.compute_loss_func, self._known_loss.classes)
+        return self._known_loss.replacement(self.compute_loss_func)
 
     def _choose_run(self) -> PackedRun | None:
         """Return the packed run, or None if there is none. All ranks must call this together."""

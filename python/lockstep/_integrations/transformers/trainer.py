@@ -97,7 +97,7 @@ class PackedTrainer(PackedStepTrainer):
             raise InputError("max_tokens decides the memory of a batch", "pass only one of them")
 
         known = self._known_loss.classes
-        loss = overrides.custom_loss(self, kwargs.get("compute_loss_func"), known)
+        loss = self._known_loss.replacement(kwargs.get("compute_loss_func"))
         with self._support.constructing(bool(loss or overrides.custom_batching(self, known))):
             super().__init__(*args, **kwargs)
         self._set_up_steps()

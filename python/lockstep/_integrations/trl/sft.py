@@ -1,6 +1,7 @@
 """TRL's SFTTrainer, with the same steps on packed batches."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from trl.trainer.sft_trainer import SFTTrainer
@@ -15,9 +16,9 @@ class SFTLoss(TRLLoss):
     classes = (SFTTrainer,)
     is_supervised = True
 
-    @property
+    @cached_property
     def is_linear(self) -> bool:
-        return bool(self.trainer.args.loss_type == "nll")
+        return self.trainer.args.loss_type == "nll" and super().is_linear
 
 
 class PackedSFTTrainer(SFTTrainer, PackedStepTrainer):
