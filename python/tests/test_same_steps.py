@@ -125,7 +125,21 @@ def with_a_learned_prompt(kind):
     return partial(kind, peft_config=prompt)
 
 
+def with_a_warm_up_by_calls(kind):
+    """Return a trainer that overrides the private method in which TRL has most of its losses."""
+
+    class WarmingUp(kind):
+        calls = 0
+
+        def _compute_loss(self, *args):
+            self.calls += 1
+            return super()._compute_loss(*args) * self.calls / 6
+
+    return WarmingUp
+
+
 NOT_PACKED = {
+    "WarmingUp._compute_loss is a loss": {"method": "DPO", "extend": with_a_warm_up_by_calls},
     "the run uses prompt learning": {
         "method": "SFT",
         "loss_type": "dft",

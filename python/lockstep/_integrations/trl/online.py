@@ -20,11 +20,13 @@ from lockstep._upstream.trl import online as upstream
 
 class _RLOOLoss(TRLLoss):
     classes = (RLOOTrainer,)
+    methods = upstream.RLOO_LOSS_METHODS
     generates = True
 
 
 class _GRPOLoss(TRLLoss):
     classes = (GRPOTrainer,)
+    methods = upstream.GRPO_LOSS_METHODS
     generates = True
 
     def obstacle(self) -> tuple[str, str] | None:

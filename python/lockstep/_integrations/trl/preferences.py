@@ -31,10 +31,12 @@ class _LossWithReference(TRLLoss):
 
 class _KTOLoss(_LossWithReference):
     classes = (KTOTrainer,)
+    methods = upstream.KTO_LOSS_METHODS
 
 
 class _DPOLoss(_LossWithReference):
     classes = (DPOTrainer,)
+    methods = upstream.DPO_LOSS_METHODS
     compares_pairs = True
 
     def obstacle(self) -> tuple[str, str] | None:

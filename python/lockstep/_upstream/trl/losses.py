@@ -12,6 +12,7 @@ from accelerate.utils import compare_versions
 from trl.trainer import utils
 
 from lockstep._upstream import require
+from lockstep._upstream.trainer import LOSS_METHODS
 
 # The first release whose trainers all use the fused head.
 _OLDEST = "1.20"
@@ -20,6 +21,13 @@ _OLDEST = "1.20"
 def has_fused_head() -> bool:
     """Report whether the installed trainers read scores. Older releases read the logits."""
     return bool(compare_versions("trl", ">=", _OLDEST))
+
+
+def loss_methods(trainer: type, *others: str) -> tuple[str, ...]:
+    """Return the methods through which a subclass changes the loss of one of TRL's trainers."""
+    if has_fused_head():  # The loss of an older release is never replayed.
+        require(trainer, "_compute_loss", *others)
+    return (*LOSS_METHODS, "_compute_loss", *others)
 
 
 def fused_output(**fields: Any) -> Any:

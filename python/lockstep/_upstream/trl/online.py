@@ -9,9 +9,16 @@ from trl.generation.vllm_client import VLLMClient
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer import utils
 from trl.trainer.grpo_trainer import GRPOTrainer
+from trl.trainer.rloo_trainer import RLOOTrainer
 
 from lockstep._upstream import require
 from lockstep._upstream.attributes import temporarily
+from lockstep._upstream.trl.losses import loss_methods
+
+GRPO_LOSS_METHODS = loss_methods(
+    GRPOTrainer, "_get_per_token_logps_and_entropies", "get_off_policy_mask", "get_gamma_weights"
+)
+RLOO_LOSS_METHODS = loss_methods(RLOOTrainer, "_get_per_token_logps_and_entropies")
 
 
 class LogProbsHook:

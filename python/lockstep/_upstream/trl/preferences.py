@@ -10,6 +10,10 @@ from trl.trainer import dpo_trainer, kto_trainer, utils
 from lockstep._upstream import require
 from lockstep._upstream.accelerate import leaving_unprepared
 from lockstep._upstream.attributes import temporarily
+from lockstep._upstream.trl.losses import loss_methods
+
+DPO_LOSS_METHODS = loss_methods(dpo_trainer.DPOTrainer)
+KTO_LOSS_METHODS = loss_methods(kto_trainer.KTOTrainer, "_compute_kl_logps")
 
 
 @contextlib.contextmanager
