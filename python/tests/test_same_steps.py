@@ -7,6 +7,7 @@ from functools import partial
 import peft
 import pytest
 import torch
+import transformers
 import trl
 
 import lockstep
@@ -138,7 +139,24 @@ def with_a_warm_up_by_calls(kind):
     return WarmingUp
 
 
+class NeedsItsMask(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels):
+        return super().forward(input_ids, attention_mask, labels=labels)
+
+
+def with_a_model_that_needs_its_mask(kind):
+    def make(model, **given):
+        model.__class__ = NeedsItsMask
+        return kind(model, **given)
+
+    return make
+
+
 NOT_PACKED = {
+    "the model fails on tokens and labels alone": {
+        "method": "",
+        "extend": with_a_model_that_needs_its_mask,
+    },
     "WarmingUp._compute_loss is a loss": {"method": "DPO", "extend": with_a_warm_up_by_calls},
     "the run uses prompt learning": {
         "method": "SFT",

@@ -12,12 +12,12 @@ from transformers.modeling_outputs import CausalLMOutput
 from lockstep import PackedCollator, Targets, pack_step
 from lockstep._data.batches.shares import add_share
 from lockstep._data.settings import Layout
-from lockstep._errors import InexactError
+from lockstep._errors import InexactError, in_one_line
 from lockstep._integrations.steps.calls import ModelCall, Role, unpackable
 from lockstep._integrations.steps.samples import SAMPLE_COLUMN, Scores
 from lockstep._model.head import score_targets
 from lockstep._model.info import ModelInfo
-from lockstep._model.sandbox import as_in_training
+from lockstep._model.sandbox import as_in_training, call_model
 from lockstep._model.segments import Indices
 from lockstep._model.sizes import BatchSizes
 from lockstep._model.targets import IGNORE_INDEX
@@ -186,11 +186,19 @@ class LabelHead(Head):
         return trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model
 
     def probe(self, **options: Any) -> tuple[Tensor, Any]:
-        """Return a short sample, and the model's output for it. All ranks must call this."""
+        """Return a short sample, and the model's output for it. All ranks must call this.
+
+        Raises:
+            InputError: If the model needs more than the tokens and their labels.
+        """
         model = ModelInfo(self._policy)
         tokens = torch.arange(_PROBE_TOKENS, device=self._device)[None] % self._model.vocabulary
         with as_in_training(model), self._trainer.accelerator.autocast(), torch.no_grad():
-            return tokens, model.module(input_ids=tokens, labels=tokens, **options)
+            try:
+                return tokens, call_model(model, {"input_ids": tokens, "labels": tokens, **options})
+            except Exception as error:
+                problem = f"the model fails on tokens and labels alone ({in_one_line(error)})"
+                raise unpackable(problem) from error
 
 
 class CrossEntropyHead(LabelHead):
