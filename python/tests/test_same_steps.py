@@ -311,3 +311,17 @@ def test_packed_trainer_takes_the_steps_of_an_sft_trainer_that_it_is_combined_wi
 def test_max_tokens_says_how_its_steps_differ_from_the_recipes(tmp_path, caplog):
     train("", True, str(tmp_path), ours={"max_tokens": 300})
     assert "21 samples where Trainer's has 8, so an epoch has 1 in place of 3 steps" in caplog.text
+
+
+def test_a_prediction_step_of_your_own_gets_the_logits(tmp_path):
+    def scoring_its_logits(kind):
+        class Scoring(kind):
+            def prediction_step(self, model, inputs, *_, **__):
+                _, output = self.compute_loss(model, inputs, return_outputs=True)
+                return output.logits.detach().mean(), None, None
+
+        return Scoring
+
+    case = EVALUATED | {"extend": scoring_its_logits}
+    plain, ours = (new_trainer("", packed, str(tmp_path), **case) for packed in (False, True))
+    assert ours.evaluate()["eval_loss"] == plain.evaluate()["eval_loss"]

@@ -187,8 +187,10 @@ class PackedStepTrainer(Trainer):
         """
         only_loss = prediction_loss_only
         only_loss = self.args.prediction_loss_only if only_loss is None else only_loss
+        known = self._known_loss.classes
+        is_custom = overrides.first_override(type(self).__mro__, ["prediction_step"], known)
         changes = {"prediction_step": partial(self._predict_packed, self.prediction_step)}
-        with temporarily(self, **changes if only_loss else {}):
+        with temporarily(self, **changes if only_loss and not is_custom else {}):
             return super().evaluation_loop(
                 dataloader, description, prediction_loss_only, *args, **kwargs
             )
