@@ -14,7 +14,7 @@ import lockstep
 from calls import counting
 from forked import fork, join_as_launched
 from recipes import assert_same, both, logs_of, new_trainer, train
-from support import weights
+from support import make_model, weights
 
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 3, "system": 14}
 ROUTER = {"family": "mixtral", "router_aux_loss_coef": 0.5, "system": 14}
@@ -325,3 +325,22 @@ def test_a_prediction_step_of_your_own_gets_the_logits(tmp_path):
     case = EVALUATED | {"extend": scoring_its_logits}
     plain, ours = (new_trainer("", packed, str(tmp_path), **case) for packed in (False, True))
     assert ours.evaluate()["eval_loss"] == plain.evaluate()["eval_loss"]
+
+
+def test_a_reference_that_a_callback_replaces_is_the_one_used():
+    def with_a_new_reference(kind):
+        class Replacing(transformers.TrainerCallback):
+            def on_step_end(self, *_, **__):
+                self.trainer.ref_model = self.references.pop()
+
+        def make(**given):
+            callback = Replacing()
+            callback.references = [make_model(initializer_range=0.1 * n) for n in (1, 2, 3)]
+            for reference in callback.references:
+                trl.trainer.utils.add_fused_lm_head(reference)
+            callback.trainer = kind(**given, callbacks=[callback])
+            return callback.trainer
+
+        return make
+
+    assert_same(both("DPO", extend=with_a_new_reference))

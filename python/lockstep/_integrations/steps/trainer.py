@@ -62,7 +62,7 @@ class PackedStepTrainer(Trainer):
         self._pending_inputs: list[dict[str, Any]] = []
         self._logged_reasons: set[str] = set()
         self._packed_run: PackedRun | None = None
-        self._has_chosen = False
+        self._chosen_for: tuple[Any, Any] | None = None
         if max_tokens is not None and (obstacle := obstacle_for(self._known_loss)):
             raise unpackable("{} cannot honour {}, since {}".format(type(self).__name__, *obstacle))
 
@@ -82,8 +82,9 @@ class PackedStepTrainer(Trainer):
 
     def _choose_run(self) -> PackedRun | None:
         """Return the packed run, or None if there is none. All ranks must call this together."""
-        if not self._has_chosen:
-            self._has_chosen, self._packed_run = True, None
+        models = self.model, getattr(self, "ref_model", None)
+        if models != self._chosen_for:  # A callback may replace a model.
+            self._chosen_for, self._packed_run = models, None
             if obstacle := obstacle_for(self._known_loss):
                 self._explain(f"the run uses {obstacle[0]}")
             elif self._custom_loss and self._limits.max_tokens is None:
@@ -122,7 +123,7 @@ class PackedStepTrainer(Trainer):
         Returns:
             Trainer's ``TrainOutput``.
         """
-        self._has_chosen = False  # The model may be wrapped, moved or replaced before it trains.
+        self._chosen_for = None  # The model may be wrapped or moved before it trains.
         self._own_batches.begin_run()
         output = super().train(*args, **kwargs)
         run = self._packed_run
