@@ -153,6 +153,16 @@ def with_a_model_that_needs_its_mask(kind):
 
 
 NOT_PACKED = {
+    "left padding changes the positions that": {
+        "method": "GRPO",
+        "family": "gpt2",
+        "num_iterations": 2,
+        "steps_per_generation": 1,
+        "per_device_train_batch_size": 8,
+        "entropy_coef": 0.1,
+        "use_adaptive_entropy": True,
+        "entropy_target": 9.0,
+    },
     "the model fails on tokens and labels alone": {
         "method": "",
         "extend": with_a_model_that_needs_its_mask,

@@ -152,7 +152,8 @@ class PackedStepTrainer(Trainer):
                 return super().training_step(model, inputs, num_items_in_batch)
 
         upstream.begin_training_step(self, model)
-        self._pending_inputs.append(upstream.prepare_inputs(self, inputs))
+        # GRPOTrainer may return one object twice, and a BatchEncoding changes device in place.
+        self._pending_inputs.append({**upstream.prepare_inputs(self, inputs)})
         total = torch.zeros((), device=self.args.device)
         if not self.accelerator.sync_gradients:
             return total
