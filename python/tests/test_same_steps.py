@@ -354,3 +354,22 @@ def test_a_reference_that_a_callback_replaces_is_the_one_used():
         return make
 
     assert_same(both("DPO", extend=with_a_new_reference))
+
+
+def test_offloading_sees_one_backward_pass_each_time_that_it_is_entered(tmp_path):
+    """Otherwise TRL keeps the activations that it has fetched on the GPU."""
+    passes = []
+
+    class Offloading(torch.autograd.graph.saved_tensors_hooks):
+        def __enter__(self):
+            passes.append(set())
+            super().__enter__()
+
+    def fetch(tensor):
+        passes[-1].add(torch._C._current_graph_task_id())
+        return tensor
+
+    trainer = new_trainer("DPO", True, str(tmp_path), max_steps=1, **SMALL)
+    trainer.maybe_activation_offload_context = Offloading(torch.Tensor.detach, fetch)
+    trainer.train()
+    assert {len(each) for each in passes} == {0, 1}

@@ -65,6 +65,10 @@ class KnownLoss:
             raise unpackable(f"{model.name} is not a causal language model of transformers")
         return CrossEntropyHead(self.trainer)
 
+    def around_passes(self) -> AbstractContextManager[Any]:
+        """Return the context that the trainer has around each forward and backward pass."""
+        return contextlib.nullcontext()
+
     def silence(self, copied: Any) -> None:
         """Keep the loss of a shallow copy of the trainer from logging metrics."""
 

@@ -20,12 +20,14 @@ class Passes:
         model: The model, with any wrapper such as DDP.
         num_items: The count that Trainer passes as ``num_items_in_batch``.
         training_step: Trainer's own method, which scales a loss and runs its backward pass.
+        around: Returns the context that a subclass of Trainer has around that method.
     """
 
     trainer: Any
     model: Any
     num_items: Any
     training_step: Callable[..., Tensor]
+    around: Callable[[], contextlib.AbstractContextManager[Any]]
 
     def run(self, compute_loss: Callable[[], Tensor], is_last: bool) -> Tensor:
         """Run the passes of a loss, and return the factor that the trainer multiplied it by."""
@@ -51,6 +53,7 @@ class Passes:
             self.marking_last(is_last),
             contextlib.nullcontext() if reduces else accelerator.no_sync(self.model),
             upstream.inputs_already_prepared(trainer),
+            self.around(),
         ):
             return self.training_step(self.model, inputs, self.num_items)
 

@@ -15,6 +15,7 @@ from lockstep._integrations.steps.calls import ModelCall, Role, unpackable
 from lockstep._integrations.steps.heads import Head
 from lockstep._integrations.steps.losses import KnownLoss
 from lockstep._integrations.steps.samples import Scores
+from lockstep._model.sandbox import separate_autograd
 
 # Takes the role and the keyword arguments of a call, and returns the model's output.
 Answer = Callable[[Role, Mapping[str, Any]], Any]
@@ -103,6 +104,7 @@ class Replay:
         accelerator = self._known.trainer.accelerator
         self._copy.accelerator = _Accelerator(accelerator, lambda _, own, *__, **___: result(own))
 
+    @separate_autograd()  # Offloading would take this backward pass for the model's.
     def _run(
         self,
         trainer: Any,

@@ -158,7 +158,9 @@ class PackedStepTrainer(Trainer):
         if not self.accelerator.sync_gradients:
             return total
         own_inputs, self._pending_inputs = self._pending_inputs, []
-        passes = Passes(self, model, num_items_in_batch, super().training_step)
+        passes = Passes(
+            self, model, num_items_in_batch, super().training_step, self._known_loss.around_passes
+        )
         with self._falling_back(may_refuse=True):
             return run.take_step(passes, own_inputs)
         for inputs in own_inputs:

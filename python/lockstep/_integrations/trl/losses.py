@@ -1,6 +1,7 @@
 """What the losses of TRL's trainers have in common, and the fused head that they call."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +43,10 @@ class TRLLoss(KnownLoss):
         if not upstream.has_fused_head():
             raise unpackable("this release of TRL reads the logits of a padded batch")
         return FusedHead(self.trainer)
+
+    def around_passes(self) -> AbstractContextManager[Any]:
+        # The trainers that sample their completions cannot offload activations.
+        return super().around_passes() if self.generates else upstream.offloading(self.trainer)
 
     def silence(self, copied: Any) -> None:
         upstream.discard_metrics(copied)

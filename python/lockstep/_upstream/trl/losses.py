@@ -5,6 +5,7 @@ such as the label's log-probability, and never holds the logits of a whole batch
 """
 
 from collections import defaultdict
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -46,6 +47,17 @@ def discard_metrics(trainer: Any) -> None:
     """Give a shallow copy of a trainer metrics of its own, so that its loss logs nothing."""
     require(trainer, "_metrics")
     trainer._metrics = defaultdict(lambda: defaultdict(list))
+
+
+def offloading(trainer: Any) -> AbstractContextManager[Any]:
+    """Return the context of ``activation_offloading``, which may be entered inside itself.
+
+    It expects one forward and one backward pass. After any further pass, it keeps the activations
+    that it has fetched on the GPU until the context ends.
+    """
+    require(trainer, "maybe_activation_offload_context")
+    context: AbstractContextManager[Any] = trainer.maybe_activation_offload_context
+    return context
 
 
 def has_images(trainer: Any) -> bool:
