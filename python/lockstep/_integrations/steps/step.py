@@ -219,5 +219,7 @@ class Step:
 def _differs(exact: Scores, other: Scores) -> Tensor:
     """Return 1 if a gradient differs from the exact one by more than rounding, and 0 otherwise."""
     errors = [(exact[n] - other[n].to(exact[n])).norm() for n in exact]
+    # On scores of zero, a ratio of probabilities may overflow and leave a gradient of NaN.
+    error = torch.stack(errors).nan_to_num(torch.inf)
     sizes = [values.norm() for values in exact.values()]
-    return (torch.stack(errors) > _GRADIENT_TOLERANCE * torch.stack(sizes)).any().float()
+    return (error > _GRADIENT_TOLERANCE * torch.stack(sizes)).any().float()
