@@ -75,9 +75,19 @@ def test_with_trls_own_head_as_on_a_gpu(monkeypatch, name):
     assert_same(both(**case_of(PACKED, name)))
 
 
+def evaluating_first(kind):
+    def make(**given):
+        trainer = kind(**given)
+        trainer.evaluate()
+        return trainer
+
+    return make
+
+
 ON_RANKS = {name: PACKED[name] for name in ("SFT", "SFT, divided router loss", "KTO", "Reward")}
 ON_RANKS |= {
     "Trainer": {"average_tokens_across_devices": False},
+    "SFT, evaluated first": EVALUATED | {"extend": evaluating_first},
     "SFT, spread": ROUTER | {"ours": {"max_tokens": 24}},
     "SFT, one sample a rank": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1},
 }
@@ -304,7 +314,7 @@ def test_the_log_says_what_was_chosen_and_saved(tmp_path, caplog):
 def test_the_longest_row_is_refused_in_the_first_step(tmp_path, method):
     case = {"max_steps": 1, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 1}
     with pytest.raises(
-        ValueError, match=r"^a sample of \d+ tokens exceeds .* 20\nhint: raise max_t"
+        ValueError, match=r"^a sample of \d+ tokens exceeds .*=20\nhint: raise max_t"
     ):
         train(method, True, str(tmp_path), ours={"max_tokens": 20}, **case)
 

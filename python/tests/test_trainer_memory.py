@@ -13,6 +13,7 @@ from support import VOCABULARY, weights
 CPU, MIB = torch.device("cpu"), 2**20
 FOR_TENSORS = 2 / 3  # of a small limit on a CPU
 MODEL = {"num_hidden_layers": 4}
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 # A model with a window saves a copy of a shared prefix's keys for each sample.
 COPIES_KEYS = {"model": MODEL | {"sliding_window": 1000}, "family": "mistral"}
 COPIES_KEYS |= {"gradient_checkpointing": False, "per_device_train_batch_size": 24}
@@ -73,7 +74,19 @@ def test_copies_of_keys_shrink_the_batches_but_do_not_end_the_sharing(tmp_path, 
 def test_a_row_that_cannot_fit_is_refused_at_once_with_the_length_that_can(tmp_path):
     with pytest.raises(ValueError, match=r"(?s)3,000 tokens exceeds.*raise memory") as caught:
         train(tmp_path, rows([20] * 99 + [3000]), "3MiB", model=MODEL)
-    longest = int(re.search(r"budget of ([\d,]+)", str(caught.value))[1].replace(",", ""))
+    longest = int(re.search(r"the ([\d,]+) that fit", str(caught.value))[1].replace(",", ""))
     _, peak = train(tmp_path, rows([20, longest] * 2), "3MiB", model=MODEL, max_steps=1)
     # In so narrow a model, attention's masks take a little more than the room left for them.
     assert 1.5 * MIB < peak <= 1.05 * FOR_TENSORS * 3 * MIB
+
+
+def test_a_stream_is_held_to_the_limit_when_a_longer_row_arrives(tmp_path):
+    """Eager attention stores its scores, so a row takes more than its share of tokens suggests."""
+    stream, config = rows([20] * 4 + [900] * 4).to_iterable_dataset(), MODEL | EXPERTS
+    with pytest.raises(ValueError, match=r"900 tokens exceeds .* memory=12.0 MiB"):
+        train(tmp_path, stream, "12MiB", model=config, family="gpt_oss", router_aux_loss_coef=0.0)
+
+
+def test_a_misspelt_limit_is_refused_before_training(tmp_path):
+    with pytest.raises(ValueError, match="memory"):
+        new_trainer("SFT", True, tmp_path, ours={"memory": "40GiBB"})

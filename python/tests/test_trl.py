@@ -173,7 +173,7 @@ DECAYING = changing_the_loss(lambda loss, model: loss + model.lm_head.weight.nor
         (
             "DPO",
             {"ours": {"max_tokens": 31}, "max_steps": 1, "per_device_train_batch_size": 1},
-            "^a pair of .* exceeds the budget of 31\nhint: .* max_length",
+            "^a pair of .* exceeds the 31 that fit in max_tokens=31\nhint: .* max_length",
         ),
         ("GRPO", {"extend": DECAYING}, "trains weights in another way"),
         ("GRPO", {"top_entropy_quantile": 0.2}, "cannot honour top_entropy_quantile"),
@@ -191,7 +191,7 @@ def test_a_packing_argument_that_does_not_apply_is_named(tmp_path):
 
 
 def test_a_rollout_over_the_budget_does_not_end_the_run():
-    with pytest.warns(UserWarning, match="in place of max_tokens=8"):
+    with pytest.warns(UserWarning, match="fit in max_tokens=8, so one batch exceeds"):
         assert_same(both("GRPO", ours={"max_tokens": 8}))
 
 

@@ -10,5 +10,6 @@ micro-batches as its probes. ``meters`` measure a device, ``layers`` watches and
 model's layers, and ``limit`` finds the budget.
 """
 
+from lockstep._memory.limit import size_text as size_text
 from lockstep._memory.plan import MemoryPlan as MemoryPlan
 from lockstep._memory.watcher import MemoryWatcher as MemoryWatcher

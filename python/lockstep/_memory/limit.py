@@ -181,6 +181,8 @@ class Limit:
 
 
 def size_text(count: int) -> str:
-    """Return a number of bytes in a binary unit."""
+    """Return a number of bytes in a unit that suits it."""
+    if count < _MIB:
+        return f"{count:,} bytes"
     unit, name = (_GIB, "GiB") if count >= _GIB else (_MIB, "MiB")
     return f"{count / unit:,.1f} {name}"

@@ -14,7 +14,7 @@ from lockstep._errors import InexactError, InputError, TooLongError
 from lockstep._integrations.steps.heads import Batch, Head, Row
 from lockstep._integrations.steps.own_batches import memory_arguments
 from lockstep._integrations.steps.samples import SAMPLE_COLUMN, Samples
-from lockstep._memory import MemoryPlan
+from lockstep._memory import MemoryPlan, size_text
 from lockstep._model.segments import Indices
 from lockstep._model.sizes import BatchSize, BatchSizes
 
@@ -30,7 +30,7 @@ class Limits:
     """The user's arguments that shape the packed batches."""
 
     max_tokens: int | None
-    memory: int | str | None
+    memory: int | None
     packing_kwargs: Mapping[str, Any]
 
 
@@ -56,6 +56,16 @@ class Packer:
     def __init__(self, trainer: Any, head: Head, limits: Limits) -> None:
         self._trainer, self._head, self._limits = trainer, head, limits
         self.plan: MemoryPlan | None = None
+        self._longest = 0
+
+    def must_measure(self, samples: Samples) -> bool:
+        """Report whether a step needs a new plan.
+
+        The memory of attention may grow with the square of a sample's length. So the user's limit
+        is certain to hold only for samples that are no longer than the plan expected.
+        """
+        is_limited = self._limits.memory is not None
+        return self.plan is None or (is_limited and samples.lengths.max() > self._longest)
 
     def measure(self, samples: Samples, longest: int, run: Callable[[Batch], None]) -> None:
         """Measure the model's memory and time, on batches that repeat the tokens of a step.
@@ -72,6 +82,7 @@ class Packer:
             parts = np.split(np.resize(tokens, sum(lengths)), np.cumsum(lengths)[:-1])
             return [{"input_ids": p, "labels": p, SAMPLE_COLUMN: n} for n, p in enumerate(parts)]
 
+        self._longest = longest
         lengths = [min(length, longest) for length in _FIRST_LENGTHS]
         self._head.pack(rows(lengths), _one_size(sum(lengths)), None, **limits.packing_kwargs)
         self.plan = MemoryPlan.measure(
@@ -137,7 +148,7 @@ class Packer:
                 if can_spread and "context_parallel" not in options:
                     options["context_parallel"] = True
                 else:
-                    sizes = self._enlarged(sizes, error, must_fit)
+                    sizes = self._enlarged(sizes, error, int(samples.lengths.max()), must_fit)
             except InputError as error:
                 # The numbers count the step's samples, and would be taken for the dataset's rows.
                 renamed = error.with_row_names(lambda _: "a sample")
@@ -157,23 +168,23 @@ class Packer:
             return contextlib.nullcontext()
         return self.plan.recomputing(batch, are_spread, self._head.computed_tokens(batch))
 
-    def _enlarged(self, sizes: BatchSizes, error: TooLongError, must_fit: bool) -> BatchSizes:
+    def _enlarged(
+        self, sizes: BatchSizes, error: TooLongError, longest: int, must_fit: bool
+    ) -> BatchSizes:
         """Return sizes that hold what did not fit, or raise an error if the user set the limit."""
-        needed = math.ceil(sizes.max_tokens * error.tokens / error.limit)
-        option = "max_tokens" if self._limits.max_tokens == sizes.max_tokens else "memory"
-        what = "a pair" if error.is_group else "a sample"
-        if self.plan and self.plan.is_strict and must_fit:
-            raise InputError(
-                f"{what} of {error.tokens:,} tokens exceeds the budget of {error.limit:,}",
-                f"raise {option}, lower the config's max_length, or use more ranks",
-                [option],
-            ) from error
-        if self.plan and self.plan.is_strict and self._trainer.is_world_process_zero():
-            warnings.warn(
-                f"{what} has {error.tokens:,} tokens, so a batch of this step has {needed:,} in "
-                f"place of max_tokens={sizes.max_tokens:,}",
-                stacklevel=1,
-            )
+        what, tokens = ("a pair", error.tokens) if error.is_group else ("a sample", longest)
+        needed = math.ceil(sizes.max_tokens * max(tokens, error.tokens) / error.limit)
+        memory, is_strict = self._limits.memory, self.plan and self.plan.is_strict
+        if memory is None or self._limits.max_tokens == sizes.max_tokens:
+            option, limit = "max_tokens", f"max_tokens={sizes.max_tokens:,}"
+        else:
+            option, limit = "memory", f"memory={size_text(memory)}"
+        problem = f"{what} of {tokens:,} tokens exceeds the {error.limit:,} that fit in {limit}"
+        hint = f"raise {option}, lower the config's max_length, or use more ranks"
+        if is_strict and must_fit:
+            raise InputError(problem, hint, [option]) from error
+        if is_strict and self._trainer.is_world_process_zero():
+            warnings.warn(f"{problem}, so one batch exceeds that limit; {hint}", stacklevel=1)
         return replace(sizes, ranges=(*sizes.ranges, replace(sizes.ranges[-1], tokens=needed)))
 
 

@@ -56,10 +56,12 @@ class PackedRun:
 
     def take_step(self, passes: Passes, own_inputs: Sequence[Mapping[str, Any]]) -> Tensor:
         """Take the step of this rank's micro-batches, and return this rank's loss."""
+        if not passes.combines_gradients:
+            raise NotPackedError(InexactError("the ranks do not combine their gradients"))
         replay = Replay(self._loss, self._head)
         step = self._record(replay, own_inputs, passes.num_items)
         with _unless_inexact():
-            if self._packer.plan is None:
+            if self._packer.must_measure(step.samples):
                 self._prepare(step, passes, replay)
             packed = self._pack(step)
             step.score_without_gradients(passes.model, self._packer, packed)
@@ -120,7 +122,7 @@ class PackedRun:
         return self._packer.pack_for_training(step.samples, groups, not self._loss.generates)
 
     def _prepare(self, step: Step, passes: Passes, replay: Replay) -> None:
-        """Measure and check the model for the longest rows of the run, before its first step.
+        """Measure and check the model for the longest rows that the run is known to have.
 
         A row that fits in no way is then an error at once, and later steps need no further check.
         """
@@ -132,7 +134,8 @@ class PackedRun:
             labels = int((batch["labels"] >= 0).sum()) if self._expects_constant_gradient else 0
             expected = {"log_probs": torch.ones(labels)} if labels else {}
             scores = self._head.score(passes.model, step.samples.calls[0], batch, expected)
-            return scores["log_probs" if self._head.scores_labels else REWARD].sum().mul(0)
+            trained: Tensor = scores["log_probs" if self._head.scores_labels else REWARD]
+            return trained.sum() * 0
 
         def run(batch: Batch) -> None:
             passes.run(partial(weightless_loss, batch), is_last=False)

@@ -20,6 +20,7 @@ from lockstep._integrations.steps.own_batches import OwnBatches
 from lockstep._integrations.steps.packer import Limits
 from lockstep._integrations.steps.passes import Passes
 from lockstep._integrations.steps.run import NotPackedError, PackedRun
+from lockstep._planner import bytes_in
 from lockstep._upstream import trainer as upstream
 from lockstep._upstream.attributes import temporarily
 
@@ -55,9 +56,10 @@ class PackedStepTrainer(Trainer):
         allowed = inspect.signature(pack_step).parameters.keys() - _TRAINERS_ARGUMENTS
         if unknown := sorted((packing_kwargs or {}).keys() - allowed):
             raise TypeError(
-                f"packing_kwargs cannot have {unknown[0]!r}, since the trainer chooses and "
-                f"shortens the samples\nhint: it takes {', '.join(sorted(allowed))}"
+                f"packing_kwargs cannot have {unknown[0]!r}\n"
+                f"hint: with the trainer's own steps it takes {', '.join(sorted(allowed))}"
             )
+        memory = None if memory is None else bytes_in("memory", memory)
         self._limits = Limits(max_tokens, memory, {**(packing_kwargs or {})})
         self._pending_inputs: list[dict[str, Any]] = []
         self._logged_reasons: set[str] = set()
