@@ -29,7 +29,7 @@ import recipes
 
 MIB = 2**20
 ROWS = 256  # of each dataset, so that the dataset's own memory is small
-HEADER = ["Data", "Length", "TRL's peak and the limit (MiB)", "Peak (MiB)", "Over default"]
+HEADER = ["Data", "Length", "Limit (MiB)", "Peak (MiB)", "Over default"]
 
 
 class Clock(transformers.TrainerCallback):
@@ -73,10 +73,12 @@ def train_in_new_process(*arguments: Any) -> tuple[int, float]:
 def compare(name: str, times: int, options: argparse.Namespace) -> list[str]:
     samples = recipes.of_shapes(options.shapes, name, times).samples
     dataset = datasets.Dataset.from_list(samples[:ROWS])
-    limit, default = train_in_new_process(dataset, options, None)
+    limit, default = options.limit * MIB, None
+    if not limit:
+        limit, default = train_in_new_process(dataset, options, None)
     peak, seconds = train_in_new_process(dataset, options, limit)
     sizes = (f"{size / MIB:,.0f}" for size in (limit, peak))
-    return [name, f"{times}x", *sizes, f"{default / seconds:.2f}x"]
+    return [name, f"{times}x", *sizes, f"{default / seconds:.2f}x" if default else ""]
 
 
 def main() -> None:
@@ -86,6 +88,7 @@ def main() -> None:
     parser.add_argument("--times", type=int, nargs="+", default=[1, 10], help="how much longer")
     parser.add_argument("--steps", type=int, default=4, help="at least 2")
     parser.add_argument("--accumulation", type=int, default=4, help="batches of eight in a step")
+    parser.add_argument("--limit", type=int, default=0, help="in MiB; TRL then does not run")
     parser.add_argument("--optimizer", default="adamw_torch_fused")
     options = parser.parse_args()
     rows = (compare(name, times, options) for times in options.times for name in options.data)

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
-from torch.autograd.graph import Node, get_gradient_edge
 
 from lockstep._integrations.steps.calls import ModelCall, Role, unpackable
 from lockstep._integrations.steps.heads import Head
 from lockstep._integrations.steps.losses import KnownLoss
 from lockstep._integrations.steps.samples import Scores
 from lockstep._model.sandbox import separate_autograd
+from lockstep._upstream.torch.autograd import leaves_of
 
 # Takes the role and the keyword arguments of a call, and returns the model's output.
 Answer = Callable[[Role, Mapping[str, Any]], Any]
@@ -125,9 +125,7 @@ class Replay:
         with trainer.compute_loss_context_manager():
             loss = run_loss(self._known, trainer, answer, lambda model: compute(model, {**inputs}))
         leaves = [leaf for scores in trained for leaf in scores.values()]
-        if len(trained) != 1 or not _leaf_nodes(loss) <= {
-            get_gradient_edge(x).node for x in leaves
-        }:
+        if len(trained) != 1 or not set(leaves_of(loss)) <= set(leaves):
             raise unpackable(
                 "the loss trains weights in another way than through one call of the model that it "
                 "is given"
@@ -143,17 +141,6 @@ def _in_order(
 ) -> Callable[[Role, Mapping[str, Any]], tuple[ModelCall, Scores]]:
     answers: Iterator[tuple[ModelCall, Scores]] = zip(micro_batch.calls, scores, strict=True)
     return lambda *_: next(answers)
-
-
-def _leaf_nodes(loss: Tensor) -> set[Node]:
-    """Return the nodes of the autograd graph at which a backward pass would store gradients."""
-    seen: set[Node] = set()
-    to_visit = [loss.grad_fn]
-    while to_visit:
-        if (node := to_visit.pop()) is not None and node not in seen:
-            seen.add(node)
-            to_visit += [following for following, _ in node.next_functions]
-    return {node for node in seen if not node.next_functions}
 
 
 class _Accelerator:
