@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
 from transformers.training_args import OptimizerNames
 
 from lockstep._integrations.steps.losses import KnownLoss
 from lockstep._integrations.steps.own_batches import divides_sequences
+from lockstep._upstream.sharding import is_sharded
+from lockstep._upstream.torch.compiler import uncompiled
 from lockstep._upstream.trainer import newer_argument
 
 
@@ -31,6 +34,7 @@ def obstacle_for(loss: KnownLoss) -> tuple[str, str] | None:
             "it reads logits",
         ),
         (newer_argument(args, "ddp_static_graph"), "ddp_static_graph", "packed batches vary"),
+        (_ranks_drift_apart(trainer), "several ranks without DDP", "ranks exchange samples"),
         (args.neftune_noise_alpha, "neftune_noise_alpha", "samples share tokens"),
         (
             args.optim in (OptimizerNames.LOMO, OptimizerNames.ADALOMO),
@@ -44,3 +48,11 @@ def obstacle_for(loss: KnownLoss) -> tuple[str, str] | None:
         ),
     ]
     return next(((name, why) for applies, name, why in obstacles if applies), loss.obstacle())
+
+
+def _ranks_drift_apart(trainer: Any) -> bool:
+    """Report whether each rank trains its own weights, as if ``evaluate`` preceded ``train``."""
+    if not trainer.is_in_train or trainer.args.world_size == 1:
+        return False
+    model = trainer.model_wrapped
+    return not (isinstance(uncompiled(model), DistributedDataParallel) or is_sharded(model))

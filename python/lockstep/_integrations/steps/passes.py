@@ -6,13 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from lockstep._upstream import trainer as upstream
 from lockstep._upstream.accelerate import syncs_each_batch
 from lockstep._upstream.attributes import temporarily
-from lockstep._upstream.sharding import is_sharded
-from lockstep._upstream.torch.compiler import uncompiled
 
 
 @dataclass(frozen=True)
@@ -32,15 +29,6 @@ class Passes:
     training_step: Callable[..., Tensor]
     around: Callable[[], contextlib.AbstractContextManager[Any]]
 
-    @property
-    def combines_gradients(self) -> bool:
-        """Whether a sample's gradient reaches all ranks, whichever rank computes the sample.
-
-        Trainer leaves a model without DDP if ``evaluate`` was called before ``train``.
-        """
-        is_ddp = isinstance(uncompiled(self.model), DistributedDataParallel)
-        return is_ddp or self.trainer.args.world_size == 1 or is_sharded(self.model)
-
     def run(self, compute_loss: Callable[[], Tensor], is_last: bool) -> Tensor:
         """Run the passes of a loss, and return the factor that the trainer multiplied it by."""
 
@@ -59,8 +47,8 @@ class Passes:
         the whole model on every rank.
         """
         trainer, accelerator = self.trainer, self.trainer.accelerator
-        shards = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
-        reduces = is_last or shards or syncs_each_batch(accelerator)
+        is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+        reduces = is_last or is_sharded or syncs_each_batch(accelerator)
         with (
             self.marking_last(is_last),
             contextlib.nullcontext() if reduces else accelerator.no_sync(self.model),

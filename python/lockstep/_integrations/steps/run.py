@@ -56,8 +56,6 @@ class PackedRun:
 
     def take_step(self, passes: Passes, own_inputs: Sequence[Mapping[str, Any]]) -> Tensor:
         """Take the step of this rank's micro-batches, and return this rank's loss."""
-        if not passes.combines_gradients:
-            raise NotPackedError(InexactError("the ranks do not combine their gradients"))
         replay = Replay(self._loss, self._head)
         step = self._record(replay, own_inputs, passes.num_items)
         with _unless_inexact():
