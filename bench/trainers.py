@@ -100,6 +100,7 @@ def train(method: str, recipe: Recipe, way: str, options: argparse.Namespace) ->
     given = {"train_dataset": datasets.Dataset.from_list(recipe.rows(method))}
     if method in ("GRPO", "RLOO"):
         settings.update(num_generations=COMPLETIONS, max_completion_length=COMPLETION_TOKENS)
+        settings["beta"] = 0  # This is the default of GRPO, and means that there is no reference.
         given["reward_funcs"] = lambda completion_ids, **_: [sum(c) % 7 for c in completion_ids]
     else:
         settings["max_length"] = None

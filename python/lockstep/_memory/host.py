@@ -1,6 +1,8 @@
-"""Finds how much of the host's memory this process can still get."""
+"""Finds how much of the host's memory this process can still get, and limits its heap."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +14,10 @@ _VERSION_2 = "", "memory.max", "memory.current", "inactive_file"
 _VERSION_1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
 # A block of at most this many bytes adds little to a heap's fragmentation.
 _SMALL_BLOCK = 2**18
+# glibc's numbers for two options of mallopt, and their values under a limit. The tensors of a usual
+# batch stay on the heap, where they cause no page faults.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MOST_FREE_ON_THE_HEAP, _LARGEST_ON_THE_HEAP = 2**25, 2**22
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -23,6 +29,18 @@ def unmaps_freed_tensors() -> bool:
     """Report whether the user has told glibc to return all but small blocks to the system."""
     threshold = os.environ.get("MALLOC_MMAP_THRESHOLD_", "")
     return threshold.isdigit() and int(threshold) <= _SMALL_BLOCK
+
+
+def keep_large_tensors_off_the_heap() -> None:
+    """Have glibc return large blocks to the system as soon as they are freed, from now on.
+
+    By default it keeps blocks of up to 32 MiB. With the tensors of a long sample, the gaps between
+    those blocks then take more memory than the tensors do.
+    """
+    if platform.libc_ver()[0] == "glibc" and not unmaps_freed_tensors():
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_THE_HEAP)
+        mallopt(_M_TRIM_THRESHOLD, _MOST_FREE_ON_THE_HEAP)
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:

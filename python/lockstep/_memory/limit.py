@@ -10,7 +10,11 @@ from torch import nn
 
 from lockstep._distributed import gather
 from lockstep._errors import InputError
-from lockstep._memory.host import available_memory, unmaps_freed_tensors
+from lockstep._memory.host import (
+    available_memory,
+    keep_large_tensors_off_the_heap,
+    unmaps_freed_tensors,
+)
 from lockstep._memory.meters import allocator_of, bytes_of, local
 from lockstep._memory.optimizers import OptimizerMemory
 from lockstep._planner import bytes_in
@@ -80,6 +84,8 @@ class Limit:
         is_compiled: bool,
     ) -> None:
         self.memory = None if memory is None else bytes_in("memory", memory)
+        if memory is not None and device.type == "cpu":
+            keep_large_tensors_off_the_heap()
         self._model, self._others = model, others
         self._optimizer = OptimizerMemory(optimizer, device)
         self._device, self._allocator = device, allocator_of(device)
