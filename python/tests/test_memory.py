@@ -170,7 +170,10 @@ def test_max_tokens_is_the_only_size_and_no_clock_decides():
 
 @pytest.mark.parametrize(
     ("memory", "message"),
-    [(300 * KIB, r"memory is 0.3 MiB, but training needs at least 0.\d MiB"), ("2G", "not a size")],
+    [
+        (300 * KIB, r"memory is 307,200 bytes, but training needs at least [\d,]+ bytes"),
+        ("2G", "not a size"),
+    ],
 )
 def test_a_limit_that_cannot_work_is_refused_before_any_probe(memory, message):
     model, calls = checkpointed(), []
