@@ -13,7 +13,7 @@ export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 # A shared cache hands back other clones' paths, and loses the nolint comments of deleted ones.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 
-.PHONY: build demo demo-loader demo-rl dist docs test test-oldest test-sharded test-gpu test-vllm test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm clean
+.PHONY: build demo demo-loader demo-rl dist docs test test-manual test-oldest test-sharded test-gpu test-vllm test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
@@ -40,9 +40,15 @@ docs: .venv/.docs
 	rm -rf build/docs
 	$(VENV)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/docs
 
+# The tests that run the manual's pages and the examples.
+MANUAL_TESTS := $(patsubst %,python/tests/test_%.py,docs examples site tutorials)
+
 test: build .venv/.dev
 	GORACE=atexit_sleep_ms=0 go test -race -vet=off ./... # make lint vets
-	$(VENV)/pytest --numprocesses 2 --dist loadfile
+	$(VENV)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=,$(MANUAL_TESTS))
+
+test-manual: build .venv/.dev
+	$(VENV)/pytest --numprocesses 2 --dist loadfile $(MANUAL_TESTS)
 
 # The tests of what depends on the release of torch, transformers or their like.
 MODEL_TESTS := $(patsubst %,python/tests/test_%.py,attention collator columns cost isolation lightning \
