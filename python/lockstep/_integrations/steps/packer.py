@@ -1,6 +1,5 @@
 """Packs samples into batches whose sizes suit the model, the device and its memory."""
 
-import contextlib
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -67,12 +66,11 @@ class Packer:
         is_limited = self._limits.memory is not None
         return self.plan is None or (is_limited and samples.lengths.max() > self._longest)
 
-    def measure(self, samples: Samples, longest: int, run: Callable[[Batch], None]) -> None:
+    def measure(self, samples: Samples, run: Callable[[Batch], None]) -> None:
         """Measure the model's memory and time, on batches that repeat the tokens of a step.
 
         Args:
-            samples: The step's samples.
-            longest: The length of the longest sample that the run is expected to have.
+            samples: The step's samples, with the longest that the run is expected to have.
             run: Runs the forward and backward passes of a batch, with a loss of no weight.
         """
         trainer, limits, ranks = self._trainer, self._limits, self._trainer.args.world_size
@@ -82,7 +80,7 @@ class Packer:
             parts = np.split(np.resize(tokens, sum(lengths)), np.cumsum(lengths)[:-1])
             return [{"input_ids": p, "labels": p, SAMPLE_COLUMN: n} for n, p in enumerate(parts)]
 
-        self._longest = longest
+        self._longest = longest = int(samples.lengths.max())
         lengths = [min(length, longest) for length in _FIRST_LENGTHS]
         self._head.pack(rows(lengths), _one_size(sum(lengths)), None, **limits.packing_kwargs)
         self.plan = MemoryPlan.measure(
@@ -164,8 +162,7 @@ class Packer:
 
     def recomputing(self, batch: Batch, are_spread: bool) -> AbstractContextManager[Any]:
         """Return the context for a batch's passes, in which as few layers as fit are recomputed."""
-        if self.plan is None:
-            return contextlib.nullcontext()
+        assert self.plan
         return self.plan.recomputing(batch, are_spread, self._head.computed_tokens(batch))
 
     def _enlarged(

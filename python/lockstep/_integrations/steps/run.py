@@ -138,7 +138,7 @@ class PackedRun:
         def run(batch: Batch) -> None:
             passes.run(partial(weightless_loss, batch), is_last=False)
 
-        self._packer.measure(step.samples, int(step.samples.lengths.max()), run)
+        self._packer.measure(step.samples, run)
         if self._trainer.is_world_process_zero():
             log.warning("lockstep: %s", self._packer.plan)
         with contextlib.suppress(InexactError):  # Steps without such long rows may yet be exact.
