@@ -37,7 +37,7 @@ def labelled(batch):
 
 
 def attend_in_layer(layer, query, key, value, samples, window, implementation, **options):
-    mask = LayerMask(PackedRow(samples, implementation), window)
+    mask = LayerMask(PackedRow(samples, implementation), window, options.pop("bidirectional", ()))
     return attend(layer, query, key, value, mask, **{"scaling": 0.4, **options})[0]
 
 

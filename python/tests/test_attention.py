@@ -39,11 +39,13 @@ def attend(query, key, value, samples, window=None, implementation="sdpa", **opt
     return attend_in_layer(LAYER, query, key, value, samples, window, implementation, **options)
 
 
-def dense(query, key, value, lengths, window):
+def dense(query, key, value, lengths, window, bidirectional=()):
     """Compute attention over the whole row, under a mask that keeps the samples apart."""
     sample = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     at = torch.cat([torch.arange(n) for n in lengths])
     mask = (sample[:, None] == sample) & (at[:, None] >= at)
+    for start, stop in bidirectional:
+        mask[start:stop, start:stop] = True
     if window and window.chunked:
         mask &= at[:, None] // window.size == at // window.size
     elif window:
@@ -129,6 +131,35 @@ def test_any_queries_of_a_tree_equal_those_of_their_samples(seed, longest, chose
     want = torch.cat([dense(*(s[:, :, i] for s in inputs), [len(i)], None) for i in each], dim=1)
     assert got.isfinite().all()
     assert_same(got[:, wanted[indices]], want[:, wanted[indices]], inputs)
+    assert all(kernels._verdicts.values())
+
+
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 1000),
+    shape=st.sampled_from([(1, 700), (3, 60), (9, 20)]),
+    window=st.none() | st.builds(AttentionWindow, st.integers(1, 300), st.booleans()),
+    implementation=st.sampled_from(["sdpa", "eager"]),
+    split=st.booleans(),
+)
+def test_tokens_of_a_range_attend_both_ways(seed, shape, window, implementation, split):
+    torch.manual_seed(seed)
+    random = np.random.default_rng(seed)
+    lengths = random.integers(2, shape[1], shape[0]).tolist()
+    pieces = [
+        (Sample(NO_FILLER, 0, number), *piece)
+        for number, size in enumerate(lengths)
+        for piece in pairwise([0, size // 2, size] if split else [0, size])
+    ]
+    samples = place([pieces], 0)[1].segments if split else lengths
+    ranges, offset = [], 0
+    for _, start, stop in pieces:
+        edges = np.unique(random.integers(offset, offset + stop - start + 1, 4)).tolist()
+        ranges += [pair for pair in pairwise(edges) if random.random() < 0.7]
+        offset += stop - start
+    inputs = states(sum(lengths))
+    got = attend(*inputs, samples, window, implementation, bidirectional=tuple(ranges))
+    assert_same(got, dense(*inputs, lengths, window, ranges), inputs)
     assert all(kernels._verdicts.values())
 
 

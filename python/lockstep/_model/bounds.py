@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 Value = TypeVar("Value")
+# Ranges of a packed row, each as its first index and the index after its last, in ascending order.
+Ranges = tuple[tuple[int, int], ...]
 
 # A batch may be scored under inference mode and trained on later. Autograd cannot save a tensor
 # that was made in that mode, so the functions that make a batch's lasting tensors have this
@@ -76,13 +78,29 @@ class SampleBounds:
 
     def aligned_copy(self, corner: Tensor, reach: int) -> Tensor:
         """Return a copy of a corner of ``mask`` in which each row starts at an aligned address."""
+        kind = corner.shape, reach, corner.dtype, corner.device
+        return self.cached(kind, lambda: _aligned(corner))
+
+    def bidirectional_mask(
+        self, queries: int, keys: int, first: int, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        """Return the additive mask for consecutive queries that all see the last of some keys.
+
+        The first query sees the keys from the index ``first`` on, which may be negative. Each
+        further query's window begins one key later.
+        """
+        first = max(first, 1 - queries)
 
         def make() -> Tensor:
-            keys = corner.shape[-1]
-            memory = corner.new_empty(*corner.shape[:-1], keys + -keys % _MASK_ALIGNMENT)
-            return memory[..., :keys].copy_(corner)
+            mask = torch.full((queries, keys), torch.finfo(dtype).min, dtype=dtype, device=device)
+            return _aligned(mask.tril(first - 1)[None, None])
 
-        return self.cached((corner.shape, reach, corner.dtype, corner.device), make)
+        return self.cached(("bidirectional", queries, keys, first, dtype, device), make)
+
+
+def _aligned(mask: Tensor) -> Tensor:
+    keys = mask.shape[-1]
+    return mask.new_empty(*mask.shape[:-1], keys + -keys % _MASK_ALIGNMENT)[..., :keys].copy_(mask)
 
 
 @dataclass(frozen=True)

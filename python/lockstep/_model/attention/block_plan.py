@@ -89,8 +89,9 @@ def _pieces(call: AttentionCall, block_cost: float) -> Iterator[_Piece]:
     offsets, wanted = call.query_bounds.offsets.tolist(), call.wanted_queries
     wanted = np.arange(offsets[-1]) if wanted is None else wanted
     firsts = wanted.searchsorted(offsets).tolist()
+    stops = wanted + 1 + call.later_keys()[wanted]
     for number, (start, keys) in enumerate(zip(offsets, call.key_bounds.lengths, strict=False)):
-        own_keys = wanted[firsts[number] : firsts[number + 1]] + (1 - start)
+        own_keys = stops[firsts[number] : firsts[number + 1]] - start
         if not (queries := len(own_keys)):
             continue
         ancestors = dict(call.segment_keys.spans[number][:-1]) if call.segment_keys else {}

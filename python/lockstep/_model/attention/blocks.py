@@ -24,7 +24,9 @@ def attention_in_blocks(call: AttentionCall) -> Tensor:
     query, key, value = (states.to(call.dtype) for states in (call.query, call.key, call.value))
     wanted, query = call.wanted_queries, query[0].transpose(0, 1)
     kind = query.shape, key.shape, call.dtype, None if wanted is None else wanted.tobytes()
-    blocks = call.key_bounds.cached(("blocks", *kind), partial(plan_blocks, call))
+    blocks = call.key_bounds.cached(
+        ("blocks", call.bidirectional, *kind), partial(plan_blocks, call)
+    )
     if wanted is None:
         output: Tensor = _InBlocks.apply(query, key, value, blocks, call.scale)
         return output[None]

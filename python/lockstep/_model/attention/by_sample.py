@@ -5,6 +5,7 @@ treated as a sample that has more keys than queries, because the keys of its anc
 """
 
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -29,9 +30,8 @@ def attend_by_sample(call: AttentionCall) -> Tensor:
         queries, keys = _split_into_chunks(queries, keys, call.window.size)
     elif call.window:
         reach = call.window.size
-    samples = zip(
-        call.query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True
-    )
+    states = call.query.split(queries, 2), key.split(keys, 2), value.split(keys, 2)
+    samples = zip(*states, accumulate(queries, initial=0), strict=False)
     blocks = (block for sample in samples for block in _blocks(call, *sample, reach))
     return torch.cat([_attend(call, *block) for block in blocks], dim=1)
 
@@ -55,19 +55,37 @@ def _split_into_chunks(
 
 
 def _blocks(
-    call: AttentionCall, query: Tensor, key: Tensor, value: Tensor, reach: int
+    call: AttentionCall, query: Tensor, key: Tensor, value: Tensor, offset: int, reach: int
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
-    """Split a sample's queries into blocks, and yield each with its keys, values and mask."""
-    start = key.shape[2] - query.shape[2]
-    if not (start or call.needs_eager) and reach >= key.shape[2]:
+    """Split a sample's queries into blocks, and yield each with its keys, values and mask.
+
+    ``offset`` is the index of the sample's first query in the packed row.
+    """
+    start, end = key.shape[2] - query.shape[2], offset + query.shape[2]
+    ranges = {  # The keys at which each range of this sample starts and stops.
+        max(first, offset) - offset + start: min(stop, end) - offset + start
+        for first, stop in call.bidirectional
+        if first < end and stop > offset
+    }
+    if not (start or ranges or call.needs_eager) and reach >= key.shape[2]:
         yield query, key, value, None  # The causal kernel skips the hidden keys by itself.
         return
     size = min(max(_SMALLEST_BLOCK, reach // _BLOCKS_IN_REACH), _LARGEST_BLOCK)
-    for queries in query.split(size, dim=2):
-        first, stop = max(start - reach + 1, 0), start + queries.shape[2]
-        mask = _mask(call, size, reach, stop - start, stop - first)
-        yield queries, key[:, :, first:stop], value[:, :, first:stop], mask
-        start = stop
+    edges = sorted({start, key.shape[2], *ranges, *ranges.values()})
+    runs = query.split([stop - first for first, stop in pairwise(edges)], dim=2)
+    dtype = call.query.dtype if call.needs_eager else call.dtype
+    for edge, run in zip(edges, runs, strict=False):
+        for queries in run.split(size, dim=2):
+            count, first = queries.shape[2], max(start - reach + 1, 0)
+            stop = ranges.get(edge, start + count)
+            if edge in ranges:
+                mask = call.key_bounds.bidirectional_mask(
+                    count, stop - first, start - reach + 1 - first, dtype, query.device
+                )
+            else:
+                mask = _mask(call, size, reach, count, stop - first)
+            yield queries, key[:, :, first:stop], value[:, :, first:stop], mask
+            start += count
 
 
 def _mask(call: AttentionCall, block: int, reach: int, queries: int, keys: int) -> Tensor:

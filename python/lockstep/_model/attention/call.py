@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lockstep._model.bounds import AttentionWindow, SampleBounds
+from lockstep._model.bounds import AttentionWindow, Ranges, SampleBounds
 from lockstep._model.segments import Indices, SegmentKeys
 
 
@@ -25,6 +26,8 @@ class AttentionCall:
         options: The other keyword arguments that the layer passed to its attention function.
         wanted_queries: The ascending indices of the only queries whose outputs are read, or None.
             A kernel may give the other queries any finite output.
+        bidirectional: The ranges of the row in which a query also sees the range's later keys. A
+            sliding window still hides the range's earlier keys, and no query sees beyond its chunk.
     """
 
     layer: nn.Module
@@ -37,6 +40,7 @@ class AttentionCall:
     window: AttentionWindow | None
     options: dict[str, Any]
     wanted_queries: Indices | None = None
+    bidirectional: Ranges = ()
 
     @property
     def key_bounds(self) -> SampleBounds:
@@ -67,6 +71,13 @@ class AttentionCall:
         if self.implementation in ("sdpa", "eager"):
             return self.implementation == "eager"
         return any(self.options.get(name) is not None for name in ("softcap", "s_aux"))
+
+    def later_keys(self) -> Indices:
+        """Return how many keys after its own each query's bidirectional range has."""
+        counts = np.zeros(self.query.shape[2], np.int64)
+        for start, stop in self.bidirectional:
+            counts[start:stop] = np.arange(stop - start)[::-1]
+        return counts
 
     def keys_and_values(self) -> tuple[Tensor, Tensor]:
         """Return the keys and values of each sample or segment, one after the other.

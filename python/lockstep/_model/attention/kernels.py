@@ -26,6 +26,7 @@ Kernel = Callable[[AttentionCall], Tensor]
 # than a tile of flash attention, the second has a single token, and the last two have ancestors.
 _TEST_KEYS = [[(0, 150)], [(150, 1)], [(0, 70), (151, 37)], [(0, 70), (151, 9), (188, 20)]]
 _TEST_WINDOW = 11
+_TEST_RANGES = (3, 40), (151, 170)
 # The relative error that a kernel may have in the test. Rounding in bf16 gives less than 1%.
 _TOLERANCE_IN_16_BITS, _TOLERANCE = 0.04, 0.005
 # Rectangles are faster than one call for each sample if a row has at least this many samples, and
@@ -56,7 +57,7 @@ def choose_kernel(call: AttentionCall) -> Kernel:
 
 
 def _fits_own_flash(call: AttentionCall) -> bool:
-    if "flash" not in call.implementation:
+    if "flash" not in call.implementation or call.bidirectional:
         return False
     # Flash attention takes its window from the layer's arguments, and not from the mask.
     window = call.window
@@ -99,6 +100,7 @@ def _fits_variable_length(call: AttentionCall) -> bool:
     return (
         call.query.is_cuda
         and not (call.needs_eager or call.dropout or (call.window and call.window.chunked))
+        and not call.bidirectional
         and _varlen_attn() is not None
         and torch.version.hip is None
         and torch.cuda.get_device_capability(call.query.device) >= _FLASH_CAPABILITY
@@ -149,7 +151,7 @@ def _fits_blocks(call: AttentionCall) -> bool:
 def _passes_test(kernel: Kernel, call: AttentionCall) -> bool:
     """Test a kernel once for each kind of call, in the precision that the call is made in."""
     heads = call.query.shape[1], call.key.shape[1], call.key.shape[-1], call.value.shape[-1]
-    features = call.segment_keys is None, call.window is None, call.needs_eager
+    features = call.segment_keys is None, not call.window, not call.bidirectional, call.needs_eager
     kind = kernel, call.implementation, call.query.device, call.dtype, heads, features
     if kind not in _verdicts:
         if fault := _find_fault(kernel, call):
@@ -199,6 +201,7 @@ def _test_call(real: AttentionCall) -> AttentionCall:
         window=real.window and AttentionWindow(_TEST_WINDOW, chunked=False),
         options=options,
         wanted_queries=None,
+        bidirectional=real.bidirectional and _TEST_RANGES,
     )
 
 

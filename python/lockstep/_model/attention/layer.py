@@ -57,9 +57,8 @@ def attend(
     wanted = None
     if row.chosen and row.chosen.layer.attention is layer:
         wanted = row.chosen.indices[row.chosen.indices < query.shape[2]]
-    call = AttentionCall(
-        layer, row.implementation, query, key, value, bounds, segment_keys, window, options, wanted
-    )
+    layout = bounds, segment_keys, window, options, wanted, attention_mask.bidirectional
+    call = AttentionCall(layer, row.implementation, query, key, value, *layout)
     output = choose_kernel(call)(call)
     if row.padding:
         output = nn.functional.pad(output, (0, 0, 0, 0, 0, row.padding))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lockstep._model.attention.chosen import ChosenTokens
-from lockstep._model.bounds import AttentionWindow, SampleBounds
+from lockstep._model.bounds import AttentionWindow, Ranges, SampleBounds
 from lockstep._model.compiling import not_compiled
 from lockstep._model.segments import Segments
 from lockstep._upstream.torch.tensors import NO_TORCH_FUNCTION
@@ -31,6 +31,8 @@ class PackedRow:
         on_use: A function that is called whenever a layer's attention uses this layout.
         may_skip: Whether ``skipping.only_at`` may choose tokens, and check the model for that.
         chosen: The only tokens whose outputs the last layer must compute, or None for all tokens.
+        bidirectional: The ranges of the row whose tokens may attend both ways, as those of an image
+            do in Gemma. Each range lies within one sample or segment.
     """
 
     samples: SampleBounds | Segments
@@ -40,6 +42,7 @@ class PackedRow:
     on_use: Callable[[], None] | None = None
     may_skip: bool = False
     chosen: ChosenTokens | None = None
+    bidirectional: Ranges = ()
 
 
 class LayoutMask(Tensor):
@@ -86,10 +89,16 @@ class LayerMask:
     """Takes the place of one layer's dense mask.
 
     It is not a tensor, so a layer that computes with its mask raises an error, and fails the check.
+
+    Attributes:
+        bidirectional: The row's bidirectional ranges if this layer attends both ways in them, and
+            otherwise no ranges.
     """
 
-    def __init__(self, row: PackedRow, window: AttentionWindow | None) -> None:
-        self.row, self.window = row, window
+    def __init__(
+        self, row: PackedRow, window: AttentionWindow | None, bidirectional: Ranges = ()
+    ) -> None:
+        self.row, self.window, self.bidirectional = row, window, bidirectional
 
     def __getitem__(self, index: Any) -> "LayerMask":
         """Allow a slice that keeps everything, which Gemma 4 takes before it reuses keys."""

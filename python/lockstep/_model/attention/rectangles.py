@@ -33,8 +33,8 @@ class _Rectangle:
 
 def attention_in_rectangles(call: AttentionCall) -> Tensor:
     """Compute a call as a few padded batches, and return the outputs as a packed row."""
-    cache_key = "rectangles", call.window, call.needs_eager, call.query.dtype, call.query.device
-    rectangles, order = call.key_bounds.cached(cache_key, partial(_plan, call))
+    kind = call.window, call.bidirectional, call.needs_eager, call.query.dtype, call.query.device
+    rectangles, order = call.key_bounds.cached(("rectangles", *kind), partial(_plan, call))
     attend, outputs = dense_attention(call), []
     for rectangle in rectangles:
         query = _gather(call.query, rectangle.queries)
@@ -55,6 +55,7 @@ def _plan(call: AttentionCall) -> tuple[list[_Rectangle], Tensor]:
     query_counts = np.array(call.query_bounds.lengths)
     key_counts = np.array(call.key_bounds.lengths)
     on_device = partial(torch.as_tensor, device=call.query.device)
+    later_keys = call.later_keys()
     # Samples share a rectangle if padding at most doubles their keys.
     classes = np.log2(key_counts.max() / key_counts).astype(int)
     rectangles, order, used = [], np.empty(query_counts.sum(), np.int64), 0
@@ -66,7 +67,8 @@ def _plan(call: AttentionCall) -> tuple[list[_Rectangle], Tensor]:
 
         # The keys of a segment's ancestors come before the keys of the segment's own tokens.
         ancestors = (key_counts - query_counts)[members, None]
-        mask = _mask(call, on_device(queries - queries[:, :1] + ancestors), keys.shape[1])
+        own_keys = queries - queries[:, :1] + ancestors
+        mask = _mask(call, own_keys, own_keys + later_keys[queries], keys.shape[1])
         key_indices = on_device(keys)
         if call.segment_keys:
             key_indices = call.segment_keys.indices[key_indices]
@@ -80,14 +82,17 @@ def _padded_ranges(lengths: Indices, members: Indices) -> Indices:
     return np.asarray(starts + np.minimum(np.arange(own.max()), own - 1))
 
 
-def _mask(call: AttentionCall, own_keys: Tensor, width: int) -> Tensor | None:
-    """Return a rectangle's mask. ``own_keys`` has the column of each query's own key."""
-    if not (call.segment_keys or call.window or call.needs_eager):
+def _mask(call: AttentionCall, own_keys: Indices, last_keys: Indices, width: int) -> Tensor | None:
+    """Return a rectangle's mask, given the columns of each query's own key and of its last key."""
+    if not (call.segment_keys or call.window or call.bidirectional or call.needs_eager):
         return None  # Padding follows each sample, so the causal kernel hides it.
-    own, keys = own_keys[:, None, :, None], torch.arange(width, device=own_keys.device)
-    visible = keys <= own
+    columns = torch.as_tensor(np.stack([own_keys, last_keys]), device=call.query.device)
+    own, last = columns[:, :, None, :, None]
+    keys = torch.arange(width, device=columns.device)
+    visible = keys <= last
     if window := call.window:
-        visible &= keys >= own - own % window.size if window.chunked else keys > own - window.size
+        size = window.size
+        visible &= keys // size == own // size if window.chunked else keys > own - size
     if not call.needs_eager:
         return visible
     dtype = call.query.dtype
