@@ -4,7 +4,7 @@
 each call of the backbone, ``planner`` goes through these stages:
 
 1. ``arguments`` separates the call's tokens from its other arguments.
-2. ``batch`` finds the samples among the tokens.
+2. ``batch`` finds the samples among the tokens, and ``images`` finds their images.
 3. ``check`` finds out what the model allows, and ``check_cache`` decides when to check again.
 4. ``positions`` gives each token its position.
 5. ``tree`` finds the prefixes that the samples share, and ``balancing`` divides them among ranks.

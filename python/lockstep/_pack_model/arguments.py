@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lockstep._model.images.format import ImageFormat
 from lockstep._model.loss import PACKING_KEYS
 from lockstep._upstream.torch.autograd import is_in_func_transform
 
@@ -46,6 +47,7 @@ class BackboneCall:
         attachments: The names of the inputs that do not line up with the tokens, such as images.
         options: The arguments that are the same in any layout.
         embedding: The embedding layer, if the token ids must be embedded before they are packed.
+        image_format: What the backbone expects of images, if it takes any.
     """
 
     given: Mapping[str, Any]
@@ -53,6 +55,7 @@ class BackboneCall:
     attachments: tuple[str, ...]
     options: Mapping[str, Any]
     embedding: nn.Module | None = None
+    image_format: ImageFormat | None = None
 
     @classmethod
     def of(cls, parameters: Sequence[str], args: Any, kwargs: Mapping[str, Any]) -> "BackboneCall":
@@ -63,7 +66,9 @@ class BackboneCall:
         token_types, attachments, options = [], [], {}
         for name in sorted(given.keys() - _LAYOUT - _TOKENS):
             value = given[name]
-            if not (isinstance(value, list) or (isinstance(value, Tensor) and value.ndim)):
+            if isinstance(value, Mapping) and value and name in parameters:
+                attachments.append(name)  # such as the features of images that were encoded before
+            elif not (isinstance(value, list) or (isinstance(value, Tensor) and value.ndim)):
                 options[name] = value
             elif name not in parameters or name == "labels":  # Only a head reads these.
                 options[name] = _Withheld() if isinstance(value, Tensor) else value

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from lockstep._model.images.format import ImageFormat
 from lockstep._model.info import ModelInfo
 from lockstep._model.skipping import choose_tokens
 from lockstep._pack_model.arguments import BackboneCall
@@ -31,6 +33,7 @@ class Backbone:
         takes_any_position: Whether the model computes its position embeddings, as RoPE does. A
             table of positions has a last row.
         context: The length of the longest sample that the model was made for, if that is known.
+        image_format: What the backbone expects of images, if it takes any.
     """
 
     def __init__(self, model: ModelInfo) -> None:
@@ -38,7 +41,13 @@ class Backbone:
         self.name, self.config = type(model.core).__name__.removeprefix("FSDP"), model.config
         self.parameters = list(inspect.signature(type(self.module).forward).parameters)[1:]
         self.takes_any_position, self.context = not model.has_position_table, model.context
+        self.image_format = ImageFormat.of(model)
         self._eager_sources = eager_sources(self.module)
+
+    def read(self, args: Any, kwargs: dict[str, Any]) -> BackboneCall:
+        """Return the call of this backbone that has some arguments."""
+        call = BackboneCall.of(self.parameters, args, kwargs)
+        return replace(call, image_format=self.image_format) if call.attachments else call
 
     def arguments_of(
         self, packed: PackedCall, unpack: Callable[[Any], Any] | None = None

@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lockstep._model.images.table import ImageTable
 from lockstep._model.segments import Indices
 from lockstep._pack_model.arguments import BackboneCall, UnpackableError
+from lockstep._pack_model.images import CallsImages, unpackable_attachment
 
 Flags = NDArray[np.bool_]
 
@@ -22,11 +24,14 @@ class CallersBatch:
     A token's *index* counts through all rows, so each sample is a range of indices.
 
     Attributes:
-        tokens: The token ids, or None if embeddings are packed.
+        tokens: The token ids, in which any images are marked, or None if embeddings are packed.
         is_real: Which tokens are not padding.
         is_first: Which tokens begin a sample.
         given_positions: The caller's ``position_ids``, if it passed any.
         earlier_highest_position: The highest position before ``up_to`` dropped any tokens.
+        images: The call's images, if it has any.
+        further_axes: If the model gives images positions with several axes, those after the first,
+            in the shape [axes, rows, width]. The first axis is then in ``given_positions``.
     """
 
     tokens: Indices | None
@@ -34,14 +39,32 @@ class CallersBatch:
     is_first: Flags
     given_positions: Indices | None
     earlier_highest_position: int = 0
+    images: CallsImages | None = None
+    further_axes: Indices | None = None
 
     @classmethod
-    def of(cls, call: BackboneCall) -> "CallersBatch":
-        """Read a call, or raise an UnpackableError if its samples are not known for certain."""
+    def of(cls, call: BackboneCall, table: ImageTable | None = None) -> "CallersBatch":
+        """Read a call, or raise an UnpackableError if its samples are not known for certain.
+
+        Args:
+            table: The table that numbers the call's images, if other calls use it too.
+        """
+        if name := unpackable_attachment(call):
+            raise UnpackableError(f"it has {name}")
+        batch = cls.of_tokens(call)
+        if not call.attachments:
+            return batch
+        assert batch.tokens is not None
+        images, marked = CallsImages.read(call, batch.tokens, batch.starts, table or ImageTable())
+        if (batch.tokens[~batch.is_real] == images.format.placeholder).any():
+            raise UnpackableError("its attention_mask hides a part of an image")
+        return replace(batch, tokens=marked, images=images)
+
+    @classmethod
+    def of_tokens(cls, call: BackboneCall) -> "CallersBatch":
+        """Like ``of``, but leave the call's images out."""
         given, shape = call.given, tuple(call.tokens.shape[:2])
-        if call.attachments:
-            raise UnpackableError(f"it has {call.attachments[0]}")
-        for name in call.token_types:
+        for name in () if call.attachments else call.token_types:
             if given[name].any():
                 raise UnpackableError(f"its {name} are not all zero")
         mask, positions = (_as_array(given, n, shape) for n in ("attention_mask", "position_ids"))
@@ -60,13 +83,30 @@ class CallersBatch:
         tokens = _as_array(given, "input_ids", shape) if call.packs_ids else None
         return cls(tokens, is_real, is_first, positions)
 
+    def with_image_positions(self, call: BackboneCall) -> "CallersBatch":
+        """Return the batch with any positions that the model computes from the call's images."""
+        if self.images is None or self.given_positions is not None:
+            return self
+        if (axes := self.images.format.positions(call.given)) is None:
+            return self
+        highest = int(axes.max())
+        return replace(
+            self, given_positions=axes[0], further_axes=axes[1:], earlier_highest_position=highest
+        )
+
     def up_to(self, is_read: Flags) -> "CallersBatch":
         """Turn the tokens after the last one that is read in each sample into padding.
 
         A sample in which nothing is read keeps its first token, so the samples stay the same.
+        All images are kept too, with the token that follows each.
         """
         indices = np.arange(is_read.size).reshape(is_read.shape)
         is_wanted = (is_read & self.is_real) | self.is_first
+        if self.images:
+            is_image = np.equal(self.tokens, self.images.format.placeholder) | np.less(
+                self.tokens, 0
+            )
+            is_wanted |= is_image | (np.roll(is_image, 1) & self.is_real)
         lasts = np.maximum.reduceat((indices * is_wanted).ravel(), self.starts)
         is_needed = indices <= lasts[self.is_first.cumsum().reshape(is_read.shape) - 1]
         is_real = self.is_real & is_needed

@@ -29,6 +29,7 @@ from lockstep._model.check.compare import (
     wrong_outputs,
 )
 from lockstep._model.check.conditions import Conditions
+from lockstep._model.images.examples import made_up_samples
 from lockstep._model.info import ModelInfo
 from lockstep._model.sandbox import preserving_state
 from lockstep._model.segments import Indices
@@ -36,6 +37,7 @@ from lockstep._pack_model.arguments import BackboneCall
 from lockstep._pack_model.backbone import Backbone
 from lockstep._pack_model.balancing import Share
 from lockstep._pack_model.batch import CallersBatch
+from lockstep._pack_model.images import CallsImages, without_image_outputs
 from lockstep._pack_model.packed import PackedCall
 from lockstep._pack_model.positions import PositionedBatch
 from lockstep._pack_model.tree import PrefixTree
@@ -157,6 +159,55 @@ class BackboneCheck:
             exchanges=exchanges and _Failure.HIGHEST_POSITION not in failures,
             is_random=self._conditions.is_random,
         )
+
+    def fault_with_images(self, images: CallsImages, text: Findings) -> str | None:
+        """Compare packed and unpacked calls on samples with some real images.
+
+        Args:
+            images: The images from which ``made_up_samples`` makes the samples.
+            text: What the model allows without images.
+
+        Returns:
+            The reason why no call with such images can be packed, in words that follow "it".
+        """
+
+        def failures() -> set[_Failure]:
+            wrong = wrong_outputs(self._conditions, self._comparison_with(images, text))
+            return {_Failure.OUTPUTS} if any(wrong) else set()
+
+        try:
+            with self._running():
+                is_wrong = self._in_every_attempt(failures)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return f"cannot run a packed row with images ({in_one_line(error)})"
+        return "gives a sample with images other outputs when it is packed" if is_wrong else None
+
+    def _comparison_with(
+        self, examples: CallsImages, text: Findings
+    ) -> Callable[[], list[OutputPair]]:
+        """Return a function that pairs packed and unpacked outputs of samples with images."""
+        tokens = partial(random_tokens, self._conditions)
+        samples, table = made_up_samples(examples.table.images, tokens)
+        images, width = replace(examples, table=table), max(map(len, samples))
+        is_real = np.arange(width) < np.array([[len(sample)] for sample in samples])
+        if text.counts_from_zero or text.counts_from_column:
+            is_real[-1] = is_real[-1, ::-1].copy()
+        marked = np.full(is_real.shape, samples[-1][-1])
+        marked[is_real] = np.concatenate(samples)
+        given = images.inputs(marked, self._call.tokens.device)
+        given["attention_mask"] = self._on_device(is_real.astype(np.int64))
+        call = self._backbone.read((), {**self._call.options, **given})
+        batch = replace(CallersBatch.of_tokens(call), tokens=marked, images=images)
+        batch = batch.with_image_positions(call)
+
+        def compare() -> list[OutputPair]:
+            packed = self._packed(call, from_zero=text.counts_from_zero, batch=batch)
+            got, want = (output[0].float().cpu() for output in (packed, self._unpacked(call)))
+            return [(got[row, own], want[row, own]) for row, own in enumerate(is_real)]
+
+        return compare
 
     def long_row(self, tokens: int, width: int) -> LongRowFindings:
         """Run a packed row of about this many tokens, which holds a few samples three times each.
@@ -304,10 +355,16 @@ class BackboneCheck:
         forward = self._backbone.module.forward
         return self._conditions.run(lambda: forward(**call.given, use_cache=False))
 
-    def _packed(self, call: BackboneCall, shares: bool = True, from_zero: bool = False) -> Any:
+    def _packed(
+        self,
+        call: BackboneCall,
+        shares: bool = True,
+        from_zero: bool = False,
+        batch: CallersBatch | None = None,
+    ) -> Any:
         backbone = self._backbone
         positioned = PositionedBatch.of(
-            CallersBatch.of(call),
+            batch or CallersBatch.of(call),
             from_zero=from_zero,
             computes_left_padding=True,
             keeps_highest_position=backbone.takes_any_position,
@@ -327,6 +384,6 @@ def _all_features(output: Any) -> Tensor:
 def _tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    items = value.values() if isinstance(value, Mapping) else value
+    items = without_image_outputs(value).values() if isinstance(value, Mapping) else value
     is_nested = isinstance(value, Mapping | tuple | list)
     return [tensor for item in items for tensor in _tensors_in(item)] if is_nested else []

@@ -131,7 +131,7 @@ class BackboneHooks:
     @not_compiled
     def _pack(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Return the arguments of the packed call, or None to leave the call as it is."""
-        call = BackboneCall.of(self._backbone.parameters, args, kwargs)
+        call = self._backbone.read(args, kwargs)
         if is_checking() or not self._may_pack(call):
             return None
         if "input_ids" in call.given:

@@ -14,6 +14,7 @@ from lockstep._pack_model.arguments import BackboneCall
 from lockstep._pack_model.balancing import Share
 from lockstep._pack_model.batch import Flags
 from lockstep._pack_model.head import trains_head
+from lockstep._pack_model.images import without_image_outputs
 from lockstep._pack_model.padding import on_gradient_at_padding, refuse_gradient_at_padding
 from lockstep._pack_model.positions import PositionedBatch
 
@@ -44,6 +45,7 @@ class PackedCall:
         samples, (padding, padding_indices) = share.computed.row(), _distinct_padding(positioned)
         row = np.concatenate([samples, padding]).T.astype(np.int64, order="C")
         self._tokens_and_positions, self._padding = torch.from_numpy(row).to(device), len(padding)
+        self._images, self._marked = batch.images, row[0]
 
         # Each token of the caller's batch gets the index of its outputs. That is an index in the
         # packed row, or after an exchange an index in the outputs that arrive, which the padding
@@ -76,14 +78,18 @@ class PackedCall:
             unpack: The function that the hook after the backbone applies to the output. It travels
                 in the attention mask.
         """
-        call, (tokens, positions) = self._call, self._tokens_and_positions[:, None]
+        call, tokens, axes = self._call, *self._tokens_and_positions.tensor_split([1])
+        positions = axes if len(axes) == 1 else axes[:, None]
         inputs = {name: torch.zeros_like(tokens) for name in call.token_types}
-        if call.packs_ids:
+        row = PackedRow(self._samples, implementation, self._padding, unpack)
+        if self._images:
+            inputs = self._images.inputs(self._marked[None], tokens.device)
+            row = self._images.format.with_images(row, self._images.table.restore(self._marked)[0])
+        elif call.packs_ids:
             inputs["input_ids"] = tokens
         else:
             embeddings = call.embedding(call.tokens) if call.embedding else call.tokens
             inputs["inputs_embeds"] = nn.functional.embedding(tokens, embeddings.flatten(0, 1))
-        row = PackedRow(self._samples, implementation, self._padding, unpack)
         mask = mask_for(row, tokens, eager_sources)
         layout = {"attention_mask": mask, "position_ids": positions, "use_cache": False}
         return {**call.options, **inputs, **layout}
@@ -98,7 +104,8 @@ class PackedCall:
                 done[id(value)] = self._unpack_tensor(value)
             return done[id(value)]
         if isinstance(value, Mapping):
-            return type(value)(**{name: self._unpack(item, done) for name, item in value.items()})
+            items = without_image_outputs(value).items()
+            return type(value)(**{name: self._unpack(item, done) for name, item in items})
         if isinstance(value, tuple | list):
             return type(value)(self._unpack(item, done) for item in value)
         if value is not None:
@@ -135,6 +142,7 @@ def _distinct_padding(positioned: PositionedBatch) -> tuple[Indices, Indices]:
     pairs = positioned.pairs[positioned.computed_padding]
     padding, indices = np.unique(pairs, axis=0, return_inverse=True)
     if positioned.highest_position is not None:
-        any_token = positioned.pairs[positioned.batch.starts[0], 0]
-        padding = np.concatenate([padding, [[any_token, positioned.highest_position]]])
+        highest = np.full_like(positioned.pairs[:1], positioned.highest_position)
+        highest[0, 0] = max(positioned.pairs[positioned.batch.starts[0], 0], 0)  # not an image
+        padding = np.concatenate([padding, highest])
     return padding, indices.ravel()

@@ -17,6 +17,7 @@ from lockstep._pack_model.batch import CallersBatch, Flags
 from lockstep._pack_model.check import Findings
 from lockstep._pack_model.check_cache import CheckCache
 from lockstep._pack_model.head import read_by_head, reads_only_at_labels
+from lockstep._pack_model.images import CallsImages
 from lockstep._pack_model.packed import PackedCall
 from lockstep._pack_model.positions import PositionedBatch
 from lockstep._pack_model.tree import PrefixTree
@@ -101,7 +102,7 @@ class CallPlanner:
             batch = CallersBatch.of(call)
         except UnpackableError:
             if sharded:  # Other ranks may be able to pack, and their checks need this rank.
-                self._run_checks(call, call.tokens.shape[:2].numel(), sharded, exchanges)
+                self._run_checks(call, None, call.tokens.shape[:2].numel(), sharded, exchanges)
             raise
         if is_read is not None:
             batch = batch.up_to(is_read)
@@ -109,20 +110,26 @@ class CallPlanner:
         tree = PrefixTree.of(samples, call.packs_ids, cost=self._cost)
         if not (sharded or exchanges or self._pays(batch, tree)):
             return None
-        findings = self._run_checks(call, tree.size, sharded, exchanges)
+        findings = self._run_checks(call, batch.images, tree.size, sharded, exchanges)
         if findings.fault:
             return None
 
-        positioned = self._choose_positions(call, batch, findings)
-        # The first tree shares all that could be shared. In these two cases it may share too much.
-        if findings.is_random or batch.last_left_padding.size:
+        positioned = self._choose_positions(call, batch.with_image_positions(call), findings)
+        # The first tree shares all that could be shared. In these cases it may share too much, or
+        # lack the positions that the model gives to images.
+        if findings.is_random or batch.last_left_padding.size or batch.images:
             tree = PrefixTree.of(positioned.samples, call.packs_ids, findings.is_random, self._cost)
         if self._checks.capacity(call, tree.size, sharded) < tree.size:
             raise UnpackableError("a token's index in a packed row this long changes its outputs")
         return _LocalPlan(positioned, tree, findings)
 
     def _run_checks(
-        self, call: BackboneCall, tokens: int, sharded: bool, exchanges: bool
+        self,
+        call: BackboneCall,
+        images: CallsImages | None,
+        tokens: int,
+        sharded: bool,
+        exchanges: bool,
     ) -> Findings:
         """Run any checks that a call needs. On a sharded model, all ranks run the same ones."""
         backbone = self._backbone
@@ -137,6 +144,10 @@ class CallPlanner:
             self._checks.capacity(call, tokens, sharded)
         if findings.runs and sharded and self._may_skip(call):
             checked_last_layer(backbone.module, call.given, call.tokens.device)
+        if findings.runs and (sharded or not findings.fault):
+            fault = self._checks.fault_with_images(call, images, findings, sharded)
+            if fault and not findings.fault:
+                raise UnpackableError(f"the model {fault}")
         return findings
 
     def _choose_positions(
@@ -166,7 +177,7 @@ class CallPlanner:
     ) -> Share | None:
         """Return this rank's share of all ranks' samples, or None if each rank keeps its own."""
         offer, module = None, self._backbone.module
-        if local and local.findings.exchanges and call.packs_ids:
+        if local and local.findings.exchanges and call.packs_ids and not call.attachments:
             offer = Offer(
                 (call.kind, torch.is_grad_enabled(), module.training, active_adapters(module)),
                 [sample.astype(np.int32) for sample in local.positioned.samples],

@@ -14,7 +14,8 @@ class PositionedBatch:
 
     Attributes:
         pairs: The token id and the position at each index, in the shape [indices, 2]. If embeddings
-            are packed, the index itself takes the place of the token id.
+            are packed, the index itself takes the place of the token id. A position with
+            several axes has a column for each.
         computed_padding: The indices of the padding tokens whose outputs are computed, because a
             loss may read them.
         highest_position: A position that no real token has but that must occur in the packed row,
@@ -46,9 +47,10 @@ class PositionedBatch:
         tokens = np.arange(batch.is_real.size) if batch.tokens is None else batch.tokens.ravel()
         positions = batch.positions(from_zero)
         is_lost = keeps_highest_position and positions[batch.is_real].max() < batch.highest_position
+        axes = [positions, *(() if batch.further_axes is None else batch.further_axes)]
         return cls(
             batch,
-            np.stack([tokens, positions.ravel()], axis=1),
+            np.stack([tokens, *(axis.ravel() for axis in axes)], axis=1),
             batch.last_left_padding if computes_left_padding else np.empty(0, np.int64),
             batch.highest_position if is_lost else None,
         )

@@ -7,6 +7,7 @@ import sys
 from functools import cache
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.distributed.fsdp import FSDPModule
@@ -30,6 +31,15 @@ def is_sharded(model: nn.Module) -> bool:
     if any(mark in vars(module) for module in modules):
         return True
     return any(isinstance(p, DTensor) or _is_zero_parameter(p) for p in parameters_of(modules))
+
+
+def sharding_groups(model: nn.Module) -> list[dist.ProcessGroup | None]:
+    """Return groups that together connect the ranks which make a sharded model's passes.
+
+    Only a ``DTensor`` says which ranks those are. For any other model they are the whole world.
+    """
+    shard = next((p for p in model.parameters() if isinstance(p, DTensor)), None)
+    return [dist.group.WORLD] if shard is None else [*shard.device_mesh.get_all_groups()]
 
 
 def gathers_weights(module: nn.Module) -> bool:

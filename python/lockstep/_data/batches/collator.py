@@ -18,6 +18,7 @@ from lockstep._data.rows.read import read_rows
 from lockstep._data.rows.row import Row, Rows, attachments, has
 from lockstep._data.settings import Layout, as_layout, as_names
 from lockstep._errors import InputError
+from lockstep._model.images.image import join
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import IGNORE_INDEX, Labels
 
@@ -198,13 +199,13 @@ def _labels(samples: list[Row], kind: Labels, grid: _Grid) -> Tensor:
         return grid.shaped(flat)
     values = _values(samples, "labels")
     if kind is Labels.SAMPLE:
-        labels = _join([value[None] for value in values], 0)
+        labels = join([value[None] for value in values], 0)
         if not labels.is_floating_point():
             return labels.long()
         # Half precision stays, since some releases of torch need the labels in the logits' dtype.
         return labels.float() if labels.dtype == torch.float64 else labels
     if kind is Labels.TARGET:
-        return _join([value[None].long() for value in values], IGNORE_INDEX)
+        return join([value[None].long() for value in values], IGNORE_INDEX)
     return grid.lay(values, IGNORE_INDEX)
 
 
@@ -251,7 +252,7 @@ def _inputs(samples: list[Row], format: Format, grid: _Grid) -> dict[str, Tensor
                 f"a row has {name}, which cannot be packed", "pass layout='padded'", ["layout"]
             )
         else:
-            inputs[name] = _join([_as_batch(name, value) for value in _values(having, name)], 0)
+            inputs[name] = join([_as_batch(name, value) for value in _values(having, name)], 0)
     return inputs
 
 
@@ -260,14 +261,3 @@ def _as_batch(name: str, value: Tensor) -> Tensor:
     is_one_image = name.startswith("pixel_values") and value.ndim == 3 and len(value) == 3
     value = value.float() if value.dtype == torch.float64 else value
     return value[None] if value.ndim < 2 or is_one_image else value
-
-
-def _join(values: list[Tensor], padding: int) -> Tensor:
-    """Join tensors along their first axis, padding the others at their ends."""
-    shape = np.max([value.shape for value in values], axis=0).tolist()[1:]
-    padded = []
-    for value in values:
-        lacking = (want - have for have, want in zip(value.shape[1:], shape, strict=True))
-        ends = [n for end in lacking for n in (end, 0)]
-        padded.append(nn.functional.pad(value, ends[::-1], value=padding) if any(ends) else value)
-    return torch.cat(padded)

@@ -15,6 +15,7 @@ from torch import Tensor
 from lockstep._model.attention.chosen import ChosenTokens
 from lockstep._model.bounds import AttentionWindow, Ranges, SampleBounds
 from lockstep._model.compiling import not_compiled
+from lockstep._model.images.masks import MaskFunction, attends_both_ways, has_window
 from lockstep._model.segments import Segments
 from lockstep._upstream.torch.tensors import NO_TORCH_FUNCTION
 
@@ -113,7 +114,9 @@ def make_layer_mask(
     *,
     attention_mask: LayoutMask,
     config: Any,
+    mask_function: MaskFunction,
     local_size: int | None = None,
+    allow_is_causal_skip: bool = True,
     use_vmap: bool = False,
     **_: Any,
 ) -> LayerMask:
@@ -121,8 +124,13 @@ def make_layer_mask(
 
     The window is taken from this request, because not all layers pass it to their attention.
     """
-    if use_vmap:
-        raise NotImplementedError("its layers need a mask of their own making")
+    row, device, both_ways = attention_mask.row, attention_mask.device, False
+    if use_vmap or (row.bidirectional and not allow_is_causal_skip):  # The model has changed it.
+        bounds = row.samples.bounds if isinstance(row.samples, Segments) else row.samples
+        both_ways = attends_both_ways(mask_function, row.bidirectional, bounds.offsets, device)
+    if use_vmap and not local_size:
+        size = getattr(config, "sliding_window", None)
+        local_size = size if has_window(mask_function, size, device) else None
     chunked = local_size == getattr(config, "attention_chunk_size", None)
     window = AttentionWindow(local_size, chunked) if local_size else None
-    return LayerMask(attention_mask.row, window)
+    return LayerMask(row, window, row.bidirectional if both_ways else ())
