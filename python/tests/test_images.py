@@ -6,7 +6,10 @@ import pytest
 import torch
 
 import lockstep
+
+FAMILIES = [vision.qwen] if VERSION_4 else [vision.qwen, vision.gemma3]
 import vision
+from kinds import VERSION_4
 from vision import assert_same_gradient, count_work, gradient, padded
 
 
@@ -15,7 +18,7 @@ def plain_gradient(model, batch):
     return gradient(model)
 
 
-@pytest.mark.parametrize("family", [vision.qwen, vision.gemma3])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_pack_model_computes_each_image_once(family):
     family = family()
     model, rows = family.model, family.rows()

@@ -30,7 +30,7 @@ def find_images(
     places = np.flatnonzero(flat == placeholder)
     if not (places.size and all(value.ndim and len(value) for value in inputs.values())):
         return None
-    # Each "end" counts placeholders: those of the call up to the end of a sample, a run or an entry.
+    # An "end" counts the call's placeholders up to the end of a sample, a run or an entry.
     samples = starts.searchsorted(places, "right")
     sample_ends = _ends(np.diff(samples) > 0)
     run_ends = _ends((np.diff(samples) > 0) | (np.diff(places) > 1))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lockstep._model.attention.masks import PackedRow
 from lockstep._model.images.finding import find_images
-from lockstep._model.images.image import Image
+from lockstep._model.images.image import Image, is_image_input
 from lockstep._model.info import ModelInfo
 from lockstep._model.segments import Indices, Segments
 
@@ -35,6 +35,9 @@ class ImageFormat:
         """Return None if the model takes no images, or does not name their placeholder."""
         placeholder = getattr(model.core and model.core.config, "image_token_id", None)
         if not isinstance(placeholder, int):
+            return None
+        # In transformers 4, some backbones are given the images' features in ``inputs_embeds``.
+        if not any(map(is_image_input, ModelInfo(model.backbone).inputs)):
             return None
         return cls(placeholder, _without_layers(model.backbone))
 
