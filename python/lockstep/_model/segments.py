@@ -142,20 +142,25 @@ class Segments:
         route: The route between this rank's packed row and its own samples.
 
     Attributes:
+        rank: The argument of that name.
+        ranks: How many ranks exchange tokens, which is 1 if no sample is split.
+        known: The argument ``segments``.
+        own: This rank's segments, in the order of its packed row.
         bounds: Where each of this rank's segments begins and ends in the packed row.
         shares: Whether any token of the packed row belongs to several samples.
         exchanges: Whether the ranks send each other tokens while they compute this batch.
     """
 
     def __init__(self, rank: int, segments: Sequence[Segment], route: Route) -> None:
-        self._rank, self._segments, self._route = rank, segments, route
-        self._own = [segment for segment in segments if segment.span.rank == rank]
-        self._tokens = sum(segment.span.size for segment in self._own)
+        self.rank, self.known, self._route = rank, segments, route
+        self.own = [segment for segment in segments if segment.span.rank == rank]
+        self._tokens = sum(segment.span.size for segment in self.own)
         self._fetch_plans: dict[tuple[AttentionWindow | None, torch.device], _FetchPlan] = {}
         self._group: dist.ProcessGroup | None = None
-        self.bounds = SampleBounds.from_lengths([segment.span.size for segment in self._own])
+        self.bounds = SampleBounds.from_lengths([segment.span.size for segment in self.own])
         self.shares = len(route.row_indices) > self._tokens
-        self.exchanges = len(route.sends) > 1
+        self.ranks = len(route.sends)
+        self.exchanges = self.ranks > 1
 
     @property
     def row_indices(self) -> Tensor:
@@ -165,7 +170,7 @@ class Segments:
     @property
     def queries_and_ancestors(self) -> list[tuple[int, int]]:
         """For each of this rank's segments, its own tokens and the tokens of its ancestors."""
-        return [(s.span.size, sum(a.size for a in s.ancestors)) for s in self._own]
+        return [(s.span.size, sum(a.size for a in s.ancestors)) for s in self.own]
 
     def connect(self, group: "dist.ProcessGroup | None") -> None:
         """Set the process group for the exchanges. The worker that made the batch has no group."""
@@ -183,13 +188,13 @@ class Segments:
                 f"{len(route.arrivals):,} tokens\nhint: give them the shape of seq_idx"
             )
         values = values[torch.from_numpy(route.arrivals).to(values.device)]
-        exchange = self._exchange(route.receives, route.sends)
+        exchange = self.exchange(route.receives, route.sends)
         return exchange(values) if exchange else values
 
     def collect(self, values: Tensor) -> Tensor:
         """Undo ``spread``: return each value to the rank that owns its sample."""
         route = self._route
-        if exchange := self._exchange(route.sends, route.receives):
+        if exchange := self.exchange(route.sends, route.receives):
             values = exchange(values)
         arrivals = torch.from_numpy(route.arrivals).to(values.device)
         return torch.zeros_like(values).index_copy(0, arrivals, values)
@@ -204,7 +209,8 @@ class Segments:
         assert plan.exchange
         return torch.cat([states, plan.exchange(states.index_select(0, plan.sent))])
 
-    def _exchange(self, sends: list[int], receives: list[int]) -> Exchange | None:
+    def exchange(self, sends: list[int], receives: list[int]) -> Exchange | None:
+        """Return an exchange among the batch's ranks, or None if they exchange nothing."""
         if len(sends) == 1:
             return None
         assert self._group is not None
@@ -219,11 +225,11 @@ class Segments:
     def _plan_fetch(self, window: AttentionWindow | None, device: torch.device) -> _FetchPlan:
         incoming: list[list[Span]] = [[] for _ in self._route.sends]
         outgoing: list[list[Span]] = [[] for _ in self._route.sends]
-        for segment in self._segments:
+        for segment in self.known:
             for ancestor in segment.visible_ancestors(window):
-                if segment.span.rank == self._rank != ancestor.rank:
+                if segment.span.rank == self.rank != ancestor.rank:
                     incoming[ancestor.rank].append(ancestor)
-                elif ancestor.rank == self._rank != segment.span.rank:
+                elif ancestor.rank == self.rank != segment.span.rank:
                     outgoing[segment.span.rank].append(ancestor)
         # A key travels to a rank only once, even if several segments there attend to it.
         received, sent = (
@@ -233,14 +239,14 @@ class Segments:
         first_from_rank = np.cumsum([self._tokens, *map(len, received)])
 
         def first_index(span: Span) -> int:
-            if span.rank == self._rank:
+            if span.rank == self.rank:
                 return span.offset
             return int(first_from_rank[span.rank] + received[span.rank].searchsorted(span.offset))
 
-        visible = [[*segment.visible_ancestors(window), segment.span] for segment in self._own]
+        visible = [[*segment.visible_ancestors(window), segment.span] for segment in self.own]
         return _FetchPlan(
             torch.from_numpy(np.concatenate(sent)).to(device),
-            self._exchange([*map(len, sent)], [*map(len, received)]),
+            self.exchange([*map(len, sent)], [*map(len, received)]),
             SegmentKeys([[(first_index(s), s.size) for s in spans] for spans in visible], device),
         )
 
