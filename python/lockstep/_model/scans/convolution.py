@@ -1,7 +1,7 @@
 """Runs a short causal convolution over the samples or segments of a packed row.
 
 The row is spread out so that a gap precedes each sample or segment. The gap ends with the tokens
-that the segment's first tokens reach back to. The model's own convolution then runs once.
+that the segment's first tokens reach back to. The convolution then runs once.
 """
 
 from typing import Any
@@ -30,8 +30,18 @@ def causal_conv(
     """Stand in for ``causal_conv1d_fn``, whose input has the shape [1, channels, tokens]."""
     if options.get("initial_states") is not None or options.get("return_final_states"):
         raise NotImplementedError("the layer keeps the state of its convolution")
-    reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
-    return _convolve(lambda spread: function(spread, weight, bias, **options), row, x, reach)
+    dilation, activation = options.get("dilation", 1), options.get("activation")
+    reach = (weight.shape[-1] - 1) * dilation
+    if x.device.type != "cpu" or dilation != 1 or activation not in (None, "silu", "swish"):
+        return _convolve(lambda spread: function(spread, weight, bias, **options), row, x, reach)
+
+    def convolve(spread: Tensor) -> Tensor:
+        weights = weight.T.flip(0).contiguous().float()
+        output: Tensor = _ShiftedSum.apply(spread.squeeze(0).T.float(), weights)
+        output = output if bias is None else output + bias
+        return (F.silu(output) if activation else output).to(x.dtype).T.unsqueeze(0)
+
+    return _convolve(convolve, row, x, reach)
 
 
 def conv_module(
@@ -57,6 +67,34 @@ def conv_module(
         if conv.padding == (0,):
             return _convolve(lambda s: convolve(F.pad(s, (reach, 0))), row, x[..., reach:], reach)
     raise NotImplementedError(f"{conv} is not a causal convolution")
+
+
+class _ShiftedSum(torch.autograd.Function):
+    """A causal convolution of each channel by itself, for a CPU.
+
+    The input has the shape [tokens, channels], and ``weights[n]`` applies to the token that lies
+    ``n`` back. ``F.conv1d`` takes several times as long on a CPU, because it transposes the input
+    and the gradients.
+    """
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weights: Tensor) -> Tensor:
+        context.save_for_backward(x, weights)
+        output = x * weights[0]
+        for back in range(1, len(weights)):
+            output[back:].addcmul_(x[:-back], weights[back])
+        return output
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None]:
+        (gradient,), (x, weights) = gradients, context.saved_tensors
+        of_x = gradient * weights[0]
+        for back in range(1, len(weights)):
+            of_x[:-back].addcmul_(gradient[back:], weights[back])
+        if not context.needs_input_grad[1]:
+            return of_x, None
+        shifted = [x, *(x[:-back] for back in range(1, len(weights)))]
+        return of_x, torch.stack([(gradient[n:] * rows).sum(0) for n, rows in enumerate(shifted)])
 
 
 def _convolve(function: Function, row: PackedRow, x: Tensor, reach: int) -> Tensor:
