@@ -17,6 +17,9 @@ Ranges = tuple[tuple[int, int], ...]
 # decorator.
 outside_inference_mode = torch.inference_mode(False)
 
+# The keys that say where the samples of a packed batch begin and end.
+PACKING_KEYS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
 # CUDA's efficient attention needs each row of a mask to start at a multiple of this many elements.
 _MASK_ALIGNMENT = 16
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep._model.attention.masks import LayoutMask
+from lockstep._model.bounds import PACKING_KEYS
 from lockstep._model.call_state import CallState
 from lockstep._model.compiling import not_compiled
 from lockstep._model.head.fields import Request
@@ -28,8 +29,6 @@ from lockstep._model.targets import Targets
 # The keys of a batch that are meant for the training loop, and not for the model. The hooks
 # recognize a batch from Lockstep's loader by the first of them.
 LOOP_KEYS = ("loss_share", "is_filler", "num_samples_in_step")
-# The keys that say where the samples of a packed batch begin and end.
-PACKING_KEYS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 # The keys that are left out of a call if the model's forward method cannot take them.
 _OPTIONAL_KEYS = (
     *PACKING_KEYS,

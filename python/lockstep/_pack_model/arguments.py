@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lockstep._model.bounds import PACKING_KEYS
 from lockstep._model.images.format import ImageFormat
-from lockstep._model.loss import PACKING_KEYS
 from lockstep._upstream.torch.autograd import is_in_func_transform
 
 CACHE_NAMES = "past_key_values", "cache", "cache_params"

@@ -31,6 +31,8 @@ from lockstep._model.check.compare import (
 from lockstep._model.check.conditions import Conditions
 from lockstep._model.images.examples import made_up_samples
 from lockstep._model.info import ModelInfo
+from lockstep._model.mixers.hooks import forward_packed
+from lockstep._model.mixers.search import find_mixers
 from lockstep._model.sandbox import preserving_state
 from lockstep._model.segments import Indices
 from lockstep._pack_model.arguments import BackboneCall
@@ -142,6 +144,7 @@ class BackboneCheck:
         """
         try:
             with self._running():
+                find_mixers(self._conditions, self._forward)
                 failures = self._in_every_attempt(partial(self._failures, exchanges))
         except torch.OutOfMemoryError:
             raise
@@ -349,7 +352,11 @@ class BackboneCheck:
     def _on_device(self, array: Any) -> Tensor:
         return torch.tensor(array, device=self._call.tokens.device)
 
-    # These two methods call forward directly, because the backbone's own hooks are running already.
+    # These methods call forward directly, because the backbone's own hooks are running already.
+
+    def _forward(self, inputs: dict[str, Any]) -> Any:
+        types = dict.fromkeys(self._call.token_types, torch.zeros_like(inputs["input_ids"]))
+        return self._backbone.module.forward(**inputs, **types)
 
     def _unpacked(self, call: BackboneCall) -> Any:
         forward = self._backbone.module.forward
@@ -371,7 +378,7 @@ class BackboneCheck:
         )
         packed = PackedCall(call, positioned, Share.own(PrefixTree.of(positioned.samples, shares)))
         return self._conditions.run(
-            lambda: packed.unpack(backbone.module.forward(**backbone.arguments_of(packed)))
+            lambda: packed.unpack(forward_packed(backbone.module, **backbone.arguments_of(packed)))
         )
 
 

@@ -14,6 +14,7 @@ from lockstep._model.attention.masks import LayoutMask
 from lockstep._model.check.conditions import is_checking
 from lockstep._model.compiling import not_compiled
 from lockstep._model.info import ModelInfo
+from lockstep._model.mixers.hooks import begin_call
 from lockstep._pack_model.arguments import CACHE_NAMES, BackboneCall, has_cache
 from lockstep._pack_model.backbone import Backbone
 from lockstep._pack_model.cache import DeferredCache
@@ -64,10 +65,8 @@ class PackingHooks:
 
 
 def _obstacle(core: ModelInfo) -> str | None:
-    if core.stateful_layers:
-        return f"carries state along the sequence, in {core.stateful_layers[0]}"
-    if core.encoder_decoder or not core.has_causal_attention:
-        return "is no decoder whose attention goes through transformers' interface"
+    if core.encoder_decoder or not (core.has_causal_attention or core.causal):
+        return "is no decoder"
     if not _names_its_embedding(core):
         return "has no get_input_embeddings, which the check needs"
     return None
@@ -145,7 +144,7 @@ class BackboneHooks:
             unpack = partial(_unpack_with_cache, packed, self._deferred_cache(call))
         elif tokens := fused_head_tokens(call.tokens):
             unpack = partial(_unpack_for_fused_head, packed, tokens)
-        return (), self._backbone.arguments_of(packed, unpack)
+        return (), begin_call(self._backbone.module, self._backbone.arguments_of(packed, unpack))
 
     def _may_pack(self, call: BackboneCall) -> bool:
         """Rule out the calls that generate text or ask for a cache, and the loader's batches."""

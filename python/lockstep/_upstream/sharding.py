@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp._dynamo_utils import _annotate_modules_for_dynamo
 from torch.distributed.tensor import DTensor
 from torch.overrides import wrap_torch_function
@@ -46,6 +46,15 @@ def gathers_weights(module: nn.Module) -> bool:
     """Report whether FSDP or ZeRO-3 may free a module's whole weights once its call has ended."""
     is_managed = any(_fsdp_mark() in vars(part) for part in module.modules())
     return is_managed or any(map(_is_zero_parameter, module.parameters()))
+
+
+def shards_children(module: nn.Module) -> bool:
+    """Report whether a module inside this one gathers its own weights each time that it runs."""
+    return any(
+        isinstance(part, FSDPModule | FullyShardedDataParallel)
+        or any(map(_is_zero_parameter, part.parameters(recurse=False)))
+        for part in all_modules(module)[1:]
+    )
 
 
 def let_subclasses_override_linear() -> None:

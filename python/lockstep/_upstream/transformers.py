@@ -14,7 +14,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 
 from lockstep._upstream import require
 from lockstep._upstream.attributes import temporarily
@@ -88,6 +89,32 @@ def divert_masks(implementation: str, mask_type: type, make_mask: Function) -> N
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
     _divert_registered(ALL_MASK_ATTENTION_FUNCTIONS, implementation, mask_type, make_mask)
+
+
+def plain_mask(implementation: str, request: dict[str, Any], rows: int, width: int) -> Any:
+    """Answer a model's request for a layer's mask, but for a batch of another shape.
+
+    Some mask functions index a tensor by the row, so the mask is made for one row and expanded.
+    """
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    changes = {"batch_size": 1, "q_length": width, "kv_length": width, "attention_mask": None}
+    if "cache_position" in request:  # Releases before 5 give the queries in this form.
+        changes["cache_position"] = request["cache_position"][:width]
+    mask = ALL_MASK_ATTENTION_FUNCTIONS[implementation](**request | changes)
+    return mask.expand(rows, -1, -1, -1) if isinstance(mask, Tensor) else mask
+
+
+def checkpoint_attributes(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Return each module that holds a checkpoint function, with the name of that attribute.
+
+    Such a function is called with the function to recompute, and then with the arguments for that.
+    """
+    modules = all_modules(model)
+    return [
+        *((m, _CHECKPOINT_FUNCTION) for m in modules if _CHECKPOINT_FUNCTION in vars(m)),
+        *((m, "checkpoint_fn") for m in modules if isinstance(m, CheckpointWrapper)),
+    ]
 
 
 def checkpointed_modules(model: nn.Module) -> list[nn.Module]:

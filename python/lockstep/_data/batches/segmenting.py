@@ -11,8 +11,8 @@ from lockstep._data.plans.placement import NO_FILLER, Placement, Sample, place
 from lockstep._data.plans.prefixes import Prefixes, inputs_by_token, worth_sharing
 from lockstep._data.rows.row import Row, Rows
 from lockstep._data.settings import Settings
+from lockstep._model.bounds import PACKING_KEYS
 from lockstep._model.check.runner import Collate
-from lockstep._model.loss import PACKING_KEYS
 from lockstep._model.segments import SEGMENT_KEYS
 
 _BOUNDARIES = set(PACKING_KEYS) - {"seq_idx"}

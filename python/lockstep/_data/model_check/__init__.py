@@ -179,7 +179,10 @@ class ModelCheck:
         wanted, longer = _wanted(settings), replace(needed, sample=self._headroom(window, needed))
         layouts = self._layouts(window, settings, longer)
         try:
-            choice = layouts.choose(wanted) if settings.check_isolation else layouts.assume(wanted)
+            if settings.check_isolation:
+                choice = layouts.choose(wanted)
+            else:
+                choice = layouts.assume(wanted, is_checked_later=False)
         except InexactError:
             if longer == needed:
                 raise
@@ -202,7 +205,7 @@ class ModelCheck:
         """Return the layout that is likely to be exact, for models that cannot run yet."""
         self._tell_hooks_of_labels(window)
         layouts = self._layouts(window, settings, self._extent(window, None))
-        return layouts.assume(_wanted(settings))
+        return layouts.assume(_wanted(settings), is_checked_later=settings.check_isolation)
 
     def announce(self, choice: Choice | None, unused_columns: Sequence[str] = ()) -> None:
         """Say once how batches are laid out, and which columns are not in them."""

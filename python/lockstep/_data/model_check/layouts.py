@@ -1,7 +1,8 @@
 """Tries one layout after another on some models, from the fastest to the slowest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch.distributed as dist
@@ -15,11 +16,12 @@ from lockstep._data.rows.format import Format
 from lockstep._data.rows.row import Row, Rows, attachments, truncator
 from lockstep._data.settings import Layout
 from lockstep._errors import InexactError
-from lockstep._model.check.batches import UNSHIFTED, CheckInputs, find_fault
+from lockstep._model.check.batches import UNSHIFTED, CheckInputs, Comparison, find_fault
 from lockstep._model.check.compare import Fault
-from lockstep._model.check.runner import Collate
+from lockstep._model.check.runner import BatchRunner, Collate
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import Labels, LossHooks, SharedTokenLoss
+from lockstep._model.sandbox import call_model
 
 # The attention implementations that would score all pairs of tokens in a packed batch. Any other,
 # such as flash attention, reads the samples' boundaries from the batch by itself.
@@ -78,18 +80,24 @@ class Layouts:
             raise InexactError(fault.cause, fault.hint, fault.options)
         return Choice("padded", obstacle.cause if obstacle else "that layout was asked for")
 
-    def assume(self, wanted: Layout | None) -> Choice:
-        """Return the layout that is likely to be exact, without running anything."""
+    def assume(self, wanted: Layout | None, is_checked_later: bool) -> Choice:
+        """Return the layout that is likely to be exact, without running anything.
+
+        Only a check finds a model's mixers, so a model that may have some is padded without one.
+        """
+        stateful = [] if is_checked_later else [k for m in self.models for k in m.stateful_layers]
         if wanted:
             choice = Choice(wanted, "that layout was asked for")
         elif obstacle := self._obstacle():
             choice = Choice("padded", obstacle.cause)
-        elif layers := [kind for model in self.models for kind in model.stateful_layers]:
-            choice = Choice("padded", f"{layers[0]} may carry state from sample to sample")
+        elif stateful:
+            choice = Choice("padded", f"{stateful[0]} may carry state from sample to sample")
         else:
             choice = Choice("packed", "the model has not been run, and nothing speaks against it")
         for model in self.models:
             self._prepare(model, choice.layout)
+        if stateful and (self.shares or self.farthest):
+            return replace(choice, whole=f"{stateful[0]} may carry state along the sequence")
         return self._with_segments(choice, checks=False)
 
     def _with_segments(self, choice: Choice, checks: bool) -> Choice:
@@ -101,6 +109,8 @@ class Layouts:
         format = replace(self.format, layout="packed")
         check = SegmentCheck(Segmenting(self.collate), format, self.shares, self.farthest)
         for model in self.models:
+            if checks and model.core:
+                self._find_mixers(model)
             cause = self._against_segments(model)
             if not cause:
                 undo = self._prepare_for_segments(model)
@@ -118,8 +128,8 @@ class Layouts:
         """Return any fault that a check might miss, since it is random or needs a long row."""
         if model.core is None:
             return "has an attention of its own"
-        if model.stateful_layers:
-            return f"carries state along the sequence, in {model.stateful_layers[0]}"
+        if self.farthest and (layer := _needs_whole_samples(model)):
+            return f"runs {layer} on each sample apart, which must therefore be on one rank"
         if self.shares and not SharedTokenLoss.can_replace(model):
             return "has a loss of its own"
         if self.farthest and getattr(model.config, "layerdrop", 0):
@@ -162,12 +172,15 @@ class Layouts:
         inputs = self._check_inputs(layout)
         for model in self.models:
             undo = self._prepare(model, layout)
+            if inputs.packed and model.core and model.attention in _DENSE:
+                self._find_mixers(model)
             fault = find_fault(model, inputs, first_of_all_ranks(self.group))
             if fault == UNSHIFTED:
                 LossHooks.of(model).shifts_labels = True
                 fault = find_fault(model, inputs, first_of_all_ranks(self.group))
             if fault and inputs.packed and model.core and model.attention not in _DENSE:
                 undo = _allow(model, "takes_samples")  # Lockstep's attention may yet be exact
+                self._find_mixers(model)
                 fault = find_fault(model, inputs, first_of_all_ranks(self.group))
             if not fault and inputs.packed and _attends_densely(model):
                 fault = Fault("would score all pairs of tokens in a packed batch")
@@ -176,11 +189,28 @@ class Layouts:
                 return replace(fault, cause=f"{model.name} {fault.cause}")
         return None
 
+    def _find_mixers(self, model: ModelInfo) -> None:
+        """Search the model. If the search fails, the check that follows fails too, and says why."""
+        from lockstep._model.mixers.search import find_mixers  # which needs transformers
+
+        def search(runner: BatchRunner, _: CheckInputs) -> Iterator[Comparison]:
+            yield partial(find_mixers, runner.conditions, partial(call_model, model))
+
+        find_fault(model, self._check_inputs("packed"), lambda _: None, search)
+
     def _prepare(self, model: ModelInfo, layout: Layout) -> Callable[[], None]:
         """Give a layout Lockstep's attention if it needs that. Return a function to undo it."""
         if layout == "padded" or model.core is None or model.attention not in _DENSE:
             return lambda: None
         return _allow(model, "takes_samples")
+
+
+def _needs_whole_samples(model: ModelInfo) -> str | None:
+    """Return the class name of any layer that runs on each sample apart."""
+    from lockstep._model.mixers.hooks import mixers_of  # which needs transformers
+
+    mixers = mixers_of(model.backbone).items()
+    return next((type(module).__name__ for module, mixer in mixers if mixer.signature), None)
 
 
 def _attends_densely(model: ModelInfo) -> bool:

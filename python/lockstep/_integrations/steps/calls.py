@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from lockstep._errors import InexactError, InputError
-from lockstep._model.loss import PACKING_KEYS
+from lockstep._model.bounds import PACKING_KEYS
 from lockstep._model.segments import Indices
 from lockstep._model.targets import IGNORE_INDEX
 from lockstep._pack_model.arguments import BackboneCall, UnpackableError

@@ -25,10 +25,11 @@ from lockstep._integrations.transformers.choice import BatchChoice
 from lockstep._integrations.transformers.collators import with_lists
 from lockstep._integrations.transformers.dry_run import dry_run_copy
 from lockstep._integrations.transformers.row_reductions import RowReductions
+from lockstep._model.bounds import PACKING_KEYS
 from lockstep._model.check.compare import ATTEMPTS, same_gradient, same_value
 from lockstep._model.check.conditions import Conditions, MeasuredLoss
 from lockstep._model.info import ModelInfo
-from lockstep._model.loss import IGNORE_INDEX, LOOP_KEYS, PACKING_KEYS, Labels
+from lockstep._model.loss import IGNORE_INDEX, LOOP_KEYS, Labels
 from lockstep._model.sandbox import as_in_training, preserving_state
 from lockstep._pack_model.padding import changing_padding
 from lockstep._upstream import UpstreamChanged

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lockstep._model.attention.by_sample import attend_by_sample
 from lockstep._model.attention.call import AttentionCall, compute_dtype
 from lockstep._model.attention.kernels import choose_kernel
 from lockstep._model.attention.masks import LayerMask, LayoutMask, PackedRow, make_layer_mask
@@ -59,7 +60,7 @@ def attend(
         wanted = row.chosen.indices[row.chosen.indices < query.shape[2]]
     layout = bounds, segment_keys, window, options, wanted, attention_mask.bidirectional
     call = AttentionCall(layer, row.implementation, query, key, value, *layout)
-    output = choose_kernel(call)(call)
+    output = attend_by_sample(call) if row.by_sample else choose_kernel(call)(call)
     if row.padding:
         output = nn.functional.pad(output, (0, 0, 0, 0, 0, row.padding))
     return output, None

@@ -15,9 +15,10 @@ from torch import Tensor
 from lockstep._model.attention.chosen import ChosenTokens
 from lockstep._model.bounds import AttentionWindow, Ranges, SampleBounds
 from lockstep._model.compiling import not_compiled
-from lockstep._model.images.masks import MaskFunction, attends_both_ways, has_window
+from lockstep._model.images.masks import attends_both_ways, has_window
 from lockstep._model.segments import Segments
 from lockstep._upstream.torch.tensors import NO_TORCH_FUNCTION
+from lockstep._upstream.transformers import plain_mask
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class PackedRow:
         chosen: The only tokens whose outputs the last layer must compute, or None for all tokens.
         bidirectional: The ranges of the row whose tokens may attend both ways, as those of an image
             do in Gemma. Each range lies within one sample or segment.
+        by_sample: Whether attention must run on one sample at a time, so that no NaN can reach
+            another sample.
     """
 
     samples: SampleBounds | Segments
@@ -44,6 +47,7 @@ class PackedRow:
     may_skip: bool = False
     chosen: ChosenTokens | None = None
     bidirectional: Ranges = ()
+    by_sample: bool = False
 
 
 class LayoutMask(Tensor):
@@ -71,6 +75,10 @@ class LayoutMask(Tensor):
         """Return a mask that has the same values, but another layout."""
         return self._wrap(self.detach(), row)
 
+    def without_counts(self) -> "LayoutMask":
+        """Return a mask that has the same layout, and ones for all its values."""
+        return self._wrap(torch.ones_like(self, dtype=torch.bool), self.row)
+
     @classmethod
     def _wrap(cls, values: Tensor, row: PackedRow) -> "LayoutMask":
         mask = values.as_subclass(cls)
@@ -94,12 +102,24 @@ class LayerMask:
     Attributes:
         bidirectional: The row's bidirectional ranges if this layer attends both ways in them, and
             otherwise no ranges.
+        request: The arguments with which the model asked for the dense mask.
     """
 
     def __init__(
-        self, row: PackedRow, window: AttentionWindow | None, bidirectional: Ranges = ()
+        self,
+        row: PackedRow,
+        window: AttentionWindow | None,
+        bidirectional: Ranges = (),
+        request: dict[str, Any] | None = None,
     ) -> None:
         self.row, self.window, self.bidirectional = row, window, bidirectional
+        self.request = request or {}
+
+    def for_plain_batch(self, rows: int, width: int) -> Any:
+        """Return the mask that the model would have built for a batch without padding."""
+        if self.bidirectional:
+            raise NotImplementedError("a layer that runs on each sample apart must be causal")
+        return plain_mask(self.row.implementation, self.request, rows, width)
 
     def __getitem__(self, index: Any) -> "LayerMask":
         """Allow a slice that keeps everything, which Gemma 4 takes before it reuses keys."""
@@ -110,22 +130,16 @@ class LayerMask:
 
 
 @not_compiled
-def make_layer_mask(
-    *,
-    attention_mask: LayoutMask,
-    config: Any,
-    mask_function: MaskFunction,
-    local_size: int | None = None,
-    allow_is_causal_skip: bool = True,
-    use_vmap: bool = False,
-    **_: Any,
-) -> LayerMask:
+def make_layer_mask(*, attention_mask: LayoutMask, **request: Any) -> LayerMask:
     """Answer a model's request for a layer's mask, with the arguments that transformers passes.
 
     The window is taken from this request, because not all layers pass it to their attention.
     """
+    config, mask_function = request["config"], request["mask_function"]
+    local_size, use_vmap = request.get("local_size"), request.get("use_vmap")
     row, device, both_ways = attention_mask.row, attention_mask.device, False
-    if use_vmap or (row.bidirectional and not allow_is_causal_skip):  # The model has changed it.
+    may_be_changed = row.bidirectional and not request.get("allow_is_causal_skip", True)
+    if use_vmap or may_be_changed:
         bounds = row.samples.bounds if isinstance(row.samples, Segments) else row.samples
         both_ways = attends_both_ways(mask_function, row.bidirectional, bounds.offsets, device)
     if use_vmap and not local_size:
@@ -133,4 +147,4 @@ def make_layer_mask(
         local_size = size if has_window(mask_function, size, device) else None
     chunked = local_size == getattr(config, "attention_chunk_size", None)
     window = AttentionWindow(local_size, chunked) if local_size else None
-    return LayerMask(row, window, row.bidirectional if both_ways else ())
+    return LayerMask(row, window, row.bidirectional if both_ways else (), request)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lockstep._model.bounds import PACKING_KEYS
 from lockstep._model.check.compare import SPAN_TOKENS, UnreadableError
 from lockstep._model.check.conditions import Conditions, MeasuredLoss
 from lockstep._model.info import ModelInfo
-from lockstep._model.loss import PACKING_KEYS, Labels, loss_of
+from lockstep._model.loss import Labels, loss_of
 from lockstep._model.sandbox import call_model
 
 Row = dict[str, Any]

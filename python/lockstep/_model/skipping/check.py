@@ -25,6 +25,7 @@ from lockstep._model.bounds import SampleBounds
 from lockstep._model.check.compare import OutputPair, random_tokens, same_gradient, wrong_outputs
 from lockstep._model.check.conditions import Conditions, is_checking
 from lockstep._model.info import ModelInfo
+from lockstep._model.mixers.hooks import forward_packed
 from lockstep._model.sandbox import one_check_at_a_time, preserving_state
 from lockstep._model.segments import Indices, join_ranges
 from lockstep._model.skipping.layer import forget_choice, install_hooks, token_dimension
@@ -202,7 +203,8 @@ class _Check:
         bounds = SampleBounds.from_lengths(_LENGTHS)
         row = PackedRow(bounds, implementation, on_use=self._note_attention, chosen=chosen)
         self._stack = [_ModuleCall(self._backbone)]
-        output = self._backbone.forward(
+        output = forward_packed(
+            self._backbone,
             input_ids=ids,
             position_ids=self._on_device(join_ranges((0, length) for length in _LENGTHS))[None],
             attention_mask=mask_for(row, ids, self._eager_sources),
