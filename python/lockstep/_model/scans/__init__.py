@@ -25,7 +25,7 @@ from lockstep._model.attention.masks import PackedRow
 from lockstep._model.call_state import CallState
 from lockstep._model.compiling import not_compiled
 from lockstep._model.scans.convolution import causal_conv, conv_module
-from lockstep._model.scans.delta_rule import delta_rule
+from lockstep._model.scans.delta_rule import delta_rule_scan
 from lockstep._model.scans.mamba import mamba2_scan, mamba_scan
 from lockstep._upstream.recurrent import Function, Operation, Site, diverted
 
@@ -86,7 +86,7 @@ def _refuse_fused_layer(*_: Any, **__: Any) -> NoReturn:
 _OPERATIONS: dict[Operation, tuple[Function, int]] = {
     Operation.CONV_MODULE: (conv_module, 3),
     Operation.CAUSAL_CONV: (causal_conv, 3),
-    Operation.DELTA_RULE: (delta_rule, 5),
+    Operation.DELTA_RULE: (delta_rule_scan, 5),
     Operation.MAMBA2_SCAN: (mamba2_scan, 5),
     Operation.MAMBA_SCAN: (mamba_scan, 5),
     Operation.OPTIONAL_FUSED_LAYER: (_skip_fused_layer, 0),

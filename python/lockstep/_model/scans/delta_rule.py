@@ -30,7 +30,7 @@ _UNSUPPORTED = "head_first", "state_v_first", "transpose_state_layout", "use_gat
 _takes_offsets: dict[tuple[object, str], bool] = {}
 
 
-def delta_rule(
+def delta_rule_scan(
     function: Function,
     row: PackedRow,
     *tensors: Tensor,
