@@ -97,7 +97,7 @@ def qwen_vl(images):
         row["image_grid_thw"] = torch.tensor([[1, side, side]])
         if not VERSION_4:
             row["mm_token_type_ids"] = [int(token == 190) for token in row["input_ids"]]
-    return Case(hf.Qwen3VLForConditionalGeneration(config), "padded" if images else "packed", rows)
+    return Case(hf.Qwen3VLForConditionalGeneration(config), "packed", rows)
 
 
 def token_types():

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import lockstep
-
-FAMILIES = [vision.qwen] if VERSION_4 else [vision.qwen, vision.gemma3]
 import vision
 from kinds import VERSION_4
 from vision import assert_same_gradient, count_work, gradient, padded
+
+FAMILIES = [vision.qwen] if VERSION_4 else [vision.qwen, vision.gemma3]
 
 
 def plain_gradient(model, batch):
@@ -56,3 +56,18 @@ def test_a_call_with_a_video_runs_unpacked(caplog):
         got = plain_gradient(lockstep.pack_model(family.model), batch)
     assert torch.equal(got, want)
     assert "runs unpacked, since it has pixel_values_videos" in caplog.text
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_loader_packs_and_shares_images(family):
+    family = family()
+    model, rows = family.model, family.rows()
+    want, real = plain_gradient(model, padded(rows)), sum(len(row["input_ids"]) for row in rows)
+    (step,) = lockstep.PackedLoader(rows, 400, model=model, share_prefixes=True).steps()
+    for batches in step, lockstep.pack_step(rows, 100, model=model, align=8):
+        for batch in batches:
+            assert "attention_mask" not in batch
+            model(**batch).loss.backward()
+        assert_same_gradient(gradient(model), want)
+    assert step[0]["input_ids"].numel() < real
+    assert len(step[0]["pixel_values"]) < len(padded(rows)["pixel_values"])

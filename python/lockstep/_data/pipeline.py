@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from lockstep._data import meter
 from lockstep._data.batches.collator import PackedCollator
+from lockstep._data.batches.filler_images import FillerImages
 from lockstep._data.batches.segmenting import Segmenting
 from lockstep._data.batches.shares import weigh_step
 from lockstep._data.inspection import RowInspection
@@ -178,12 +179,14 @@ class Pipeline:
     def _serve(self, start: Position, batches: Iterator[Any]) -> Steps[Any]:
         window, has_model = start.window, bool(self.check.models)
         assert window
+        filler_images = FillerImages(window, self.check.models, self.ranks)
         for number in range(start.step, window.steps):
             asked = time.perf_counter()
             with torch.inference_mode(False):  # A batch may be trained on after it has been scored.
                 step = list(itertools.islice(batches, window.plan.accumulation))
                 loading = time.perf_counter() - asked
                 weigh_step(step, window, number, self.ranks, self.collate, has_model)
+                filler_images.add_to(step)
                 step = step if self.device is None else self._to_device(step)
             yield step, start.at(number + 1)
             if number > start.step:  # The first step also waits for the workers to start.

@@ -10,13 +10,10 @@ from torch import Tensor
 
 from lockstep._model.images.examples import smallest_images
 from lockstep._model.images.format import ImageFormat
-from lockstep._model.images.image import Image, image_inputs, is_image_input
+from lockstep._model.images.image import IMAGE_OUTPUTS, Image, image_inputs, is_image_input
 from lockstep._model.images.table import ImageTable
 from lockstep._model.segments import Indices
 from lockstep._pack_model.arguments import BackboneCall, UnpackableError
-
-# These outputs follow the order of a call's images or rows, so a packed call leaves them out.
-_IMAGE_OUTPUTS = "image_outputs", "image_hidden_states", "rope_deltas"
 
 
 @dataclass(frozen=True)
@@ -75,7 +72,7 @@ class CallsImages:
 
 def without_image_outputs(output: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fields of a backbone's output that a packed call has too."""
-    return {name: value for name, value in output.items() if name not in _IMAGE_OUTPUTS}
+    return {name: value for name, value in output.items() if name not in IMAGE_OUTPUTS}
 
 
 def unpackable_attachment(call: BackboneCall) -> str | None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lockstep._data.arrays import Ints
 from lockstep._data.rows.columns import left_out, refuse_to_lose
 from lockstep._data.rows.format import Format
+from lockstep._data.rows.images import attachment_of, has_images, model_positions, not_numbers
 from lockstep._data.rows.prepacked import samples_in
 from lockstep._data.rows.read import read_rows
 from lockstep._data.rows.row import Row, Rows, attachments, has
@@ -30,6 +31,8 @@ class PackedCollator:
     ``[1, tokens]``. ``cu_seq_lens_q``, ``cu_seq_lens_k``, ``max_length_q`` and ``max_length_k``
     are for variable-length attention. ``use_cache`` is false and there is no ``attention_mask``,
     because with either transformers lets attention cross from one sample to the next.
+    If the model gives a batch's images positions with several axes, as Qwen-VL does,
+    ``position_ids`` has the shape ``[axes, 1, tokens]``.
 
     A padded batch has ``input_ids`` and ``attention_mask`` of shape ``[samples, width]``, and
     ``labels``.
@@ -89,6 +92,10 @@ class PackedCollator:
             batch["labels"] = _labels(samples, format.labels, grid)
         if grid.packed or any(sample.get("position_ids") is not None for sample in samples):
             batch["position_ids"] = _positions(samples, grid)
+        if grid.packed and format.images:
+            batch["position_ids"] = _with_image_positions(
+                batch["position_ids"], samples, format, grid
+            )
         batch.update(grid.boundaries())
         return batch | {"use_cache": False} if grid.packed or format.use_cache else batch
 
@@ -184,11 +191,7 @@ def _values(samples: list[Row], name: str) -> list[Tensor]:
     try:
         return [_tensor(sample[name]) for sample in samples]
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"the column {name!r} does not hold arrays of numbers: {error}",
-            "turn it into numbers first, or list it in ignore_columns",
-            ["ignore_columns"],
-        ) from None
+        raise not_numbers(name, error) from None
 
 
 def _labels(samples: list[Row], kind: Labels, grid: _Grid) -> Tensor:
@@ -222,6 +225,17 @@ def _positions(samples: list[Row], grid: _Grid) -> Tensor:
     return grid.shaped(positions)
 
 
+def _with_image_positions(plain: Tensor, samples: list[Row], format: Format, grid: _Grid) -> Tensor:
+    """Return positions of the shape [axes, 1, tokens], if the model gives images several axes."""
+    positions = plain
+    for sample, first, size in zip(samples, grid.firsts, grid.sizes, strict=True):
+        if (own := model_positions(sample, format)) is not None:
+            positions = plain.repeat(len(own), 1, 1) if positions is plain else positions
+            padded = np.pad(own, ((0, 0), (0, size - own.shape[1])), mode="edge")
+            positions[:, 0, first : first + size] = torch.from_numpy(padded)
+    return positions
+
+
 def _column(samples: list[Row], name: str, grid: _Grid) -> Tensor:
     values = _values(samples, name)
     if all(value.ndim == 0 for value in values):
@@ -247,17 +261,10 @@ def _inputs(samples: list[Row], format: Format, grid: _Grid) -> dict[str, Tensor
         if name not in attached:
             rows = [s if has(s, name) else {name: np.zeros_like(s["input_ids"])} for s in samples]
             inputs[name] = grid.lay(_values(rows, name), 0)
-        elif grid.packed:
+        elif grid.packed and not all(has_images(sample, format) for sample in having):
             raise InputError(
                 f"a row has {name}, which cannot be packed", "pass layout='padded'", ["layout"]
             )
         else:
-            inputs[name] = join([_as_batch(name, value) for value in _values(having, name)], 0)
+            inputs[name] = join([attachment_of(sample, name) for sample in having], 0)
     return inputs
-
-
-def _as_batch(name: str, value: Tensor) -> Tensor:
-    """Give an input the first axis that a processor does, which people often take away."""
-    is_one_image = name.startswith("pixel_values") and value.ndim == 3 and len(value) == 3
-    value = value.float() if value.dtype == torch.float64 else value
-    return value[None] if value.ndim < 2 or is_one_image else value

@@ -7,12 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep._data.arrays import Ints
 from lockstep._data.plans.placement import NO_FILLER, Placement, Sample, place
 from lockstep._data.plans.prefixes import Prefixes, inputs_by_token, worth_sharing
-from lockstep._data.rows.row import Row, Rows
+from lockstep._data.rows.images import attachment_of, marked_tokens
+from lockstep._data.rows.row import Row, Rows, has
 from lockstep._data.settings import Settings
 from lockstep._model.bounds import PACKING_KEYS
 from lockstep._model.check.runner import Collate
+from lockstep._model.images.image import image_inputs, is_image_input
+from lockstep._model.images.table import ImageTable
 from lockstep._model.segments import SEGMENT_KEYS
 
 _BOUNDARIES = set(PACKING_KEYS) - {"seq_idx"}
@@ -42,9 +46,12 @@ class Segmenting:
 
         batch = dict(parts[0]) if own else _without_samples(parts[0])
         taken = {name for part in parts for name in part if rows.format.takes(name)}
-        for name in {"input_ids", "position_ids", *taken}:
+        of_images = set(filter(is_image_input, taken))
+        for name in {"input_ids", "position_ids", *taken} - of_images:
             values = [part.get(name, torch.zeros_like(part["input_ids"])) for part in parts]
-            batch[name] = _packed_row(torch.cat(values, dim=1)[0], placement)[None]
+            batch[name] = _packed_row(torch.cat(values, dim=-1), placement)
+        if of_images:  # Samples with images are never split, so there are no guests.
+            batch.update(_shared_images(rows, {n: batch[n] for n in of_images}, placement))
         batch.update(dict.fromkeys(SEGMENT_KEYS, placement.segments))
         return {name: value for name, value in batch.items() if name not in _BOUNDARIES}
 
@@ -57,18 +64,46 @@ class Segmenting:
         starts = worth_sharing(lengths, tree.shared, self.sharing.cost, budget)
         if (lengths - starts).sum() > budget:
             raise _changed(_OTHER_TOKENS)
-        if not starts.any():
-            return None
-        spans = enumerate(zip(starts.tolist(), lengths.tolist(), strict=True))
-        entries = [(Sample(NO_FILLER, 0, number), start, stop) for number, (start, stop) in spans]
-        # As one group, the samples keep their order.
-        return place([entries], 0, lambda sample: tree.order[sample.row], lambda _: 0)[1]
+        return sharing_placement(tree.order, starts, lengths) if starts.any() else None
+
+
+def sharing_placement(order: Ints, shared: Ints, lengths: Ints) -> Placement:
+    """Return the placement of one batch's samples, of which at least one shares a prefix.
+
+    Args:
+        order: The numbers of the samples in the order of their tokens, which the others follow.
+        shared: How many tokens each sample takes from the sample before it.
+    """
+    spans = enumerate(zip(shared.tolist(), lengths.tolist(), strict=True))
+    entries = [(Sample(NO_FILLER, 0, number), start, stop) for number, (start, stop) in spans]
+    # As one group, the samples keep their order.
+    _, placement = place([entries], 0, lambda sample: order[sample.row], lambda _: 0)
+    assert placement
+    return placement
+
+
+def _shared_images(
+    rows: Rows, joined: dict[str, Tensor], placement: Placement
+) -> dict[str, Tensor]:
+    """Return the image inputs of a packed row, given those of all its samples as collated."""
+    collated, table = [dict(row) for row in rows], ImageTable()
+    for name, values in joined.items():
+        having = [row for row in collated if has(row, name)]
+        sizes = [len(attachment_of(row, name)) for row in having]
+        if sum(sizes) != len(values):
+            raise _changed(f"gives a batch other {name} than its rows have")
+        for row, own in zip(having, values.split(sizes), strict=True):
+            row[name] = own
+    marked = torch.from_numpy(np.concatenate(marked_tokens(collated, rows.format, table)))
+    _, images = table.restore(_packed_row(marked, placement).numpy())
+    return image_inputs([*images.values()])
 
 
 def _packed_row(values: Tensor, placement: Placement) -> Tensor:
-    indices, values = torch.from_numpy(placement.row_indices), values[placement.sample_indices]
-    packed = values.new_empty(int(indices.max()) + 1).index_copy(0, indices, values)
-    if not torch.equal(packed[indices], values):
+    """Return the values of the packed row, given those of the samples on the last axis."""
+    indices, values = torch.from_numpy(placement.row_indices), values[..., placement.sample_indices]
+    packed = values.new_empty(*values.shape[:-1], int(indices.max()) + 1)
+    if not torch.equal(packed.index_copy_(-1, indices, values)[..., indices], values):
         raise _changed(_OTHER_TOKENS)
     return packed
 
@@ -87,5 +122,5 @@ def _without_samples(batch: dict[str, Any]) -> dict[str, Any]:
 def _changed(how: str) -> ValueError:
     return ValueError(
         f"the dataset or collate_fn {how}\n"
-        "hint: with share_prefixes or context_parallel, a row must have the same tokens each time"
+        "hint: with share_prefixes or context_parallel, a row must have the same inputs each time"
     )

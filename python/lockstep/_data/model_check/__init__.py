@@ -21,6 +21,7 @@ from lockstep._data.rows.row import Row, attachments, keep_tokens, truncator
 from lockstep._data.settings import Layout, Settings
 from lockstep._data.window import Window
 from lockstep._errors import InexactError
+from lockstep._model.check.compare import Fault
 from lockstep._model.check.runner import Collate
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import Labels, LossHooks
@@ -93,6 +94,7 @@ class CheckHistory:
 
     passed: dict[tuple[_Question, Choice, frozenset[str]], _Extent] = field(default_factory=dict)
     failed: dict[_Question, _Failure] = field(default_factory=dict)
+    with_images: dict[tuple[Any, ...], Fault | None] = field(default_factory=dict)
     announced: set[str] = field(default_factory=set)
 
     def choice_for(self, question: _Question, needed: _Extent) -> Choice | None:
@@ -264,6 +266,7 @@ class ModelCheck:
             one_sample=request.one_sample,
             shares=settings.share_prefixes,
             farthest=needed.sample if settings.context_parallel else None,
+            with_images=self.history.with_images,
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
@@ -11,14 +12,17 @@ from lockstep import _distributed
 from lockstep._data.batches.collator import PackedCollator
 from lockstep._data.batches.segmenting import Segmenting
 from lockstep._data.model_check.choice import Choice
+from lockstep._data.model_check.images import ImageCheck
 from lockstep._data.model_check.segments import SegmentCheck
 from lockstep._data.rows.format import Format
+from lockstep._data.rows.images import as_text, has_images, unpackable_attachment
 from lockstep._data.rows.row import Row, Rows, attachments, truncator
 from lockstep._data.settings import Layout
 from lockstep._errors import InexactError
 from lockstep._model.check.batches import UNSHIFTED, CheckInputs, Comparison, find_fault
 from lockstep._model.check.compare import Fault
 from lockstep._model.check.runner import BatchRunner, Collate
+from lockstep._model.images.hooks import ImageHooks
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import Labels, LossHooks, SharedTokenLoss
 from lockstep._model.sandbox import call_model
@@ -40,6 +44,8 @@ class Layouts:
         one_sample: Whether a batch never holds more than one sample.
         shares: Whether prefixes are to be shared.
         farthest: The length of the longest sample, if samples are to be spread across ranks.
+        with_images: What earlier checks with images have found. Those checks make up their own
+            text, so they hold for samples and batches of any length.
     """
 
     models: list[ModelInfo]
@@ -53,6 +59,7 @@ class Layouts:
     one_sample: bool
     shares: bool
     farthest: int | None
+    with_images: dict[tuple[Any, ...], Fault | None]
 
     def choose(self, wanted: Layout | None) -> Choice:
         """Return a layout in which all the models pass the check, or raise an InexactError."""
@@ -117,6 +124,7 @@ class Layouts:
                 agree = first_of_all_ranks(self.group)
                 if checks and (
                     fault := find_fault(model, self._check_inputs("packed"), agree, check)
+                    or self._fault_with_images(model, shares=True)
                 ):
                     undo()
                     cause = fault.cause
@@ -132,6 +140,8 @@ class Layouts:
             return f"runs {layer} on each sample apart, which must therefore be on one rank"
         if self.shares and not SharedTokenLoss.can_replace(model):
             return "has a loss of its own"
+        if self.farthest and self._image_rows:
+            return "is given images, which cannot be split across ranks"
         if self.farthest and getattr(model.config, "layerdrop", 0):
             return "skips layers at random, where other ranks would wait for its keys"
         if (self.farthest or 0) >= getattr(model.config, "floor_scale", np.inf):
@@ -147,8 +157,9 @@ class Layouts:
         """Return what rules packing out before anything is run."""
         if self.format.labels is not Labels.NEXT:
             return Fault(f"{self.models[0].name} is not a causal language model")
-        if attached := [name for row in self.rows for name in attachments(row, self.format)]:
-            return Fault(f"rows have {attached[0]}, which cannot be packed")
+        for row in self.rows:
+            if name := unpackable_attachment(row, self.format):
+                return Fault(f"rows have {name}, which cannot be packed")
         for model in self.models:
             told = model.takes_kwargs or "cu_seq_lens_q" in model.inputs
             if not told and model.attention in _DENSE:
@@ -158,7 +169,7 @@ class Layouts:
     def _check_inputs(self, layout: Layout) -> CheckInputs:
         format, packed = replace(self.format, layout=layout), layout == "packed"
         return CheckInputs(
-            self.rows,
+            [as_text(row, format) for row in self.rows] if packed else self.rows,
             truncator(format) if packed else lambda row, _: row,
             lambda rows: self.collate(Rows(rows, format)),
             self.tokens if packed else self.budget,
@@ -172,7 +183,7 @@ class Layouts:
         inputs = self._check_inputs(layout)
         for model in self.models:
             undo = self._prepare(model, layout)
-            if inputs.packed and model.core and model.attention in _DENSE:
+            if inputs.packed and model.core and (model.attention in _DENSE or self._image_rows):
                 self._find_mixers(model)
             fault = find_fault(model, inputs, first_of_all_ranks(self.group))
             if fault == UNSHIFTED:
@@ -184,6 +195,8 @@ class Layouts:
                 fault = find_fault(model, inputs, first_of_all_ranks(self.group))
             if not fault and inputs.packed and _attends_densely(model):
                 fault = Fault("would score all pairs of tokens in a packed batch")
+            if not fault and inputs.packed:
+                fault = self._fault_with_images(model, shares=False)
             if fault:
                 undo()
                 return replace(fault, cause=f"{model.name} {fault.cause}")
@@ -198,9 +211,24 @@ class Layouts:
 
         find_fault(model, self._check_inputs("packed"), lambda _: None, search)
 
+    @property
+    def _image_rows(self) -> list[Row]:
+        return [row for row in self.rows if has_images(row, self.format)]
+
+    def _fault_with_images(self, model: ModelInfo, shares: bool) -> Fault | None:
+        if not (rows := self._image_rows):
+            return None
+        key = model.circumstances, frozenset(attachments(rows[0], self.format)), shares
+        if key not in self.with_images:
+            check = ImageCheck(self.collate, replace(self.format, layout="packed"), rows, shares)
+            agree = first_of_all_ranks(self.group)
+            self.with_images[key] = find_fault(model, self._check_inputs("packed"), agree, check)
+        return self.with_images[key]
+
     def _prepare(self, model: ModelInfo, layout: Layout) -> Callable[[], None]:
         """Give a layout Lockstep's attention if it needs that. Return a function to undo it."""
-        if layout == "padded" or model.core is None or model.attention not in _DENSE:
+        is_needed = model.attention in _DENSE or self._image_rows
+        if layout == "padded" or model.core is None or not is_needed:
             return lambda: None
         return _allow(model, "takes_samples")
 
@@ -226,6 +254,7 @@ def _allow(model: ModelInfo, batches: str) -> Callable[[], None]:
     """Give Lockstep's attention to a kind of batch. Return a function that takes it away again."""
     from lockstep._model.attention.hooks import AttentionHooks  # which needs transformers
 
+    ImageHooks.install(model)  # On a bare backbone, the hook that is installed last runs first.
     hooks = AttentionHooks.of(model)
     before = getattr(hooks, batches)
     setattr(hooks, batches, True)

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from lockstep._data.arrays import MAX_LENGTH, Ints, to_numpy
 from lockstep._data.rows.format import Format
+from lockstep._data.rows.images import marked_tokens
 from lockstep._data.rows.row import Row, has, is_per_token
 from lockstep._model.cost import Cost
+from lockstep._model.images.table import ImageTable
 from lockstep._planner import ask
 
 
@@ -76,8 +78,11 @@ def inputs_by_token(rows: Sequence[Row], format: Format) -> list[NDArray[Any]]:
         for row in rows
         if has(row, name) and (name == "position_ids" or is_per_token(row, name, format))
     }
+    tokens = marked_tokens(rows, format, ImageTable()) if format.images else None
     if not names:
-        return [row["input_ids"] for row in rows]
+        return tokens or [row["input_ids"] for row in rows]
+    if tokens:
+        rows = [{**row, "input_ids": own} for row, own in zip(rows, tokens, strict=True)]
 
     def column(row: Row, name: str) -> NDArray[np.float64]:
         count = np.arange(len(row["input_ids"]))

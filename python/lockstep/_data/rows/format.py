@@ -7,6 +7,7 @@ from typing import Any
 from lockstep._data.arrays import Ints, is_sequence
 from lockstep._data.settings import Layout
 from lockstep._errors import InputError
+from lockstep._model.images.format import ImageFormat
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import Labels
 
@@ -66,6 +67,7 @@ class Format:
         label_names: The columns by which to tell the kind of labels, if the model does not.
         unused: Columns that are known to be no part of training.
         ignored: Columns that the user has asked to leave out, whatever they hold.
+        images: What the model expects of images, if it takes any.
     """
 
     layout: Layout = "packed"
@@ -80,6 +82,7 @@ class Format:
     label_names: tuple[str, ...] = ()
     unused: frozenset[str] = frozenset()
     ignored: frozenset[str] = frozenset()
+    images: ImageFormat | None = None
 
     @classmethod
     def of(cls, model: ModelInfo) -> "Format":
@@ -95,6 +98,7 @@ class Format:
             inputs=model.inputs - _NOT_COLUMNS,
             use_cache="use_cache" in model.inputs or (model.causal and model.takes_kwargs),
             label_names=names,
+            images=ImageFormat.of(model),
         )
 
     def for_rows(self, rows: Sequence[Any]) -> "Format":

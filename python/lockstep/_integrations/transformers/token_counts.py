@@ -24,5 +24,7 @@ def _tokens_in(batch: Mapping[str, Any]) -> Tensor | int:
         return torch.count_nonzero(batch["attention_mask"])
     if "cu_seq_lens_q" not in batch:  # The samples are shared or cut, and have no padding.
         return int(batch.get("seq_idx", batch["input_ids"]).numel())
-    positions = batch["position_ids"].flatten()  # The padding that align adds repeats a position.
-    return len(positions) - torch.count_nonzero((positions.diff() == 0) & (positions[1:] > 0))
+    # The padding that align adds repeats a position, on every axis that positions have.
+    positions = batch["position_ids"].flatten(0, -2)
+    is_padding = ((positions.diff() == 0) & (positions[:, 1:] > 0)).all(dim=0)
+    return int(positions.shape[1]) - torch.count_nonzero(is_padding)

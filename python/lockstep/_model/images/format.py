@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,13 @@ class ImageFormat:
         """Return what ``find_images`` returns."""
         return find_images(tokens, starts, self.placeholder, inputs)
 
+    @cached_property
+    def position_inputs(self) -> set[str]:
+        """The names of the inputs from which the model computes positions, if it does."""
+        if self._backbone is None:
+            return set()
+        return set(inspect.signature(getattr(self._backbone, _POSITIONS)).parameters)
+
     def positions(self, batch: Mapping[str, Any]) -> Indices | None:
         """Return the model's own positions for a padded batch, in the shape [axes, rows, width].
 
@@ -54,8 +62,7 @@ class ImageFormat:
         """
         if self._backbone is None:
             return None
-        compute = getattr(self._backbone, _POSITIONS)
-        names = inspect.signature(compute).parameters.keys() & batch.keys()
+        compute, names = getattr(self._backbone, _POSITIONS), self.position_inputs & batch.keys()
         # The method loops over the images, and would wait for a GPU several times for each.
         positions: Indices = compute(**{name: batch[name].cpu() for name in names})[0].numpy()
         return positions

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from lockstep._model.segments import Indices
 
+# The outputs of a backbone that follow the order of a call's images or rows.
+IMAGE_OUTPUTS = "image_outputs", "image_hidden_states", "rope_deltas"
+
 
 @dataclass(frozen=True, eq=False)
 class Image:
