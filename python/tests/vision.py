@@ -123,6 +123,12 @@ def qwen(kind="qwen3_vl", **text):
     return Family(model, image, None if VERSION_4 else "mm_token_type_ids")
 
 
+def qwen_hybrid():
+    sizes = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+    layers = ["linear_attention", "full_attention"]
+    return qwen("qwen3_5", layer_types=layers, linear_num_value_heads=2, head_dim=32, **sizes)
+
+
 def gemma3():
     text = SIZES | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
     ids = {"image_token_index": IMAGE, "boi_token_index": START, "eoi_token_index": END}
