@@ -131,13 +131,7 @@ class Signature:
             if isinstance(value, Tensor) and isinstance(in_plain.get(path), Tensor)
             if (axes := _input_axes(value, in_plain[path], indices))
         }
-        outputs = {
-            path: axes
-            for path, value in leaves(plain_output)
-            if isinstance(value, Tensor) and value.is_floating_point()
-            if (axes := _output_axes(value.shape, *indices.shape))
-        }
-        return cls(inputs, outputs)
+        return cls(inputs, output_axes(plain_output, *indices.shape))
 
     def for_rectangle(
         self, packed: Arguments, number: int, indices: Tensor, row_length: int
@@ -159,13 +153,11 @@ class Signature:
         new: dict[Path, Any] = {}
         by_path = [dict(leaves(output)) for output in outputs]
         for path, first in by_path[0].items():
-            if not isinstance(first, Tensor):
-                continue
-            parts = [each[path] for each in by_path]
+            parts = [each.get(path) for each in by_path]
             if axes := self.outputs.get(path):
                 tokens = torch.cat([*map(axes.by_token, parts, map(len, indices))])
                 new[path] = axes.as_row(tokens.index_select(0, order.to(tokens.device)))
-            else:
+            elif any(part is not first for part in parts):
                 new[path] = ByRectangle(parts)
         return with_leaves(outputs[0], new)
 
@@ -197,8 +189,19 @@ def _input_axes(packed: Tensor, plain: Tensor, indices: Tensor) -> Axes | None:
     return min(choices, key=error)
 
 
-def _output_axes(shape: Sequence[int], rows: int, width: int) -> Axes | None:
-    """Return the axes of a plain batch's output, or None unless it has values for each token."""
+def output_axes(output: Any, rows: int, width: int) -> dict[Path, Axes]:
+    """Return the axes of those outputs for a plain batch that have real values for each token."""
+    found = [
+        (path, axes)
+        for path, value in leaves(output)
+        if isinstance(value, Tensor) and value.is_floating_point()
+        if (axes := _token_axes(value.shape, rows, width))
+    ]
+    # A further output whose tokens come after its heads holds attention weights.
+    return dict(found[:1] + [(path, axes) for path, axes in found[1:] if axes.tokens[0] < 2])
+
+
+def _token_axes(shape: Sequence[int], rows: int, width: int) -> Axes | None:
     if rows * width in shape:
         return Axes(None, (shape.index(rows * width),), is_flat=True)
     if shape.count(width) != 1:

@@ -21,7 +21,7 @@ from lockstep._model.attention.layer import mask_for
 from lockstep._model.attention.masks import PackedRow
 from lockstep._model.check.compare import random_tokens
 from lockstep._model.check.conditions import Conditions
-from lockstep._model.mixers.arguments import Arguments, Signature, leaves, with_leaves
+from lockstep._model.mixers.arguments import Arguments, Signature, leaves, output_axes, with_leaves
 from lockstep._model.mixers.hooks import Mixer, in_layout, mixers_of, set_mixers, without_layout
 from lockstep._model.segments import Route, Segment, Segments, Span, join_ranges
 from lockstep._upstream.torch.modules import all_modules
@@ -201,9 +201,7 @@ class _Search:
         return bool(_attempt(partial(self._matches_plain_batch, output, plain.output)))
 
     def _matches_plain_batch(self, output: Any, plain_output: Any) -> bool:
-        signature = Signature.learn(
-            Arguments((), {}), Arguments((), {}), plain_output, self._indices
-        )
+        signature = Signature({}, output_axes(plain_output, *_INDICES.shape))
         order = self._indices.new_empty(_ROW_LENGTH)
         order[self._indices.flatten()] = torch.arange(_INDICES.size, device=order.device)
         return self._same(output, signature.joined([plain_output], [self._indices], order))
