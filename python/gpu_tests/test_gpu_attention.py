@@ -4,21 +4,28 @@ import itertools
 import unittest
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 import kinds
 import lockstep
+from attention_cases import Case, completions
 from calls import attend_in_layer, forked_rows, labelled, padded
-from device import DEVICE, ON_GPU
+from device import DEVICE, ON_GPU, needs_gpu
 from lockstep._data.plans.placement import NO_FILLER, Sample, place
-from lockstep._model.attention import kernels
+from lockstep._model.attention import kernels, part_plan
 from lockstep._model.bounds import AttentionWindow, SampleBounds
+from lockstep._upstream.torch.attention import HAS_CUDA_FLASH
+from trees import make_trees
 
 LENGTHS = [1, 700, 33, 128, 2, 257]
 SCALE = 0.1
 LAYERS = ["sliding_attention", "full_attention"]
+WINDOWS = [None, AttentionWindow(100, chunked=False), AttentionWindow(150, chunked=True)]
+# On a CPU, the rehearsal would take minutes in bf16.
+HALF = {"device": DEVICE, "dtype": torch.bfloat16 if ON_GPU else torch.float32}
 
 
 def alone(query, key, value, window):
@@ -44,6 +51,21 @@ def operators(action):
     with profile(activities=[ProfilerActivity.CPU]) as recorded:
         action()
     return Counter(event.name for event in recorded.events())
+
+
+def tree(seed):
+    return [row["input_ids"] for row in make_trees(seed, 2, 4, 250)]
+
+
+def kept_and_peak(case):
+    """Return what a call keeps, and the peak of both passes, as multiples of the call's states."""
+    case.attend().sum().backward()
+    torch.cuda.reset_peak_memory_stats()
+    before, output = torch.cuda.memory_allocated(), case.attend()
+    kept = torch.cuda.memory_allocated() - before
+    output.sum().backward()
+    states = sum(each.nbytes for each in case.inputs)
+    return kept / states, (torch.cuda.max_memory_allocated() - before) / states
 
 
 class Attention(unittest.TestCase):
@@ -99,7 +121,83 @@ class Attention(unittest.TestCase):
                 )
                 assert_close(got, states, alone(*states, window or 1003), states)
 
-    @unittest.skipIf(kernels._varlen_attn() is None, "needs torch 2.11")
+    def test_trees_with_sinks_narrow_values_and_ranges(self):
+        """With these limits, a small call is divided into parts as a large one is."""
+        limits = {"_PART_COST": 0, "_QUERY_COST": 0, "_SMALL_PART": 0, "_MOST_QUERIES": 64}
+        sizes = [(64, 64), (192, 128), (256, 256), (20, 20)]
+        cases = itertools.product([None, "sinks"], WINDOWS, sizes, [False, True])
+        for seed, (feature, window, size, has_ranges) in enumerate(cases):
+            settings = {"sizes": size, "has_ranges": has_ranges, "shares": seed % 3 > 0}
+            with (
+                self.subTest(feature=feature, window=window, **settings),
+                mock.patch.multiple(part_plan, **limits),
+            ):
+                torch.manual_seed(seed)
+                assert Case(tree(seed), feature, window, **settings, **HALF).error() < 0.015
+
+    def test_single_tokens_after_a_prompt(self):
+        for prompt, dtype in itertools.product([1, 700], [torch.bfloat16, torch.float16]):
+            with self.subTest(prompt=prompt, dtype=dtype):
+                torch.manual_seed(0)
+                samples = completions(1, prompt, 300 if ON_GPU else 9, 1)
+                case = Case(samples, heads=(16, 2), sizes=(128, 128), dtype=dtype, device=DEVICE)
+                assert case.error() < 0.015
+
+    def test_soft_caps(self):
+        """Only the first batch compiles a kernel."""
+        cases = itertools.product(WINDOWS, [False, True], [False, True])
+        for seed, (window, has_ranges, shares) in enumerate(cases):
+            settings = {"sizes": (256, 256), "has_ranges": has_ranges, "shares": shares}
+            with (
+                self.subTest(window=window, **settings),
+                torch.compiler.set_stance("fail_on_recompile" if seed else "default"),
+            ):
+                torch.manual_seed(seed)
+                case = Case(tree(seed), "cap", window, **settings, **HALF)
+                assert case.error() < 0.015
+                assert not (ON_GPU and operators(case.attend)["aten::tanh"])
+        loss = case.attend().sum()
+        torch.testing.assert_close(
+            *(torch.autograd.grad(loss, case.inputs, retain_graph=True) for _ in range(2))
+        )
+
+    def test_calls_that_flash_attention_cannot_take(self):
+        """Gemma 4's heads of 512 and float32 go to other kernels, a few segments at a time."""
+        calls = [(feature, 64, torch.float32) for feature in (None, "sinks", "cap")]
+        calls.append((None, 512, HALF["dtype"]))
+        for (feature, size, dtype), window in itertools.product(calls, WINDOWS):
+            with self.subTest(feature=feature, size=size, window=window):
+                torch.manual_seed(0)
+                settings = {"sizes": (size, size), "has_ranges": True, "dtype": dtype}
+                case = Case(completions(2, 301, 7, 9), feature, window, **settings, device=DEVICE)
+                assert case.error() < (1e-4 if dtype == torch.float32 else 0.015)
+
+    @needs_gpu
+    def test_memory_is_linear(self):
+        """Scores would be 100 times the states, and a prompt's copies about 10 times."""
+        samples, windows = completions(1, 8192, 64, 64), [None, AttentionWindow(4096, False)]
+        for feature, size, window in [
+            *itertools.product([None, "sinks"], [128], windows),
+            ("cap", 256, None),
+            (None, 512, None),
+        ]:
+            with self.subTest(feature=feature, size=size, window=window):
+                heads = (4, 2) if feature == "cap" else (32, 8)
+                case = Case(samples, feature, window, heads, (size, size), **HALF)
+                kept, peak = kept_and_peak(case)
+                assert kept < 1, kept
+                assert peak < 12, peak
+
+    @needs_gpu
+    def test_narrow_values_and_sinks_take_one_call(self):
+        for feature in None, "sinks":
+            case = Case(completions(9, 50, 1, 50), feature, sizes=(192, 128), shares=False, **HALF)
+            case.attend()
+            ran = operators(lambda: case.attend().sum().backward())  # noqa: B023
+            assert ran["aten::_flash_attention_forward"] == 1
+            assert ran["aten::_flash_attention_backward"] == 1
+
+    @unittest.skipUnless(HAS_CUDA_FLASH, "needs torch 2.11")
     def test_which_kernel_runs(self):
         """Each layer makes one call of flash attention in each direction, and none of cuDNN."""
         prefix = "aten::_flash_attention" if ON_GPU else "aten::_scaled_dot_product_flash_attention"

@@ -15,6 +15,7 @@ from transformers import AttentionInterface, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from calls import attend_in_layer
+from flash import flash_forward
 from kinds import texts, tiny
 from lockstep import PackedLoader
 from lockstep._data.plans.placement import NO_FILLER, Sample, place
@@ -25,6 +26,7 @@ from lockstep._model.attention.masks import LayerMask, PackedRow
 from lockstep._model.bounds import AttentionWindow, SampleBounds
 from lockstep._pack_model.balancing import Share
 from lockstep._pack_model.tree import PrefixTree
+from lockstep._upstream.torch.attention import HAS_CUDA_FLASH, FlashLayout
 from trees import make_trees
 
 LAYER = LlamaAttention(LlamaConfig(hidden_size=32, num_attention_heads=4, num_key_value_heads=2), 0)
@@ -183,19 +185,6 @@ def test_a_model_does_no_work_across_samples_or_outside_a_window():
     assert flops([2048], sliding_window=64) < flops([2048], sliding_window=None) / 2
 
 
-def reference_varlen(query, key, value, queries, keys, scale, behind):
-    """Imitate the variable-length kernels as documented. make test-gpu runs the real ones."""
-    parts = (s.split(b.diff().tolist()) for s, b in [(query, queries), (key, keys), (value, keys)])
-    outputs = []
-    for q, k, v in zip(*parts, strict=True):
-        k, v = (s.repeat_interleave(q.shape[1] // s.shape[1], 1).transpose(0, 1) for s in (k, v))
-        distance = torch.arange(k.shape[1])[-len(q) :, None] - torch.arange(k.shape[1])
-        hidden = (distance < 0) | ((distance > behind) & (behind >= 0))
-        scores = (q.transpose(0, 1) @ k.mT * scale).masked_fill(hidden, -torch.inf)
-        outputs.append((scores.softmax(-1) @ v).transpose(0, 1))
-    return torch.cat(outputs)
-
-
 @pytest.fixture(autouse=True)
 def untested_kernels(monkeypatch):
     monkeypatch.setattr(kernels, "_verdicts", {})
@@ -209,31 +198,6 @@ def in_segments(inputs, window, *others, **options):
     return attend(*row, placement.segments, window, *others, **options)[:, places]
 
 
-@pytest.mark.parametrize("shares_keys", [False, True])
-@pytest.mark.parametrize("window", [None, AttentionWindow(5, False)])
-def test_the_variable_length_kernel_is_given_the_right_arguments(
-    monkeypatch, caplog, window, shares_keys
-):
-    bounds = []
-
-    def kernel(q, k, v, queries, keys, max_q, max_k, *, scale, window_size, enable_gqa=False):
-        assert enable_gqa == (q.shape[1] != k.shape[1]) == shares_keys
-        assert (max_q, max_k, window_size[1]) == (queries.diff().max(), keys.diff().max(), 0)
-        bounds.append((queries, keys))
-        return reference_varlen(q, k, v, queries, keys, scale, window_size[0])
-
-    monkeypatch.setattr(kernels, "_fits_variable_length", lambda _: True)
-    monkeypatch.setattr(kernels, "_varlen_attn", lambda: kernel)
-    monkeypatch.setattr(kernels, "_parameters", lambda _: {"enable_gqa"} if shares_keys else ())
-    inputs, samples = states(30), SampleBounds.from_lengths([3, 20, 7])
-    assert_same(in_segments(inputs, window), dense(*inputs, [30], window), inputs)
-    for _ in range(2):
-        assert_same(attend(*inputs, samples, window), dense(*inputs, [3, 20, 7], window), inputs)
-    assert not caplog.records
-    # One tensor for both would select cuDNN, and a new one in each layer would block the GPU.
-    assert bounds[-1][0] is bounds[-2][0] is not bounds[-1][1] is bounds[-2][1]
-
-
 @pytest.mark.parametrize("window", [None, AttentionWindow(5, False)])
 def test_a_models_own_flash_attention_is_given_the_bounds(monkeypatch, caplog, window):
     calls = []
@@ -241,7 +205,8 @@ def test_a_models_own_flash_attention_is_given_the_bounds(monkeypatch, caplog, w
     def flash(layer, *states, scaling, sliding_window, cu_seq_lens_q, cu_seq_lens_k, **_):
         calls.append(states[3])
         flat, behind = (s[0].transpose(0, 1) for s in states[:3]), (sliding_window or 0) - 1
-        return reference_varlen(*flat, cu_seq_lens_q, cu_seq_lens_k, scaling, behind)[None], 0
+        layout = FlashLayout(cu_seq_lens_q, cu_seq_lens_k, 10**6, 10**6, (behind, 0))
+        return flash_forward(*flat, layout=layout, scale=scaling)[0][None], 0
 
     monkeypatch.setitem(AttentionInterface._global_mapping, "flash", flash)
     inputs = states(30)
@@ -276,10 +241,14 @@ def call_on_meta(lengths, heads, size, window=None):
     )
 
 
-@pytest.mark.skipif(kernels._varlen_attn() is None, reason="needs torch 2.11")
+@pytest.mark.skipif(not HAS_CUDA_FLASH, reason="needs torch 2.11")
 def test_the_installed_kernel_takes_the_call_of_an_8b_model():
     call = call_on_meta([9000, 384, 7000], (32, 8, 8), 128, AttentionWindow(4096, False))
-    assert kernels.variable_length_attention(call).shape == (1, 16384, 32, 128)
+    inputs = [states.requires_grad_() for states in (call.query, call.key, call.value)]
+    output = kernels.variable_length_attention(call)
+    assert output.shape == (1, 16384, 32, 128)
+    gradients = torch.autograd.grad(output.sum(), inputs)
+    assert [g.shape for g in gradients] == [states.shape for states in inputs]
 
 
 def test_no_mask_on_a_gpu_is_misaligned(monkeypatch):

@@ -32,7 +32,7 @@ def rows(lengths, shared=0):
     return Dataset.from_list([{"input_ids": prefix + rest} for rest in rests])
 
 
-def train(directory, dataset, memory=None, **config):
+def train(directory, dataset, memory=None, attention=None, **config):
     """Return the update, and the most bytes that tensors held if there is a limit."""
     config = {"max_steps": 2, "max_length": None, "gradient_accumulation_steps": 1} | config
     config = {"gradient_checkpointing": True, "ours": {"memory": memory}} | config
@@ -41,6 +41,8 @@ def train(directory, dataset, memory=None, **config):
         return lambda **given: kind(**given | {"train_dataset": dataset})
 
     trainer = new_trainer("SFT", bool(memory), directory, extend=with_data, **config)
+    if attention:
+        trainer.model.set_attn_implementation(attention)
     before = weights(trainer.model)
     if not memory:
         trainer.train()
@@ -84,7 +86,10 @@ def test_a_stream_is_held_to_the_limit_when_a_longer_row_arrives(tmp_path):
     """Eager attention stores its scores, so a row takes more than its share of tokens suggests."""
     stream, config = rows([20] * 4 + [900] * 4).to_iterable_dataset(), MODEL | EXPERTS
     with pytest.raises(ValueError, match=r"900 tokens exceeds .* memory=12.0 MiB"):
-        train(tmp_path, stream, "12MiB", model=config, family="gpt_oss", router_aux_loss_coef=0.0)
+        train(tmp_path, stream, "12MiB", attention="eager", model=MODEL)
+    # The scores of a model with sinks are not stored, so the same rows are accepted.
+    gpt_oss = {"model": config, "family": "gpt_oss", "router_aux_loss_coef": 0.0}
+    assert train(tmp_path, stream, "12MiB", **gpt_oss)[0].any()
 
 
 def test_a_misspelt_limit_is_refused_before_training(tmp_path):

@@ -21,8 +21,9 @@ class AttentionMemory(NamedTuple):
         key_bytes: The bytes of one token's key and value in one layer.
         pair_bytes: The bytes that one layer is expected to keep for a pair of tokens.
         depth: The number of layers.
-        copies_keys: Whether each segment keeps a copy of its ancestors' keys for the backward pass.
-            Only the CPU's kernel for blocks of queries does not.
+        copies_keys: Whether a layer may hold copies of its segments' keys, up to the limit
+            ``MOST_KEYS_PER_TOKEN``. The CPU's kernel for blocks of queries holds none. A GPU's
+            flash attention holds them only during a call, but with room for their gradients.
     """
 
     key_bytes: int = 0
@@ -44,7 +45,7 @@ class AttentionMemory(NamedTuple):
         heads = largest("num_attention_heads") or 1
         head = largest("head_dim", "qk_head_dim") or largest("hidden_size") // heads
         number = max(next(model.parameters()).element_size(), _LEAST_NUMBER_BYTES)
-        is_special = largest("sliding_window", "attention_chunk_size", "v_head_dim") > 0
+        is_special = largest("sliding_window", "attention_chunk_size") > 0
         is_special |= largest("attention_dropout", "attn_pdrop") > 0 or info.attention == "eager"
         return cls(
             key_bytes=int(2 * (largest("num_key_value_heads") or heads) * head * number),

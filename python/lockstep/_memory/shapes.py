@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from lockstep._model.attention.call import MOST_KEYS_PER_TOKEN
 from lockstep._model.segments import segments_in
 
 
@@ -29,15 +30,17 @@ class Shape(NamedTuple):
         """Return the shape of a batch of ``pack_step``, without waiting for its device.
 
         Args:
-            copies_keys: Whether each segment's attention saves a copy of its ancestors' keys.
+            copies_keys: Whether attention may hold copies of the keys of segments' ancestors.
             computed: The tokens that the layers compute, if ``pack_model`` packs a padded batch.
         """
         rows, width = batch["input_ids"].shape
         if segments := segments_in(batch):
             queries, earlier = np.array(segments.queries_and_ancestors).reshape(-1, 2).T
+            keys = int(earlier.sum() + width)
             # The keys are also copied once when those of other ranks are appended.
-            copies = sum([copies_keys and earlier.any(), segments.exchanges])
-            keys = int(copies * (earlier.sum() + width))
+            appended = keys if segments.exchanges else 0
+            copied = min(keys, MOST_KEYS_PER_TOKEN * max(appended, width))
+            keys = appended + (copied if copies_keys and earlier.any() else 0)
             return cls(width, len(queries), int(queries @ (queries + earlier)), keys)
         if computed is not None and computed < rows * width:
             return cls(computed, rows, computed * width, rows * width)

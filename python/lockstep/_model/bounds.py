@@ -53,15 +53,9 @@ class SampleBounds:
         value: Value = self._cache[key]
         return value
 
-    def offsets_on(self, device: torch.device, role: str) -> Tensor:
-        """Return the offsets on a device. They are copied there once for all layers.
-
-        The queries and the keys each get a tensor of their own, which ``role`` names. Given one
-        tensor for both, PyTorch prefers cuDNN to flash attention on Hopper GPUs. cuDNN builds a
-        plan for nearly every batch, and its backward pass allocates memory as if the samples were
-        padded.
-        """
-        return self.cached((device, role), lambda: self.offsets.to(device, torch.int32, copy=True))
+    def offsets_on(self, device: torch.device) -> Tensor:
+        """Return the offsets on a device. They are copied there once for all layers."""
+        return self.cached((device,), lambda: self.offsets.to(device, torch.int32, copy=True))
 
     def mask(self, queries: int, reach: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return the additive mask for the last queries of a sample, which each see ``reach`` keys.

@@ -7,76 +7,74 @@ one. ``block_plan`` chooses the blocks. A block's keys are gathered again in the
 no copy of a shared prefix is held in between.
 """
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lockstep._model.attention.block_plan import Block, plan_blocks
 from lockstep._model.attention.call import AttentionCall
+from lockstep._model.attention.explicit import ExplicitKernel, states_by_token
 from lockstep._upstream.torch.attention import cpu_flash_backward, cpu_flash_forward
 
 
 def attention_in_blocks(call: AttentionCall) -> Tensor:
     """Compute a call block by block. Queries that are not wanted get an output of zeros."""
-    query, key, value = (states.to(call.dtype) for states in (call.query, call.key, call.value))
-    wanted, query = call.wanted_queries, query[0].transpose(0, 1)
-    kind = query.shape, key.shape, call.dtype, None if wanted is None else wanted.tobytes()
-    blocks = call.key_bounds.cached(
-        ("blocks", call.bidirectional, *kind), partial(plan_blocks, call)
-    )
-    if wanted is None:
-        output: Tensor = _InBlocks.apply(query, key, value, blocks, call.scale)
-        return output[None]
-    indices = torch.from_numpy(wanted)
-    output = _InBlocks.apply(query.index_select(0, indices), key, value, blocks, call.scale)
-    return query.new_zeros(query.shape).index_copy_(0, indices, output)[None]
+    kernel, (query, key, value) = InBlocks(call), states_by_token(call)
+    if call.wanted_queries is None:
+        return kernel(query, key, value, call.sinks)[None]
+    indices = torch.from_numpy(call.wanted_queries)
+    output = kernel(query.index_select(0, indices), key, value, call.sinks)
+    return output.new_zeros(len(query), *output.shape[1:]).index_copy_(0, indices, output)[None]
 
 
-class _InBlocks(torch.autograd.Function):
-    """The queries and the output have the shape [tokens, heads, size]."""
+class InBlocks(ExplicitKernel):
+    """The blocks of one call. The kernel takes only the wanted queries."""
 
-    @staticmethod
-    def forward(
-        context: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        blocks: Sequence[Block],
-        scale: float | None,
-    ) -> Tensor:
-        queries, output = _by_key_head(query, key).contiguous(), query.new_empty(query.shape)
-        outputs = _by_key_head(output, key)
+    def __init__(self, call: AttentionCall) -> None:
+        super().__init__(call)
+        wanted = None if call.wanted_queries is None else call.wanted_queries.tobytes()
+        kind = call.query.shape, call.key.shape, call.dtype, call.bidirectional, wanted
+        self._blocks = call.key_bounds.cached(("blocks", *kind), partial(plan_blocks, call))
+
+    def _forward(self, *states: Tensor) -> tuple[Tensor, Tensor]:
+        query, key, value = states[0], _by_head(states[1]), _by_head(states[2])
+        output = query.new_empty(query.shape)
         sum_dtype = torch.promote_types(query.dtype, torch.float32)
-        log_sums = torch.empty(queries.shape[:-1], dtype=sum_dtype, device="cpu")
-        for block in blocks:
-            states = _rows(queries, block), _keys(key, block), _keys(value, block)
-            part, log_sum = cpu_flash_forward(*states, mask=_mask(block), scale=scale)
-            _set_rows(outputs, block, part)
-            _set_rows(log_sums, block, log_sum)
-        context.save_for_backward(queries, key, value, output, log_sums)
-        context.blocks, context.scale = blocks, scale
-        return output
+        log_sums = query.new_empty(query.shape[:-1], dtype=sum_dtype)
+        queries = _by_key_head(query, key).contiguous()
+        results = _by_key_head(output, key), _by_key_head(log_sums, key)
+        for block in self._blocks:
+            own = _rows(queries, block), _keys(key, block), _keys(value, block)
+            parts = cpu_flash_forward(*own, mask=_mask(block), scale=self.scale)
+            for result, part in zip(results, parts, strict=True):
+                _set_rows(result, block, part)
+        return output, log_sums
 
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        queries, key, value, output, log_sums = context.saved_tensors
-        incoming, outputs = (_by_key_head(s, key).contiguous() for s in (gradients[0], output))
-        of_query = torch.empty_like(output)
+    def _backward(self, *tensors: Tensor, log_sums: Tensor) -> tuple[Tensor, ...]:
+        gradient, query, key, value, output = tensors
+        key, value = _by_head(key), _by_head(value)
+        incoming, queries, outputs, log_sums = (
+            _by_key_head(tensor, key).contiguous() for tensor in (gradient, query, output, log_sums)
+        )
+        of_query = query.new_empty(query.shape)
         of_queries = _by_key_head(of_query, key)
         totals = [torch.zeros_like(states, dtype=log_sums.dtype) for states in (key, value)]
-        for block in context.blocks:
+        for block in self._blocks:
             states = _rows(queries, block), _keys(key, block), _keys(value, block)
             results = _rows(outputs, block), _rows(log_sums, block)
             of_block, *shares = cpu_flash_backward(
-                _rows(incoming, block), *states, *results, mask=_mask(block), scale=context.scale
+                _rows(incoming, block), *states, *results, mask=_mask(block), scale=self.scale
             )
             _set_rows(of_queries, block, of_block)
             for total, share in zip(totals, shares, strict=True):
                 _add_to_keys(total, block, share)
-        return of_query, *(total.to(key.dtype) for total in totals), None, None
+        return of_query, *(total[0].transpose(0, 1).to(key.dtype) for total in totals)
+
+
+def _by_head(states: Tensor) -> Tensor:
+    """View [tokens, heads, size] as [1, heads, tokens, size]."""
+    return states.transpose(0, 1)[None]
 
 
 def _by_key_head(states: Tensor, key: Tensor) -> Tensor:

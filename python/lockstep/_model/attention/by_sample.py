@@ -5,6 +5,8 @@ treated as a sample that has more keys than queries, because the keys of its anc
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -12,13 +14,17 @@ from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 
 from lockstep._model.attention.call import AttentionCall, group_heads, ungroup_heads
-from lockstep._upstream.transformers import Function, eager_attention, registered_attention
+from lockstep._model.attention.recomputing import recomputed
+from lockstep._upstream.transformers import eager_attention, registered_attention
 
 # A sample that needs a mask is computed in blocks of queries, so that each block can skip the keys
 # that none of its queries sees. Smaller blocks skip more keys, but on a CPU the extra calls cost
 # more than that saves. These are the limits on a block's queries, and the usual number of blocks
 # within the keys that one query sees.
 _SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCKS_IN_REACH = 256, 1024, 8
+# Eager attention holds all of a block's scores at once. A block has fewer queries than usual, down
+# to the second number, if it would otherwise have more scores than the first.
+_MOST_SCORES, _SMALLEST_EAGER_BLOCK = 2**27, 32
 
 
 def attend_by_sample(call: AttentionCall) -> Tensor:
@@ -36,9 +42,20 @@ def attend_by_sample(call: AttentionCall) -> Tensor:
     return torch.cat([_attend(call, *block) for block in blocks], dim=1)
 
 
-def dense_attention(call: AttentionCall) -> Function:
-    """Return transformers' attention function that computes this layer from a dense mask."""
-    return eager_attention(call.layer) if call.needs_eager else registered_attention("sdpa")
+def attend_densely(call: AttentionCall, mask: Tensor | None) -> Tensor:
+    """Call transformers' attention function on a call's states, which may be a padded batch.
+
+    A model with soft caps or sinks cannot use ``sdpa``. Its scores are computed again in the
+    backward pass, because keeping them would take memory quadratic in a sample's length.
+    """
+    kernel = partial(_with_mask, mask)
+    return recomputed(kernel, call) if call.has_caps_or_sinks else kernel(call)
+
+
+def _with_mask(mask: Tensor | None, call: AttentionCall) -> Tensor:
+    attend = eager_attention(call.layer) if call.needs_eager else registered_attention("sdpa")
+    output: Tensor = attend(call.layer, call.query, call.key, call.value, mask, **call.options)[0]
+    return output
 
 
 def _split_into_chunks(
@@ -71,6 +88,8 @@ def _blocks(
         yield query, key, value, None  # The causal kernel skips the hidden keys by itself.
         return
     size = min(max(_SMALLEST_BLOCK, reach // _BLOCKS_IN_REACH), _LARGEST_BLOCK)
+    if call.needs_eager:
+        size = min(size, max(_MOST_SCORES // (reach * query.shape[1]), _SMALLEST_EAGER_BLOCK))
     edges = sorted({start, key.shape[2], *ranges, *ranges.values()})
     runs = query.split([stop - first for first, stop in pairwise(edges)], dim=2)
     dtype = call.query.dtype if call.needs_eager else call.dtype
@@ -103,9 +122,7 @@ def _attend(
     call: AttentionCall, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> Tensor:
     if call.needs_eager or mask is None:
-        attend = dense_attention(call)
-        output: Tensor = attend(call.layer, query, key, value, mask, **call.options)[0]
-        return output
+        return attend_densely(replace(call, query=query, key=key, value=value), mask)
 
     # transformers' sdpa computes the same, but given a mask it copies the keys for each head.
     states = group_heads(*(s.to(call.dtype) for s in (query, key, value)))

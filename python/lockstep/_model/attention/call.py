@@ -1,5 +1,6 @@
 """The arguments of one layer's attention, as every kernel receives them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 
 from lockstep._model.bounds import AttentionWindow, Ranges, SampleBounds
 from lockstep._model.segments import Indices, SegmentKeys
+
+# No kernel holds more copies of keys at one time than this many for each key of the row.
+MOST_KEYS_PER_TOKEN = 2
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class AttentionCall:
             A kernel may give the other queries any finite output.
         bidirectional: The ranges of the row in which a query also sees the range's later keys. A
             sliding window still hides the range's earlier keys, and no query sees beyond its chunk.
+        is_test: Whether this call tests a kernel, which must then work as it does on a large call.
     """
 
     layer: nn.Module
@@ -41,6 +46,7 @@ class AttentionCall:
     options: dict[str, Any]
     wanted_queries: Indices | None = None
     bidirectional: Ranges = ()
+    is_test: bool = False
 
     @property
     def key_bounds(self) -> SampleBounds:
@@ -72,6 +78,27 @@ class AttentionCall:
             return self.implementation == "eager"
         return any(self.options.get(name) is not None for name in ("softcap", "s_aux"))
 
+    @property
+    def has_caps_or_sinks(self) -> bool:
+        """Whether the layer has a soft cap, or belongs to a model that has sinks in any layer."""
+        return self.needs_eager and (self.is_capped or "s_aux" in self.options)
+
+    @property
+    def is_capped(self) -> bool:
+        return self.needs_eager and self.options.get("softcap") is not None
+
+    @property
+    def sinks(self) -> Tensor | None:
+        """The logit of each head's attention sink, or None if the layer has no sinks."""
+        return self.options.get("s_aux") if self.needs_eager else None
+
+    @property
+    def copies_many_keys(self) -> bool:
+        """Whether ``keys_and_values`` would return too many copies to hold at one time."""
+        if self.segment_keys is None:
+            return False
+        return int(self.key_bounds.offsets[-1]) > MOST_KEYS_PER_TOKEN * self.key.shape[2]
+
     def later_keys(self) -> Indices:
         """Return how many keys after its own each query's bidirectional range has."""
         counts = np.zeros(self.query.shape[2], np.int64)
@@ -92,6 +119,9 @@ class AttentionCall:
             for states in (self.key, self.value)
         )
         return key, value
+
+
+Kernel = Callable[[AttentionCall], Tensor]
 
 
 def compute_dtype(states: Tensor) -> torch.dtype:

@@ -1,11 +1,8 @@
 """The fast kernels, and the test that each must pass before Lockstep uses it for a model."""
 
-import inspect
 import logging
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,20 +10,21 @@ from torch import Tensor
 from lockstep._errors import in_one_line
 from lockstep._model.attention.blocks import attention_in_blocks
 from lockstep._model.attention.by_sample import attend_by_sample
-from lockstep._model.attention.call import AttentionCall
+from lockstep._model.attention.call import AttentionCall, Kernel
+from lockstep._model.attention.flex import attention_with_soft_cap
+from lockstep._model.attention.recomputing import in_runs_of_segments
 from lockstep._model.attention.rectangles import attention_in_rectangles
+from lockstep._model.attention.variable_length import has_flash_attention, variable_length_attention
 from lockstep._model.bounds import AttentionWindow, SampleBounds
 from lockstep._model.sandbox import separate_autograd
 from lockstep._model.segments import SegmentKeys
 from lockstep._upstream.transformers import registered_attention
 
-Kernel = Callable[[AttentionCall], Tensor]
-
 # The segments on which a kernel is tested, in the form that SegmentKeys takes. The first is longer
 # than a tile of flash attention, the second has a single token, and the last two have ancestors.
 _TEST_KEYS = [[(0, 150)], [(150, 1)], [(0, 70), (151, 37)], [(0, 70), (151, 9), (188, 20)]]
 _TEST_WINDOW = 11
-_TEST_RANGES = (3, 40), (151, 170)
+_TEST_RANGES = (3, 40), (151, 170), (172, 188)
 # The relative error that a kernel may have in the test. Rounding in bf16 gives less than 1%.
 _TOLERANCE_IN_16_BITS, _TOLERANCE = 0.04, 0.005
 # Rectangles are faster than one call for each sample if a row has at least this many samples, and
@@ -35,8 +33,6 @@ _TOLERANCE_IN_16_BITS, _TOLERANCE = 0.04, 0.005
 _MANY_SAMPLES, _SHORT_ON_A_CPU, _SHORT_ON_A_GPU = 8, 128, 1024
 # On a CPU, rectangles beat blocks too if a query has at most this many features in all its heads.
 _NARROW = 64
-# What FlashAttention 2 needs of the GPU and of the size of a head.
-_FLASH_CAPABILITY, _FLASH_LARGEST_HEAD, _FLASH_HEAD_MULTIPLE = (8, 0), 256, 8
 
 log = logging.getLogger("lockstep")
 # Whether a kernel has passed its test, for each kernel and kind of call.
@@ -45,9 +41,18 @@ _verdicts: dict[tuple[object, ...], bool] = {}
 
 def choose_kernel(call: AttentionCall) -> Kernel:
     """Return the fastest kernel that computes this call's outputs and gradients correctly."""
+    kernel = _fastest_kernel(call)
+    holds_copies = kernel not in (variable_length_attention, attention_in_blocks)
+    return (
+        partial(in_runs_of_segments, kernel) if holds_copies and call.copies_many_keys else kernel
+    )
+
+
+def _fastest_kernel(call: AttentionCall) -> Kernel:
     for fits, kernel in (
         (_fits_own_flash, own_flash_attention),
         (_fits_variable_length, variable_length_attention),
+        (_fits_flex, attention_with_soft_cap),
         (_fits_blocks, attention_in_blocks),
         (_fits_rectangles, attention_in_rectangles),
     ):
@@ -59,6 +64,8 @@ def choose_kernel(call: AttentionCall) -> Kernel:
 def _fits_own_flash(call: AttentionCall) -> bool:
     if "flash" not in call.implementation or call.bidirectional:
         return False
+    if call.copies_many_keys and _fits_variable_length(call):
+        return False
     # Flash attention takes its window from the layer's arguments, and not from the mask.
     window = call.window
     return not window or (not window.chunked and call.options.get("sliding_window") == window.size)
@@ -68,8 +75,8 @@ def own_flash_attention(call: AttentionCall) -> Tensor:
     """Call the flash attention that the model was loaded with, which has soft caps and sinks."""
     device = call.query.device
     options = call.options | {
-        "cu_seq_lens_q": call.query_bounds.offsets_on(device, "queries"),
-        "cu_seq_lens_k": call.key_bounds.offsets_on(device, "keys"),
+        "cu_seq_lens_q": call.query_bounds.offsets_on(device),
+        "cu_seq_lens_k": call.key_bounds.offsets_on(device),
         "max_length_q": call.query_bounds.longest,
         "max_length_k": call.key_bounds.longest,
     }
@@ -78,57 +85,28 @@ def own_flash_attention(call: AttentionCall) -> Tensor:
     return output
 
 
-@cache
-def _varlen_attn() -> Callable[..., Tensor] | None:
-    """Return PyTorch's variable-length kernel if it takes a window, as it does from torch 2.11."""
-    try:
-        from torch.nn.attention.varlen import varlen_attn
-    except ImportError:
-        return None
-    kernel: Any = varlen_attn
-    return kernel if "window_size" in _parameters(kernel) else None
+def _fits_explicit_kernels(call: AttentionCall) -> bool:
+    """Report whether a call asks for no more than a softmax, with or without sinks.
+
+    A model that could use ``sdpa`` and was loaded with eager attention keeps its own function.
+    """
+    is_known = not call.needs_eager or (call.has_caps_or_sinks and not call.is_capped)
+    return is_known and not call.dropout
 
 
-@cache
-def _parameters(function: Callable[..., Tensor]) -> frozenset[str]:
-    return frozenset(inspect.signature(function).parameters)
+def _has_flash_attention(call: AttentionCall) -> bool:
+    size = max(call.key.shape[-1], call.value.shape[-1])
+    return has_flash_attention(call.query.device, call.dtype, size)
 
 
 def _fits_variable_length(call: AttentionCall) -> bool:
-    """Report whether FlashAttention 2, which PyTorch's kernel runs, can compute a call."""
-    size = call.query.shape[-1]
-    return (
-        call.query.is_cuda
-        and not (call.needs_eager or call.dropout or (call.window and call.window.chunked))
-        and not call.bidirectional
-        and _varlen_attn() is not None
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(call.query.device) >= _FLASH_CAPABILITY
-        and call.dtype in (torch.float16, torch.bfloat16)
-        and size == call.value.shape[-1] <= _FLASH_LARGEST_HEAD
-        and size % _FLASH_HEAD_MULTIPLE == 0
-    )
+    return _fits_explicit_kernels(call) and _has_flash_attention(call)
 
 
-def variable_length_attention(call: AttentionCall) -> Tensor:
-    """Compute all samples in one call of PyTorch's variable-length kernel."""
-    kernel: Any = _varlen_attn()
-    query, key, value = (
-        states[0].transpose(0, 1).to(call.dtype).contiguous()
-        for states in (call.query, *call.keys_and_values())
-    )
-    earlier_keys = call.window.size - 1 if call.window else -1
-    queries_per_key = query.shape[1] // key.shape[1]
-    options: dict[str, Any] = {"scale": call.scale, "window_size": (earlier_keys, 0)}
-    if "enable_gqa" in _parameters(kernel):
-        options["enable_gqa"] = queries_per_key > 1
-    elif queries_per_key > 1:
-        key, value = (states.repeat_interleave(queries_per_key, dim=1) for states in (key, value))
-    # If a segment has more keys than queries, the kernel pairs the last query with the last key.
-    queries, keys = call.query_bounds, call.key_bounds
-    offsets = queries.offsets_on(query.device, "queries"), keys.offsets_on(query.device, "keys")
-    output: Tensor = kernel(query, key, value, *offsets, queries.longest, keys.longest, **options)
-    return output[None]
+def _fits_flex(call: AttentionCall) -> bool:
+    """Report whether a soft cap is all that keeps a call on a GPU from flash attention."""
+    is_capped_only = call.is_capped and call.sinks is None and not call.dropout
+    return is_capped_only and call.query.is_cuda and _has_flash_attention(call)
 
 
 def _fits_rectangles(call: AttentionCall) -> bool:
@@ -140,19 +118,27 @@ def _fits_blocks(call: AttentionCall) -> bool:
     is_narrow = call.query.shape[1] * call.query.shape[3] <= _NARROW
     return (
         call.query.is_cpu
-        and not (is_narrow and call.segment_keys is None and _fits_rectangles(call))
+        and not (
+            is_narrow and not (call.segment_keys or call.needs_eager) and _fits_rectangles(call)
+        )
         # Despite its name, this says whether sdpa_kernel allows the CPU's flash attention too.
         and torch.backends.cuda.flash_sdp_enabled()
-        and not (call.needs_eager or call.window or call.dropout)
-        and call.key.shape[-1] == call.value.shape[-1]
+        and _fits_explicit_kernels(call)
+        and not call.window
     )
 
 
 def _passes_test(kernel: Kernel, call: AttentionCall) -> bool:
     """Test a kernel once for each kind of call, in the precision that the call is made in."""
     heads = call.query.shape[1], call.key.shape[1], call.key.shape[-1], call.value.shape[-1]
-    features = call.segment_keys is None, not call.window, not call.bidirectional, call.needs_eager
-    kind = kernel, call.implementation, call.query.device, call.dtype, heads, features
+    features = (
+        call.segment_keys is None,
+        not call.window,
+        not call.bidirectional,
+        call.sinks is None,
+    )
+    function = call.implementation, call.needs_eager and type(call.layer)
+    kind = kernel, function, call.query.device, call.dtype, heads, features
     if kind not in _verdicts:
         if fault := _find_fault(kernel, call):
             name = kernel.__name__.replace("_", " ")
@@ -202,6 +188,7 @@ def _test_call(real: AttentionCall) -> AttentionCall:
         options=options,
         wanted_queries=None,
         bidirectional=real.bidirectional and _TEST_RANGES,
+        is_test=True,
     )
 
 

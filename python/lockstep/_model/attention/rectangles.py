@@ -4,14 +4,14 @@ Samples of similar lengths are padded into a *rectangle*, which is an ordinary p
 model's own attention function computes each rectangle in one call. No other layer sees the padding.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep._model.attention.by_sample import dense_attention
+from lockstep._model.attention.by_sample import attend_densely
 from lockstep._model.attention.call import AttentionCall
 from lockstep._model.segments import Indices
 
@@ -35,11 +35,11 @@ def attention_in_rectangles(call: AttentionCall) -> Tensor:
     """Compute a call as a few padded batches, and return the outputs as a packed row."""
     kind = call.window, call.bidirectional, call.needs_eager, call.query.dtype, call.query.device
     rectangles, order = call.key_bounds.cached(("rectangles", *kind), partial(_plan, call))
-    attend, outputs = dense_attention(call), []
+    outputs = []
     for rectangle in rectangles:
         query = _gather(call.query, rectangle.queries)
         key, value = _gather(call.key, rectangle.keys), _gather(call.value, rectangle.keys)
-        output = attend(call.layer, query, key, value, rectangle.mask, **call.options)[0]
+        output = attend_densely(replace(call, query=query, key=key, value=value), rectangle.mask)
         outputs.append(output.flatten(0, 1))
     return torch.cat(outputs).index_select(0, order)[None]
 
@@ -89,7 +89,7 @@ def _mask(call: AttentionCall, own_keys: Indices, last_keys: Indices, width: int
     columns = torch.as_tensor(np.stack([own_keys, last_keys]), device=call.query.device)
     own, last = columns[:, :, None, :, None]
     keys = torch.arange(width, device=columns.device)
-    visible = keys <= last
+    visible: Tensor = keys <= last
     if window := call.window:
         size = window.size
         visible &= keys // size == own // size if window.chunked else keys > own - size

@@ -1,0 +1,112 @@
+"""Attention with a soft cap on a GPU, by FlexAttention. PyTorch's flash attention has no soft cap.
+
+Among the keys of ``AttentionCall.keys_and_values``, each query sees one range. That holds with
+windows, chunks and bidirectional ranges too, so one mask function serves every call, and the kernel
+is not compiled again for another batch.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from lockstep._model.attention.by_sample import attend_by_sample
+from lockstep._model.attention.call import AttentionCall
+from lockstep._model.segments import Indices
+from lockstep._upstream.torch.attention import flex_compiler_settings
+
+# The side of a block of the mask. The queries and the keys are padded to a multiple of it, and to
+# at least two blocks, because other lengths would each compile a kernel of their own.
+_BLOCK = 128
+
+
+def attention_with_soft_cap(call: AttentionCall) -> Tensor:
+    """Compute all samples in one call of FlexAttention."""
+    device, cap = call.query.device, call.options["softcap"]
+    scale = call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
+    kind = "flex", call.window, call.bidirectional, device
+    mask = call.key_bounds.cached(kind, partial(_block_mask, call))
+    factors = call.key_bounds.cached(
+        ("cap", scale, cap, device),
+        lambda: [torch.full((), x, dtype=torch.float32, device=device) for x in (scale / cap, cap)],
+    )
+    states = (_padded(each.to(call.dtype)) for each in (call.query, *call.keys_and_values()))
+    with torch.autocast(device.type, enabled=False), flex_compiler_settings():
+        output = _compiled()(*states, mask, *factors)
+    if output is None:
+        return attend_by_sample(call)
+    return output.transpose(1, 2)[:, : call.query.shape[2]]
+
+
+@cache
+def _compiled() -> Callable[..., Tensor | None]:
+    return torch.compile(_attend, dynamic=True)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, inner: Tensor, cap: Tensor
+) -> Tensor | None:
+    """Return the output, or None if the compiler is off, as it is under a ``TorchDispatchMode``."""
+    if not torch.compiler.is_compiling():
+        return None  # FlexAttention would hold the scores of all pairs in the row.
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        return (score * inner).tanh() * cap
+
+    output = flex_attention(query, key, value, capped, mask, scale=1.0, enable_gqa=True)
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _padded_length(length: int) -> int:
+    return max(length + -length % _BLOCK, 2 * _BLOCK)
+
+
+def _padded(states: Tensor) -> Tensor:
+    """Pad the tokens of some states. The result always has the same order in memory."""
+    missing = _padded_length(states.shape[2]) - states.shape[2]
+    by_token = nn.functional.pad(states.squeeze(0).transpose(0, 1), (0, 0, 0, 0, 0, missing))
+    return by_token.contiguous()[None].transpose(1, 2)
+
+
+def _visible_keys(call: AttentionCall) -> tuple[Indices, Indices]:
+    """Return the index of the first key that each query sees, and the index after the last."""
+    queries, keys = np.array(call.query_bounds.lengths), np.array(call.key_bounds.lengths)
+    own = np.arange(queries.sum()) + np.repeat(keys.cumsum() - queries.cumsum(), queries)
+    first, stop = np.repeat(keys.cumsum() - keys, queries), own + 1 + call.later_keys()
+    if call.window and call.window.chunked:
+        first = own - (own - first) % call.window.size
+        stop = np.minimum(stop, first + call.window.size)
+    elif call.window:
+        first = np.maximum(first, own + 1 - call.window.size)
+    return first, stop
+
+
+def _block_mask(call: AttentionCall) -> BlockMask:
+    """Make the mask from each query's range of keys, without looking at single pairs."""
+    queries = _padded_length(call.query.shape[2])
+    keys = _padded_length(sum(call.key_bounds.lengths))
+    first, stop = (np.pad(ends, (0, queries - len(ends)), "edge") for ends in _visible_keys(call))
+    firsts, stops = first.reshape(-1, _BLOCK, 1), stop.reshape(-1, _BLOCK, 1)
+    starts = np.arange(0, keys, _BLOCK)
+    some = (firsts.min(1) < starts + _BLOCK) & (starts < stops.max(1))
+    every = (firsts.max(1) <= starts) & (starts + _BLOCK <= stops.min(1))
+
+    def on_device(array: Indices) -> Tensor:
+        return torch.from_numpy(array.astype(np.int32)).to(call.query.device, non_blocking=True)
+
+    # For each block of queries: the number of blocks of keys, and a list that begins with those.
+    partly, partly_at, fully, fully_at = (
+        on_device(array)[None, None]
+        for blocks in (some & ~every, every)
+        for array in (blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable"))
+    )
+    first_key, stop_key = on_device(first), on_device(stop)
+
+    def is_visible(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        return (first_key[row] <= column) & (column < stop_key[row])
+
+    return BlockMask.from_kv_blocks(partly, partly_at, fully, fully_at, _BLOCK, is_visible)
