@@ -115,7 +115,7 @@ def t5():
 
 def bart_decoder():
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
-    return Case(tiny("bart", dropout=0.0, **sizes), "padded")
+    return Case(tiny("bart", dropout=0.0, **sizes), "packed")
 
 
 def classifier(family, label, **settings):
@@ -140,10 +140,10 @@ KINDS = {
         tiny("gpt_oss", num_local_experts=2, num_experts_per_tok=2, sliding_window=16), "packed"
     ),
     "chunks": lambda: Case(llama4(attention_chunk_size=16), "packed"),
-    "place in the batch": lambda: Case(llama4(floor_scale=100), "padded"),
-    "alibi": lambda: Case(tiny("bloom"), "padded"),
-    "state space": lambda: Case(tiny("mamba", state_size=4, num_hidden_layers=1), "padded"),
-    "hybrid": lambda: Case(tiny("lfm2", layer_types=["conv", "full_attention"]), "padded"),
+    "place in the batch": lambda: Case(unpackable(), "padded"),
+    "alibi": lambda: Case(tiny("bloom"), "packed"),
+    "state space": lambda: Case(tiny("mamba", state_size=4, num_hidden_layers=1), "packed"),
+    "hybrid": lambda: Case(tiny("lfm2", layer_types=["conv", "full_attention"]), "packed"),
     "router loss": router_loss,
     "drops the count": drops_the_count,
     "does not shift": bart_decoder,
@@ -160,6 +160,11 @@ KINDS = {
     "vision, text only": lambda: qwen_vl(images=False),
     "vision": lambda: qwen_vl(images=True),
 }
+
+
+def unpackable():
+    """Return a model whose outputs depend on a token's index in the batch."""
+    return llama4(floor_scale=100)
 
 
 def llama4(**settings):

@@ -198,6 +198,7 @@ WAYS = {
     "FSDP2, checkpointed": ("sliding window", checkpointed(fsdp, reentrant=False)),
     "Trainer, checkpointed": ("llama", checkpointed(trained, reentrant=True)),
     "SFTTrainer": ("llama", sft),
+    "hybrid": ("hybrid", ddp),
 }
 
 
@@ -222,7 +223,7 @@ def on_two_ranks(rank):
     join_as_launched(rank, 2)
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
     results = {
-        "hybrid": refusal("hybrid"),
+        "apart": refusal("alibi"),
         "place": refusal("place in the batch"),
         "rope": refusal("llama", rope_parameters=rope, max_position_embeddings=80),
         "unreachable": error_of(
@@ -252,7 +253,7 @@ def test_a_sample_longer_than_the_budget_has_its_own_gradient(results, name):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("hybrid", "samples must stay whole, since Lfm2ForCausalLM"),
+        ("apart", "must stay whole, since BloomForCausalLM runs BloomAttention on each sample"),
         ("place", "must stay whole, since Llama4ForCausalLM scales attention by the place"),
         ("rope", "must stay whole, since LlamaForCausalLM chooses its rotary frequencies"),
         ("unreachable", "context_parallel needs to reach the other ranks"),

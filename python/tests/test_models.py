@@ -250,7 +250,7 @@ def test_a_fault_that_only_training_shows_is_found(fault):
         return output + module.training * output.roll(1, 1)
 
     model = tiny("llama").eval()
-    model.model.layers[0].mlp.register_forward_hook(spoil)
+    model.model.norm.register_forward_hook(spoil)
     assert PackedLoader(texts([9, 12, 25, 20]), BUDGET, model=model).layout == "padded"
     assert not model.training
 
@@ -267,27 +267,25 @@ def test_an_attention_that_ignores_the_boundaries_gives_way_to_locksteps(monkeyp
     assert_same_gradient(trained(case.model, step), kinds.expected("llama"))
 
 
-def test_sparse_attention_is_padded_since_it_would_score_all_pairs():
-    sizes = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "num_key_value_heads": 4}
-    model = tiny("deepseek_v32", **sizes)
-    assert PackedLoader(texts(), BUDGET, model=model).layout == "padded"
-
-
 def test_a_layout_can_be_asked_for_but_not_forced():
     assert PackedLoader(texts(), BUDGET, model=tiny("llama"), layout="padded").layout == "padded"
-    with pytest.raises(RuntimeError, match=r"cannot be packed, since Mamba.*\nhint"):
-        PackedLoader(texts(), BUDGET, model=tiny("mamba"), layout="packed")
+    with pytest.raises(RuntimeError, match=r"cannot be packed, since Llama4.*\nhint"):
+        PackedLoader(texts(), BUDGET, model=kinds.unpackable(), layout="packed")
 
 
 def test_all_models_of_a_list_must_be_exact():
-    assert PackedLoader(texts(), BUDGET, model=[tiny("llama"), tiny("bloom")]).layout == "padded"
+    models = [tiny("llama"), kinds.unpackable()]
+    assert PackedLoader(texts(), BUDGET, model=models).layout == "padded"
 
 
-@pytest.mark.parametrize(("family", "message"), [("llama", None), ("bloom", "layout='padded'")])
-def test_a_model_without_weights_is_checked_before_the_first_pass(family, message):
-    real = tiny(family)
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("llama", None), ("hybrid", None), ("place in the batch", "layout='padded'")],
+)
+def test_a_model_without_weights_is_checked_before_the_first_pass(kind, message):
+    real = kinds.make(kind).model
     with torch.device("meta"):
-        model = tiny(family)
+        model = type(real)(real.config)
     loader = PackedLoader(texts(), BUDGET, model=model)
     model.to_empty(device="cpu").load_state_dict(real.state_dict())
     for ours, theirs in zip(model.buffers(), real.buffers(), strict=True):

@@ -31,8 +31,8 @@ DISTINCT = sum(map(len, ROWS)) - 18 - 12
 
 PACKED = {"llama", "eager", "token types", "sliding window", "soft cap", "sinks", "chunks"}
 PACKED |= {"router loss", "lora", "prompt tuning", "vision, text only"}
-CAUSAL = [*PACKED, "place in the batch", "alibi", "state space", "hybrid", "activated lora"]
-CAUSAL += ["drops the count"]
+PACKED |= {"alibi", "state space", "hybrid"}
+CAUSAL = [*PACKED, "place in the batch", "activated lora", "drops the count"]
 
 
 def pair(make):
@@ -236,7 +236,7 @@ def test_a_fault_that_only_training_shows_is_found(fault, caplog):
 
     model, plain = llamas()
     for each in model, plain:
-        each.train().model.layers[0].mlp.register_forward_hook(spoil)
+        each.train().model.norm.register_forward_hook(spoil)
     assert_same(results(model, BATCH), results(plain, BATCH), tolerance=0)
     assert "runs unpacked" in caplog.text
 

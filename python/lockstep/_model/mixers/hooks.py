@@ -183,18 +183,24 @@ def begin_call(backbone: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
             setattr(module, name, _KeepingLayout(getattr(module, name)))
     mask: LayoutMask = kwargs["attention_mask"]
     _call.put(_Call(mask.row, mask.shape[1]))
-    # The model must take the row for one sample. A mixer would multiply its inputs by the mask's
-    # counts of shared tokens, and would read boundaries that know nothing of segments.
-    others = {name: value for name, value in kwargs.items() if name not in PACKING_KEYS}
-    return others | {"attention_mask": mask.without_counts()}
+    return _as_one_sample(kwargs)
 
 
 def forward_packed(backbone: nn.Module, /, **kwargs: Any) -> Any:
     """Run a packed call without the backbone's hooks, as a check inside such a hook must."""
-    try:
-        return backbone.forward(**begin_call(backbone, kwargs))
-    finally:
-        _end_call()
+    mask: LayoutMask = kwargs["attention_mask"]
+    with in_layout(mask.row, mask.shape[1]):
+        return backbone.forward(**_as_one_sample(kwargs) if mixers_of(backbone) else kwargs)
+
+
+def _as_one_sample(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return arguments with which a backbone's own code takes the packed row for a single sample.
+
+    A mixer would multiply its inputs by the mask's counts of shared tokens, and would read
+    boundaries that know nothing of segments.
+    """
+    others = {name: value for name, value in kwargs.items() if name not in PACKING_KEYS}
+    return others | {"attention_mask": kwargs["attention_mask"].without_counts()}
 
 
 @contextlib.contextmanager
