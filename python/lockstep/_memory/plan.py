@@ -1,8 +1,9 @@
 """Plans the sizes of a run's batches, and the layers that each batch recomputes."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch import nn
 from lockstep._distributed import gather
 from lockstep._memory.limit import Limit, Room
 from lockstep._memory.probing import Prober, Range, Run
-from lockstep._memory.profile import Profile
+from lockstep._memory.profile import Choice, Profile
 from lockstep._memory.shapes import Shape, has_attachments
+from lockstep._memory.tower import TowerMemory
 from lockstep._model.sandbox import preserving_state
 from lockstep._model.sizes import BatchSize, BatchSizes
 
@@ -37,6 +39,7 @@ class MemoryPlan:
     _summary: str
     _room: Room | None  # This is None if the device cannot be measured.
     _group: "dist.ProcessGroup | None"
+    _tower: TowerMemory | None = None
 
     @classmethod
     def measure(
@@ -107,11 +110,25 @@ class MemoryPlan:
         summary = _summary(sizes.max_tokens, wanted, ranges, layers, prober.room)
         return cls(sizes, is_strict, profile, summary, prober.room, group)
 
+    def with_images(self, model: nn.Module, run: Callable[[], object], tokens: int) -> "MemoryPlan":
+        """Return a plan that also knows the vision tower. All ranks call this together.
+
+        Args:
+            run: Runs a forward and a backward pass on one image, as ``measure`` describes.
+            tokens: The tokens of that image.
+        """
+        if self._room is None:
+            return self
+        with preserving_state(model):
+            tower = TowerMemory.measure(model, self._profile, run, tokens, self._group)
+        return replace(self, _tower=tower)
+
     def recomputing(
         self,
         batch: Mapping[str, Any],
         in_step_with_other_ranks: bool = False,
         computed: int | None = None,
+        image_tokens: int = 0,
     ) -> contextlib.AbstractContextManager[None]:
         """Return a context for one batch's two passes, which recomputes only what memory requires.
 
@@ -121,6 +138,7 @@ class MemoryPlan:
                 layer exchanges data with other ranks. All ranks then call this together, as they
                 always must for a sharded model.
             computed: The tokens that the layers compute, if ``pack_model`` packs a padded batch.
+            image_tokens: The tokens of the batch's images, if the plan is ``with_images``.
         """
         layers = self._profile.layers
         if self._room is None or not layers.recomputable:
@@ -128,28 +146,33 @@ class MemoryPlan:
         count = layers.recomputable
         if not has_attachments(batch):
             shape = Shape.of_batch(batch, self._profile.attention.copies_keys, computed)
-            count = self._profile.choose(shape, self._room.budget).recomputed
+            count = self._choose(shape, image_tokens).recomputed
         if in_step_with_other_ranks or layers.are_sharded:
             count = max(gather(count, self._group))
         return layers.recomputing(count)
 
-    def tokens_beside_keys(self, batches: Sequence[Mapping[str, Any]], least: int) -> int | None:
+    def tokens_beside_keys(
+        self, batches: Sequence[Mapping[str, Any]], least: int, image_tokens: Sequence[int] = ()
+    ) -> int | None:
         """Return a smaller limit on a batch's tokens, or None if a step's batches need none.
 
-        ``sizes`` cannot allow for the copies of shared keys, which depend on how the samples are
-        grouped. All ranks call this together, and get the same answer.
+        ``sizes`` cannot allow for the copies of shared keys or for images, which depend on how the
+        samples are grouped. All ranks call this together, and get the same answer.
 
         Args:
             batches: This rank's batches of the step.
             least: The tokens of the longest sample, or of the largest group that cannot be divided.
+            image_tokens: The tokens of each batch's images, if the plan is ``with_images``.
         """
-        if self._room is None or not self._profile.attention.copies_keys:
+        copies_keys = self._profile.attention.copies_keys
+        if self._room is None or not (copies_keys or self._tower):
             return None
         budget, limits = self._room.budget, []
-        for shape in (Shape.of_batch(batch, True, None) for batch in batches):
-            if not shape.keys:
+        for batch, of_images in itertools.zip_longest(batches, image_tokens):
+            shape = Shape.of_batch(batch, copies_keys, None)
+            if not (shape.keys or of_images):
                 continue
-            peak = self._profile.choose(shape, budget).peak
+            peak = self._choose(shape, of_images).peak
             # A batch that exceeds the budget by itself holds a sample that is being tried anyway.
             if peak > budget >= self._profile.choose(shape._replace(keys=0), budget).peak:
                 spare = max(shape.tokens - least, 0)
@@ -157,6 +180,12 @@ class MemoryPlan:
         return min(
             (limit for of_rank in gather(limits, self._group) for limit in of_rank), default=None
         )
+
+    def _choose(self, shape: Shape, image_tokens: int) -> Choice:
+        assert self._room
+        if self._tower and image_tokens:
+            return self._tower.choose(self._profile, shape, image_tokens, self._room.budget)
+        return self._profile.choose(shape, self._room.budget)
 
     def __str__(self) -> str:
         return self._summary

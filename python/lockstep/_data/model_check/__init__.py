@@ -17,12 +17,14 @@ from lockstep._data.model_check.choice import Choice
 from lockstep._data.model_check.layouts import Layouts
 from lockstep._data.ranks import Ranks
 from lockstep._data.rows.format import Format
+from lockstep._data.rows.images import as_text
 from lockstep._data.rows.row import Row, attachments, keep_tokens, truncator
 from lockstep._data.settings import Layout, Settings
 from lockstep._data.window import Window
 from lockstep._errors import InexactError
 from lockstep._model.check.compare import Fault
 from lockstep._model.check.runner import Collate
+from lockstep._model.images.image import is_image_input
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import Labels, LossHooks
 
@@ -195,7 +197,12 @@ class ModelCheck:
     def _headroom(self, window: Window, needed: _Extent) -> int:
         """Return the length to check, which passes no limit that the real samples stay within."""
         settings, longest = window.settings, needed.sample
-        is_plain = not (needed.inputs or "position_ids" in window.examples)
+        inputs = needed.inputs
+        if window.format.images:  # A row is made longer as text, without its images.
+            inputs = frozenset(
+                n for n in inputs if not (is_image_input(n) or "token_type_ids" in n)
+            )
+        is_plain = not (inputs or "position_ids" in window.examples)
         is_causal = window.format.labels is Labels.NEXT
         if not (settings.is_one_step and is_plain and is_causal) or settings.context_parallel:
             return longest
@@ -246,7 +253,7 @@ class ModelCheck:
         request, format = _Request.of(settings), replace(window.format, align=settings.align)
         rows, tokens = window.sample_rows(), needed.batch
         if needed.sample > window.problem.sizes.max():
-            rows.append(_lengthened(rows[-1], needed.sample, format))
+            rows.append(_lengthened(as_text(rows[-1], format), needed.sample, format))
         if self.more_follow:
             tokens = min(_HEADROOM * max(tokens, needed.sample), settings.max_tokens)
             # A classifier may need a row's last token, so its rows stay whole if they safely can.

@@ -36,6 +36,9 @@ def attachment_of(row: Row, name: str) -> Tensor:
     except (TypeError, ValueError, RuntimeError) as error:
         raise not_numbers(name, error) from None
     is_one_image = name.startswith("pixel_values") and value.ndim == 3 and len(value) == 3
+    if is_one_image:  # unless the patches of three images are listed, as another input then shows
+        others = (np.shape(row[n]) for n in row if n != name and is_image_input(str(n)))
+        is_one_image = not any(len(shape) > 1 and shape[0] == 3 for shape in others)
     value = value.float() if value.dtype == torch.float64 else value
     return value[None] if value.ndim < 2 or is_one_image else value
 

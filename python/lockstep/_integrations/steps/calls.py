@@ -2,14 +2,17 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from lockstep._errors import InexactError, InputError
+from lockstep._integrations.steps.images import ImagesByNumber, Numbering, without_pixels
 from lockstep._model.bounds import PACKING_KEYS
+from lockstep._model.images.format import ImageFormat
+from lockstep._model.images.image import is_image_input
 from lockstep._model.segments import Indices
 from lockstep._model.targets import IGNORE_INDEX
 from lockstep._pack_model.arguments import BackboneCall, UnpackableError
@@ -35,12 +38,14 @@ class ModelCall:
     Attributes:
         shape: The shape of the call's ``input_ids``.
         lengths: The length of each sample.
-        tokens: The tokens of all samples, end to end.
+        tokens: The tokens of all samples, end to end, in which any images are marked.
         labels: The label of each of those tokens, or -100.
         label_indices: The index of each label in the flattened ``input_ids``.
         is_left_padded: Whether any sample follows padding.
         has_router_loss: Whether the call asks for a router's auxiliary loss.
         by_label: Further inputs that have a list of token ids for each label, on the CPU.
+        images: The call's images, by the numbers that mark them.
+        token_types: The value that each of the call's token types has at the tokens of images.
     """
 
     role: Role
@@ -52,9 +57,17 @@ class ModelCall:
     is_left_padded: bool
     has_router_loss: bool
     by_label: dict[str, Tensor] = field(default_factory=dict)
+    images: ImagesByNumber = field(default_factory=dict)
+    token_types: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, role: Role, arguments: Mapping[str, Any]) -> "ModelCall":
+    def of(
+        cls,
+        role: Role,
+        arguments: Mapping[str, Any],
+        numbering: Numbering,
+        image_format: ImageFormat | None,
+    ) -> "ModelCall":
         """Read a call from the keyword arguments that its head has no use of its own for.
 
         Raises:
@@ -63,22 +76,33 @@ class ModelCall:
         """
         given = {name: value for name, value in arguments.items() if value is not None}
         labels = given.pop("labels", None)
-        if names := sorted(given.keys() - _LAYOUT - _IGNORED):
+        others = sorted(given.keys() - _LAYOUT - _IGNORED)
+        call = replace(BackboneCall.of(others, (), given), image_format=image_format)
+        of_images = {*call.token_types, *filter(is_image_input, call.attachments)}
+        if names := [name for name in others if not (image_format and name in of_images)]:
             raise unpackable(f"the samples have {names[0]}, which cannot be packed")
-        batch = _read_batch(given)
+        batch = _read_batch(call, numbering)
         assert batch.tokens is not None
         is_real = batch.is_real
+        tokens, images = numbering.of_call(batch.tokens[is_real])
+        types = batch.images.token_types if batch.images else dict.fromkeys(call.token_types, 0)
         labels = np.full(is_real.shape, IGNORE_INDEX) if labels is None else _labels(labels, batch)
         return cls(
             role,
             (len(is_real), is_real.shape[1]),
             batch.lengths,
-            batch.tokens[is_real].astype(np.int32),
+            tokens.astype(np.int32),
             labels[is_real].astype(np.int32),
             np.flatnonzero(labels != IGNORE_INDEX),
             is_left_padded=bool(batch.last_left_padding.size),
             has_router_loss=bool(given.get("output_router_logits")),
+            images=images,
+            token_types=types,
         )
+
+    def for_other_ranks(self) -> "ModelCall":
+        """Return the call without the pixels of its images, which only some ranks will need."""
+        return replace(self, images=without_pixels(self.images))
 
 
 def unpackable(problem: str) -> InputError:
@@ -86,14 +110,17 @@ def unpackable(problem: str) -> InputError:
     return InputError(problem, "leave out max_tokens", ["max_tokens"])
 
 
-def _read_batch(arguments: Mapping[str, Any]) -> CallersBatch:
-    call = BackboneCall.of((), (), arguments)
+def _read_batch(call: BackboneCall, numbering: Numbering) -> CallersBatch:
     if not (call.is_readable and call.packs_ids):
         raise unpackable("the model is not called with one batch of input_ids")
     try:
-        batch = CallersBatch.of(call)
+        batch = CallersBatch.of(call, numbering.table)
     except UnpackableError as error:
         raise InexactError(f"a call of the model cannot be read: {error}") from None
+    if batch.images and any(call.given[name].requires_grad for name in call.attachments):
+        raise InexactError("the loss is differentiated by the pixels of an image")
+    if batch.images and batch.given_positions is not None:
+        raise InexactError("the position_ids replace the positions that the model gives to images")
     if batch.given_positions is not None:
         from_zero = np.arange(batch.lengths.sum()) - np.repeat(
             batch.lengths.cumsum() - batch.lengths, batch.lengths

@@ -1,7 +1,8 @@
 """What a loss asks of a model's head, and how those scores are computed on a packed batch."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,13 +15,17 @@ from lockstep._data.batches.shares import add_share
 from lockstep._data.settings import Layout
 from lockstep._errors import InexactError, in_one_line
 from lockstep._integrations.steps.calls import ModelCall, Role, unpackable
+from lockstep._integrations.steps.images import Numbering, with_image_inputs
 from lockstep._integrations.steps.samples import SAMPLE_COLUMN, Scores
 from lockstep._model.head import score_targets
+from lockstep._model.images.format import ImageFormat
+from lockstep._model.images.table import ImageTable
 from lockstep._model.info import ModelInfo
 from lockstep._model.sandbox import as_in_training, call_model
 from lockstep._model.segments import Indices
 from lockstep._model.sizes import BatchSizes
 from lockstep._model.targets import IGNORE_INDEX
+from lockstep._upstream.attributes import temporarily
 
 Batch = dict[str, Any]
 Row = dict[str, Any]
@@ -45,6 +50,17 @@ class Head(ABC):
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._device = trainer, trainer.args.device
         self._model, self.reference = ModelInfo(trainer.model), getattr(trainer, "ref_model", None)
+        self._image_format = ImageFormat.of(self._model) if self.scores_labels else None
+        self._numbering: Numbering | None = None
+
+    @contextlib.contextmanager
+    def describing(self) -> Iterator[None]:
+        """Surround calls of ``describe``, in all of which equal images then get one number."""
+        args = self._trainer.args
+        with temporarily(
+            self, _numbering=Numbering(args.process_index, args.world_size, ImageTable())
+        ):
+            yield
 
     @abstractmethod
     def describe(self, role: Role, arguments: Mapping[str, Any]) -> ModelCall:
@@ -86,7 +102,8 @@ class Head(ABC):
 
     def _describe(self, role: Role, arguments: Mapping[str, Any]) -> ModelCall:
         """Read a call, and make sure that its padding does not change its samples' outputs."""
-        call = ModelCall.of(role, arguments)
+        assert self._numbering
+        call = ModelCall.of(role, arguments, self._numbering, self._image_format)
         if (limit := self._model.rope_limit) and call.shape[1] > limit:
             raise InexactError("the model chooses its rotary frequencies by a micro-batch's width")
         if call.is_left_padded and self._model.has_position_table:
@@ -156,7 +173,8 @@ class LabelHead(Head):
             column[has_labels] = values.to(self._device)
             return targets.take(column)
 
-        inputs = {name: batch[name] for name in batch if name not in ("labels", SAMPLE_COLUMN)}
+        inputs = with_image_inputs(batch, self._device)
+        del inputs["labels"], inputs[SAMPLE_COLUMN]
         given = {name: by_target(values) for name, values in by_label.items()}
         with self._trainer.accelerator.autocast():
             scores = self.score_targets(model, call.role, inputs, targets, given)

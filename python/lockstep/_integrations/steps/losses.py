@@ -1,7 +1,7 @@
 """What Lockstep knows about the loss of one of the libraries' trainers."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from lockstep._integrations.steps.calls import Role, unpackable
 from lockstep._integrations.steps.heads import CrossEntropyHead, Head
 from lockstep._integrations.steps.overrides import first_override
+from lockstep._model.images.image import is_image_input
 from lockstep._model.info import ModelInfo
 from lockstep._upstream.trainer import LOSS_METHODS
 
@@ -64,6 +65,17 @@ class KnownLoss:
         if not (model.core and model.core.can_generate() and model.causal):
             raise unpackable(f"{model.name} is not a causal language model of transformers")
         return CrossEntropyHead(self.trainer)
+
+    def without_images(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return what the loss needs of a micro-batch once its calls of the model are known.
+
+        A known loss only hands images to the model. Without them, no rank is sent another's images,
+        and a trainer that samples its completions does not run its processor again.
+        """
+        names = [name for name in inputs if name == "images" or is_image_input(name)]
+        if not names or self.replacement(self.trainer.compute_loss_func):
+            return inputs
+        return {**inputs, **dict.fromkeys(names)}
 
     def around_passes(self) -> AbstractContextManager[Any]:
         """Return the context that the trainer has around each forward and backward pass."""

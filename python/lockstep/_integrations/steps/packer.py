@@ -11,9 +11,12 @@ import numpy as np
 
 from lockstep._errors import InexactError, InputError, TooLongError
 from lockstep._integrations.steps.heads import Batch, Head, Row
+from lockstep._integrations.steps.images import fetch, image_tokens, replace_stand_ins
 from lockstep._integrations.steps.own_batches import memory_arguments
 from lockstep._integrations.steps.samples import SAMPLE_COLUMN, Samples
 from lockstep._memory import MemoryPlan, size_text
+from lockstep._model.images.examples import smallest_images
+from lockstep._model.info import ModelInfo
 from lockstep._model.segments import Indices
 from lockstep._model.sizes import BatchSize, BatchSizes
 
@@ -22,6 +25,9 @@ from lockstep._model.sizes import BatchSize, BatchSizes
 _UNMEASURED_TOKENS = 4096
 # The layout is first checked on samples of these lengths, which fit in any memory.
 _FIRST_LENGTHS = 24, 40
+# The vision tower is measured again for an image that is this many times as large as the measured
+# one, since the memory of its attention may grow faster than the image does.
+_IMAGE_GROWTH = 1.25
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,8 @@ class Packer:
     def __init__(self, trainer: Any, head: Head, limits: Limits) -> None:
         self._trainer, self._head, self._limits = trainer, head, limits
         self.plan: MemoryPlan | None = None
-        self._longest = 0
+        self._longest = self._measured_image = 0
+        self._checked_images: set[frozenset[str]] = set()
 
     def must_measure(self, samples: Samples) -> bool:
         """Report whether a step needs a new plan.
@@ -74,7 +81,7 @@ class Packer:
             run: Runs the forward and backward passes of a batch, with a loss of no weight.
         """
         trainer, limits, ranks = self._trainer, self._limits, self._trainer.args.world_size
-        tokens = np.concatenate([row["input_ids"] for row in samples.rows()])
+        tokens, self._measured_image = samples.text(), 0
 
         def rows(lengths: Any) -> list[Row]:
             parts = np.split(np.resize(tokens, sum(lengths)), np.cumsum(lengths)[:-1])
@@ -86,7 +93,7 @@ class Packer:
         self.plan = MemoryPlan.measure(
             run=lambda lengths: run(self._head.collate(rows(lengths))),
             longest=longest,
-            step_tokens=math.ceil(len(tokens) / ranks),
+            step_tokens=math.ceil(samples.lengths.sum() / ranks),
             own_tokens=max(rows * width for rows, width in (call.shape for call in samples.calls)),
             max_tokens=limits.max_tokens,
             **memory_arguments(trainer),
@@ -94,12 +101,27 @@ class Packer:
         # An optimizer treats a gradient of zeros differently from none.
         trainer.model_wrapped.zero_grad()
 
+    def measure_images(self, samples: Samples, run: Callable[[Batch], None]) -> None:
+        """Measure the vision tower on a step's largest image, unless one like it was measured."""
+        sizes = {number: len(image.tokens) for number, image in samples.images.items()}
+        if max(sizes.values(), default=0) <= _IMAGE_GROWTH * self._measured_image:
+            return
+        assert self.plan
+        self._check_images(samples)
+        largest, trainer = max(sizes, key=sizes.__getitem__), self._trainer
+        (row,) = self._rows_around(samples, [largest])
+        self.plan = self.plan.with_images(
+            ModelInfo(trainer.model).module, lambda: run(self._head.collate([row])), sizes[largest]
+        )
+        self._measured_image = sizes[largest]
+        trainer.model_wrapped.zero_grad()
+
     def pack_for_training(
         self, samples: Samples, groups: Indices | None, must_fit: bool
     ) -> PackedBatches:
-        """Like ``pack``, but leave room for the copies of shared keys that a backward pass needs.
+        """Like ``pack``, but leave room for the vision tower, and for the copies of shared keys.
 
-        Batches shrink until those copies fit. If that is not enough, no prefix is shared.
+        Batches shrink until those fit. If that is not enough, no prefix is shared.
         """
         assert self.plan
         packed, most = self.pack(samples, groups, must_fit), self.sizes.max_tokens
@@ -107,7 +129,11 @@ class Packer:
             return packed
         lengths = samples.lengths
         least = lengths if groups is None else np.bincount(groups[samples.computed], lengths)
-        while tokens := self.plan.tokens_beside_keys(packed.batches, int(least.max())):
+        while tokens := self.plan.tokens_beside_keys(
+            packed.batches, int(least.max()), [*map(image_tokens, packed.batches)]
+        ):
+            if tokens >= most and samples.images:  # Without sharing, there would be more images.
+                break
             if tokens >= most:
                 return self.pack(samples, groups, must_fit, share_prefixes=False)
             packed, most = self.pack(samples, groups, must_fit, tokens), tokens
@@ -138,9 +164,14 @@ class Packer:
         if groups is not None:
             groups, options["divide_groups"] = groups[samples.computed], False
         can_spread = self._trainer.args.world_size > 1 and self._head.scores_labels
+        if samples.images:
+            self._check_images(samples)
+            can_spread, options["layout"] = False, "packed"
         while True:
             try:
                 batches = self._head.pack(rows, sizes, groups, **options)
+                if samples.images:
+                    replace_stand_ins(batches, samples.images, self._trainer.args.device)
                 return PackedBatches(batches, bool(options.get("context_parallel")))
             except TooLongError as error:
                 if can_spread and "context_parallel" not in options:
@@ -163,7 +194,27 @@ class Packer:
     def recomputing(self, batch: Batch, are_spread: bool) -> AbstractContextManager[Any]:
         """Return the context for a batch's passes, in which as few layers as fit are recomputed."""
         assert self.plan
-        return self.plan.recomputing(batch, are_spread, self._head.computed_tokens(batch))
+        computed = self._head.computed_tokens(batch)
+        return self.plan.recomputing(batch, are_spread, computed, image_tokens(batch))
+
+    def _check_images(self, samples: Samples) -> None:
+        """Have the models checked on real images, so that no check runs on stand-ins.
+
+        Raises:
+            InexactError: If the models would give other scores on packed batches with images.
+        """
+        examples = smallest_images(samples.images.values())
+        if (names := frozenset(examples[0].inputs)) in self._checked_images:
+            return
+        rows = self._rows_around(samples, [n for n, i in samples.images.items() if i in examples])
+        size = _one_size(sum(len(row["input_ids"]) for row in rows) + sum(_FIRST_LENGTHS))
+        self._head.pack(rows, size, None, **{**self._limits.packing_kwargs, "layout": "packed"})
+        self._checked_images.add(names)
+
+    def _rows_around(self, samples: Samples, numbers: list[int]) -> list[Row]:
+        """Return the same rows on all ranks, each of which has one real image."""
+        images = fetch(samples.images, numbers, self._trainer.args.device)
+        return [samples.row_around(image) for image in images.values()]
 
     def _enlarged(
         self, sizes: BatchSizes, error: TooLongError, longest: int, must_fit: bool

@@ -75,6 +75,7 @@ class Replay:
 
         self._collectives_return(Tensor.detach)
         _, micro_batch.gradients = self._run(self._copy, micro_batch, describe)
+        micro_batch.inputs = self._known.without_images(inputs)
         return micro_batch
 
     def record_collectives(self, micro_batch: MicroBatch, scores: Sequence[Scores]) -> None:

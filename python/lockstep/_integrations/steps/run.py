@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from accelerate.utils import gather_object, send_to_device
 from torch import Tensor
 
 from lockstep._errors import InexactError, InputError
-from lockstep._integrations.steps.calls import Role, unpackable
+from lockstep._integrations.steps.calls import ModelCall, Role, unpackable
 from lockstep._integrations.steps.heads import Batch
 from lockstep._integrations.steps.longest import longest_micro_batches
 from lockstep._integrations.steps.losses import KnownLoss
@@ -61,6 +60,7 @@ class PackedRun:
         with _unless_inexact():
             if self._packer.must_measure(step.samples):
                 self._prepare(step, passes, replay)
+            self._packer.measure_images(step.samples, self._weightless_passes(step, passes))
             packed = self._pack(step)
             step.score_without_gradients(passes.model, self._packer, packed)
         step.share_collectives(replay)
@@ -80,7 +80,10 @@ class PackedRun:
         head, accelerator = self._head, self._trainer.accelerator
 
         def answer(role: Role, arguments: Mapping[str, Any]) -> Any:
-            call, *calls = _on_all_ranks(partial(head.describe, role, arguments))
+            with head.describing():
+                describe = partial(head.describe, role, arguments)
+                call, *calls = _on_all_ranks(describe, shared=ModelCall.for_other_ranks)
+            calls[accelerator.process_index] = call
             samples = samples_of(calls, head)
             with _unless_inexact():
                 batches = self._packer.pack(samples).batches
@@ -102,12 +105,14 @@ class PackedRun:
             )
             parts = micro_batch.inputs if needs_inputs else {}, num_items, micro_batch.gradients
             inputs, count, gradients = send_to_device(parts, "cpu")
-            return replace(micro_batch, inputs=inputs, num_items=count, gradients=gradients)
+            calls = [call.for_other_ranks() for call in micro_batch.calls]
+            return MicroBatch(inputs, count, calls, gradients)
 
-        own, *by_rank = _on_all_ranks(
-            lambda: [replay.record(inputs, num_items) for inputs in own_inputs],
-            shared=lambda own: list(map(for_other_ranks, own)),
-        )
+        with self._head.describing():
+            own, *by_rank = _on_all_ranks(
+                lambda: [replay.record(inputs, num_items) for inputs in own_inputs],
+                shared=lambda own: list(map(for_other_ranks, own)),
+            )
         rank = self._trainer.accelerator.process_index
         by_rank[rank], first = own, sum(map(len, by_rank[:rank]))
         micro_batches = [micro_batch for of_rank in by_rank for micro_batch in of_rank]
@@ -125,8 +130,19 @@ class PackedRun:
         A row that fits in no way is then an error at once, and later steps need no further check.
         """
         for inputs in [] if self._loss.generates else longest_micro_batches(self._trainer):
-            with contextlib.suppress(InputError, InexactError):  # Their step will say why.
-                step = step.with_micro_batch(replay.record(inputs, passes.num_items))
+            # If such a row cannot be packed, its own step will say why.
+            with contextlib.suppress(InputError, InexactError), self._head.describing():
+                extra = replay.record(inputs, passes.num_items)
+                if not any(call.images for call in extra.calls):  # Each rank numbers its own.
+                    step = step.with_micro_batch(extra)
+        self._packer.measure(step.samples, self._weightless_passes(step, passes))
+        if self._trainer.is_world_process_zero():
+            log.warning("lockstep: %s", self._packer.plan)
+        with contextlib.suppress(InexactError):  # Steps without such long rows may yet be exact.
+            self._pack(step)
+
+    def _weightless_passes(self, step: Step, passes: Passes) -> Callable[[Batch], None]:
+        """Return a function that runs both passes of a batch, and adds zero to the gradients."""
 
         def weightless_loss(batch: Batch) -> Tensor:
             labels = int((batch["labels"] >= 0).sum()) if self._expects_constant_gradient else 0
@@ -138,11 +154,7 @@ class PackedRun:
         def run(batch: Batch) -> None:
             passes.run(partial(weightless_loss, batch), is_last=False)
 
-        self._packer.measure(step.samples, run)
-        if self._trainer.is_world_process_zero():
-            log.warning("lockstep: %s", self._packer.plan)
-        with contextlib.suppress(InexactError):  # Steps without such long rows may yet be exact.
-            self._pack(step)
+        return run
 
 
 def _on_all_ranks(

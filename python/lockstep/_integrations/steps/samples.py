@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lockstep._integrations.steps.calls import ModelCall
+from lockstep._integrations.steps.images import row_inputs, stand_ins
+from lockstep._model.images.image import Image
 from lockstep._model.segments import Indices, join_ranges
 from lockstep._model.targets import IGNORE_INDEX
 
@@ -31,10 +33,12 @@ class Samples:
     Attributes:
         call_numbers: The number of each sample's call.
         computed: The numbers of the samples that the model must run on.
+        images: The images of all calls, by their numbers.
     """
 
     def __init__(self, calls: Sequence[ModelCall], keeps_all_tokens: bool) -> None:
         self.calls = calls
+        self.images = {number: image for call in calls for number, image in call.images.items()}
         counts = [len(call.lengths) for call in calls]
         self.call_numbers = np.repeat(np.arange(len(calls)), counts)
         self._first_samples = np.cumsum([0, *counts])
@@ -50,6 +54,10 @@ class Samples:
         if not keeps_all_tokens and label_indices.size:
             self.computed = np.flatnonzero(np.diff(self._first_labels))
             self._stops = label_indices[self._first_labels[1:] - 1] + 1
+            for start in np.flatnonzero(self._tokens < 0).tolist():  # Images are never cut.
+                own = bounds.searchsorted(start, "right") - 1
+                stop = start + len(self.images[-1 - self._tokens[start]].tokens) + 1
+                self._stops[own] = min(max(self._stops[own], stop), bounds[own + 1])
         elif not keeps_all_tokens:  # One sample still runs, so that the gradients are zeros.
             self.computed = self.computed[:1]
 
@@ -64,12 +72,32 @@ class Samples:
         return all(map(np.array_equal, ours, theirs))
 
     def rows(self) -> list[dict[str, Any]]:
-        """Return the computed samples as rows for ``pack_step``."""
+        """Return the computed samples as rows for ``pack_step``, with stand-ins for any images."""
+        images = stand_ins(self.images)
+
+        def inputs(number: int, tokens: Indices) -> dict[str, Any]:
+            types = self.calls[self.call_numbers[number]].token_types
+            return row_inputs(tokens, images, types) if images or types else {"input_ids": tokens}
+
         spans = ((n, slice(self._starts[n], self._stops[n])) for n in self.computed.tolist())
         return [
-            {"input_ids": self._tokens[span], "labels": self._labels[span], SAMPLE_COLUMN: number}
-            for number, span in spans
+            {**inputs(n, self._tokens[span]), "labels": self._labels[span], SAMPLE_COLUMN: n}
+            for n, span in spans
         ]
+
+    def row_around(self, image: Image) -> dict[str, Any]:
+        """Return a row for ``pack_step`` that has one of the images, between two other tokens."""
+        types = next(call.token_types for call in self.calls if call.images)
+        before, after = (own if len(own) else self.text()[:1] for own in image.neighbours)
+        inputs = row_inputs(np.r_[before, -1, image.tokens[1:], after], {0: image}, types)
+        return {**inputs, "labels": inputs["input_ids"], SAMPLE_COLUMN: 0}
+
+    def text(self) -> Indices:
+        """Return the computed tokens, end to end, without the placeholders of images."""
+        spans = zip(self._starts[self.computed], self.lengths, strict=True)
+        tokens = self._tokens[join_ranges(spans)]
+        placeholders = [image.tokens[0] for image in self.images.values()]
+        return np.asarray(tokens[(tokens >= 0) & ~np.isin(tokens, placeholders)])
 
     def by_label(self) -> Scores:
         """Return the calls' further inputs for each label. Shorter lists are padded with -1."""

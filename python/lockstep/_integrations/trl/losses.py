@@ -34,11 +34,6 @@ class TRLLoss(KnownLoss):
 
     is_supervised = False
 
-    def obstacle(self) -> tuple[str, str] | None:
-        # A trainer that samples its completions shows any images only in its calls.
-        has_images = not self.generates and upstream.has_images(self.trainer)
-        return ("images", "they cannot be packed") if has_images else None
-
     def new_head(self) -> Head:
         if not upstream.has_fused_head():
             raise unpackable("this release of TRL reads the logits of a padded batch")

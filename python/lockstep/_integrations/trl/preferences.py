@@ -43,7 +43,7 @@ class _DPOLoss(_LossWithReference):
         for name in self.trainer.args.loss_type:
             if name in ("aot", "aot_unpaired"):
                 return f"loss_type={name!r}", "it sorts the pairs of a padded batch"
-        return super().obstacle()
+        return None
 
 
 class _WithReference:

@@ -58,9 +58,3 @@ def offloading(trainer: Any) -> AbstractContextManager[Any]:
     require(trainer, "maybe_activation_offload_context")
     context: AbstractContextManager[Any] = trainer.maybe_activation_offload_context
     return context
-
-
-def has_images(trainer: Any) -> bool:
-    """Return whether the trainer for SFT, DPO or KTO found images in its dataset."""
-    require(trainer, "_is_vision_dataset")
-    return bool(trainer._is_vision_dataset)
