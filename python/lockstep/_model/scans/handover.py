@@ -115,7 +115,7 @@ class Handover:
         shapes = own.factor.shape[1:], own.added.shape[1:]
         sizes = [shape.numel() for shape in shapes]
         # The gradient must pass through the exchange on every rank or on none.
-        rows = [own.added.new_zeros(0, sum(sizes)) + _zero_from(depends_on)]
+        rows = [own.added.new_zeros(0, sum(sizes)) + _zero_from([*depends_on, own.factor])]
         for pieces in self._sent:
             span = functools.reduce(Transition.then, [transitions[piece] for piece in pieces])
             rows.append(torch.cat([span.factor.flatten(), span.added.flatten()])[None])
