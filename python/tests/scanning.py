@@ -33,14 +33,20 @@ FAMILIES = {
     | {"layer_types": DELTA["layer_types"], "linear_head_dim": 8, "linear_num_heads": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba2": STATE,
-    "bamba": MAMBA2,
+    "bamba": MAMBA2 | {"attn_layer_indices": [1]},
     "falcon_h1": MAMBA2 | {"mamba_d_ssm": 64},
     "granitemoehybrid": MAMBA2 | {"layer_types": ["mamba", "attention"], "num_local_experts": 0},
     "nemotron_h": {"hybrid_override_pattern": "M*", "mamba_num_heads": 4, "mamba_head_dim": 16}
     | {"ssm_state_size": 8, "n_groups": 2, "chunk_size": 16},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"], "mamba_d_state": 8, "chunk_size": 16},
     "mamba": {"state_size": 4},
-    "jamba": {"mamba_d_state": 4, "num_experts": 1, "use_mamba_kernels": False},
+    "jamba": {
+        "mamba_d_state": 4,
+        "num_experts": 1,
+        "use_mamba_kernels": False,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+    },
 }
 
 

@@ -15,7 +15,8 @@ from lockstep._model.scans.recurrence import Recurrence
 from lockstep._model.scans.schedule import Batching, Call, Schedule
 from lockstep._upstream.recurrent import Function, implementation
 
-# The chunk size of transformers and flash-linear-attention, and the least that pays on a CPU.
+# The chunk size of transformers and flash-linear-attention, and an estimate for small heads
+# on a CPU, where the work within a chunk outweighs the calls.
 _LARGEST_CHUNK = 64
 _SMALLEST_CHUNK = 32
 # What transformers and flash-linear-attention add to the squared length of a query or key.

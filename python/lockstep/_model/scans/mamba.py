@@ -21,7 +21,7 @@ from lockstep._model.scans.recurrence import Recurrence
 from lockstep._model.scans.schedule import Call, Schedule
 from lockstep._upstream.recurrent import Function
 
-# The work of transformers' Mamba2 scan grows with its chunks. This size was the fastest on a CPU.
+# The work of transformers' Mamba2 scan grows with its chunks. This size is an estimate for a CPU.
 _CHUNK_ON_CPU = 64
 # A time step so short that the state does not decay in it. A power of two adds no rounding error.
 _INSTANT = 2.0**-40
