@@ -76,7 +76,7 @@ def test_every_causal_model_shares_or_keeps_samples_whole(kind, caplog):
     assert_same_gradient(gradient(case.model), want)
 
     shares = any("past_key_values" in batch for batch in step)
-    assert shares == (case.layout == "packed" and kind != "drops the count") or kinds.VERSION_4
+    assert shares == (case.layout == "packed") or kinds.VERSION_4
     assert shares != ("samples stay whole, since" in caplog.text)
     for batch in step:
         with torch.no_grad():

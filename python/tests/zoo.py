@@ -23,7 +23,10 @@ HEAD_WIDTH = WIDTH // HEADS
 WINDOW = 12
 MOST_WEIGHTS = 5_000_000
 
-# The value of each whole-number setting whose name matches a pattern. The first match counts.
+# An indexer with few heads gives many keys a score of zero, and its top-k is then arbitrary. This
+# is the only setting that may grow.
+INDEXER_HEADS = r"index(er)?_n_heads"
+# The limit of each whole-number setting whose name matches a pattern. The first match counts.
 SIZES = {
     r"(unpadded_|decoder_|output_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"\w+_vocab(_size)?(_base)?": 50,
@@ -35,6 +38,7 @@ SIZES = {
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size)\w*|feed_forward_size|d_?ff|d_inner|dim_ff": 48,
     r"(\w+_)?num_(key_value|kv|key)_heads|num_query_groups|kv_n_heads": HEADS // 2,
     r"indexer_kv_heads": 1,
+    INDEXER_HEADS: 32,
     r"(\w+_)?(attention_heads|n_heads?|num_heads|num_value_heads)": HEADS,
     r"qk_head_dim": 2 * HEAD_WIDTH,
     r"index(er)?_head_dim": 2 * HEAD_WIDTH,
@@ -73,7 +77,7 @@ NGRAMS = {"ple_layer_ids": [1], "eos_token_id": 2}
 INKLING = {"n_layers_per_attn_res_block": 2}
 EXCEPTIONS = {
     "bamba": MAMBA2 | {"attn_layer_indices": [1]},
-    "blt": {"patching_threshold": 5.1},
+    "blt": {"patching_threshold": 5.1, "use_cache": False},
     "cohere_compass_text": {
         "layer_types": [SLIDING, FULL],
         "rope_parameters": {SLIDING: ROPE | {"mrope_section": [1, 1, 2]}, FULL: None},
@@ -122,13 +126,20 @@ EXCEPTIONS = {
         "head_dim": 16,
         "index_compression": 2,
         "index_pool_size": 16,
-        "index_num_heads": 2,
+        "index_num_heads": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 1,
         "index_num_local_tokens": 2,
         "index_num_sink_tokens": 2,
     },
     "lfm2": LFM,
     "lfm2_moe": LFM,
     "mamba2": {"num_heads": 8},
+    "minimax_m3_vl_text": {
+        "layer_types": [FULL, INDEXED],
+        "mlp_layer_types": ["dense", "sparse"],
+        "index_n_heads": 2,
+    },
     "qwen4_exp_text": NGRAMS,
     "qwen4_moe_text": NGRAMS,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
@@ -141,7 +152,7 @@ EXCEPTIONS = {
         "num_buckets": 4,
     },
     "xlm": {"causal": True},
-    "xlnet": {"attn_type": "uni"},
+    "xlstm": {"qk_dim_factor": 1.0, "use_cache": False},
     "xmod": {"default_language": "en_XX"},
     "zamba": {
         "num_hidden_layers": 3,
@@ -212,7 +223,8 @@ def tiny_settings(config):
         elif re.fullmatch(DEPTH, name):
             settings[name] = 2
         elif pattern := next((p for p in SIZES if re.fullmatch(p, name)), None):
-            settings[name] = min(value, SIZES[pattern])
+            is_limit = pattern != INDEXER_HEADS
+            settings[name] = min(value, SIZES[pattern]) if is_limit else SIZES[pattern]
     if "kv_lora_rank" in values or values.get("num_key_value_heads", 0) == values.get(
         "num_attention_heads"
     ):

@@ -63,6 +63,8 @@ class ModelInfo:
             inner = [part for part in parts if part.config.get_text_config() is self.config]
             if not inner:
                 break
+            if not (backbone.can_generate() or _only_forwards(backbone, inner[0])):
+                break
             backbone = inner[0]
         return backbone
 
@@ -100,9 +102,13 @@ class ModelInfo:
     @property
     def context(self) -> int | None:
         """The length of the longest sample that the model was made for, if its config says."""
-        # RoBERTa's positions start after the padding_idx of its table.
-        unused = getattr(self._position_table, "padding_idx", None)
-        return self._max_positions - (0 if unused is None else unused + 1) or None
+        unused = 0 if self.positions_after is None else self.positions_after + 1
+        return self._max_positions - unused or None
+
+    @property
+    def positions_after(self) -> int | None:
+        """The pad token, if the model's positions start after that number, as RoBERTa's do."""
+        return getattr(self._position_table, "padding_idx", None)
 
     @property
     def rope_limit(self) -> int | None:
@@ -191,6 +197,11 @@ def _unwrap(model: nn.Module) -> nn.Module:
     is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
     inner: Any = model.module if is_ddp else uncompiled(model)
     return model if inner is model else _unwrap(inner)
+
+
+def _only_forwards(outer: nn.Module, inner: nn.Module) -> bool:
+    """Report whether a module takes no argument that the module inside it lacks."""
+    return _forward_parameters(outer)[0] <= _forward_parameters(inner)[0]
 
 
 def _forward_parameters(module: nn.Module) -> tuple[frozenset[str], bool]:

@@ -9,7 +9,8 @@ return lazy logits, so that the model's own loss is computed in tiles.
 
 import enum
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -65,6 +66,18 @@ class Labels(enum.Enum):
         return (labels != IGNORE_INDEX).sum()
 
 
+class _PendingLoss(NamedTuple):
+    """What the hook after a model has to do about the loss.
+
+    Attributes:
+        share: The factor for the batch's mean loss, if there is one.
+        targets: The labels to score, if the model was not given them.
+    """
+
+    share: Tensor | None
+    targets: Targets | None = None
+
+
 class LossHooks:
     """The hooks that scale a model's loss. They are methods, so a copy of the model has its own.
 
@@ -72,14 +85,16 @@ class LossHooks:
         labels: What the model's labels belong to.
         shifts_labels: Whether the hooks shift the labels by one token. Some decoders, such as
             BART's, leave that to their caller.
+        scores_segments: Whether the hooks compute the loss of a batch with shared or split samples
+            from the model's logits. That is for models that do not call their ``loss_function``.
     """
 
     def __init__(self, model: ModelInfo) -> None:
         self.labels = Labels.NEXT
-        self.shifts_labels = False
+        self.shifts_labels = self.scores_segments = False
         self._unwanted = set() if model.takes_kwargs else set(_OPTIONAL_KEYS) - model.inputs
-        # The share cannot travel in the call's arguments, because the model would receive it.
-        self._share = CallState[Tensor]()
+        # This cannot travel in the call's arguments, because the model would receive it.
+        self._pending = CallState[_PendingLoss]()
 
     @classmethod
     def of(cls, model: ModelInfo) -> "LossHooks":
@@ -97,28 +112,28 @@ class LossHooks:
     # not trace the methods that they call, because torch 2.6 would lose the change to the output.
 
     def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._share.in_use or "loss_share" in kwargs:
+        if self._pending.in_use or "loss_share" in kwargs:
             return self._begin_call(module, args, kwargs)
         return None
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return self._scale_loss(output) if self._share.in_use else None
+        return self._finish_loss(output) if self._pending.in_use else None
 
     @not_compiled
     def _begin_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._share.take()  # An earlier call that failed or was interrupted has left its share.
+        self._pending.take()  # An earlier call that failed or was interrupted has left its value.
         if "loss_share" not in kwargs:
             return None
-        inputs, share = self._inputs_and_share(args, kwargs)
-        if share is not None:
-            self._share.put(share)
+        inputs, pending = self._inputs_and_rest(args, kwargs)
+        if pending.share is not None or pending.targets:
+            self._pending.put(pending)
         begin_lazy_call(module)
-        return args, inputs
+        return args, {name: value for name, value in inputs.items() if name not in self._unwanted}
 
-    def _inputs_and_share(
+    def _inputs_and_rest(
         self, args: Any, kwargs: dict[str, Any]
-    ) -> tuple[dict[str, Any], Tensor | None]:
-        """Return the inputs that give the batch's mean loss, and the factor for that mean."""
+    ) -> tuple[dict[str, Any], _PendingLoss]:
+        """Return the inputs that give the batch's mean loss, and what is to be done afterwards."""
         inputs = {name: value for name, value in kwargs.items() if name not in LOOP_KEYS}
         if "cu_seq_lens_q" not in inputs and inputs.get("attention_mask") is not None:
             inputs.pop("seq_idx", None)  # Some kernels would take this padded batch for packed.
@@ -127,11 +142,7 @@ class LossHooks:
         mask, share = inputs.get("attention_mask"), None
         segments = mask.row.samples if isinstance(mask, LayoutMask) else intact_segments_in(inputs)
         if isinstance(segments, Segments):
-            if labels is not None:
-                count = _label_segments(inputs, segments)
-                inputs["num_items_in_batch"] = count.clamp(min=1)
-                share = None if total is None else count / total
-            return inputs, share
+            return inputs, _PendingLoss(None) if labels is None else self._label(inputs, segments)
         if total is not None and (labels is not None or self.labels is Labels.SAMPLE):
             # The labels are counted again here, because the training loop may have changed them.
             count = self.labels.count({"input_ids": args[0], **inputs} if args else inputs)
@@ -146,11 +157,26 @@ class LossHooks:
             inputs["labels"] = nn.functional.pad(
                 inputs["labels"][:, 1:], (0, 1), value=IGNORE_INDEX
             )
-        return {name: value for name, value in inputs.items() if name not in self._unwanted}, share
+        return inputs, _PendingLoss(share)
+
+    def _label(self, inputs: dict[str, Any], segments: Segments) -> _PendingLoss:
+        """Prepare, in place, the labels of a batch with shared or split samples."""
+        total, targets = inputs.get("num_items_in_batch"), None
+        if self.scores_segments and "shift_labels" not in inputs:
+            targets = Targets({**inputs, SEGMENT_KEYS[0]: segments})
+            count = inputs.pop("labels").new_tensor(len(targets.labels))
+        else:
+            count = _label_segments(inputs, segments)
+        inputs["num_items_in_batch"] = count.clamp(min=1)
+        return _PendingLoss(None if total is None else count / total, targets)
 
     @not_compiled
-    def _scale_loss(self, output: Any) -> Any:
-        share = self._share.take()
+    def _finish_loss(self, output: Any) -> Any:
+        share, targets = self._pending.take() or _PendingLoss(None)
+        if targets:
+            mean = _mean_loss(output[0], targets)
+            mean = mean if share is None else mean * share.to(mean.device)
+            return (mean, *output) if isinstance(output, tuple) else replace(output, loss=mean)
         if share is None or (loss := loss_of(output)) is None:
             return None
         loss = loss * share.to(loss.device)
@@ -210,10 +236,14 @@ class SharedTokenLoss:
     ) -> Tensor:
         if lockstep_targets is None:
             return self.original(*args, **kwargs)
-        logits: Tensor = args[0] if args else kwargs["logits"]
-        places, labels = lockstep_targets.places, lockstep_targets.labels
-        scores = score_rows(logits[0].float(), places, labels, Request(), torch.ones_like(labels))
-        return -scores["log_probs"].sum() / max(len(labels), 1)
+        return _mean_loss(args[0] if args else kwargs["logits"], lockstep_targets)
+
+
+def _mean_loss(logits: Tensor, targets: Targets) -> Tensor:
+    """Return the mean cross-entropy of some targets, given the logits of their packed row."""
+    places, labels = targets.places, targets.labels
+    scores = score_rows(logits[0].float(), places, labels, Request(), torch.ones_like(labels))
+    return -scores["log_probs"].sum() / max(len(labels), 1)
 
 
 def loss_of(output: Any) -> Tensor | None:

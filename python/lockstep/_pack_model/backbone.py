@@ -10,6 +10,7 @@ from torch import nn
 
 from lockstep._model.images.format import ImageFormat
 from lockstep._model.info import ModelInfo
+from lockstep._model.positions import counting_after
 from lockstep._model.skipping import choose_tokens
 from lockstep._pack_model.arguments import BackboneCall
 from lockstep._pack_model.packed import PackedCall
@@ -33,6 +34,7 @@ class Backbone:
         takes_any_position: Whether the model computes its position embeddings, as RoPE does. A
             table of positions has a last row.
         context: The length of the longest sample that the model was made for, if that is known.
+        positions_after: The pad token, if the model's positions start after that number.
         image_format: What the backbone expects of images, if it takes any.
     """
 
@@ -41,6 +43,7 @@ class Backbone:
         self.name, self.config = type(model.core).__name__.removeprefix("FSDP"), model.config
         self.parameters = list(inspect.signature(type(self.module).forward).parameters)[1:]
         self.takes_any_position, self.context = not model.has_position_table, model.context
+        self.positions_after = model.positions_after
         self.image_format = ImageFormat.of(model)
         self._eager_sources = eager_sources(self.module)
 
@@ -56,6 +59,10 @@ class Backbone:
         kwargs = packed.arguments(
             attention_implementation(self.config), self._eager_sources, unpack
         )
+        # A call with embeddings does not show its pad tokens, and is left to fail its check.
+        pad_token, ids = self.positions_after, kwargs.get("input_ids")
+        if pad_token is not None and ids is not None and not packed.has_callers_positions:
+            kwargs = counting_after(pad_token, ids, kwargs)
         if packed.read_indices is None:
             return kwargs
         return choose_tokens(self.module, kwargs, packed.read_indices)

@@ -152,6 +152,9 @@ class BackboneCheck:
             return Findings("has outputs that are constant or not finite")
         except Exception as error:
             return Findings(f"cannot run a packed row ({in_one_line(error)})")
+        if self._backbone.positions_after is not None:
+            # Such a model's positions depend on the tokens of the padding, which are not packed.
+            failures |= {_Failure.FROM_ZERO, _Failure.FROM_COLUMN}
         return Findings(
             next((fault for failure, fault in _FAULTS.items() if failure in failures), None),
             runs=True,

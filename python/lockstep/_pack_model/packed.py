@@ -29,6 +29,7 @@ class PackedCall:
         is_read: The only tokens of the caller's batch whose outputs are read, if that is known.
 
     Attributes:
+        has_callers_positions: Whether the caller chose the positions, and not Lockstep.
         read_indices: The indices of those tokens in the packed row, or None if they are not known.
     """
 
@@ -40,6 +41,7 @@ class PackedCall:
         is_read: Flags | None = None,
     ) -> None:
         self._call, self._exchange = call, share.exchange
+        self.has_callers_positions = "position_ids" in call.given
         batch, device = positioned.batch, call.tokens.device
         self._samples, row_indices = share.computed.layout()
         samples, (padding, padding_indices) = share.computed.row(), _distinct_padding(positioned)

@@ -13,7 +13,7 @@ from lockstep._data.batches.collator import PackedCollator
 from lockstep._data.batches.segmenting import Segmenting
 from lockstep._data.model_check.choice import Choice
 from lockstep._data.model_check.images import ImageCheck
-from lockstep._data.model_check.segments import SegmentCheck
+from lockstep._data.model_check.segments import LABELS_BY_INDEX, SegmentCheck
 from lockstep._data.rows.format import Format
 from lockstep._data.rows.images import as_text, has_images, unpackable_attachment
 from lockstep._data.rows.row import Row, Rows, attachments, truncator
@@ -121,16 +121,21 @@ class Layouts:
             cause = self._against_segments(model)
             if not cause:
                 undo = self._prepare_for_segments(model)
-                agree = first_of_all_ranks(self.group)
-                if checks and (
-                    fault := find_fault(model, self._check_inputs("packed"), agree, check)
-                    or self._fault_with_images(model, shares=True)
-                ):
+                if checks and (fault := self._fault_in_segments(model, check)):
                     undo()
                     cause = fault.cause
             if cause:
                 return replace(choice, whole=f"{model.name} {cause}")
         return choice
+
+    def _fault_in_segments(self, model: ModelInfo, check: SegmentCheck) -> Fault | None:
+        inputs, agree = self._check_inputs("packed"), first_of_all_ranks(self.group)
+        fault, hooks = find_fault(model, inputs, agree, check), LossHooks.of(model)
+        if fault == LABELS_BY_INDEX and not hooks.scores_segments:
+            hooks.scores_segments = True
+            fault = find_fault(model, inputs, agree, check)
+            hooks.scores_segments = not fault
+        return fault or self._fault_with_images(model, shares=True)
 
     def _against_segments(self, model: ModelInfo) -> str | None:
         """Return any fault that a check might miss, since it is random or needs a long row."""

@@ -29,6 +29,8 @@ from lockstep._model.check.runner import Batch, BatchRunner, SampleLocation
 
 Pieces = list[tuple[int, int, int]]  # of rows: their number, start and stop
 
+LABELS_BY_INDEX = Fault("has a loss that takes each token's label from the next place")
+
 
 @dataclass(frozen=True)
 class SegmentCheck:
@@ -116,7 +118,7 @@ class SegmentCheck:
             return Fault("has an auxiliary loss that changes when samples share tokens")
         if is_same_value:
             return Fault("gives another gradient when tokens lie apart")
-        return Fault("has a loss that takes each token's label from the next place")
+        return LABELS_BY_INDEX
 
     def _check_far(self, runner: BatchRunner, inputs: CheckInputs, length: int) -> Fault | None:
         """A rank that holds a sample's first tokens does not see how long it is."""

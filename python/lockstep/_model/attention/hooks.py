@@ -10,6 +10,7 @@ from lockstep._model.bounds import SampleBounds
 from lockstep._model.check.conditions import is_checking
 from lockstep._model.compiling import not_compiled
 from lockstep._model.info import ModelInfo
+from lockstep._model.positions import counting_after
 from lockstep._model.segments import SEGMENT_KEYS, Segments, segments_in
 from lockstep._upstream.transformers import attention_implementation, eager_sources
 from lockstep._upstream.transformers_loading import is_transformers_model
@@ -30,7 +31,7 @@ class AttentionHooks:
     def __init__(self, model: ModelInfo) -> None:
         self._config, self._eager_sources = model.config, eager_sources(model.core)
         self.takes_samples = self.takes_segments = self.was_used = False
-        self._was_checked = False
+        self._was_checked, self._positions_after = False, model.positions_after
 
     @classmethod
     def of(cls, model: ModelInfo) -> "AttentionHooks":
@@ -76,7 +77,10 @@ class AttentionHooks:
         self._was_checked |= is_checking()
         implementation = attention_implementation(self._config)
         row = PackedRow(samples, implementation, on_use=self._note_use, may_skip=self._was_checked)
-        return {**kwargs, "attention_mask": mask_for(row, tokens, self._eager_sources)}
+        kwargs = {**kwargs, "attention_mask": mask_for(row, tokens, self._eager_sources)}
+        if self._positions_after is None:
+            return kwargs
+        return counting_after(self._positions_after, tokens, kwargs)
 
     def _note_use(self) -> None:
         self.was_used = True

@@ -66,7 +66,9 @@ class NoOutputsError(Exception):
 def random_tokens(conditions: Conditions, shape: Any, seed: int = 0) -> NDArray[np.int64]:
     """Return made-up token ids, which are the same on all ranks and differ between attempts."""
     generator = np.random.default_rng([conditions.noise_seed, seed])
-    vocabulary = min(conditions.model.vocabulary, PLAIN_TOKENS)
+    model = conditions.model  # Mllama embeds some tokens that it has no logits for.
+    vocabulary = min(model.vocabulary, getattr(model.config, "vocab_size", 0) or PLAIN_TOKENS)
+    vocabulary = min(vocabulary, PLAIN_TOKENS)
     return np.asarray(generator.integers(vocabulary, size=shape))
 
 

@@ -1,0 +1,171 @@
+"""Trains a tiny model of any kind on a tree of rows, and finds out what Lockstep made of it.
+
+Each way of training is compared with the gradient of each sample alone. Whether prefixes were
+shared is measured by the tokens that reached the model's embedding, and not taken from a log.
+"""
+
+import contextlib
+import logging
+import random
+import re
+from typing import NamedTuple
+from unittest import SkipTest
+
+import torch
+from torch import nn
+
+import lockstep
+from kinds import Case, assert_same_gradient, backward_alone, gradient
+from lockstep._errors import InexactError
+from trees import distinct_tokens
+from zoo import ORDINARY_TOKENS, tiny_model
+
+SHARES, PACKS, PADDED, REFUSED, NOT_BUILT = "shares", "packs", "padded", "refused", "not built"
+BUDGET = 256
+
+
+class Result(NamedTuple):
+    outcome: str
+    reason: str = ""
+
+
+def tree_of_rows():
+    """Return rows that branch at several depths, a prefix of another row, and unrelated rows."""
+    # No token occurs twice in a sample. Doge's top-k would choose between two such keys at random.
+    unused = iter(random.Random(0).sample(ORDINARY_TOKENS, len(ORDINARY_TOKENS)))
+
+    def tokens(count):
+        return [next(unused) for _ in range(count)]
+
+    prompt, turn = tokens(19), tokens(14)
+    samples = [
+        prompt + tokens(6),
+        prompt + turn + tokens(12),
+        tokens(5),
+        prompt + turn + tokens(1),
+        prompt[:10] + tokens(17),
+        tokens(23),
+        prompt + turn[:7],
+    ]
+    return [
+        {"input_ids": ids, "labels": [-100] * (2 + i) + ids[2 + i :]}
+        for i, ids in enumerate(samples)
+    ]
+
+
+ROWS = tree_of_rows()
+
+
+def results_of(kind):
+    """Return the results of `pack_step` and `pack_model`, and assert that neither is wrong."""
+    try:
+        want = gradient_alone(kind)
+    except SkipTest as skip:
+        return Result(NOT_BUILT, str(skip)), Result(NOT_BUILT)
+    return through_pack_step(kind, want), through_pack_model(kind, want)
+
+
+def gradient_alone(kind):
+    model = tiny_model(kind).train()
+    backward_alone(Case(model, "padded", ROWS))
+    return gradient(model)
+
+
+def through_pack_step(kind, want):
+    """Train on the batches of `pack_step`, and assert that the gradient is `want`."""
+    model = tiny_model(kind).train()
+    with logged() as messages:
+        try:
+            batches = lockstep.pack_step(
+                ROWS, BUDGET, model=model, share_prefixes=True, fallback=False
+            )
+        except InexactError as error:
+            return Result(REFUSED, reason_in([error.problem]))
+
+    def step():
+        for batch in batches:
+            model(**batch).loss.backward()
+
+    assert_same_gradient(gradient_of(model, step), want)
+    is_padded = any(len(batch["input_ids"]) > 1 for batch in batches)
+    return result_of(tokens_computed(model, step), is_padded, messages)
+
+
+def through_pack_model(kind, want):
+    """Train on one padded batch under `pack_model`, and assert that the gradient is `want`.
+
+    A model that is left as it is must give what it gives without Lockstep. That is not `want` if
+    the model lets a sample see its padding.
+    """
+    batch = padded_batch()
+    labels = batch.pop("labels")
+
+    def step_of(model):
+        logits = model(**batch).logits[:, :-1]
+        nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten()).backward()
+
+    with logged() as messages:
+        model = lockstep.pack_model(tiny_model(kind).train())
+        got = gradient_of(model, lambda: step_of(model))
+        tokens = tokens_computed(model, lambda: step_of(model))
+    is_padded = tokens >= labels.numel()
+    if is_padded:
+        plain = tiny_model(kind).train()
+        want = gradient_of(plain, lambda: step_of(plain))
+    assert_same_gradient(got, want)
+    return result_of(tokens, is_padded, messages)
+
+
+def padded_batch():
+    def padded(name, value):
+        rows = [torch.tensor(row[name]) for row in ROWS]
+        return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=value)
+
+    ids, labels = padded("input_ids", 0), padded("labels", -100)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
+
+
+def gradient_of(model, step):
+    step()
+    return gradient(model)
+
+
+def tokens_computed(model, step):
+    """Count the tokens that a step embeds. Lockstep's checks must have run in an earlier step."""
+    embedding, counts = model.get_input_embeddings(), []
+    with embedding.register_forward_pre_hook(lambda _, args: counts.append(args[0].numel())):
+        step()
+    assert counts
+    return sum(counts)
+
+
+def result_of(tokens, is_padded, messages):
+    if is_padded:
+        return Result(PADDED, reason_in(messages))
+    distinct, real = distinct_tokens(ROWS), sum(len(row["input_ids"]) for row in ROWS)
+    if tokens < distinct + (real - distinct) / 4:  # the planner leaves short prefixes unshared
+        return Result(SHARES)
+    return Result(PACKS, reason_in(messages))
+
+
+def reason_in(messages):
+    """Return what Lockstep has said last about a model, without the model's name or any error."""
+    assert messages, "Lockstep has not said why the model does not share"
+    reason = messages[-1].rpartition(", since ")[2]
+    return "It " + re.sub(r"^\w+ | \(\w+Error: .*", "", reason) + "."
+
+
+@contextlib.contextmanager
+def logged():
+    """Collect Lockstep's warnings."""
+    messages, logger = [], logging.getLogger("lockstep")
+
+    def keep(record):
+        if record.levelno >= logging.WARNING:
+            messages.append(record.getMessage().removeprefix("lockstep: "))
+
+    logger.addFilter(keep)
+    try:
+        yield messages
+    finally:
+        logger.removeFilter(keep)
