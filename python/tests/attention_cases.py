@@ -9,11 +9,20 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2Attention
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention
 
 from calls import attend_in_layer
+from lockstep._memory.attention import AttentionMemory
+from lockstep._model.attention import kernels
 from lockstep._model.bounds import AttentionWindow
 from lockstep._pack_model.balancing import Share
 from lockstep._pack_model.tree import PrefixTree
 
 CAP = 2.0
+
+
+def copy_keys(monkeypatch):
+    """Make a CPU copy the keys of shared prefixes and plan for that, as a GPU does in float32."""
+    read = AttentionMemory.of
+    monkeypatch.setattr(kernels, "_fits_blocks", lambda _: False)
+    monkeypatch.setattr(AttentionMemory, "of", lambda model, _: read(model, torch.device("cuda")))
 
 
 def completions(prompts, prompt, count, completion):

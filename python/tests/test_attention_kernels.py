@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attention_cases import Case, completions
 from flash import imitated_flash
-from lockstep._model.attention import flex, kernels, part_plan
+from lockstep._model.attention import block_plan, flex, kernels, part_plan
 from lockstep._model.bounds import AttentionWindow
 from trees import make_trees
 
@@ -29,7 +29,15 @@ def every_kernel_passes_its_test(monkeypatch):
     assert all(kernels._verdicts.values())
 
 
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def without_blocks():
+    """Leave a call to the kernels that serve dropout, or float32 on a GPU."""
+    return mock.patch.object(kernels, "_fits_blocks", return_value=False)
+
+
+each_way = pytest.mark.parametrize("way", [contextlib.nullcontext, imitated_flash, without_blocks])
+
+
+@each_way
 @settings(max_examples=40)
 @given(
     seed=st.integers(0, 1000),
@@ -40,22 +48,25 @@ def every_kernel_passes_its_test(monkeypatch):
     shares=st.sampled_from([True, True, False]),
     query_cost=st.sampled_from([0, 20]),
 )
-def test_a_tree_equals_its_samples(as_on_a_gpu, seed, query_cost, **settings):
+def test_a_tree_equals_its_samples(way, seed, query_cost, **settings):
     torch.manual_seed(seed)
     samples = [row["input_ids"] for row in make_trees(seed, 2, 4, 30)]
     # With these limits, a small call is divided as a large one is.
     limits = {"_PART_COST": 0, "_SMALL_PART": 0, "_KEYS_PER_SEQUENCE": 4, "_MOST_QUERIES": 16}
     with (
-        imitated_flash() if as_on_a_gpu else contextlib.nullcontext(),
+        way(),
+        mock.patch.object(block_plan, "_WIDEST_MASK", 8),
         mock.patch.multiple(part_plan, _QUERY_COST=query_cost, **limits),
     ):
         assert Case(samples, **settings).error() < 1e-5
 
 
 @pytest.mark.parametrize("feature", [None, "sinks", "cap"])
-def test_many_completions_of_a_prompt_equal_their_samples(feature):
+@each_way
+def test_many_completions_of_a_prompt_equal_their_samples(way, feature):
     window = AttentionWindow(150, False)
-    assert Case(completions(2, 160, 6, 5), feature, window, has_ranges=True).error() < 1e-5
+    with way():
+        assert Case(completions(2, 160, 6, 5), feature, window, has_ranges=True).error() < 1e-5
 
 
 @settings(max_examples=20)
@@ -125,15 +136,16 @@ def kept_bytes(case):
 
 @pytest.mark.parametrize("window", [None, AttentionWindow(200, False)])
 @pytest.mark.parametrize("feature", [None, "sinks", "cap"])
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
-def test_neither_scores_nor_copies_of_a_prompt_are_kept(as_on_a_gpu, feature, window):
+@each_way
+def test_neither_scores_nor_copies_of_a_prompt_are_kept(way, feature, window):
     case = Case(completions(1, 300, 12, 3), feature, window)
-    with imitated_flash() if as_on_a_gpu else contextlib.nullcontext():
+    with way():
         assert kept_bytes(case) < 2 * sum(each.nbytes for each in case.inputs)
 
 
 @pytest.mark.parametrize("feature", [None, "cap"])
-def test_a_checkpoint_frees_the_states(feature):
+@each_way
+def test_a_checkpoint_frees_the_states(way, feature):
     case, references = Case(completions(1, 50, 8, 3), feature), []
 
     def layer(*inputs):
@@ -142,7 +154,8 @@ def test_a_checkpoint_frees_the_states(feature):
         output, case.inputs = case.attend(), None
         return output
 
-    output = checkpoint(layer, *case.inputs, use_reentrant=False)
+    with way():
+        output = checkpoint(layer, *case.inputs, use_reentrant=False)
     gc.collect()
     assert output.grad_fn
     assert [reference() for reference in references] == [None] * 3

@@ -10,6 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 
 import lockstep
+from attention_cases import copy_keys
 from calls import labelled, padded
 from forked import fork
 from lockstep._memory import MemoryPlan, MemoryWatcher
@@ -131,7 +132,8 @@ def test_checkpoints_that_cannot_be_switched_get_room_for_their_scores():
     assert MIB < peak_of(model, batch, plan.recomputing(batch))[0] <= FOR_TENSORS * 6 * MIB
 
 
-def test_copies_of_shared_keys_count():
+def test_copies_of_shared_keys_count(monkeypatch):
+    copy_keys(monkeypatch)
     model, prompt = checkpointed(sliding_window=1000, family="mistral"), tokens(150)
     plan = measure(model, memory=5 * MIB)
     rows = [{"input_ids": [*prompt, number, 1]} for number in range(1, 31)]

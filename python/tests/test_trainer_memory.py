@@ -6,6 +6,7 @@ import pytest
 import torch
 from datasets import Dataset
 
+from attention_cases import copy_keys
 from lockstep._memory.meters import TensorCounter, bytes_of
 from recipes import new_trainer
 from support import VOCABULARY, weights
@@ -14,7 +15,6 @@ CPU, MIB = torch.device("cpu"), 2**20
 FOR_TENSORS = 2 / 3  # of a small limit on a CPU
 MODEL = {"num_hidden_layers": 4}
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
-# A model with a window saves a copy of a shared prefix's keys for each sample.
 COPIES_KEYS = {"model": MODEL | {"sliding_window": 1000}, "family": "mistral"}
 COPIES_KEYS |= {"gradient_checkpointing": False, "per_device_train_batch_size": 24}
 
@@ -60,14 +60,21 @@ def train(directory, dataset, memory=None, attention=None, **config):
     ],
     ids=["long samples", "copied keys"],
 )
-def test_a_limit_holds_from_the_first_step_and_changes_no_update(tmp_path, dataset, config):
+def test_a_limit_holds_from_the_first_step_and_changes_no_update(
+    tmp_path, monkeypatch, dataset, config
+):
+    if config is COPIES_KEYS:
+        copy_keys(monkeypatch)
     want, _ = train(tmp_path, rows(*dataset), **config)
     got, peak = train(tmp_path, rows(*dataset), 5 * MIB, **config)
     assert (got - want).norm() < 1e-3 * want.norm()
     assert MIB < peak <= FOR_TENSORS * 5 * MIB
 
 
-def test_copies_of_keys_shrink_the_batches_but_do_not_end_the_sharing(tmp_path, caplog):
+def test_copies_of_keys_shrink_the_batches_but_do_not_end_the_sharing(
+    tmp_path, caplog, monkeypatch
+):
+    copy_keys(monkeypatch)
     train(tmp_path, rows([6] * 24, 120), "5MiB", max_steps=1, **COPIES_KEYS)
     (computed,) = re.findall(r"first step had .* ([\d,]+) computed", caplog.text)
     assert 120 + 6 * 24 < int(computed.replace(",", "")) < 126 * 24 / 2

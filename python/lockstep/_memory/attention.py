@@ -45,8 +45,7 @@ class AttentionMemory(NamedTuple):
         heads = largest("num_attention_heads") or 1
         head = largest("head_dim", "qk_head_dim") or largest("hidden_size") // heads
         number = max(next(model.parameters()).element_size(), _LEAST_NUMBER_BYTES)
-        is_special = largest("sliding_window", "attention_chunk_size") > 0
-        is_special |= largest("attention_dropout", "attn_pdrop") > 0 or info.attention == "eager"
+        is_special = largest("attention_dropout", "attn_pdrop") > 0 or info.attention == "eager"
         return cls(
             key_bytes=int(2 * (largest("num_key_value_heads") or heads) * head * number),
             pair_bytes=int(heads * _SCORE_BYTES) if info.attention == "eager" else 0,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,9 @@ from lockstep._model.segments import Indices
 _KEY_COST, _BLOCK_WORK = 3, 600_000
 # The kernel is inefficient on fewer queries than this.
 _SMALLEST_BLOCK = 32
+# A block's mask begins at its first key that some query does not see. If a window is wider than
+# this, the keys that it hides from some queries therefore go last, which costs a copy of the keys.
+_WIDEST_MASK = 256
 
 
 class Block(NamedTuple):
@@ -40,19 +43,25 @@ class Block(NamedTuple):
 class _Piece(NamedTuple):
     """Some queries of one segment.
 
+    A key's *position* is its index among the keys of the segment.
+
     Attributes:
-        spans: The size of each span of keys that the last query sees, by the span's first index.
-            The segment's own span comes last.
-        own_keys: How many keys of that last span each query sees.
+        spans: The size of each span of keys that any query sees, by the span's first index.
+        positions: The position of each span's first key, by the same index.
+        firsts: The position of the first key that each query sees.
+        stops: The position after the last key that each query sees.
     """
 
     spans: dict[int, int]
-    own_keys: Indices
+    positions: dict[int, int]
+    firsts: Indices
+    stops: Indices
 
     def seen_by_all(self, start: int) -> int:
-        """Return how many keys of the span that begins at an index even the first query sees."""
-        is_own = start == next(reversed(self.spans))
-        return int(self.own_keys[0]) if is_own else self.spans.get(start, 0)
+        """Return how many keys all queries see at the front of the span with a first index."""
+        if start not in self.spans or self.positions[start] < self.firsts[-1]:
+            return 0
+        return max(min(int(self.stops[0]) - self.positions[start], self.spans[start]), 0)
 
 
 def plan_blocks(call: AttentionCall) -> list[Block]:
@@ -67,7 +76,7 @@ def plan_blocks(call: AttentionCall) -> list[Block]:
     spans: dict[int, int] = {}
     first = count = 0
     for piece in _pieces(call, block_cost):
-        more = len(piece.own_keys)
+        more = len(piece.stops)
         joined = spans | {at: max(size, spans.get(at, 0)) for at, size in piece.spans.items()}
         fits = count + more <= _best_size(sum(joined.values()), block_cost)
         is_cheaper = cost(count + more, joined) < cost(count, spans) + cost(more, piece.spans)
@@ -88,17 +97,35 @@ def _pieces(call: AttentionCall, block_cost: float) -> Iterator[_Piece]:
     """Yield the wanted queries of each segment, in pieces of about the best size."""
     offsets, wanted = call.query_bounds.offsets.tolist(), call.wanted_queries
     wanted = np.arange(offsets[-1]) if wanted is None else wanted
-    firsts = wanted.searchsorted(offsets).tolist()
-    stops = wanted + 1 + call.later_keys()[wanted]
+    edges = wanted.searchsorted(offsets).tolist()
+    firsts, stops = (positions[wanted] for positions in call.visible_keys())
     for number, (start, keys) in enumerate(zip(offsets, call.key_bounds.lengths, strict=False)):
-        own_keys = stops[firsts[number] : firsts[number + 1]] - start
-        if not (queries := len(own_keys)):
+        if not (queries := edges[number + 1] - edges[number]):
             continue
-        ancestors = dict(call.segment_keys.spans[number][:-1]) if call.segment_keys else {}
-        count = max(round(queries / _best_size(keys, block_cost)), 1)
-        for part in range(count):
-            some = own_keys[part * queries // count : (part + 1) * queries // count]
-            yield _Piece(ancestors | {start: int(some[-1])}, some)
+        spans = call.segment_keys.spans[number] if call.segment_keys else [(start, keys)]
+        reach = min(keys, call.window.size) if call.window else keys
+        count = max(round(queries / _best_size(reach, block_cost)), 1)
+        cuts = (edges[number] + part * queries // count for part in range(count + 1))
+        for first, end in pairwise(cuts):
+            yield _piece(spans, firsts[first:end], stops[first:end])
+
+
+def _piece(spans: list[tuple[int, int]], firsts: Indices, stops: Indices) -> _Piece:
+    """Make a piece of some queries, given all the spans of their segment's keys."""
+    first, middle, stop = int(firsts[0]), int(firsts[-1]), int(stops[-1])
+    ranges = [(first, stop)]
+    if middle > first and stop - middle > _WIDEST_MASK:
+        ranges = [(middle, stop), (first, middle)]
+    piece = _Piece({}, {}, firsts, stops)
+    for low, high in ranges:
+        position = 0
+        for start, size in spans:
+            skipped, end = max(low - position, 0), min(high - position, size)
+            if skipped < end:
+                piece.spans[start + skipped] = end - skipped
+                piece.positions[start + skipped] = position + skipped
+            position += size
+    return piece
 
 
 def _block(
@@ -117,13 +144,15 @@ def _block(
     mask = np.full((queries.stop - queries.start, width), -np.inf, np.float32)
     first_row = 0
     for piece in pieces:
-        rows = mask[first_row : first_row + len(piece.own_keys)]
+        rows = mask[first_row : first_row + len(piece.stops)]
         first_row += len(rows)
-        *ancestors, (own, own_size) = ((column_of[at], size) for at, size in piece.spans.items())
-        for column, size in ancestors:
-            rows[:, max(column, 0) : max(column + size, 0)] = 0
-        first, stop = max(own, 0), max(own + own_size, 0)
-        rows[:, first:stop][np.arange(first - own, stop - own) < piece.own_keys[:, None]] = 0
+        for start, size in piece.spans.items():
+            column, seen = column_of[start], piece.seen_by_all(start)
+            rows[:, max(column, 0) : max(column + seen, 0)] = 0
+            if seen < size:
+                at = piece.positions[start] + np.arange(seen, size)
+                visible = (piece.firsts[:, None] <= at) & (at < piece.stops[:, None])
+                rows[:, column + seen : column + size][visible] = 0
     for_heads = torch.from_numpy(mask.repeat(call.query.shape[1] // call.key.shape[1], axis=0))
     return Block(queries, _joined(spans), unmasked, for_heads.to(call.dtype))
 

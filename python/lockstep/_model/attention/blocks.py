@@ -7,6 +7,7 @@ one. ``block_plan`` chooses the blocks. A block's keys are gathered again in the
 no copy of a shared prefix is held in between.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from lockstep._model.attention.block_plan import Block, plan_blocks
 from lockstep._model.attention.call import AttentionCall
+from lockstep._model.attention.capped import capped_backward, capped_forward
 from lockstep._model.attention.explicit import ExplicitKernel, states_by_token
 from lockstep._upstream.torch.attention import cpu_flash_backward, cpu_flash_forward
 
@@ -34,8 +36,13 @@ class InBlocks(ExplicitKernel):
     def __init__(self, call: AttentionCall) -> None:
         super().__init__(call)
         wanted = None if call.wanted_queries is None else call.wanted_queries.tobytes()
-        kind = call.query.shape, call.key.shape, call.dtype, call.bidirectional, wanted
+        kind = call.query.shape, call.key.shape, call.dtype, call.window, call.bidirectional, wanted
         self._blocks = call.key_bounds.cached(("blocks", *kind), partial(plan_blocks, call))
+        self._attend: Callable[..., tuple[Tensor, ...]] = cpu_flash_forward
+        self._differentiate: Callable[..., tuple[Tensor, ...]] = cpu_flash_backward
+        if call.is_capped:
+            self._attend = partial(capped_forward, cap=call.options["softcap"])
+            self._differentiate = partial(capped_backward, cap=call.options["softcap"])
 
     def _forward(self, *states: Tensor) -> tuple[Tensor, Tensor]:
         query, key, value = states[0], _by_head(states[1]), _by_head(states[2])
@@ -46,7 +53,7 @@ class InBlocks(ExplicitKernel):
         results = _by_key_head(output, key), _by_key_head(log_sums, key)
         for block in self._blocks:
             own = _rows(queries, block), _keys(key, block), _keys(value, block)
-            parts = cpu_flash_forward(*own, mask=_mask(block), scale=self.scale)
+            parts = self._attend(*own, mask=_mask(block), scale=self.scale)
             for result, part in zip(results, parts, strict=True):
                 _set_rows(result, block, part)
         return output, log_sums
@@ -63,7 +70,7 @@ class InBlocks(ExplicitKernel):
         for block in self._blocks:
             states = _rows(queries, block), _keys(key, block), _keys(value, block)
             results = _rows(outputs, block), _rows(log_sums, block)
-            of_block, *shares = cpu_flash_backward(
+            of_block, *shares = self._differentiate(
                 _rows(incoming, block), *states, *results, mask=_mask(block), scale=self.scale
             )
             _set_rows(of_queries, block, of_block)

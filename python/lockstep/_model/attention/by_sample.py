@@ -98,7 +98,7 @@ def _blocks(
             count, first = queries.shape[2], max(start - reach + 1, 0)
             stop = ranges.get(edge, start + count)
             if edge in ranges:
-                mask = call.key_bounds.bidirectional_mask(
+                mask = call.masks.bidirectional_mask(
                     count, stop - first, start - reach + 1 - first, dtype, query.device
                 )
             else:
@@ -114,8 +114,8 @@ def _mask(call: AttentionCall, block: int, reach: int, queries: int, keys: int) 
     if fused and keys <= reach:
         return causal_lower_right(queries, keys)
     dtype = call.query.dtype if call.needs_eager else call.dtype
-    corner = call.key_bounds.mask(block, reach, dtype, call.query.device)[..., -queries:, -keys:]
-    return call.key_bounds.aligned_copy(corner, reach) if fused else corner
+    corner = call.masks.mask(block, reach, dtype, call.query.device)[..., -queries:, -keys:]
+    return call.masks.aligned_copy(corner, reach) if fused else corner
 
 
 def _attend(

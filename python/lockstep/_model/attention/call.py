@@ -32,6 +32,7 @@ class AttentionCall:
             A kernel may give the other queries any finite output.
         bidirectional: The ranges of the row in which a query also sees the range's later keys. A
             sliding window still hides the range's earlier keys, and no query sees beyond its chunk.
+        whole_row: If the call has only some of a row's segments, the bounds of all segments' keys.
         is_test: Whether this call tests a kernel, which must then work as it does on a large call.
     """
 
@@ -46,12 +47,18 @@ class AttentionCall:
     options: dict[str, Any]
     wanted_queries: Indices | None = None
     bidirectional: Ranges = ()
+    whole_row: SampleBounds | None = None
     is_test: bool = False
 
     @property
     def key_bounds(self) -> SampleBounds:
         """Where the keys of each sample or segment begin and end in ``keys_and_values``."""
         return self.segment_keys.bounds if self.segment_keys else self.query_bounds
+
+    @property
+    def masks(self) -> SampleBounds:
+        """The bounds that make and hold the masks, which all calls on one row share."""
+        return self.whole_row or self.key_bounds
 
     @property
     def dtype(self) -> torch.dtype:
@@ -99,12 +106,22 @@ class AttentionCall:
             return False
         return int(self.key_bounds.offsets[-1]) > MOST_KEYS_PER_TOKEN * self.key.shape[2]
 
-    def later_keys(self) -> Indices:
-        """Return how many keys after its own each query's bidirectional range has."""
-        counts = np.zeros(self.query.shape[2], np.int64)
-        for start, stop in self.bidirectional:
-            counts[start:stop] = np.arange(stop - start)[::-1]
-        return counts
+    def visible_keys(self) -> tuple[Indices, Indices]:
+        """Return the first key that each query sees, and the key after the last that it sees.
+
+        Both are counted among the keys of the query's own sample or segment.
+        """
+        queries, keys = np.array(self.query_bounds.lengths), np.array(self.key_bounds.lengths)
+        own = np.arange(queries.sum()) + np.repeat(keys - queries.cumsum(), queries)
+        stop = own + 1
+        for start, end in self.bidirectional:
+            stop[start:end] = stop[end - 1]
+        if self.window is None:
+            return np.zeros_like(own), stop
+        if not self.window.chunked:
+            return np.maximum(own + 1 - self.window.size, 0), stop
+        first = own - own % self.window.size  # A segment's visible keys begin with a chunk.
+        return first, np.minimum(stop, first + self.window.size)
 
     def keys_and_values(self) -> tuple[Tensor, Tensor]:
         """Return the keys and values of each sample or segment, one after the other.

@@ -9,6 +9,7 @@ the sink, the ordinary backward pass returns the right gradients.
 """
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -41,7 +42,8 @@ class ExplicitKernel(ABC):
         self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Return the output and the log-sum-exps."""
-        output, log_sums = self._forward(*map(self._padded, (query, key, value)))
+        with _without_autocast(query):
+            output, log_sums = self._forward(*map(self._padded, (query, key, value)))
         output = _narrowed(output, value)
         if sinks is None:
             return output, log_sums
@@ -60,9 +62,9 @@ class ExplicitKernel(ABC):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Return the gradients of the arguments of ``forward``, given that of its output."""
         padded = map(self._padded, (gradient, query, key, value, output))
-        of_query, of_key, of_value = map(
-            _narrowed, self._backward(*padded, log_sums=log_sums), (query, key, value)
-        )
+        with _without_autocast(query):
+            of_padded = self._backward(*padded, log_sums=log_sums)
+        of_query, of_key, of_value = map(_narrowed, of_padded, (query, key, value))
         if sinks is None:
             return of_query, of_key, of_value, None
         products = (gradient * output).sum(-1, dtype=log_sums.dtype)
@@ -81,6 +83,11 @@ class ExplicitKernel(ABC):
         """Append zeros to each head, which change no score. MLA's narrow values need them."""
         missing = self._size - states.shape[-1]
         return nn.functional.pad(states, (0, missing)) if missing else states
+
+
+def _without_autocast(states: Tensor) -> AbstractContextManager[object]:
+    """Stop autocast from rounding the scores that a CPU computes by plain matrix products."""
+    return torch.autocast("cpu", enabled=False) if states.is_cpu else nullcontext()
 
 
 def _narrowed(padded: Tensor, original: Tensor) -> Tensor:

@@ -72,24 +72,14 @@ def _padded(states: Tensor) -> Tensor:
     return by_token.contiguous()[None].transpose(1, 2)
 
 
-def _visible_keys(call: AttentionCall) -> tuple[Indices, Indices]:
-    """Return the index of the first key that each query sees, and the index after the last."""
-    queries, keys = np.array(call.query_bounds.lengths), np.array(call.key_bounds.lengths)
-    own = np.arange(queries.sum()) + np.repeat(keys.cumsum() - queries.cumsum(), queries)
-    first, stop = np.repeat(keys.cumsum() - keys, queries), own + 1 + call.later_keys()
-    if call.window and call.window.chunked:
-        first = own - (own - first) % call.window.size
-        stop = np.minimum(stop, first + call.window.size)
-    elif call.window:
-        first = np.maximum(first, own + 1 - call.window.size)
-    return first, stop
-
-
 def _block_mask(call: AttentionCall) -> BlockMask:
     """Make the mask from each query's range of keys, without looking at single pairs."""
     queries = _padded_length(call.query.shape[2])
     keys = _padded_length(sum(call.key_bounds.lengths))
-    first, stop = (np.pad(ends, (0, queries - len(ends)), "edge") for ends in _visible_keys(call))
+    offsets = np.cumsum([0, *call.key_bounds.lengths[:-1]]).repeat(call.query_bounds.lengths)
+    first, stop = (
+        np.pad(offsets + ends, (0, queries - len(ends)), "edge") for ends in call.visible_keys()
+    )
     firsts, stops = first.reshape(-1, _BLOCK, 1), stop.reshape(-1, _BLOCK, 1)
     starts = np.arange(0, keys, _BLOCK)
     some = (firsts.min(1) < starts + _BLOCK) & (starts < stops.max(1))

@@ -42,10 +42,9 @@ _verdicts: dict[tuple[object, ...], bool] = {}
 def choose_kernel(call: AttentionCall) -> Kernel:
     """Return the fastest kernel that computes this call's outputs and gradients correctly."""
     kernel = _fastest_kernel(call)
-    holds_copies = kernel not in (variable_length_attention, attention_in_blocks)
-    return (
-        partial(in_runs_of_segments, kernel) if holds_copies and call.copies_many_keys else kernel
-    )
+    if kernel in (variable_length_attention, attention_in_blocks) or not call.copies_many_keys:
+        return kernel
+    return partial(in_runs_of_segments, kernel)
 
 
 def _fastest_kernel(call: AttentionCall) -> Kernel:
@@ -85,13 +84,14 @@ def own_flash_attention(call: AttentionCall) -> Tensor:
     return output
 
 
-def _fits_explicit_kernels(call: AttentionCall) -> bool:
-    """Report whether a call asks for no more than a softmax, with or without sinks.
+def _is_known(call: AttentionCall) -> bool:
+    """Report whether a call asks for a softmax without dropout, and at most a soft cap or sinks.
 
     A model that could use ``sdpa`` and was loaded with eager attention keeps its own function.
     """
-    is_known = not call.needs_eager or (call.has_caps_or_sinks and not call.is_capped)
-    return is_known and not call.dropout
+    if call.dropout or (call.is_capped and call.sinks is not None):
+        return False
+    return call.has_caps_or_sinks or not call.needs_eager
 
 
 def _has_flash_attention(call: AttentionCall) -> bool:
@@ -100,13 +100,11 @@ def _has_flash_attention(call: AttentionCall) -> bool:
 
 
 def _fits_variable_length(call: AttentionCall) -> bool:
-    return _fits_explicit_kernels(call) and _has_flash_attention(call)
+    return _is_known(call) and not call.is_capped and _has_flash_attention(call)
 
 
 def _fits_flex(call: AttentionCall) -> bool:
-    """Report whether a soft cap is all that keeps a call on a GPU from flash attention."""
-    is_capped_only = call.is_capped and call.sinks is None and not call.dropout
-    return is_capped_only and call.query.is_cuda and _has_flash_attention(call)
+    return _is_known(call) and call.is_capped and call.query.is_cuda and _has_flash_attention(call)
 
 
 def _fits_rectangles(call: AttentionCall) -> bool:
@@ -123,21 +121,16 @@ def _fits_blocks(call: AttentionCall) -> bool:
         )
         # Despite its name, this says whether sdpa_kernel allows the CPU's flash attention too.
         and torch.backends.cuda.flash_sdp_enabled()
-        and _fits_explicit_kernels(call)
-        and not call.window
+        and _is_known(call)
     )
 
 
 def _passes_test(kernel: Kernel, call: AttentionCall) -> bool:
     """Test a kernel once for each kind of call, in the precision that the call is made in."""
     heads = call.query.shape[1], call.key.shape[1], call.key.shape[-1], call.value.shape[-1]
-    features = (
-        call.segment_keys is None,
-        not call.window,
-        not call.bidirectional,
-        call.sinks is None,
-    )
-    function = call.implementation, call.needs_eager and type(call.layer)
+    features = call.segment_keys is None, not call.window, not call.bidirectional
+    eager = call.needs_eager and (type(call.layer), call.sinks is None, call.is_capped)
+    function = call.implementation, eager
     kind = kernel, function, call.query.device, call.dtype, heads, features
     if kind not in _verdicts:
         if fault := _find_fault(kernel, call):

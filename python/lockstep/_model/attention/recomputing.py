@@ -46,7 +46,7 @@ def in_runs_of_segments(kernel: Kernel, call: AttentionCall) -> Tensor:
     runs = call.key_bounds.cached(("runs", call.bidirectional), partial(_plan_runs, call))
     queries = call.query.split([sum(run.query_bounds.lengths) for run in runs], dim=2)
     calls = (
-        replace(call, query=query, wanted_queries=None, **run._asdict())
+        replace(call, query=query, wanted_queries=None, whole_row=call.key_bounds, **run._asdict())
         for query, run in zip(queries, runs, strict=True)
     )
     return torch.cat([recomputed(kernel, each) for each in calls], dim=1)

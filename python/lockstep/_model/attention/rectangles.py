@@ -55,7 +55,7 @@ def _plan(call: AttentionCall) -> tuple[list[_Rectangle], Tensor]:
     query_counts = np.array(call.query_bounds.lengths)
     key_counts = np.array(call.key_bounds.lengths)
     on_device = partial(torch.as_tensor, device=call.query.device)
-    later_keys = call.later_keys()
+    visible_keys = np.stack(call.visible_keys())
     # Samples share a rectangle if padding at most doubles their keys.
     classes = np.log2(key_counts.max() / key_counts).astype(int)
     rectangles, order, used = [], np.empty(query_counts.sum(), np.int64), 0
@@ -65,10 +65,7 @@ def _plan(call: AttentionCall) -> tuple[list[_Rectangle], Tensor]:
         order[queries[is_real]] = used + np.flatnonzero(is_real)
         used += queries.size
 
-        # The keys of a segment's ancestors come before the keys of the segment's own tokens.
-        ancestors = (key_counts - query_counts)[members, None]
-        own_keys = queries - queries[:, :1] + ancestors
-        mask = _mask(call, own_keys, own_keys + later_keys[queries], keys.shape[1])
+        mask = _mask(call, visible_keys[:, queries], keys.shape[1])
         key_indices = on_device(keys)
         if call.segment_keys:
             key_indices = call.segment_keys.indices[key_indices]
@@ -82,17 +79,13 @@ def _padded_ranges(lengths: Indices, members: Indices) -> Indices:
     return np.asarray(starts + np.minimum(np.arange(own.max()), own - 1))
 
 
-def _mask(call: AttentionCall, own_keys: Indices, last_keys: Indices, width: int) -> Tensor | None:
-    """Return a rectangle's mask, given the columns of each query's own key and of its last key."""
+def _mask(call: AttentionCall, visible_keys: Indices, width: int) -> Tensor | None:
+    """Return a rectangle's mask, given the columns at which each query's keys start and stop."""
     if not (call.segment_keys or call.window or call.bidirectional or call.needs_eager):
         return None  # Padding follows each sample, so the causal kernel hides it.
-    columns = torch.as_tensor(np.stack([own_keys, last_keys]), device=call.query.device)
-    own, last = columns[:, :, None, :, None]
-    keys = torch.arange(width, device=columns.device)
-    visible: Tensor = keys <= last
-    if window := call.window:
-        size = window.size
-        visible &= keys // size == own // size if window.chunked else keys > own - size
+    first, stop = torch.as_tensor(visible_keys, device=call.query.device)[:, :, None, :, None]
+    keys = torch.arange(width, device=first.device)
+    visible: Tensor = (first <= keys) & (keys < stop)
     if not call.needs_eager:
         return visible
     dtype = call.query.dtype
