@@ -56,7 +56,7 @@ test-models: build .venv/.dev
 	$(VENV)/pytest --numprocesses 2 python/model_tests
 
 # The tests of what depends on the release of torch, transformers or their like.
-MODEL_TESTS := $(patsubst %,python/tests/test_%.py,attention collator columns cost isolation lightning \
+MODEL_TESTS := $(patsubst %,python/tests/test_%.py,attention collator columns cost images isolation lightning \
 	memory models models_on_ranks pack_model pack_model_on_ranks resume shared_prefixes too_long trainer \
 	trainer_inputs trainer_losses)
 

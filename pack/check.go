@@ -15,6 +15,9 @@ func Check(lengths []int32, opts Options, plan *Plan) error {
 	if err := opts.Validate(); err != nil {
 		return err
 	}
+	if err := opts.validateImages(lengths); err != nil {
+		return err
+	}
 	if opts.ContextParallel {
 		var err error
 		if opts, err = opts.withinGroups(lengths); err != nil {

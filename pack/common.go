@@ -2,6 +2,7 @@ package pack
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/lockstep/lockstep/internal/hint"
 )
@@ -67,6 +68,10 @@ func planAroundCommon(lengths []int32, opts Options) (*Plan, error) {
 	}
 	rest.Cost, rest.Attention, rest.HiddenSize = opts.withDefaults().Cost, "", 0
 	rest.Cost.Token = min(rest.Cost.between(int64(reserve), int64(reserve)+1), maxTokenTerm) // which attends to the prefix too
+	rest.Images = slices.Clone(opts.Images)
+	for row := range rest.Images { // The images of the prefix are in every batch.
+		rest.Images[row] = Images{0, min(int32(opts.imageTokens(int32(row), int64(opts.Common[row]), int64(kept[row]))), own[row])}
+	}
 	rest.MaxTokens, rest.MaxLength = opts.MaxTokens-int(reserve), 0
 	p, err := NewPlan(own, rest)
 	if err != nil {

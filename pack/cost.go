@@ -23,10 +23,11 @@ var errTooCostly = hint.With(errors.New("the cost of the epoch does not fit 62 b
 
 // A Cost models the time that a sample takes, in any unit. For an aligned length l it is
 //
-//	Sample + Token·l + Square·l² + Windowed·w(l)
+//	Sample + Token·l + Square·l² + Windowed·w(l) + Image·i
 //
-// where w(l) is l² up to Window and 2·Window·l - Window² beyond it. The tokens from a to b
-// of a sample cost the difference between those lengths, and Sample is paid once.
+// where w(l) is l² up to Window and 2·Window·l - Window² beyond it, and i of the sample's tokens
+// belong to [Options.Images]. The tokens from a to b of a sample cost the difference between those
+// lengths, and Sample is paid once.
 type Cost struct {
 	Sample   int64 // whatever its length
 	Token    int64 // the linear layers
@@ -37,6 +38,9 @@ type Cost struct {
 	// Fetch is what a rank pays for each earlier token of its samples that another rank holds.
 	// If all attention is windowed, only those within the window count. The default is Token/6.
 	Fetch int64
+
+	// Image is what each token of an image costs in the vision tower.
+	Image int64 `json:",omitempty"`
 }
 
 // of returns the cost of a sample of aligned length l.
@@ -100,6 +104,7 @@ func (c *Cost) validate() error {
 		within("windowed", c.Windowed, 0, maxSquareTerm),
 		within("window", c.Window, 0, math.MaxInt32),
 		within("fetch", c.Fetch, 0, maxTokenTerm),
+		within("image", c.Image, 0, maxTokenTerm),
 	)
 	switch {
 	case c.Windowed > 0 && c.Window == 0:
@@ -175,6 +180,12 @@ func (o *Options) plannedLoad(p *Plan, b int) (sum load) {
 	if o.timed() && !o.ContextParallel {
 		return o.timedLoad(p, b)
 	}
+	sum = o.loadWithoutImages(p, b)
+	sum.cost += o.plannedImageCost(p, b)
+	return sum
+}
+
+func (o *Options) loadWithoutImages(p *Plan, b int) (sum load) {
 	if o.Common != nil && p.Summary.SharedTokens > 0 {
 		sum, _ = o.commonLoad(p, b)
 		return sum
@@ -206,7 +217,7 @@ func (o *Options) timedLoad(p *Plan, b int) (sum load) {
 		sum.cost += o.Cost.segmented(sum.tokens)
 	}
 	clock := o.clock()
-	sum.cost = clock.time(sum.tokens, sum.cost, 0)
+	sum.cost = clock.time(sum.tokens, sum.cost+o.plannedImageCost(p, b), 0)
 	return sum
 }
 

@@ -35,6 +35,7 @@ type shape struct {
 	tokens, samples int64
 	length          int64 // before alignment
 	squares         int64 // the sum of the samples' squared tokens, which stands in for the cost
+	images          int64 // the tokens of its images, rounded
 }
 
 // measure returns the shape and the cost of a group. In the padded layout each of its samples
@@ -52,8 +53,10 @@ func (o *Options) measure(rows, lengths []int32) (s shape, cost int64) {
 			s.squares += l.tokens*l.tokens - start*start
 		}
 		cost = min(cost+l.cost-o.Cost.between(0, start), maxEpochCost+1) // which the histogram refuses
+		s.images += o.imageTokens(row, start, l.tokens)
 	}
-	return s, cost
+	s.images = roundedImageTokens(s.images, s.tokens)
+	return s, min(cost+o.Cost.Image*min(s.images, maxItemTokens), maxEpochCost+1)
 }
 
 // countGroups takes each group, or each run of a divided one, as an item.
@@ -117,7 +120,7 @@ func countGroups(lengths []int32, o *Options, extraRuns int) (*histogram, error)
 		if o.Layout == LayoutPadded {
 			return cmp.Or(cmp.Compare(a.tokens/a.samples, b.tokens/b.samples), cmp.Compare(a.samples, b.samples), cmp.Compare(a.length, b.length))
 		}
-		return cmp.Or(cmp.Compare(a.tokens, b.tokens), cmp.Compare(a.squares, b.squares), cmp.Compare(keyOf[a], keyOf[b]))
+		return cmp.Or(cmp.Compare(a.tokens, b.tokens), cmp.Compare(a.squares, b.squares), cmp.Compare(a.images, b.images), cmp.Compare(keyOf[a], keyOf[b]))
 	}) {
 		c.table[keyOf[s]], c.kinds = int32(len(c.kinds)), append(c.kinds, byKey[keyOf[s]])
 	}

@@ -16,7 +16,7 @@ const grain = 1 << 15
 // A histogram sorts the items of a dataset into kinds.
 type histogram struct {
 	problem
-	keys  []int32 // one an item: its length, or for a group its kind
+	keys  []int32 // one an item: its length, or its kind if it is a group or any row has images
 	table []int32 // the kind of each key, or none; the last entry serves all larger keys
 	lost  Summary // what was left out or cut
 
@@ -51,6 +51,9 @@ func countItems(lengths []int32, o *Options, extraRuns int) (*histogram, error) 
 	if t.invalid != none {
 		return nil, invalidLength(t.invalid, lengths[t.invalid], o)
 	}
+	if err := o.validateImages(lengths); err != nil {
+		return nil, err
+	}
 
 	var (
 		c   *histogram
@@ -60,7 +63,7 @@ func countItems(lengths []int32, o *Options, extraRuns int) (*histogram, error) 
 	case o.grouped():
 		c, err = countGroups(lengths, o, extraRuns)
 	case t.long == 0 || o.TooLong == TooLongTruncate || o.TooLong == TooLongDrop:
-		c = countSamples(lengths, t, o)
+		c = countSamples(lengths, t, o).withImages(func(row int, length int64) int64 { return o.imageTokens(int32(row), 0, length) })
 	case o.TooLong == TooLongSplit:
 		c, err = countPieces(lengths, o)
 	default:
@@ -212,7 +215,9 @@ func countPieces(lengths []int32, o *Options) (*histogram, error) {
 		}
 	}
 
-	c := countSamples(pieces, tallyLengths(pieces, o), o)
+	c := countSamples(pieces, tallyLengths(pieces, o), o).withImages(func(piece int, length int64) int64 {
+		return o.imageTokens(rows[piece], int64(starts[piece]), int64(starts[piece])+length)
+	})
 	c.lost.TooLongSamples = long
 	c.unfold = func(p *Plan) {
 		p.Starts = make([]int32, len(p.Samples))

@@ -21,6 +21,7 @@ func newMeter(lengths []int32, o *Options) *meter {
 	m.whole = make([]load, len(lengths))
 	for row, length := range lengths {
 		m.whole[row] = o.loadOf(int(length))
+		m.whole[row].cost += o.imageCost(int32(row), 0, int64(length))
 	}
 	return m
 }
@@ -53,7 +54,7 @@ func (m *meter) saving(a, b int32) saving {
 	if common == 0 {
 		return saving{}
 	}
-	if gain := m.Cost.gain(int32(common), m.lengths[b], m.lengths[a]); gain > 0 || m.sharesAll {
+	if gain := m.Cost.gain(int32(common), m.lengths[b], m.lengths[a]) + m.imageCost(b, 0, common); gain > 0 || m.sharesAll {
 		return saving{common, gain}
 	}
 	return saving{}

@@ -108,6 +108,11 @@ type Options struct {
 	// lists whole rows, and the caller must compute the prefix once in each batch.
 	Common []int32
 
+	// Images holds where each row's images are, so that [Cost.Image] can be charged for them. Rows
+	// that share the tokens of an image pay for it once. It is for [NewPlan] and [NewStep], in the
+	// packed layout without ContextParallel.
+	Images []Images
+
 	// Sizes and Overhead let [NewStep] choose how many batches there are, and how large. A batch
 	// takes its cost plus that of Overhead tokens, times the slowdown of the range that its computed
 	// tokens fall in. The ranges ascend, and the last ends at MaxTokens. ContextParallel ignores both.

@@ -122,6 +122,9 @@ func WorthSharing(lengths []int32, opts Options) ([]int32, error) {
 	if err := validatePrefixes(opts.Prefixes, lengths); err != nil {
 		return nil, err
 	}
+	if err := opts.validateImages(lengths); err != nil {
+		return nil, err
+	}
 	opts = opts.withDefaults()
 	m, rows := newMeter(lengths, &opts), make([]int32, len(lengths))
 	for row, length := range lengths {

@@ -72,6 +72,7 @@ func validateTimedStep(lengths []int32, opts Options) (*histogram, error) {
 		return nil, err
 	}
 	c, longest := opts.clock(), opts.loadOf(int(slices.Max(lengths)))
+	longest.cost += opts.Cost.Image * longest.tokens
 	slowest := int64(slices.MaxFunc(c.sizes, bySlowdown).Slowdown)
 	// No row costs more than three times the longest, with its padding, charges and overhead.
 	if limit := never / 4 / int64(len(lengths)) / ints.CeilDiv(slowest, 1000); longest.cost+c.overhead > limit {
@@ -190,6 +191,7 @@ func (s *stepSearch) leastTime() int64 {
 	}
 	slices.Sort(rows)
 	total, least := s.distinct(rows), s.clock.leastSlowdown(0)
+	total.cost += s.leastImageCost(rows)
 
 	// Each token pays for a part of its batch's overhead, or else for a larger batch's slowdown.
 	surcharge := int64(never)
@@ -216,10 +218,11 @@ func (s *stepSearch) leastTime() int64 {
 	return max(alone, shared-int64(ints.CeilDiv(len(s.items), min(s.Ranks, len(s.items))))-1)
 }
 
-// distinct returns the load of some rows that share all they can, at no charge and without padding.
+// distinct returns the load of some rows that share all they can, at no charge and without padding
+// or images.
 func (m *meter) distinct(rows []int32) (sum load) {
 	for i, row := range rows {
-		if sum = sum.plus(m.whole[row]); i > 0 {
+		if sum = sum.plus(m.loadOf(int(m.lengths[row]))); i > 0 {
 			common := m.prefixes.common(rows[i-1], row)
 			sum = sum.minus(load{common, 0, m.Cost.between(0, common)})
 		}

@@ -1,16 +1,24 @@
 """Rows with images get the plain model's gradient, from fewer tokens and pixels."""
 
+import functools
 import logging
 
 import pytest
 import torch
+from datasets import Dataset
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import lockstep
 import vision
 from kinds import VERSION_4
+from lockstep._model.segments import segments_in
 from vision import assert_same_gradient, count_work, gradient, padded
 
 FAMILIES = [vision.qwen] if VERSION_4 else [vision.qwen, vision.gemma3]
+
+
+built_llava = functools.cache(vision.llava)
 
 
 def plain_gradient(model, batch):
@@ -71,3 +79,48 @@ def test_the_loader_packs_and_shares_images(family):
         assert_same_gradient(gradient(model), want)
     assert step[0]["input_ids"].numel() < real
     assert len(step[0]["pixel_values"]) < len(padded(rows)["pixel_values"])
+
+
+@pytest.mark.parametrize("store", [list, Dataset.from_list])
+def test_the_cost_of_a_sample_counts_its_images(store):
+    """The rows are equally long, and each rank must get one of those with a large image."""
+    family = vision.qwen()
+    rows = [family.row(2, (n, 8), 4) if n % 2 else family.row(32) for n in range(8)]
+    empty = {"pixel_values": None, "image_grid_thw": None}
+    rows = store([empty | {n: torch.as_tensor(v).tolist() for n, v in r.items()} for r in rows])
+    assert lockstep.Cost.from_config(family.model.config).image > 0
+    for rank in range(4):
+        options = {"num_replicas": 4, "rank": rank, "check_isolation": False}
+        (batch,) = lockstep.PackedLoader(rows, 64, model=family.model, **options)
+        assert len(batch["image_grid_thw"]) == 1
+
+
+def test_samples_with_images_are_never_split_across_ranks(caplog):
+    family = vision.qwen()
+    options = {"num_replicas": 2, "rank": 0, "context_parallel": True, "check_isolation": False}
+    rows = [family.row(30, (0, 8), 30), family.row(5)]
+    with pytest.raises(ValueError, match="row 0 cannot be cut"):
+        lockstep.PackedLoader(rows, 64, model=family.model, **options)
+    lockstep.PackedLoader(rows, 128, model=family.model, **options)
+    assert "images, which cannot be split across ranks" in caplog.text
+
+
+@pytest.mark.skipif(VERSION_4, reason="LLaVA's backbone gets only the features of images")
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.lists(st.sampled_from([1, 20, (0, 2), (1, 2)]), min_size=1), min_size=1))
+def test_a_packed_row_has_whole_images_in_the_order_of_its_tokens(samples):
+    """LLaVA's images have no tokens around them, so they may touch, and begin or end a sample."""
+    family = built_llava()
+    rows = [family.row(*parts) for parts in samples]
+    options = {"model": family.model, "share_prefixes": True, "check_isolation": False}
+    numbered = [row | {"number": number} for number, row in enumerate(rows)]
+    (batch,) = lockstep.pack_step(numbered, None, columns=["number"], **options)
+    is_image = batch["input_ids"][0] == vision.IMAGE
+    pixels = torch.zeros(len(is_image))  # Each placeholder gets the first pixel of its image.
+    if is_image.any():
+        pixels[is_image] = batch["pixel_values"][:, 0, 0, 0].repeat_interleave(9)
+    segments = segments_in(batch)
+    by_sample = segments.collect(pixels[segments.row_indices]) if segments else pixels
+    own = (rows[number].get("pixel_values") for number in batch["number"])
+    want = [values[:, 0, 0, 0].repeat_interleave(9) for values in own if values is not None]
+    assert torch.equal(by_sample[by_sample != 0], torch.cat([torch.zeros(0), *want]))

@@ -103,7 +103,7 @@ def _built(kind, **settings):
     return hf.AutoModelForImageTextToText.from_config(config).train()
 
 
-def qwen(kind="qwen3_vl", **text):
+def qwen(kind="qwen3_vl", tower=(), **text):
     rope = {"rope_type": "default", "rope_theta": 1e2, "mrope_section": [2, 1, 1]}
     text = SIZES | {"rope_scaling" if VERSION_4 else "rope_parameters": rope} | text
     vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
@@ -112,6 +112,7 @@ def qwen(kind="qwen3_vl", **text):
         "qwen2_vl": {"embed_dim": 16, "hidden_size": 32},
         "qwen2_5_vl": {"window_size": 8, "fullatt_block_indexes": [1]},
     }.get(kind, {"deepstack_visual_indexes": [0], "num_position_embeddings": 16})
+    vision.update(tower)
     ids = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": START}
 
     def image(generator, size):
@@ -121,6 +122,10 @@ def qwen(kind="qwen3_vl", **text):
 
     model = _built(kind, text_config=text, vision_config=vision, **ids)
     return Family(model, image, None if VERSION_4 else "mm_token_type_ids")
+
+
+def qwen_with_wide_tower():
+    return qwen(tower={"intermediate_size": 4096})
 
 
 def qwen_hybrid():

@@ -190,11 +190,11 @@ def _cost(
             raise ValueError("pass either cost, or hidden_size and attention")
         return cost
     if models and models[0].core and not has_shorthand:
-        return Cost._default_for(models[0].config)
+        return Cost._default_for(models[0].core.config)
     # The planner knows what the shorthands mean, and what the cost is without any of them.
     shorthands = {"HiddenSize": as_limit("hidden_size", hidden_size), "Attention": attention}
     terms = _limits(json.dumps({"MaxTokens": 1, "Ranks": 1, **shorthands}, default=str))["cost"]
-    return Cost(**{each.name: terms[each.name.title()] for each in fields(Cost)})
+    return Cost(**{each.name: terms.get(each.name.title(), 0) for each in fields(Cost)})
 
 
 def _refuse_unfit_for_segments(settings: Settings, has_model: bool) -> None:

@@ -116,6 +116,8 @@ def with_saved_cost(settings: Settings, state: Mapping[str, Any]) -> Settings:
     if not (settings.measures_cost and isinstance(state, Mapping) and "cost" in state):
         return settings
     values, names = state["cost"], [field.name for field in fields(Cost)]
+    if isinstance(values, list) and len(values) == names.index("image"):
+        values = [*values, 0]  # The state was saved before the cost had that term.
     if not (isinstance(values, list) and list(map(type, values)) == [int] * len(names)):
         raise ValueError("the state is damaged: 'cost' is invalid")
     return replace(settings, cost=Cost(**dict(zip(names, values, strict=True))))

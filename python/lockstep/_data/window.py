@@ -88,9 +88,15 @@ class Window:
         common = problem.common
         if common is not None:  # The rest of a row that was split may lack the prefix.
             common = np.minimum(common[spans.rows], spans.lengths) * (spans.starts == 0)
+        images = problem.images
+        if images is not None:  # A row with images is never split, unless it only has their tokens.
+            images = (
+                images[spans.rows] * (spans.lengths == problem.spans.lengths[spans.rows])[:, None]
+            )
         return replace(
             problem,
             spans=spans,
+            images=images,
             common=common,
             groups=None if problem.groups is None else problem.groups[spans.rows],
             settings=replace(self.settings, drop_last=False),  # The rest may not fill one step.

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from lockstep._model.images.cost import products_per_token
 from lockstep._planner import ask
 
 # The weight of one pair of tokens over all layers. A larger weight gives the other terms,
@@ -21,7 +22,8 @@ class Cost:
     """A sample of ``n`` tokens costs ``sample + token*n + square*n*n + windowed*w``, in any unit.
 
     ``w`` is what is left of ``n*n`` for layers that look back at most ``window`` tokens:
-    ``n*n`` up to the window, and ``2*window*n - window*window`` beyond it.
+    ``n*n`` up to the window, and ``2*window*n - window*window`` beyond it. Each token that
+    stands for a part of an image also costs ``image``.
 
     Args:
         sample: What a sample costs whatever its length.
@@ -29,6 +31,7 @@ class Cost:
         square: What a pair of tokens costs in the layers that attend to the whole sample.
         windowed: What a pair of tokens costs in the layers that attend to a sliding window.
         window: The number of tokens in that sliding window.
+        image: What a token of an image costs in the vision tower.
     """
 
     sample: int = 0
@@ -36,13 +39,14 @@ class Cost:
     square: int = 0
     windowed: int = 0
     window: int = 0
+    image: int = 0
 
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, operator.index(getattr(self, field.name)))
 
     def __call__(self, lengths: ArrayLike) -> NDArray[np.float64]:
-        """Return the cost of a sample of each length, as the planner computes it."""
+        """Return the cost of a text of each length, as the planner computes it."""
         given = np.asarray(lengths)
         # The planner refuses a length that is out of range, so no such length may wrap around.
         data = np.clip(given, -1, 2**31 - 1).astype(np.int32).tobytes()
@@ -65,7 +69,7 @@ class Cost:
             config: The model's configuration.
             on_cpu: Whether the model will train on a CPU.
         """
-        config = config.get_text_config()
+        image, config = products_per_token(config), config.get_text_config()
         each = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
 
         def size(*names: str, default: float = 0) -> float:
@@ -101,6 +105,7 @@ class Cost:
             square=_PAIR - windowed,
             windowed=windowed,
             window=window if windowed else 0,
+            image=_within(_PAIR * image / pair, 0, _MOST_TOKEN),
         )
 
     @classmethod

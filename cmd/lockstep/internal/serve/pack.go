@@ -12,10 +12,11 @@ import (
 )
 
 // A packRequest is what all calls about packing take. The input is arrays of one int32 a row: the
-// lengths, and then each of the arrays that a flag announces, in the order of the flags.
+// lengths, and then each of the arrays that a flag announces, in the order of the flags. Images
+// are two arrays: their starts, and their tokens.
 type packRequest struct {
 	pack.Options
-	HasGroups, HasShared, HasPrefixes, HasCommon, HasBytes bool
+	HasGroups, HasShared, HasPrefixes, HasCommon, HasImages, HasBytes bool
 
 	Stream  pack.Stream
 	lengths []int32
@@ -32,14 +33,18 @@ func packCall(call func(*exchange, *packRequest) error) func(*exchange) error {
 		if err != nil {
 			return err
 		}
+		var imageStarts, imageTokens []int32
 		arrays := []*[]int32{&r.lengths}
-		for i, array := range []*[]int32{&r.Groups, &r.Shared, &r.Prefixes, &r.Common, &r.Stream.Bytes} {
-			if []bool{r.HasGroups, r.HasShared, r.HasPrefixes, r.HasCommon, r.HasBytes}[i] {
+		for i, array := range []*[]int32{&r.Groups, &r.Shared, &r.Prefixes, &r.Common, &imageStarts, &imageTokens, &r.Stream.Bytes} {
+			if []bool{r.HasGroups, r.HasShared, r.HasPrefixes, r.HasCommon, r.HasImages, r.HasImages, r.HasBytes}[i] {
 				arrays = append(arrays, array)
 			}
 		}
 		for i, array := range arrays {
 			*array = all[i*len(all)/len(arrays) : (i+1)*len(all)/len(arrays)]
+		}
+		for row := range min(len(imageStarts), len(imageTokens)) {
+			r.Images = append(r.Images, pack.Images{Start: imageStarts[row], Tokens: imageTokens[row]})
 		}
 		return call(x, &r)
 	}

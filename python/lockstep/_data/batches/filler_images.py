@@ -9,7 +9,7 @@ import torch
 
 from lockstep import _distributed
 from lockstep._data.ranks import Ranks
-from lockstep._data.rows.images import images_of
+from lockstep._data.rows.images import images_of, may_have_images
 from lockstep._data.window import Window
 from lockstep._model.images.hooks import FILLER_IMAGE, ranks_wait_for_tower
 from lockstep._model.images.image import is_image_input
@@ -23,9 +23,8 @@ class FillerImages:
         self._window, self._group = window, ranks.reachable
         self._are_needed = bool(
             self._group
-            and window.format.images
             and window.settings.layout == "packed"
-            and any(is_image_input(name) and window.format.takes(name) for name in window.examples)
+            and may_have_images(window.examples, window.format)
             and any(map(ranks_wait_for_tower, models))
         )
 

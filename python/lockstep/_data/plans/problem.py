@@ -29,6 +29,8 @@ class Problem:
         name_row: Says what the user calls a row, for the planner's errors.
         common: For each sample of an epoch without groups, how many of its leading tokens are those
             of the prefix that most samples have, if there is such a prefix.
+        images: For each sample, where its images start and how many tokens they have, in the shape
+            [samples, 2], if that is known and any sample has images.
     """
 
     spans: Spans
@@ -37,6 +39,7 @@ class Problem:
     prefixes: Prefixes | None = None
     name_row: Callable[[int], str | RowNumber] = RowNumber
     common: Ints | None = None
+    images: Ints | None = None
 
     def __len__(self) -> int:
         return len(self.spans.lengths)
@@ -50,14 +53,21 @@ class Problem:
     def _has_common(self) -> bool:
         return self.common is not None and self.settings.share_prefixes
 
+    @property
+    def _has_images(self) -> bool:
+        is_whole = self.settings.layout == "packed" and not self.settings.context_parallel
+        return self.images is not None and is_whole
+
     @cached_property
     def arrays(self) -> list[Ints]:
-        """The planner's input: the lengths, and then any groups and prefixes."""
+        """The planner's input: the lengths, and then any groups, prefixes and images."""
         given = self.spans.lengths, self.groups, self.common if self._has_common else None
         arrays = [array for array in given if array is not None]
+        images = [*self.images.T.copy()] if self.images is not None and self._has_images else []
         if self.prefixes is None or self.order is None:
-            return arrays
-        return [*(array[self.order] for array in arrays), self.prefixes.shared]
+            return arrays + images
+        ordered = [array[self.order] for array in arrays + images]
+        return [*ordered[: len(arrays)], self.prefixes.shared, *ordered[len(arrays) :]]
 
     @cached_property
     def kept_lengths(self) -> Ints:
@@ -113,6 +123,7 @@ class Problem:
             spans=Spans(self.spans.lengths[:count]),
             groups=None if self.groups is None else self.groups[:count],
             common=None if self.common is None else self.common[:count],
+            images=None if self.images is None else self.images[:count],
             prefixes=prefixes and Prefixes(prefixes.order[:count], prefixes.shared[:count]),
         )
 
@@ -122,7 +133,7 @@ class Problem:
         """Put the problem to the planner, with any further options and arrays of the call."""
         shared = "HasPrefixes" if self.settings.is_one_step else "HasShared"
         inputs = {"HasGroups": self.groups is not None, shared: self.order is not None}
-        inputs["HasCommon"] = self._has_common
+        inputs.update(HasCommon=self._has_common, HasImages=self._has_images)
         data = [array.data for array in (*self.arrays, *more_arrays)]
         kept = len(self) <= _MOST_ROWS_FOR_KEPT_PLANNER
         try:

@@ -1,6 +1,6 @@
 """Reads the images of a row, and makes rows around other images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,19 @@ def images_of(row: Row, format: Format) -> dict[int, Image]:
     assert format.images
     inputs = {name: attachment_of(row, name) for name in attachments(row, format)}
     return format.images.find(row["input_ids"][None], np.zeros(1, np.int64), inputs) or {}
+
+
+def may_have_images(columns: Iterable[str], format: Format) -> bool:
+    """Report whether rows with some columns may have images that can be packed."""
+    return bool(format.images) and any(format.takes(n) and is_image_input(n) for n in columns)
+
+
+def image_extent(row: Row, format: Format) -> tuple[int, int]:
+    """Return the first token of a row's images, and how many tokens they have."""
+    if format.images is None or not has_images(row, format):
+        return 0, 0
+    is_placeholder = row["input_ids"] == format.images.placeholder
+    return int(is_placeholder.argmax()), int(is_placeholder.sum())
 
 
 def marked_tokens(rows: Sequence[Row], format: Format, table: ImageTable) -> list[Ints]:

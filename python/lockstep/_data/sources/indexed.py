@@ -59,6 +59,7 @@ class IndexedSource(WholeSource):
         rows = PackedDataset(dataset)
         rows._format = format
         window = window_of(found.lengths, keys, settings, rows, stored_rows)
+        window = replace(window, problem=replace(window.problem, images=found.images))
         # Lengths are given to spare reading rows, which a dataset may compute at some expense.
         if settings.shares_by_batch and (lengths is None or self._token_checksum):
             window = _with_common_prefix(replace(window, examples=found.examples))

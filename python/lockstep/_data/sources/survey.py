@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -15,6 +15,7 @@ from lockstep._data.plans.common_prefix import tokens_of_prefix
 from lockstep._data.plans.prefixes import common_tokens
 from lockstep._data.rows.dataset import PackedDataset, fetch
 from lockstep._data.rows.format import Format
+from lockstep._data.rows.images import image_extent, may_have_images
 from lockstep._data.rows.prepacked import restarts, starts_of_samples
 from lockstep._data.rows.read import OFFSETS, numbered, read_rows
 from lockstep._data.rows.row import Row, examples_in
@@ -33,11 +34,13 @@ class Survey:
         lengths: Each row's token count, without padding.
         starts: For each row that is already several samples, where they begin.
         examples: For each column, a row that has it.
+        images: What ``image_extent`` returns for each row, if that is known and may not be zeros.
     """
 
     lengths: Ints
     starts: dict[int, Ints] = field(default_factory=dict)
     examples: dict[str, int] = field(default_factory=dict)
+    images: Ints | None = None
 
 
 def survey(dataset: Any, some: dict[int, Row], format: Format, given: ArrayLike | None) -> Survey:
@@ -69,18 +72,27 @@ def survey(dataset: Any, some: dict[int, Row], format: Format, given: ArrayLike 
     for name in served - examples.keys():  # such as the images that only a few rows have
         present = _in_order(dataset, np.concatenate([_present(chunk) for chunk in chunks[name]]))
         examples.update({name: int(present.argmax())} if present.any() else {})
-    return Survey(as_lengths(found), examples=examples)
+    lengths, images = as_lengths(found), None
+    if format.images and may_have_images(examples, format):
+        extents = (_image_extents(format.images.placeholder, c) for c in chunks["input_ids"])
+        images = _in_order(dataset, np.concatenate([*extents]))
+        images[:, 1] = np.minimum(images[:, 1], lengths)  # The stored rows may have padding.
+        images[:, 0] = np.minimum(images[:, 0], lengths - images[:, 1])
+    return Survey(lengths, examples=examples, images=images)
 
 
 def _read_every_row(dataset: Any, format: Format) -> Survey:
     found = Survey(np.zeros(len(dataset), np.int32))
+    images = np.zeros((len(dataset), 2), np.int32) if format.images else None
     for first in range(0, len(dataset), _ROWS_AT_ONCE):
         numbers = list(range(first, min(first + _ROWS_AT_ONCE, len(dataset))))
         rows = read_rows(fetch(dataset, numbers), place := numbered(numbers), format)
         found.lengths[numbers] = [len(row["input_ids"]) for row in rows]
         found.starts.update((first + i, own) for i, own in starts_of_samples(rows, place).items())
         found.examples.update(examples_in(zip(numbers, rows, strict=True)))
-    return found
+        if images is not None:
+            images[numbers] = [image_extent(row, format) for row in rows]
+    return replace(found, images=images if may_have_images(found.examples, format) else None)
 
 
 def compare_with_prefix(
@@ -158,6 +170,15 @@ def _list_lengths(chunk: Any) -> Ints:
     import pyarrow.compute as pc
 
     return np.asarray(pc.list_value_length(chunk).fill_null(-1))
+
+
+def _image_extents(placeholder: int, chunk: Any) -> Ints:
+    """Return where the placeholders of each list of tokens begin, and how many there are."""
+    bounds = np.append(0, _list_lengths(chunk).clip(min=0).cumsum())
+    places = np.flatnonzero(chunk.flatten().to_numpy(zero_copy_only=False) == placeholder)
+    before = places.searchsorted(bounds)
+    starts = np.append(places, 0)[before[:-1]] - bounds[:-1]
+    return np.stack([starts * (np.diff(before) > 0), np.diff(before)], axis=1).astype(np.int32)
 
 
 def _present(chunk: Any) -> NDArray[np.bool_]:

@@ -17,6 +17,7 @@ from lockstep._data.plans.spans import Spans
 from lockstep._data.position import Position
 from lockstep._data.rows.dataset import PackedDataset, SamplesInMemory
 from lockstep._data.rows.format import Format
+from lockstep._data.rows.images import image_extent, may_have_images
 from lockstep._data.rows.prepacked import samples_in
 from lockstep._data.rows.read import numbered, read_rows
 from lockstep._data.rows.row import Row, examples_in
@@ -133,7 +134,11 @@ def window_of_rows(
         SamplesInMemory(samples, format),
         stored_rows,
     )
-    return replace(window, examples=examples_in(enumerate(samples)))
+    window = replace(window, examples=examples_in(enumerate(samples)))
+    if not may_have_images(window.examples, format):
+        return window
+    images = np.array([image_extent(sample, format) for sample in samples], np.int32)
+    return replace(window, problem=replace(window.problem, images=images))
 
 
 def window_of(

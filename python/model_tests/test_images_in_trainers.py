@@ -1,0 +1,72 @@
+"""TRL's trainers take the same steps on a dataset with images, on packed batches."""
+
+import os
+import tempfile
+
+import pytest
+import torch
+from accelerate.state import DistributedType, PartialState
+
+from forked import fork, join_as_launched
+from lockstep._memory.meters import TensorCounter, bytes_of
+from recipes import assert_same
+from vision_recipes import new_trainer, train, weights
+
+EVALUATING = {"eval_strategy": "steps", "eval_steps": 3}
+CASES = {
+    "SFT": {"family": "gemma3", "gradient_checkpointing": True, **EVALUATING},
+    "DPO": {"lora": True, "gradient_checkpointing": True, "ours": {"max_tokens": 120}},
+    "GRPO": {},
+    "KTO": {"family": "qwen_hybrid"},
+}
+
+
+@pytest.mark.parametrize("method", CASES)
+def test_one_rank(method, caplog):
+    (theirs, their_pixels), (ours, our_pixels) = (
+        train(method, packed, **CASES[method]) for packed in (False, True)
+    )
+    assert_same([theirs, ours])
+    assert "own batches" not in caplog.text
+    assert sum(our_pixels) <= sum(their_pixels) / (2 if method in ("DPO", "GRPO") else 1)
+
+
+def on_two_ranks(rank, method, is_sharded):
+    """Each of TRL's micro-batches has an image, but many of the small packed batches have none."""
+    join_as_launched(rank, 2)
+    case = {"with_images": lambda number: number % 4 == 0, "train_sampling_strategy": "sequential"}
+    case |= {"ours": {"max_tokens": 100 if method == "DPO" else 64}, "gradient_checkpointing": True}
+    if is_sharded:
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+        # accelerate shards a model only if it takes the ranks for GPUs.
+        PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
+        case |= {"fsdp": True, "fsdp_config": {"version": 2}}
+        case |= {"use_cpu": False, "dataloader_pin_memory": False}
+    return [train(method, packed, **case)[0] for packed in (False, True)[is_sharded:]]
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_two_ranks_under_ddp_and_fsdp2(method):
+    """TRL under DDP gives the update. Under FSDP2, its own update of this model's head differs."""
+    replicated, sharded = (fork(2, on_two_ranks, method, each) for each in (False, True))
+    for (theirs, ours), (ours_sharded,) in zip(replicated, sharded, strict=True):
+        assert_same([theirs, ours])
+        assert_same([theirs, ours_sharded])
+
+
+def test_a_limit_on_memory_holds_although_the_tower_needs_the_most(tmp_path, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
+    case = {"family": "qwen_with_wide_tower", "per_device_train_batch_size": 24, "max_steps": 2}
+    case |= {"gradient_checkpointing": True, "gradient_accumulation_steps": 1}
+    cpu, limit, updates, peaks = torch.device("cpu"), 15 * 2**20, [], []
+    for memory in None, limit:
+        trainer = new_trainer(
+            "SFT", True, tempfile.mkdtemp(dir=tmp_path), ours={"memory": memory}, **case
+        )
+        before = weights(trainer.model)
+        with TensorCounter(cpu) as counter:
+            trainer.train()
+        updates.append(weights(trainer.model) - before)
+        peaks.append(counter.peak + bytes_of([before], cpu))
+    assert (updates[1] - updates[0]).norm() < 1e-3 * updates[0].norm()
+    assert peaks[1] <= limit * 2 / 3 < peaks[0] / 2  # That part of a small limit is for tensors.
