@@ -13,7 +13,7 @@ export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 # A shared cache hands back other clones' paths, and loses the nolint comments of deleted ones.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 
-.PHONY: build demo demo-loader demo-rl dist docs test test-manual test-models test-oldest test-sharded test-gpu test-vllm test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm clean
+.PHONY: build demo demo-loader demo-rl dist docs test test-manual test-models models-table test-oldest test-sharded test-gpu test-vllm test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
@@ -51,9 +51,13 @@ test-manual: build .venv/.dev
 	$(VENV)/pytest --numprocesses 2 --dist loadfile $(MANUAL_TESTS)
 
 # Slower tests of many families of models, among them every causal model in transformers.
-test-models: export PYTHONPATH := $(CURDIR)/python/tests
+test-models models-table: export PYTHONPATH := $(CURDIR)/python/tests
 test-models: build .venv/.dev
 	$(VENV)/pytest --numprocesses 2 python/model_tests
+
+# Writes the table in docs/supported-models.md, which test-models compares with its results.
+models-table: build .venv/.dev
+	$(VENV)/python python/model_tests/models_table.py
 
 # The tests of what depends on the release of torch, transformers or their like.
 MODEL_TESTS := $(patsubst %,python/tests/test_%.py,attention collator columns cost images isolation lightning \

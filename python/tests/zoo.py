@@ -266,4 +266,5 @@ def randomize(model):
         if weight.ndim > 1:
             weight.normal_(std=min(0.3, 0.6 * weight.shape[-1] ** -0.5))
         elif weight.is_floating_point():
-            weight.add_(torch.randn_like(weight), alpha=0.2)
+            size = float(weight.abs().mean().clamp(max=1)) or 1
+            weight.add_(torch.randn_like(weight), alpha=0.2 * size)

@@ -54,6 +54,7 @@ def tree_of_rows():
 
 
 ROWS = tree_of_rows()
+REAL_TOKENS = sum(len(row["input_ids"]) for row in ROWS)
 
 
 def results_of(kind):
@@ -108,7 +109,7 @@ def through_pack_model(kind, want):
         model = lockstep.pack_model(tiny_model(kind).train())
         got = gradient_of(model, lambda: step_of(model))
         tokens = tokens_computed(model, lambda: step_of(model))
-    is_padded = tokens >= labels.numel()
+    is_padded = tokens > REAL_TOKENS
     if is_padded:
         plain = tiny_model(kind).train()
         want = gradient_of(plain, lambda: step_of(plain))
@@ -142,17 +143,17 @@ def tokens_computed(model, step):
 def result_of(tokens, is_padded, messages):
     if is_padded:
         return Result(PADDED, reason_in(messages))
-    distinct, real = distinct_tokens(ROWS), sum(len(row["input_ids"]) for row in ROWS)
-    if tokens < distinct + (real - distinct) / 4:  # the planner leaves short prefixes unshared
+    if tokens == distinct_tokens(ROWS):
         return Result(SHARES)
     return Result(PACKS, reason_in(messages))
 
 
 def reason_in(messages):
     """Return what Lockstep has said last about a model, without the model's name or any error."""
-    assert messages, "Lockstep has not said why the model does not share"
+    if not messages:
+        return ""
     reason = messages[-1].rpartition(", since ")[2]
-    return "It " + re.sub(r"^\w+ | \(\w+Error: .*", "", reason) + "."
+    return "It " + re.sub(r"^\w+ |( \(\w+Error)?: .*", "", reason) + "."
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ dense mask of a layer from that argument, ``make_layer_mask`` builds a ``LayerMa
 layer passes the ``LayerMask`` to its attention function, which is diverted by the mask's type.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -114,12 +115,20 @@ class LayerMask:
     ) -> None:
         self.row, self.window, self.bidirectional = row, window, bidirectional
         self.request = request or {}
+        self._dtype: torch.dtype | None = None
 
     def for_plain_batch(self, rows: int, width: int) -> Any:
         """Return the mask that the model would have built for a batch without padding."""
         if self.bidirectional:
             raise NotImplementedError("a layer that runs on each sample apart must be causal")
-        return plain_mask(self.row.implementation, self.request, rows, width)
+        mask = plain_mask(self.row.implementation, self.request, rows, width)
+        return mask if self._dtype is None else mask.to(self._dtype)
+
+    def to(self, dtype: torch.dtype) -> "LayerMask":
+        """Return a mask whose dense form has another type. MPT converts its mask in this way."""
+        converted = copy.copy(self)
+        converted._dtype = dtype
+        return converted
 
     def __getitem__(self, index: Any) -> "LayerMask":
         """Allow a slice that keeps everything, which Gemma 4 takes before it reuses keys."""
