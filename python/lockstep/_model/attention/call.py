@@ -1,7 +1,7 @@
 """The arguments of one layer's attention, as every kernel receives them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,11 @@ class AttentionCall:
         if self.segment_keys is None:
             return False
         return int(self.key_bounds.offsets[-1]) > MOST_KEYS_PER_TOKEN * self.key.shape[2]
+
+    def without_states(self) -> "AttentionCall":
+        """Return a copy that a backward pass can hold, while a checkpoint frees the states."""
+        nothing = self.query.new_empty(0)
+        return replace(self, query=nothing, key=nothing, value=nothing)
 
     def visible_keys(self) -> tuple[Indices, Indices]:
         """Return the first key that each query sees, and the key after the last that it sees.

@@ -6,7 +6,9 @@ is not compiled again for another batch.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from lockstep._model.attention.by_sample import attend_by_sample
 from lockstep._model.attention.call import AttentionCall
 from lockstep._model.segments import Indices
-from lockstep._upstream.torch.attention import flex_compiler_settings
+from lockstep._upstream.torch.attention import independent_sizes, is_under_dispatch_mode
 
 # The side of a block of the mask. The queries and the keys are padded to a multiple of it, and to
 # at least two blocks, because other lengths would each compile a kernel of their own.
@@ -25,31 +27,73 @@ _BLOCK = 128
 
 def attention_with_soft_cap(call: AttentionCall) -> Tensor:
     """Compute all samples in one call of FlexAttention."""
-    device, cap = call.query.device, call.options["softcap"]
-    scale = call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
+    states = (each.to(call.dtype) for each in (call.query, call.key, call.value))
+    output: Tensor = _Recomputed.apply(call.without_states(), *states)
+    return output
+
+
+class _Recomputed(torch.autograd.Function):
+    """Runs the forward pass again within the backward pass, which costs about a quarter more.
+
+    Autograd then holds no padded states and no copies of keys. Nor does the caller's graph have a
+    compiled function in it, which would refuse ``retain_graph=True``, and would be compiled again
+    for each set of states that need gradients.
+    """
+
+    @staticmethod
+    def forward(context: Any, layout: AttentionCall, *states: Tensor) -> Tensor:
+        context.save_for_backward(*states)
+        context.layout = layout
+        return _output(layout, *(each.detach() for each in states))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        states = [each.detach().requires_grad_() for each in context.saved_tensors]
+        with torch.enable_grad():
+            output = _output(context.layout, *states)
+        return None, *torch.autograd.grad(output, states, gradients)
+
+
+def _output(layout: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    call = replace(layout, query=query, key=key, value=value)
+    device, cap = query.device, call.options["softcap"]
+    scale = query.shape[-1] ** -0.5 if call.scale is None else call.scale
     kind = "flex", call.window, call.bidirectional, device
     mask = call.key_bounds.cached(kind, partial(_block_mask, call))
     factors = call.key_bounds.cached(
         ("cap", scale, cap, device),
         lambda: [torch.full((), x, dtype=torch.float32, device=device) for x in (scale / cap, cap)],
     )
-    states = (_padded(each.to(call.dtype)) for each in (call.query, *call.keys_and_values()))
-    with torch.autocast(device.type, enabled=False), flex_compiler_settings():
-        output = _compiled()(*states, mask, *factors)
-    if output is None:
-        return attend_by_sample(call)
-    return output.transpose(1, 2)[:, : call.query.shape[2]]
+    with torch.autocast(device.type, enabled=False), independent_sizes():
+        states = map(_padded, (query, *call.keys_and_values()))
+        output = _compiled(_attend, "inductor")(*states, mask, *factors)
+        if output is None:
+            return attend_by_sample(call)
+    return output.transpose(1, 2)[:, : query.shape[2]]
+
+
+def compiler_is_on() -> bool:
+    """Report whether ``torch.compile`` would compile a function that is called now.
+
+    It would not under the stance ``force_eager``, or under a ``TorchDispatchMode``. Some releases
+    never compile a function that was once called under such a mode, so none is called there.
+    """
+    return not is_under_dispatch_mode() and _compiled(_is_compiled, "eager")() is not None
 
 
 @cache
-def _compiled() -> Callable[..., Tensor | None]:
-    return torch.compile(_attend, dynamic=True)
+def _compiled(function: Callable[..., Tensor | None], backend: str) -> Callable[..., Tensor | None]:
+    return torch.compile(function, backend=backend, dynamic=True)
+
+
+def _is_compiled() -> Tensor | None:
+    return torch.empty(0, device="cpu") if torch.compiler.is_compiling() else None
 
 
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, inner: Tensor, cap: Tensor
 ) -> Tensor | None:
-    """Return the output, or None if the compiler is off, as it is under a ``TorchDispatchMode``."""
+    """Return the output, or None if the compiler has reached its limit on compiling again."""
     if not torch.compiler.is_compiling():
         return None  # FlexAttention would hold the scores of all pairs in the row.
 

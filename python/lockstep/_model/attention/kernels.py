@@ -11,7 +11,7 @@ from lockstep._errors import in_one_line
 from lockstep._model.attention.blocks import attention_in_blocks
 from lockstep._model.attention.by_sample import attend_by_sample
 from lockstep._model.attention.call import AttentionCall, Kernel
-from lockstep._model.attention.flex import attention_with_soft_cap
+from lockstep._model.attention.flex import attention_with_soft_cap, compiler_is_on
 from lockstep._model.attention.recomputing import in_runs_of_segments
 from lockstep._model.attention.rectangles import attention_in_rectangles
 from lockstep._model.attention.variable_length import has_flash_attention, variable_length_attention
@@ -21,8 +21,10 @@ from lockstep._model.segments import SegmentKeys
 from lockstep._upstream.transformers import registered_attention
 
 # The segments on which a kernel is tested, in the form that SegmentKeys takes. The first is longer
-# than a tile of flash attention, the second has a single token, and the last two have ancestors.
+# than a tile of flash attention, and the second has a single token. Two pairs of segments have
+# ancestors in common, and a segment without any lies between the pairs.
 _TEST_KEYS = [[(0, 150)], [(150, 1)], [(0, 70), (151, 37)], [(0, 70), (151, 9), (188, 20)]]
+_TEST_KEYS += [[(208, 5)], [(208, 3), (213, 4)], [(208, 3), (217, 2)]]
 _TEST_WINDOW = 11
 _TEST_RANGES = (3, 40), (151, 170), (172, 188)
 # The relative error that a kernel may have in the test. Rounding in bf16 gives less than 1%.
@@ -104,7 +106,8 @@ def _fits_variable_length(call: AttentionCall) -> bool:
 
 
 def _fits_flex(call: AttentionCall) -> bool:
-    return _is_known(call) and call.is_capped and call.query.is_cuda and _has_flash_attention(call)
+    is_on_gpu = call.query.is_cuda and _has_flash_attention(call)
+    return call.is_capped and _is_known(call) and is_on_gpu and compiler_is_on()
 
 
 def _fits_rectangles(call: AttentionCall) -> bool:

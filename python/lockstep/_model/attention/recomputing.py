@@ -22,9 +22,7 @@ def recomputed(kernel: Kernel, call: AttentionCall) -> Tensor:
     """Return a kernel's output, and keep only the call's states for the backward pass."""
     if not torch.is_grad_enabled():
         return kernel(call)
-    # The checkpoint of a whole layer can free the states only if no function holds on to them.
-    nothing = call.query.new_empty(0)
-    attend = partial(_with_states, kernel, replace(call, query=nothing, key=nothing, value=nothing))
+    attend = partial(_with_states, kernel, call.without_states())
     output: Tensor = checkpoint(attend, call.query, call.key, call.value, use_reentrant=False)
     return output
 

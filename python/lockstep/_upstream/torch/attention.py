@@ -8,14 +8,13 @@ The CPU's kernels are tested with torch 2.6 to 2.16. CUDA's are tested with 2.11
 ``varlen_attn`` calls them in 2.16.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._functorch import config as autograd_config
 from torch.fx.experimental import _config as shape_config
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 HAS_CUDA_FLASH = torch.__version__ >= "2.11" and torch.version.hip is None
 UNLIMITED = -1
@@ -114,13 +113,16 @@ def _options(layout: FlashLayout, scale: float) -> dict[str, float]:
     return {"scale": scale, "window_size_left": left, "window_size_right": right}
 
 
-@contextmanager
-def flex_compiler_settings() -> Iterator[None]:
-    """Change two private settings of the compiler, each of which PyTorch's own messages name.
+def is_under_dispatch_mode() -> bool:
+    """Report whether a ``TorchDispatchMode`` other than PyTorch's own is active."""
+    return is_in_torch_dispatch_mode(include_infra_modes=False)
 
-    With duck shapes, the compiler assumes that sizes which are equal in one call are always equal.
+
+def independent_sizes() -> AbstractContextManager[None]:
+    """Stop the compiler from assuming that sizes which are equal in one call are always equal.
+
     FlexAttention would be compiled again after a batch that had as many keys as queries, or as many
-    blocks as heads. With donated buffers, a backward pass with ``retain_graph=True`` would fail.
+    blocks as heads. PyTorch's message about such a compilation names this private setting.
     """
-    with shape_config.patch(use_duck_shape=False), autograd_config.patch(donated_buffer=False):
-        yield
+    context: AbstractContextManager[None] = shape_config.patch(use_duck_shape=False)
+    return context
