@@ -239,6 +239,7 @@ class SharedTokenLoss:
         return _mean_loss(args[0] if args else kwargs["logits"], lockstep_targets)
 
 
+@not_compiled
 def _mean_loss(logits: Tensor, targets: Targets) -> Tensor:
     """Return the mean cross-entropy of some targets, given the logits of their packed row."""
     places, labels = targets.places, targets.labels

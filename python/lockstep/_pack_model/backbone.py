@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lockstep._model.compiling.handles import give_handles
 from lockstep._model.images.format import ImageFormat
 from lockstep._model.info import ModelInfo
 from lockstep._model.positions import counting_after
@@ -46,6 +47,7 @@ class Backbone:
         self.positions_after = model.positions_after
         self.image_format = ImageFormat.of(model)
         self._eager_sources = eager_sources(self.module)
+        give_handles(self.module)
 
     def read(self, args: Any, kwargs: dict[str, Any]) -> BackboneCall:
         """Return the call of this backbone that has some arguments."""

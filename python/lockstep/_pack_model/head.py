@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep._model.compiling import not_compiled
+from lockstep._model.compiling.wrappers import compile_only_backbone
 from lockstep._model.head.hooks import allow_lazy_calls, begin_lazy_call
 from lockstep._model.targets import IGNORE_INDEX
 from lockstep._pack_model.arguments import BackboneCall, has_cache
@@ -114,7 +115,10 @@ def read_by_head(call: BackboneCall, model_name: str, config: Any) -> Flags:
 
 
 def _before_model(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    return None if has_cache(kwargs) else _attach_model_call(model, args, kwargs)
+    if has_cache(kwargs):
+        return None
+    compile_only_backbone(model)
+    return _attach_model_call(model, args, kwargs)
 
 
 def _after_model(model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lockstep._model.attention.masks import LayoutMask
 from lockstep._model.check.conditions import is_checking
 from lockstep._model.compiling import not_compiled
+from lockstep._model.compiling.wrappers import in_one_form
 from lockstep._model.info import ModelInfo
 from lockstep._model.mixers.hooks import begin_call
 from lockstep._pack_model.arguments import CACHE_NAMES, BackboneCall, has_cache
@@ -27,6 +28,7 @@ from lockstep._pack_model.head import (
 )
 from lockstep._pack_model.packed import PackedCall
 from lockstep._pack_model.planner import CallPlanner
+from lockstep._upstream.torch.compiler import is_inside_compiled_call
 from lockstep._upstream.transformers_loading import is_transformers_model
 
 # The attribute in which a backbone holds its hooks.
@@ -118,7 +120,10 @@ class BackboneHooks:
     # torch.compile traces these two hooks, so they add no graph break to a call that has a cache.
 
     def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        return None if has_cache(kwargs) else self._pack(args, kwargs)
+        if has_cache(kwargs):
+            return None
+        packed = self._pack(args, kwargs)
+        return ((), in_one_form(packed[1])) if packed and is_inside_compiled_call() else packed
 
     def _after(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         mask = kwargs.get("attention_mask")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep._model.bounds import AttentionWindow, Ranges, SampleBounds
+from lockstep._model.compiling.opaque import autocast_dtype
 from lockstep._model.segments import Indices, SegmentKeys
 
 # No kernel holds more copies of keys at one time than this many for each key of the row.
@@ -148,9 +149,7 @@ Kernel = Callable[[AttentionCall], Tensor]
 
 def compute_dtype(states: Tensor) -> torch.dtype:
     """Return the dtype in which attention on a tensor is computed, under any autocast."""
-    device = states.device.type
-    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if casts else states.dtype
+    return autocast_dtype(states) or states.dtype
 
 
 def group_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,15 +5,22 @@ from typing import Any
 from torch import nn
 
 from lockstep._model.attention.layer import mask_for
-from lockstep._model.attention.masks import PackedRow
-from lockstep._model.bounds import SampleBounds
+from lockstep._model.attention.masks import LayoutMask, PackedRow
+from lockstep._model.bounds import PACKING_KEYS, SampleBounds
+from lockstep._model.call_state import install_once
 from lockstep._model.check.conditions import is_checking
 from lockstep._model.compiling import not_compiled
+from lockstep._model.compiling.handles import give_handles
+from lockstep._model.compiling.wrappers import compile_only_backbone, in_one_form
 from lockstep._model.info import ModelInfo
 from lockstep._model.positions import counting_after
 from lockstep._model.segments import SEGMENT_KEYS, Segments, segments_in
+from lockstep._upstream.torch.compiler import is_inside_compiled_call
 from lockstep._upstream.transformers import attention_implementation, eager_sources
 from lockstep._upstream.transformers_loading import is_transformers_model
+
+# The arguments that only some batches have, and that only the loss reads.
+_FOR_THE_LOSS = "lockstep_targets", "skip_logits", "shift_labels"
 
 
 class AttentionHooks:
@@ -37,6 +44,7 @@ class AttentionHooks:
     def of(cls, model: ModelInfo) -> "AttentionHooks":
         """Return the model's hooks, and install them on each module that a loop might call."""
         hooks: AttentionHooks = vars(model.core).get("_lockstep_attention") or cls(model)
+        give_handles(model.core)
         for module in model.module.modules():
             is_backbone = (
                 is_transformers_model(module) and vars(module).get("config") is model.config
@@ -47,13 +55,29 @@ class AttentionHooks:
                 # This hook must run first, because the hook that scales the loss removes
                 # loss_share from the call.
                 module.register_forward_pre_hook(hooks._before, with_kwargs=True, prepend=True)
+        install_once(model.backbone, hooks._before_backbone, before=True, with_kwargs=True)
         return hooks
 
     def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """torch.compile traces this hook, so it adds no graph break to an ordinary call."""
         if "loss_share" in kwargs or segments_in(kwargs) is not None:
+            compile_only_backbone(module)
             return args, self._with_layout(args, kwargs)
         return None
+
+    def _before_backbone(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if isinstance(kwargs.get("attention_mask"), LayoutMask) and is_inside_compiled_call():
+            return args, self._for_compiler(kwargs)
+        return None
+
+    @not_compiled
+    def _for_compiler(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Leave out the arguments that only some batches have, so that one graph serves all.
+
+        A model that computes segments correctly does so without the boundaries of whole samples.
+        """
+        unwanted = *_FOR_THE_LOSS, *(PACKING_KEYS if self.takes_segments else ())
+        return in_one_form({name: kwargs[name] for name in kwargs if name not in unwanted})
 
     @not_compiled
     def _with_layout(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

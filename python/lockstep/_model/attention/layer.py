@@ -1,6 +1,6 @@
 """The function that replaces a layer's attention in every call that carries a layout."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,19 @@ from lockstep._model.attention.by_sample import attend_by_sample
 from lockstep._model.attention.call import AttentionCall, compute_dtype
 from lockstep._model.attention.kernels import choose_kernel
 from lockstep._model.attention.masks import LayerMask, LayoutMask, PackedRow, make_layer_mask
-from lockstep._model.bounds import AttentionWindow
+from lockstep._model.bounds import PACKING_KEYS, AttentionWindow
 from lockstep._model.compiling import not_compiled
+from lockstep._model.compiling.opaque import OpaqueFunction
 from lockstep._model.segments import Segments
+from lockstep._upstream.torch.compiler import as_constant
 from lockstep._upstream.transformers import divert_attention, divert_masks
+
+# A model passes these arguments of its own call on to each attention function. They differ from
+# batch to batch, and flash attention would infer other boundaries than the layout's from some.
+_ABOUT_THE_BATCH = (
+    *PACKING_KEYS,
+    *("position_ids", "labels", "shift_labels", "num_items_in_batch", "lockstep_targets"),
+)
 
 
 def mask_for(row: PackedRow, tokens: Tensor, eager_sources: Iterable[str]) -> LayoutMask:
@@ -27,7 +36,6 @@ def mask_for(row: PackedRow, tokens: Tensor, eager_sources: Iterable[str]) -> La
     return LayoutMask.of(row, tokens.shape[1], tokens.device)
 
 
-@not_compiled  # A graph would depend on the samples' lengths, and be compiled for each batch.
 def attend(
     layer: nn.Module,
     query: Tensor,
@@ -41,6 +49,47 @@ def attend(
     The states have the shape [1, heads, tokens, size]. The result is an output of the shape
     [1, tokens, heads, size], and None in place of the attention weights.
     """
+    options = {name: options[name] for name in options if name not in _ABOUT_THE_BATCH}
+    if not torch.compiler.is_compiling():
+        return _attend(layer, attention_mask, query, key, value, **options), None
+    # In this order of dimensions, the states and their gradients are contiguous as they are.
+    states = [each.transpose(1, 2).to(compute_dtype(each)) for each in (query, key, value)]
+    window = attention_mask.window
+    args = states, (window.size, window.chunked) if window else None, attention_mask.both_ways
+    result = (*states[0].shape[:-1], value.shape[-1]), compute_dtype(query)
+    is_random = as_constant(options.get("dropout") or 0) > 0
+    return _opaque_attend(layer, attention_mask.handle, args, options, *result, is_random), None
+
+
+def _attend_in_graph(
+    layer: nn.Module,
+    row: PackedRow,
+    states: Sequence[Tensor],
+    window: tuple[int, bool] | None,
+    both_ways: bool,
+    /,
+    **options: Any,
+) -> Tensor:
+    """Run a layer's attention from a compiled graph, which holds only the parts of the mask."""
+    ranges = row.bidirectional if both_ways else ()
+    mask = LayerMask(row, AttentionWindow(*window) if window else None, ranges)
+    query, key, value = (each.transpose(1, 2) for each in states)
+    return _attend(layer, mask, query, key, value, **options)
+
+
+_opaque_attend = OpaqueFunction(_attend_in_graph, runs_children=False)
+
+
+@not_compiled
+def _attend(
+    layer: nn.Module,
+    attention_mask: LayerMask,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    /,
+    **options: Any,
+) -> Tensor:
     row, window = attention_mask.row, attention_mask.window
     if row.on_use:
         row.on_use()
@@ -54,7 +103,6 @@ def attend(
         bounds, segment_keys = row.samples, None
     if window and window.size >= (segment_keys.bounds if segment_keys else bounds).longest:
         window = None
-    options.pop("position_ids", None)  # Flash attention would infer other boundaries from them.
     wanted = None
     if row.chosen and row.chosen.layer.attention is layer:
         wanted = row.chosen.indices[row.chosen.indices < query.shape[2]]
@@ -63,7 +111,7 @@ def attend(
     output = attend_by_sample(call) if row.by_sample else choose_kernel(call)(call)
     if row.padding:
         output = nn.functional.pad(output, (0, 0, 0, 0, 0, row.padding))
-    return output, None
+    return output
 
 
 def _with_other_ranks(

@@ -16,8 +16,10 @@ from torch import Tensor
 from lockstep._model.attention.chosen import ChosenTokens
 from lockstep._model.bounds import AttentionWindow, Ranges, SampleBounds
 from lockstep._model.compiling import not_compiled
+from lockstep._model.compiling.handles import handle_for, value_of
 from lockstep._model.images.masks import attends_both_ways, has_window
 from lockstep._model.segments import Segments
+from lockstep._upstream.torch.compiler import allow_any_size
 from lockstep._upstream.torch.tensors import NO_TORCH_FUNCTION
 from lockstep._upstream.transformers import plain_mask
 
@@ -59,11 +61,18 @@ class LayoutMask(Tensor):
 
     The mask's values are ones, or else the number of samples that share each token. A router's loss
     weighs each token by its value, and so counts a shared token as often as it occurs.
+
+    Attributes:
+        handle: A tensor that stands for the row in a compiled graph. Traced code must read nothing
+            from the row itself, or the graph would be compiled again for each batch.
+        has_ranges: Whether the row has any bidirectional ranges.
     """
 
     __torch_function__: Any = NO_TORCH_FUNCTION  # Operations on the mask return plain tensors.
 
     row: PackedRow
+    handle: Tensor
+    has_ranges: bool
 
     @classmethod
     def of(cls, row: PackedRow, tokens: int, device: torch.device) -> "LayoutMask":
@@ -83,16 +92,24 @@ class LayoutMask(Tensor):
     @classmethod
     def _wrap(cls, values: Tensor, row: PackedRow) -> "LayoutMask":
         mask = values.as_subclass(cls)
-        mask.row = row
+        allow_any_size(mask, mask.ndim - 1)
+        mask.row, mask.handle, mask.has_ranges = row, handle_for(row), bool(row.bidirectional)
         return mask
 
-    @not_compiled
     def to(self, *args: Any, **kwargs: Any) -> "LayoutMask":
-        return self._wrap(super().to(*args, **kwargs), self.row)
+        return self._with_values(Tensor.to(self, *args, **kwargs))
 
-    @not_compiled
     def view(self, *args: Any) -> "LayoutMask":
-        return self._wrap(super().view(*args), self.row)
+        return self._with_values(Tensor.view(self, *args))
+
+    def _with_values(self, values: Tensor) -> "LayoutMask":
+        """Wrap a conversion of this mask. One that changes nothing does not break a graph."""
+        if (values.shape, values.dtype, values.device) == (self.shape, self.dtype, self.device):
+            return self
+        return _wrap_outside_graph(values, self.row)
+
+
+_wrap_outside_graph = not_compiled(LayoutMask._wrap)
 
 
 class LayerMask:
@@ -104,18 +121,28 @@ class LayerMask:
         bidirectional: The row's bidirectional ranges if this layer attends both ways in them, and
             otherwise no ranges.
         request: The arguments with which the model asked for the dense mask.
+        both_ways: Whether ``bidirectional`` has any ranges, which traced code may ask.
+        handle: The ``LayoutMask``'s handle of the row.
     """
+
+    handle: Tensor
 
     def __init__(
         self,
-        row: PackedRow,
+        row: PackedRow | Tensor,
         window: AttentionWindow | None,
         bidirectional: Ranges = (),
         request: dict[str, Any] | None = None,
     ) -> None:
-        self.row, self.window, self.bidirectional = row, window, bidirectional
-        self.request = request or {}
+        self._row, self.window, self.bidirectional = row, window, bidirectional
+        self.request, self.both_ways = request or {}, len(bidirectional) > 0
         self._dtype: torch.dtype | None = None
+
+    @property
+    def row(self) -> PackedRow:
+        """The layout of the call. A mask that traced code has made holds only the row's handle."""
+        row: PackedRow = value_of(self._row) if isinstance(self._row, Tensor) else self._row
+        return row
 
     def for_plain_batch(self, rows: int, width: int) -> Any:
         """Return the mask that the model would have built for a batch without padding."""
@@ -138,22 +165,35 @@ class LayerMask:
         return self
 
 
-@not_compiled
 def make_layer_mask(*, attention_mask: LayoutMask, **request: Any) -> LayerMask:
     """Answer a model's request for a layer's mask, with the arguments that transformers passes.
 
     The window is taken from this request, because not all layers pass it to their attention.
     """
-    config, mask_function = request["config"], request["mask_function"]
-    local_size, use_vmap = request.get("local_size"), request.get("use_vmap")
-    row, device, both_ways = attention_mask.row, attention_mask.device, False
-    may_be_changed = row.bidirectional and not request.get("allow_is_causal_skip", True)
-    if use_vmap or may_be_changed:
-        bounds = row.samples.bounds if isinstance(row.samples, Segments) else row.samples
-        both_ways = attends_both_ways(mask_function, row.bidirectional, bounds.offsets, device)
-    if use_vmap and not local_size:
-        size = getattr(config, "sliding_window", None)
-        local_size = size if has_window(mask_function, size, device) else None
-    chunked = local_size == getattr(config, "attention_chunk_size", None)
+    may_be_changed = attention_mask.has_ranges and not request.get("allow_is_causal_skip", True)
+    if request.get("use_vmap") or may_be_changed:
+        return _changed_mask(attention_mask, request)
+    return _layer_mask(attention_mask, request, request.get("local_size"), ())
+
+
+@not_compiled
+def _changed_mask(layout: LayoutMask, request: dict[str, Any]) -> LayerMask:
+    """Return the mask for a request whose mask function the model may have changed."""
+    row, function, local_size = layout.row, request["mask_function"], request.get("local_size")
+    bounds = row.samples.bounds if isinstance(row.samples, Segments) else row.samples
+    both_ways = attends_both_ways(function, row.bidirectional, bounds.offsets, layout.device)
+    if request.get("use_vmap") and not local_size:
+        size = getattr(request["config"], "sliding_window", None)
+        local_size = size if has_window(function, size, layout.device) else None
+    return _layer_mask(layout, request, local_size, row.bidirectional if both_ways else ())
+
+
+def _layer_mask(
+    layout: LayoutMask, request: dict[str, Any], local_size: int | None, bidirectional: Ranges
+) -> LayerMask:
+    chunked = local_size == getattr(request["config"], "attention_chunk_size", None)
     window = AttentionWindow(local_size, chunked) if local_size else None
-    return LayerMask(row, window, row.bidirectional if both_ways else (), request)
+    row = layout.handle if torch.compiler.is_compiling() else layout.row
+    mask = LayerMask(row, window, bidirectional, request)
+    mask.handle = layout.handle
+    return mask

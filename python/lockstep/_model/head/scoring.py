@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep._model.compiling import not_compiled
 from lockstep._model.head.fields import DIFFERENTIABLE, Request, Scores, with_gradients
 from lockstep._model.head.formula import sources
 from lockstep._model.head.lazy import LazyGradient, LazyTensor, OperandGradients, take_state
@@ -25,6 +26,7 @@ _FLOAT16_SCALE = 2.0**8
 _REDUCTIONS = "none", "sum", "mean"
 
 
+@not_compiled  # The shapes in here depend on the labels' values.
 def score_rows(
     logits: Tensor, rows: Tensor, labels: Tensor, request: Request, expected: Tensor | None = None
 ) -> Scores:

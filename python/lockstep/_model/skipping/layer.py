@@ -3,11 +3,15 @@
 Of all the modules in a layer, only the attention module receives the mask that holds the choice.
 Its hook passes the choice on to the hooks of the later modules, and the last of those drops it. All
 of this happens again, on whichever thread, if the layer is recomputed in the backward pass.
+
+A compiled layer gives all tokens to its modules. The compiler allows no side effect inside a
+checkpoint, and the last layer could not share the graph of the other layers.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lockstep._model.attention.chosen import ChosenTokens, LastLayer
@@ -41,12 +45,12 @@ def token_dimension(value: Tensor, tokens: int) -> int | None:
     return 0 if value.shape[:1] == (tokens,) else None
 
 
-# torch.compile traces these three hooks, so they add no graph break to a call without a choice.
+# torch.compile traces these three hooks, and they then add no graph break.
 
 
 def _before_attention(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     chosen = None
-    for value in (*args, *kwargs.values()):
+    for value in () if torch.compiler.is_compiling() else (*args, *kwargs.values()):
         if isinstance(value, LayerMask):
             chosen = value.row.chosen
     if chosen is not None or _chosen.in_use:

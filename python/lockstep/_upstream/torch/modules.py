@@ -64,6 +64,11 @@ def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def children_table(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """Return the module's own table of children."""
+    return module._modules
+
+
 def with_parameter(module: Module, name: str, value: Tensor) -> Module:
     """Return a shallow copy of a module in which one parameter is replaced.
 

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 Subclass = TypeVar("Subclass", bound=torch.Tensor)
+Kind = TypeVar("Kind")
 
 without_subclass_overrides: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 """Within this context, no subclass's ``__torch_function__`` is called."""
@@ -27,7 +28,7 @@ def empty_wrapper(
     return tensor
 
 
-def replace_instances(kind: type[Subclass], function: Callable[[Subclass], Any], tree: Any) -> Any:
+def replace_instances(kind: type[Kind], function: Callable[[Kind], Any], tree: Any) -> Any:
     """Apply a function to each instance of a class inside nested tuples, lists and dictionaries."""
     return tree_map_only(kind, function, tree)
 
