@@ -30,7 +30,7 @@ from lockstep._upstream.torch.attention import UNLIMITED, FlashLayout
 # The time of the forward and backward passes, as numbers that move through the GPU's memory. A copy
 # of a key costs the first two amounts for each feature of the key and of a query. A shared part
 # costs the third for each feature of its queries, and the fourth for launching its operators.
-# The costs were tuned on an H100.
+# The costs are estimates from counting the passes over each tensor.
 _KEY_COST, _KEY_COST_IN_QUERY_HEADS, _QUERY_COST, _PART_COST = 24, 8, 20, 100_000_000
 # The kernel's backward pass allocates as much for each sequence as for this many keys.
 _KEYS_PER_SEQUENCE = 128

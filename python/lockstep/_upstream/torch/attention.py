@@ -4,8 +4,8 @@ The public functions have no backward pass that can be called by itself. These k
 accept each query's log-sum-exp of scores, so partial results can be merged, and the backward pass
 can run without autograd holding the inputs. ``varlen_attn`` also needs a copy of the keys for each
 query head in torch 2.11, and from 2.15 may choose cuDNN, which builds a plan for nearly each batch.
-The CPU's kernels are tested with torch 2.6 to 2.16. CUDA's are tested with 2.11, and are called as
-``varlen_attn`` calls them in 2.16.
+The CPU's kernels are tested with torch 2.6 to 2.16. CUDA's are called as ``varlen_attn`` calls them
+in torch 2.11 to 2.16.
 """
 
 from contextlib import AbstractContextManager
