@@ -28,6 +28,7 @@ ROWS = [
 @pytest.mark.parametrize("family", ["qwen3_5_text", "bloom"])
 def test_a_trainer_takes_the_same_steps(method, family, caplog):
     case = {"family": family, "model": FAMILIES.get(family, {}), "lora": method == "DPO"}
+    case["learning_rate"] = 0.005  # Larger steps of this tiny model magnify rounding.
     recipes.assert_same(recipes.both(method, system=30, gradient_checkpointing=True, **case))
     assert "since" not in caplog.text.replace("packed, since", "")
 
@@ -63,7 +64,9 @@ def sharded(kind, lora):
 
 
 def through_the_loader(model, rank):
-    loader = lockstep.PackedLoader(ROWS, 128, model=model, share_prefixes=True, shuffle=False)
+    loader = lockstep.PackedLoader(
+        ROWS, 128, model=model, share_prefixes=True, gradient_accumulation_steps=2
+    )
     (step,) = loader.steps()
     for batch in step:
         (model(**batch).loss * 2).backward()

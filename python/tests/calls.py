@@ -8,7 +8,7 @@ from kinds import gradient
 from lockstep._model.attention.layer import attend
 from lockstep._model.attention.masks import LayerMask, PackedRow
 
-_LAYERS = "DecoderLayer", "GPT2Block", "BloomBlock", "MambaBlock"
+_LAYERS = "DecoderLayer", "GPT2Block", "BloomBlock", "MambaBlock", "NemotronHBlock"
 
 
 def forked_rows(lengths=(40, 7, 33, 21, 12, 38), prefix=18, seed=0):
