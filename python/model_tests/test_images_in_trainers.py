@@ -5,8 +5,10 @@ import tempfile
 
 import pytest
 import torch
+import trl
 from accelerate.state import DistributedType, PartialState
 
+import lockstep
 from forked import fork, join_as_launched
 from lockstep._memory.meters import TensorCounter, bytes_of
 from recipes import assert_same
@@ -29,6 +31,14 @@ def test_one_rank(method, caplog):
     assert_same([theirs, ours])
     assert "own batches" not in caplog.text
     assert sum(our_pixels) <= sum(their_pixels) / (2 if method in ("DPO", "GRPO") else 1)
+
+
+def test_packed_trainer_with_a_budget_takes_trls_own_steps(caplog):
+    class Trainer(lockstep.PackedTrainer, trl.SFTTrainer):
+        pass
+
+    assert_same([train("SFT", False)[0], train("SFT", Trainer, ours={"max_tokens": 100})[0]])
+    assert "max_tokens only limits their packed batches" in caplog.text
 
 
 def on_two_ranks(rank, method, is_sharded):

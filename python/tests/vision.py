@@ -219,7 +219,7 @@ def gradient(model):
     parts = [torch.full(p.shape, torch.nan) if p.grad is None else p.grad for p in trained]
     whole = [part.full_tensor() if hasattr(part, "full_tensor") else part for part in parts]
     model.zero_grad()
-    return torch.cat([part.flatten().cpu() for part in whole])
+    return torch.cat([part.flatten().float().cpu() for part in whole])
 
 
 def assert_same_gradient(got, want, tolerance=1e-4):

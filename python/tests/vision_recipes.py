@@ -97,6 +97,8 @@ def new_trainer(
         config["generation_kwargs"] = {"suppress_tokens": [*SPECIAL]}
     settings = recipes.COMMON | {"per_device_train_batch_size": 4} | config
     given["args"] = getattr(trl, f"{method}Config")(directory, **settings)
+    if isinstance(packed, type):
+        return packed(**given, **dict(ours))
     if packed:
         return getattr(lockstep, f"Packed{method}Trainer")(**given, **dict(ours))
     return getattr(trl, f"{method}Trainer")(**given)

@@ -45,6 +45,10 @@ class SubclassSupport:
         """
         return contextlib.nullcontext()
 
+    def tokenizes_in_collator(self) -> bool:
+        """Report whether the rows have no tokens yet, so that the loader cannot plan an epoch."""
+        return False
+
     def loader_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Return the keyword arguments for ``PackedLoader``, with any that the subclass implies."""
         return arguments

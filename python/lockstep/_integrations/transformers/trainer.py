@@ -100,6 +100,15 @@ class PackedTrainer(PackedStepTrainer):
         loss = self._known_loss.replacement(kwargs.get("compute_loss_func"))
         with self._support.constructing(bool(loss or overrides.custom_batching(self, known))):
             super().__init__(*args, **kwargs)
+        if self._support.tokenizes_in_collator():
+            self.max_tokens = None
+            self._set_up_steps(max_tokens, None, packing_kwargs)
+            if self.is_world_process_zero():
+                log.warning(
+                    "lockstep: the steps are the trainer's own, and max_tokens only limits their "
+                    "packed batches, since a row with images has no length before it is collated"
+                )
+            return
         self._set_up_steps()
         self._refuse_inexact_settings()
         self._neftune_alpha = self.args.neftune_noise_alpha

@@ -59,6 +59,9 @@ class SFTSupport(SubclassSupport):
         unlimited.max_length = None
         return dataset, unlimited
 
+    def tokenizes_in_collator(self) -> bool:
+        return upstream.has_images(self.trainer)
+
     def loader_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if not upstream.trains_on_completions_only(self.trainer):
             ignored = [*arguments.get("ignore_columns", ()), "completion_mask"]

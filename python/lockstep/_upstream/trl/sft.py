@@ -53,3 +53,9 @@ def set_logged_tokens(trainer: SFTTrainer, count: int) -> None:
     require(trainer, TOKEN_COUNTER, "_metrics")
     setattr(trainer, TOKEN_COUNTER, count)
     trainer._metrics["train"]["num_tokens"] = [count]
+
+
+def has_images(trainer: Any) -> bool:
+    """Return whether SFTTrainer found images in its dataset, which it then leaves untokenized."""
+    require(trainer, "_is_vision_dataset")
+    return bool(trainer._is_vision_dataset)
