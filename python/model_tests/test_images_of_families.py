@@ -18,7 +18,7 @@ FAMILIES = {
     "Qwen2-VL": partial(vision.qwen, "qwen2_vl"),
     "Qwen2.5-VL": partial(vision.qwen, "qwen2_5_vl"),
     "Qwen3.5": vision.qwen_hybrid,
-    "Gemma 4": vision.gemma4,
+    "Gemma 4": partial(vision.gemma4, window=8),  # One image is larger than the window.
     "LLaVA": vision.llava,
     "Mistral 3": vision.pixtral,
     "Idefics 3": vision.idefics,

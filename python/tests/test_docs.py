@@ -178,7 +178,9 @@ def the_readers_program(rank, directory):
 
 def extras(page, rank, directory):
     """Return what is needed by only some pages, and slow to make."""
-    if Path(page).stem in ("README", "trainers", "frameworks", "dpo-grpo", "pack-model", "memory"):
+    if Path(page).stem in {
+        *("README", "trainers", "frameworks", "dpo-grpo", "pack-model", "memory", "images")
+    }:
         import accelerate
         import datasets
         import lightning

@@ -148,8 +148,9 @@ def gemma3():
     return Family(model, image, "token_type_ids")
 
 
-def gemma4():
-    text = SIZES | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+def gemma4(window=12):
+    text = SIZES | {"layer_types": ["sliding_attention", "full_attention"]}
+    text |= {"sliding_window": window}
     text |= {"use_bidirectional_attention": "vision", "global_head_dim": 8}
     text |= {"vocab_size_per_layer_input": 200, "hidden_size_per_layer_input": 4}
     vision = TOWER | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2}

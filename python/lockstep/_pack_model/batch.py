@@ -102,10 +102,8 @@ class CallersBatch:
         """
         indices = np.arange(is_read.size).reshape(is_read.shape)
         is_wanted = (is_read & self.is_real) | self.is_first
-        if self.images:
-            is_image = np.equal(self.tokens, self.images.format.placeholder) | np.less(
-                self.tokens, 0
-            )
+        if self.images and self.tokens is not None:
+            is_image = (self.tokens == self.images.format.placeholder) | (self.tokens < 0)
             is_wanted |= is_image | (np.roll(is_image, 1) & self.is_real)
         lasts = np.maximum.reduceat((indices * is_wanted).ravel(), self.starts)
         is_needed = indices <= lasts[self.is_first.cumsum().reshape(is_read.shape) - 1]

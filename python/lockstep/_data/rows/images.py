@@ -13,6 +13,7 @@ from lockstep._data.rows.row import Row, attachments, has, keep_tokens
 from lockstep._errors import InputError
 from lockstep._model.images.image import Image, image_inputs, is_image_input
 from lockstep._model.images.table import ImageTable
+from lockstep._model.segments import Indices
 
 
 def has_images(row: Row, format: Format) -> bool:
@@ -93,7 +94,7 @@ def model_positions(row: Row, format: Format) -> Ints | None:
     return None if axes is None else axes[:, 0]
 
 
-def with_tokens(row: Row, marked: Ints, table: ImageTable, format: Format) -> Row:
+def with_tokens(row: Row, marked: Indices, table: ImageTable, format: Format) -> Row:
     """Return a row that has some marked tokens, and the other columns of a row with images."""
     assert format.images
     tokens, images = table.restore(marked)

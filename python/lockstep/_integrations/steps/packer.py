@@ -26,8 +26,9 @@ _UNMEASURED_TOKENS = 4096
 # The layout is first checked on samples of these lengths, which fit in any memory.
 _FIRST_LENGTHS = 24, 40
 # The vision tower is measured again for an image that is this many times as large as the measured
-# one, since the memory of its attention may grow faster than the image does.
-_IMAGE_GROWTH = 1.25
+# one, since the memory of its attention may grow faster than the image does. The second number is
+# for a run without a limit of the user's. Neither was tuned.
+_IMAGE_GROWTH, _IMAGE_GROWTH_WITHOUT_LIMIT = 1.25, 2
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,8 @@ class Packer:
     def measure_images(self, samples: Samples, run: Callable[[Batch], None]) -> None:
         """Measure the vision tower on a step's largest image, unless one like it was measured."""
         sizes = {number: len(image.tokens) for number, image in samples.images.items()}
-        if max(sizes.values(), default=0) <= _IMAGE_GROWTH * self._measured_image:
+        growth = _IMAGE_GROWTH if self._limits.memory else _IMAGE_GROWTH_WITHOUT_LIMIT
+        if max(sizes.values(), default=0) <= growth * self._measured_image:
             return
         assert self.plan
         self._check_images(samples)

@@ -17,7 +17,7 @@ from lockstep._model.attention.chosen import ChosenTokens
 from lockstep._model.bounds import AttentionWindow, Ranges, SampleBounds
 from lockstep._model.compiling import not_compiled
 from lockstep._model.compiling.handles import handle_for, value_of
-from lockstep._model.images.masks import attends_both_ways, has_window
+from lockstep._model.images.masks import attends_both_ways, has_window, require_window_in_images
 from lockstep._model.segments import Segments
 from lockstep._upstream.torch.compiler import allow_any_size
 from lockstep._upstream.torch.tensors import NO_TORCH_FUNCTION
@@ -185,6 +185,8 @@ def _changed_mask(layout: LayoutMask, request: dict[str, Any]) -> LayerMask:
     if request.get("use_vmap") and not local_size:
         size = getattr(request["config"], "sliding_window", None)
         local_size = size if has_window(function, size, layout.device) else None
+    if both_ways and local_size:
+        require_window_in_images(function, row.bidirectional, local_size, layout.device)
     return _layer_mask(layout, request, local_size, row.bidirectional if both_ways else ())
 
 

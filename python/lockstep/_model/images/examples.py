@@ -44,7 +44,7 @@ def made_up_samples(
 
     def image(number: int) -> Indices:
         own = table.images[number]
-        return np.r_[own.neighbours[0], -1 - number, own.tokens[1:], own.neighbours[1]]
+        return np.concatenate([own.neighbours[0], [-1 - number], own.tokens[1:], own.neighbours[1]])
 
     prompt = text(SPAN_TOKENS, 0)[: _PROMPT_TOKENS + 1]
     beginnings = [

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep._model.images.image import Image
@@ -56,7 +57,7 @@ def find_images(
     return images
 
 
-def _ends(is_boundary: Indices) -> Indices:
+def _ends(is_boundary: NDArray[np.bool_]) -> Indices:
     """Return where parts end, given whether a part ends between each two neighbours."""
     return np.flatnonzero(np.append(is_boundary, True)) + 1
 

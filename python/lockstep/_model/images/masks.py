@@ -55,6 +55,21 @@ def has_window(mask: MaskFunction, size: int | None, device: torch.device) -> bo
     return not is_seen[0]
 
 
+def require_window_in_images(
+    mask: MaskFunction, images: Ranges, size: int, device: torch.device
+) -> None:
+    """Raise a NotImplementedError if an image's tokens see earlier ones beyond a sliding window.
+
+    No check would show this, unless its own image were larger than the window.
+    """
+    if starts := [start for start, stop in images if stop - start > size]:
+        keys = torch.tensor(starts, device=device)
+        if _ask(mask, keys + size, keys).any():
+            raise NotImplementedError(
+                f"the model lets an image see past its window of {size} tokens"
+            )
+
+
 def _ask(mask: MaskFunction, queries: Tensor, keys: Tensor) -> Tensor:
     zeros = torch.zeros(len(queries), dtype=torch.int64, device=queries.device)
     return mask(zeros, zeros, queries, keys)
@@ -70,4 +85,4 @@ class _AnyIndex(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__getitem__ and not isinstance(args[0], cls):
             return args[0].new_full(args[1][-1].shape, -1)
-        return super().__torch_function__(func, types, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
