@@ -74,6 +74,10 @@ def test_a_measurement_finds_the_cost_and_the_state_keeps_it(monkeypatch, true):
     assert loader.cost == true != resumed.cost
     batches = iter(loader)
     next(batches)
-    resumed.load_state_dict(loader.state_dict())
+    state = loader.state_dict()
+    earlier = make(Cost(token=50, square=16))
+    earlier.load_state_dict(state | {"cost": state["cost"][:5]})  # as saved before Cost.image
+    assert earlier.cost == true
+    resumed.load_state_dict(state)
     assert resumed.cost == true
     assert [b["input_ids"].tolist() for b in resumed] == [b["input_ids"].tolist() for b in batches]
