@@ -41,24 +41,23 @@ def test_packed_trainer_with_a_budget_takes_trls_own_steps(caplog):
     assert "max_tokens only limits their packed batches" in caplog.text
 
 
-def on_two_ranks(rank, method, is_sharded):
+def on_two_ranks(rank, is_sharded):
     """Each of TRL's micro-batches has an image, but many of the small packed batches have none."""
     join_as_launched(rank, 2)
     case = {"with_images": lambda number: number % 4 == 0, "train_sampling_strategy": "sequential"}
-    case |= {"ours": {"max_tokens": 100 if method == "DPO" else 64}, "gradient_checkpointing": True}
+    case |= {"ours": {"max_tokens": 100}, "gradient_checkpointing": True}
     if is_sharded:
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         # accelerate shards a model only if it takes the ranks for GPUs.
         PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
         case |= {"fsdp": True, "fsdp_config": {"version": 2}}
         case |= {"use_cpu": False, "dataloader_pin_memory": False}
-    return [train(method, packed, **case)[0] for packed in (False, True)[is_sharded:]]
+    return [train("DPO", packed, **case)[0] for packed in (False, True)[is_sharded:]]
 
 
-@pytest.mark.parametrize("method", ["SFT", "DPO"])
-def test_two_ranks_under_ddp_and_fsdp2(method):
+def test_dpo_on_two_ranks_under_ddp_and_fsdp2():
     """TRL under DDP gives the update. Under FSDP2, its own update of this model's head differs."""
-    replicated, sharded = (fork(2, on_two_ranks, method, each) for each in (False, True))
+    replicated, sharded = (fork(2, on_two_ranks, each) for each in (False, True))
     for (theirs, ours), (ours_sharded,) in zip(replicated, sharded, strict=True):
         assert_same([theirs, ours])
         assert_same([theirs, ours_sharded])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import torch
 
 from lockstep._data.batches.segmenting import Segmenting, sharing_placement
 from lockstep._data.plans.prefixes import Prefixes
@@ -41,6 +42,10 @@ class ImageCheck:
         rows = [with_tokens(self.rows[0], sample, table, self.format) for sample in samples]
         whole, located = runner.collate(rows, packed=True)
         singles = [runner.alone(r, whole, own, True) for r, own in zip(rows, located, strict=True)]
+        for (
+            single
+        ) in singles:  # Without a mask, a model may take an image's positions for restarts.
+            single["attention_mask"] = torch.ones_like(single["input_ids"])
         batch, locations = whole, located
         if self.shares:
             tree = Prefixes.of(samples)
