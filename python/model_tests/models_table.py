@@ -20,7 +20,7 @@ def row_of(kind):
     try:
         results = results_of(kind)
     except AssertionError as error:
-        raise AssertionError(f"{kind} is trained wrongly") from error
+        raise AssertionError(f"{kind} has failed its test") from error
     reason = next((result.reason for result in results if result.reason), "")
     return [f"`{kind}`", *(result.outcome for result in results), reason]
 

@@ -6,12 +6,24 @@ import torch
 import lockstep
 from kinds import Case, assert_same_gradient, backward_alone, gradient
 from zoo import tiny_model
-from zoo_results import ROWS, SHARES, padded_batch, results_of
+from zoo_results import (
+    ROWS,
+    SHARES,
+    gradient_alone,
+    packs_without_lockstep,
+    padded_batch,
+    results_of,
+)
 
 
-@pytest.mark.parametrize("kind", ["gemma4", "roberta", "whisper"])
+@pytest.mark.parametrize("kind", ["gemma4", "roberta", "whisper", "xglm"])
 def test_a_model_shares_prefixes_and_gets_the_gradient_of_each_sample_alone(kind):
     assert [result.outcome for result in results_of(kind)] == [SHARES, SHARES]
+
+
+def test_the_comparison_with_transformers_own_packing_tells_models_apart():
+    for kind, packs in ("llama", True), ("bloom", False):
+        assert packs_without_lockstep(kind, gradient_alone(kind)) == packs
 
 
 def rows_with_pad_tokens():

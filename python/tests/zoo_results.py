@@ -12,6 +12,7 @@ from typing import NamedTuple
 from unittest import SkipTest
 
 import torch
+import transformers
 from torch import nn
 
 import lockstep
@@ -58,12 +59,18 @@ REAL_TOKENS = sum(len(row["input_ids"]) for row in ROWS)
 
 
 def results_of(kind):
-    """Return the results of `pack_step` and `pack_model`, and assert that neither is wrong."""
+    """Return the results of `pack_step` and `pack_model`, and assert that neither is wrong.
+
+    A model that transformers can pack by itself must also be packed by Lockstep.
+    """
     try:
         want = gradient_alone(kind)
     except SkipTest as skip:
         return Result(NOT_BUILT, str(skip)), Result(NOT_BUILT)
-    return through_pack_step(kind, want), through_pack_model(kind, want)
+    results = through_pack_step(kind, want), through_pack_model(kind, want)
+    if any(result.outcome in (PADDED, REFUSED) for result in results):
+        assert not packs_without_lockstep(kind, want), "transformers can pack this model by itself"
+    return results
 
 
 def gradient_alone(kind):
@@ -115,6 +122,18 @@ def through_pack_model(kind, want):
         want = gradient_of(plain, lambda: step_of(plain))
     assert_same_gradient(got, want)
     return result_of(tokens, is_padded, messages)
+
+
+def packs_without_lockstep(kind, want):
+    """Report whether the model's own loss is right on a row that transformers' collator packs."""
+    model = tiny_model(kind).train()
+    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(ROWS)
+    try:
+        got = gradient_of(model, lambda: model(**batch, use_cache=False).loss.backward())
+        assert_same_gradient(got, want)
+    except (AssertionError, RuntimeError, ValueError):
+        return False
+    return True
 
 
 def padded_batch():

@@ -35,6 +35,7 @@ class _ModelCall:
         labels: The call's ``shift_labels``, or else its ``labels``.
         shifts_labels: Whether the head pairs each label with the token before it.
         generates: Whether ``generate`` made the call.
+        asks_for_cache: Whether the caller passed ``use_cache=True``.
         trains: Whether any weight of the model will get a gradient.
         is_fused: Whether the call uses TRL's fused head, which returns no logits.
         fused_head_tokens: The only tokens that TRL's fused head is to score, if the call uses it.
@@ -43,6 +44,7 @@ class _ModelCall:
     labels: Any
     shifts_labels: bool
     generates: bool
+    asks_for_cache: bool
     trains: bool
     is_fused: bool
     fused_head_tokens: PredictingTokens | None
@@ -79,6 +81,12 @@ def generates(call: BackboneCall) -> bool:
     """Report whether ``generate`` made the call."""
     model_call = _model_call(call.tokens)
     return model_call is not None and model_call.generates
+
+
+def asks_for_cache(call: BackboneCall) -> bool:
+    """Report whether the caller passed ``use_cache``. Some heads pass their config's default."""
+    model_call = _model_call(call.tokens)
+    return "use_cache" in call.given and (model_call is None or model_call.asks_for_cache)
 
 
 def reads_only_at_labels(call: BackboneCall) -> bool:
@@ -144,6 +152,7 @@ def _attach_model_call(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         labels=kwargs.get("labels") if shifted is None else shifted,
         shifts_labels=shifted is None and model.can_generate(),
         generates=_is_from_generate(kwargs),
+        asks_for_cache=bool(kwargs.get("use_cache")),
         trains=torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()),
         is_fused=bool(kwargs.get(FUSED_HEAD)),
         fused_head_tokens=PredictingTokens.of(kwargs) if is_transformers_model(model) else None,

@@ -21,6 +21,7 @@ from lockstep._pack_model.backbone import Backbone
 from lockstep._pack_model.cache import DeferredCache
 from lockstep._pack_model.fused_head import PredictingTokens
 from lockstep._pack_model.head import (
+    asks_for_cache,
     fused_head_tokens,
     generates,
     install_head_hooks,
@@ -158,7 +159,7 @@ class BackboneHooks:
             return False
         if has_cache(given) or generates(call):
             return False
-        if "use_cache" in given and self._backbone.returns_cache(call):
+        if asks_for_cache(call) and self._backbone.returns_cache(call):
             if torch.is_grad_enabled():
                 self._planner.explain("it uses a cache")
             return False
