@@ -21,8 +21,9 @@ def row_of(kind):
         results = results_of(kind)
     except AssertionError as error:
         raise AssertionError(f"{kind} has failed its test") from error
-    reason = next((result.reason for result in results if result.reason), "")
-    return [f"`{kind}`", *(result.outcome for result in results), reason]
+    worst_first = sorted(results, key=lambda result: result.outcome == SHARES)
+    note = next((result.note for result in worst_first if result.note), "")
+    return [f"`{kind}`", *(result.outcome for result in results), note]
 
 
 def documented_rows():
@@ -42,7 +43,7 @@ def text_of(rows):
     ways = "Loader", "`pack_model`"
     return (
         f"\n{table(['Result', *ways], totals)}"
-        f"\n## Each model\n\n{table(['Model type', *ways, 'Reason'], rows)}"
+        f"\n## Each model\n\n{table(['Model type', *ways, 'Note'], rows)}"
     )
 
 

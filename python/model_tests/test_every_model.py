@@ -1,10 +1,12 @@
 """Every causal model of transformers gets the gradient of each sample alone, as the manual says."""
 
+import peft
 import pytest
+from torch import nn
 
 from models_table import documented_rows, generated_text, row_of, text_of
-from zoo import causal_kinds
-from zoo_results import NOT_BUILT, SHARES
+from zoo import causal_kinds, tiny_model
+from zoo_results import NOT_BUILT, SHARES, results_of
 
 STALE = "docs/supported-models.md is out of date: run `make models-table`"
 ROWS = documented_rows()
@@ -13,6 +15,26 @@ ROWS = documented_rows()
 @pytest.mark.parametrize("kind", causal_kinds())
 def test_a_model_is_exact_and_has_the_documented_result(kind):
     assert row_of(kind) == ROWS.get(kind), STALE
+
+
+def as_fine_tuned(kind):
+    """Return a model with eager attention, activation checkpointing and a LoRA on most layers."""
+    model = tiny_model(kind, attn_implementation="eager")
+    model.config.use_cache = False  # RoFormer cannot checkpoint with a cache.
+    if model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    head = model.get_output_embeddings()
+    names = [n for n, m in model.named_modules() if type(m) is nn.Linear and m is not head]
+    names = [name for name in names if not name.endswith("out_proj")]  # PEFT refuses Mamba's.
+    if not names:
+        return model
+    options = {"r": 2, "lora_alpha": 1, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=names, **options))
+
+
+@pytest.mark.parametrize("kind", [kind for kind, row in ROWS.items() if row[1:3] == [SHARES] * 2])
+def test_a_model_also_shares_with_eager_attention_checkpointing_and_lora(kind):
+    assert [result.outcome for result in results_of(kind, as_fine_tuned)] == [SHARES, SHARES]
 
 
 def test_the_page_has_no_other_models_and_the_right_totals():

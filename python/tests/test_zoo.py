@@ -23,7 +23,16 @@ def test_a_model_shares_prefixes_and_gets_the_gradient_of_each_sample_alone(kind
 
 def test_the_comparison_with_transformers_own_packing_tells_models_apart():
     for kind, packs in ("llama", True), ("bloom", False):
-        assert packs_without_lockstep(kind, gradient_alone(kind)) == packs
+        assert packs_without_lockstep(tiny_model(kind), gradient_alone(tiny_model(kind))) == packs
+
+
+@pytest.mark.parametrize("kind", ["bigbird_pegasus", "mamba2"])
+def test_only_unshifted_labels_are_shifted_although_the_loss_is_rounded(kind):
+    model = tiny_model(kind).bfloat16()
+    (batch,) = lockstep.pack_step(ROWS, 256, model=model)
+    model(**batch).loss.backward()
+    got, want = gradient(model).float(), gradient_alone(tiny_model(kind))
+    assert (got - want).norm() < 0.1 * want.norm()
 
 
 def rows_with_pad_tokens():

@@ -18,6 +18,8 @@ from torch import nn
 import lockstep
 from kinds import Case, assert_same_gradient, backward_alone, gradient
 from lockstep._errors import InexactError
+from lockstep._model.info import ModelInfo
+from lockstep._model.mixers.hooks import mixers_of
 from trees import distinct_tokens
 from zoo import ORDINARY_TOKENS, tiny_model
 
@@ -27,7 +29,7 @@ BUDGET = 256
 
 class Result(NamedTuple):
     outcome: str
-    reason: str = ""
+    note: str = ""
 
 
 def tree_of_rows():
@@ -58,30 +60,32 @@ ROWS = tree_of_rows()
 REAL_TOKENS = sum(len(row["input_ids"]) for row in ROWS)
 
 
-def results_of(kind):
+def results_of(kind, make=tiny_model):
     """Return the results of `pack_step` and `pack_model`, and assert that neither is wrong.
 
     A model that transformers can pack by itself must also be packed by Lockstep.
+
+    Args:
+        make: A function that builds the same model of a kind each time that it is called.
     """
     try:
-        want = gradient_alone(kind)
+        want = gradient_alone(make(kind))
     except SkipTest as skip:
         return Result(NOT_BUILT, str(skip)), Result(NOT_BUILT)
-    results = through_pack_step(kind, want), through_pack_model(kind, want)
+    results = through_pack_step(make(kind), want), through_pack_model(make(kind), want)
     if any(result.outcome in (PADDED, REFUSED) for result in results):
-        assert not packs_without_lockstep(kind, want), "transformers can pack this model by itself"
+        assert not packs_without_lockstep(make(kind), want), "transformers can pack this model"
     return results
 
 
-def gradient_alone(kind):
-    model = tiny_model(kind).train()
-    backward_alone(Case(model, "padded", ROWS))
+def gradient_alone(model):
+    backward_alone(Case(model.train(), "padded", ROWS))
     return gradient(model)
 
 
-def through_pack_step(kind, want):
+def through_pack_step(model, want):
     """Train on the batches of `pack_step`, and assert that the gradient is `want`."""
-    model = tiny_model(kind).train()
+    model.train()
     with logged() as messages:
         try:
             batches = lockstep.pack_step(
@@ -96,10 +100,10 @@ def through_pack_step(kind, want):
 
     assert_same_gradient(gradient_of(model, step), want)
     is_padded = any(len(batch["input_ids"]) > 1 for batch in batches)
-    return result_of(tokens_computed(model, step), is_padded, messages)
+    return result_of(model, tokens_computed(model, step), is_padded, messages)
 
 
-def through_pack_model(kind, want):
+def through_pack_model(model, want):
     """Train on one padded batch under `pack_model`, and assert that the gradient is `want`.
 
     A model that is left as it is must give what it gives without Lockstep. That is not `want` if
@@ -108,25 +112,23 @@ def through_pack_model(kind, want):
     batch = padded_batch()
     labels = batch.pop("labels")
 
-    def step_of(model):
+    def step():
         logits = model(**batch).logits[:, :-1]
         nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten()).backward()
 
+    without_lockstep = gradient_of(model.train(), step)
     with logged() as messages:
-        model = lockstep.pack_model(tiny_model(kind).train())
-        got = gradient_of(model, lambda: step_of(model))
-        tokens = tokens_computed(model, lambda: step_of(model))
+        lockstep.pack_model(model)
+        got = gradient_of(model, step)
+        tokens = tokens_computed(model, step)
     is_padded = tokens > REAL_TOKENS
-    if is_padded:
-        plain = tiny_model(kind).train()
-        want = gradient_of(plain, lambda: step_of(plain))
-    assert_same_gradient(got, want)
-    return result_of(tokens, is_padded, messages)
+    assert_same_gradient(got, without_lockstep if is_padded else want)
+    return result_of(model, tokens, is_padded, messages)
 
 
-def packs_without_lockstep(kind, want):
+def packs_without_lockstep(model, want):
     """Report whether the model's own loss is right on a row that transformers' collator packs."""
-    model = tiny_model(kind).train()
+    model.train()
     batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(ROWS)
     try:
         got = gradient_of(model, lambda: model(**batch, use_cache=False).loss.backward())
@@ -159,12 +161,20 @@ def tokens_computed(model, step):
     return sum(counts)
 
 
-def result_of(tokens, is_padded, messages):
+def result_of(model, tokens, is_padded, messages):
     if is_padded:
         return Result(PADDED, reason_in(messages))
     if tokens == distinct_tokens(ROWS):
-        return Result(SHARES)
+        return Result(SHARES, layers_that_repeat(model))
     return Result(PACKS, reason_in(messages))
+
+
+def layers_that_repeat(model):
+    """Name the layers that compute a shared prefix once for each sample, unless they are tables."""
+    mixers = mixers_of(ModelInfo(model).backbone).items()
+    apart = (module for module, mixer in mixers if mixer.signature)
+    names = {f"`{type(m).__name__}`" for m in apart if not isinstance(m, nn.Embedding)}
+    return f"The prefix is repeated in {' and '.join(sorted(names))}." if names else ""
 
 
 def reason_in(messages):

@@ -11,7 +11,7 @@ from lockstep._model.bounds import PACKING_KEYS
 from lockstep._model.check.compare import SPAN_TOKENS, UnreadableError
 from lockstep._model.check.conditions import Conditions, MeasuredLoss
 from lockstep._model.info import ModelInfo
-from lockstep._model.loss import Labels, loss_of
+from lockstep._model.loss import IGNORE_INDEX, Labels, loss_of
 from lockstep._model.sandbox import call_model
 
 Row = dict[str, Any]
@@ -163,6 +163,8 @@ class BatchRunner:
         logits = output.get("logits") if isinstance(output, Mapping) else None
         if (loss := loss_of(output)) is None or logits is None or logits.shape[1] != len(labels):
             return False
+        if loss.element_size() == 2:  # Such a loss is too coarse for the comparison below.
+            return self._scores_first_label(single, logits[0, 0].as_subclass(Tensor).float())
         if labels.max() >= logits.shape[-1]:  # Tensor parallelism may shard the vocabulary.
             return False
         logits, labels = logits[0].float(), labels.to(logits.device)
@@ -170,6 +172,20 @@ class BatchRunner:
         shifted = nn.functional.cross_entropy(logits[:-1], labels[1:])
         allowed = min(abs(loss - shifted) / _CLOSER_TO_UNSHIFTED, self.conditions.precision * loss)
         return bool(abs(loss - unshifted) < allowed)
+
+    def _scores_first_label(self, single: Batch, first_logits: Tensor) -> bool:
+        """Report whether the loss depends on a sample's first label, which no token predicts."""
+
+        def loss_with(label: Tensor) -> Tensor:
+            labels = torch.full_like(single["labels"], IGNORE_INDEX)
+            labels[0, 1:2], labels[0, 0] = 0, int(label)
+            loss = loss_of(self._call({**single, **self._mark, "labels": labels}))
+            assert loss is not None
+            return loss.float()
+
+        # The loss is a mean over two labels, so it changes by half the range of the logits or by 0.
+        change = loss_with(first_logits.argmin()) - loss_with(first_logits.argmax())
+        return float(change) > float(first_logits.max() - first_logits.min()) / 4
 
     def _call(self, inputs: Batch) -> Any:
         return self.conditions.run(lambda: call_model(self.model, inputs))
