@@ -115,7 +115,7 @@ def t5():
 
 def bart_decoder():
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
-    return Case(tiny("bart", dropout=0.0, **sizes), "packed")
+    return Case(tiny("bart", dropout=0.0, **sizes), "padded" if VERSION_4 else "packed")
 
 
 def classifier(family, label, **settings):
@@ -141,7 +141,7 @@ KINDS = {
     ),
     "chunks": lambda: Case(llama4(attention_chunk_size=16), "packed"),
     "place in the batch": lambda: Case(unpackable(), "padded"),
-    "alibi": lambda: Case(tiny("bloom"), "packed"),
+    "alibi": lambda: Case(tiny("bloom"), "padded" if VERSION_4 else "packed"),
     "state space": lambda: Case(tiny("mamba", state_size=4, num_hidden_layers=1), "packed"),
     "hybrid": lambda: Case(tiny("lfm2", layer_types=["conv", "full_attention"]), "packed"),
     "router loss": router_loss,

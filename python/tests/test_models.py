@@ -16,7 +16,7 @@ from torch import nn
 import kinds
 import support
 from kinds import BUDGET, assert_same_gradient, gradient, texts, tiny
-from lockstep import PackedCollator, PackedLoader, pack_step
+from lockstep import PackedCollator, PackedLoader, check_isolation, pack_step
 
 
 def one_step(model, rows, **options):
@@ -401,9 +401,13 @@ def test_rounding_in_a_mixture_of_experts_refuses_nothing():
         assert PackedLoader(texts(), BUDGET, model=model).layout == "packed"
 
 
-@pytest.mark.parametrize(
-    "kind", ["alibi", "state space", "hybrid", "activated lora", "place in the batch"]
-)
+@pytest.mark.parametrize("kind", ["alibi", "state space", "hybrid"])
+def test_rounding_hides_no_leak_of_a_model_without_hooks(kind):
+    with pytest.raises(RuntimeError, match=r"see each other|cannot run packed"):
+        check_isolation(kinds.make(kind).model.bfloat16(), max_tokens=BUDGET)
+
+
+@pytest.mark.parametrize("kind", ["activated lora", "place in the batch"])
 def test_rounding_hides_no_fault(kind):
     case = kinds.make(kind)
     assert PackedLoader(case.rows, BUDGET, model=case.model.bfloat16()).layout == "padded"
