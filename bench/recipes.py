@@ -16,6 +16,19 @@ VOCABULARY = 4096
 # Qwen3-1.7B at an eighth of its width, with a like share of its work in the head.
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "head_dim": 64}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
+# Other families at the same size. A hybrid has attention in every third layer.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "qwen3": {},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2}
+    | {"linear_num_value_heads": 4, "linear_num_key_heads": 4}
+    | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    "bamba": {"attn_layer_indices": [2, 5], "mamba_n_heads": 8, "mamba_d_head": 64}
+    | {"mamba_d_state": 16, "mamba_chunk_size": 32},
+    "lfm2": {"layer_types": ["conv", "conv", "full_attention"] * 2},
+    "deepseek_v32": {"first_k_dense_replace": 6, "num_key_value_heads": 4, "index_topk": 128}
+    | {"q_lora_rank": 96, "kv_lora_rank": 64, "index_n_heads": 16, "index_head_dim": 16}
+    | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 48, "v_head_dim": 48, "head_dim": 16},
+}
 # Each dataset's lengths are divided by this number, to suit that width.
 DIVISORS = {"instructions": 2, "chat": 8, "web_text": 4, "agent": 16}
 REAL_MODEL, MOST_CHARACTERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1200
@@ -50,10 +63,11 @@ class Recipe:
         return self.samples if method == "SFT" else self.pairs
 
 
-def small_model(kind: Any = transformers.AutoModelForCausalLM) -> Any:
+def small_model(kind: Any = transformers.AutoModelForCausalLM, family: str = "qwen3") -> Any:
     torch.manual_seed(0)
     sizes: dict[str, Any] = {"vocab_size": VOCABULARY, "num_labels": 1, "eos_token_id": 2, **SIZES}
-    return kind.from_config(transformers.Qwen3Config(tie_word_embeddings=True, **sizes))
+    sizes |= {"tie_word_embeddings": True, **FAMILIES[family]}
+    return kind.from_config(transformers.AutoConfig.for_model(family, **sizes))
 
 
 def word_tokenizer() -> Any:
@@ -63,7 +77,7 @@ def word_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
 
 
-def of_shapes(directory: Path, name: str, times: int = 1) -> Recipe:
+def of_shapes(directory: Path, name: str, times: int = 1, family: str = "qwen3") -> Recipe:
     """Return the small model's recipe for a dataset, such as "chat" or "agent by turn".
 
     A line of the file lists a conversation's messages as [number, tokens, trained on]. Equal
@@ -99,7 +113,7 @@ def of_shapes(directory: Path, name: str, times: int = 1) -> Recipe:
         }
         for talk, following in zip(talks, talks[1:] + talks[:1], strict=True)
     ]
-    return Recipe(name, small_model, word_tokenizer(), samples, pairs)
+    return Recipe(name, partial(small_model, family=family), word_tokenizer(), samples, pairs)
 
 
 def of_messages(path: Path) -> Recipe:

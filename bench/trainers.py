@@ -162,7 +162,7 @@ def compare(options: argparse.Namespace) -> None:
             if name == "real":
                 recipe = recipes.of_messages(options.messages)
             else:
-                recipe = recipes.of_shapes(options.shapes, name)
+                recipe = recipes.of_shapes(options.shapes, name, family=options.family)
             ways = ["tuned", "default", "lockstep", *["pack_model"] * options.pack_model]
             runs = {way: train(method, recipe, way, options) for way in ways}
             if options.picture:
@@ -222,6 +222,7 @@ def main() -> None:
     data.add_argument("--shapes", type=Path, help="a directory of files that recipes.py describes")
     data.add_argument("--messages", type=Path, help="a JSON file with a column of chat messages")
     parser.add_argument("cases", nargs="*", help="such as SFT:chat or DPO:real; the default is all")
+    parser.add_argument("--family", default="qwen3", choices=recipes.FAMILIES, help="for --shapes")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--accumulation", type=int, default=2)
     parser.add_argument("--steps", type=int, default=5)

@@ -16,8 +16,6 @@ from lockstep._model.segments import Indices, Segments, join_ranges
 # A rectangle's padding may be this fraction of its real tokens, or else this many tokens, which
 # take about as long as another call of a mixer.
 _MOST_PADDING, _FREE_PADDING = 0.25, 128
-# Rectangles keep their activations until they hold this many times the tokens of the packed row.
-_KEPT_ROWS = 2
 # The number of rectangles if all ranks must call a mixer equally often.
 _FIXED_COUNT = 4
 
@@ -61,7 +59,8 @@ def _plan(row: PackedRow, device: torch.device, is_fixed: bool) -> Rectangles:
             order[sample] = ends[-1] + number * len(columns) + columns[: len(sample)]
         indices.append(np.stack([sample.take(columns, mode="clip") for sample in group]))
         ends.append(ends[-1] + indices[-1].size)
-    kept = len(groups) if is_fixed else sum(end <= _KEPT_ROWS * tokens for end in ends[1:])
+    room = tokens + max(_MOST_PADDING * tokens, _FREE_PADDING)
+    kept = len(groups) if is_fixed else sum(end <= room for end in ends[1:])
     on_device = [torch.from_numpy(each).to(device, non_blocking=True) for each in (order, *indices)]
     return Rectangles(on_device[1:], on_device[0], kept)
 
