@@ -43,17 +43,16 @@ def rows_of(tokens):
     return [{"input_ids": ids, "labels": ids} for ids in tokens]
 
 
-def one_batch(model, rows):
-    (batch,) = lockstep.pack_step(rows, 1024, model=model, share_prefixes=True)
+def one_batch(model, rows, budget=1024):
+    (batch,) = lockstep.pack_step(rows, budget, model=model, share_prefixes=True)
     return batch
 
 
-def assert_trains_like_each_alone(model, rows, plain=None):
-    kinds.backward_alone(kinds.Case(plain or model, "", rows))
-    want, batch = gradient(plain or model), one_batch(model, rows)
-    model(**batch).loss.backward()
+def assert_trains_like_each_alone(model, rows, budget=1024):
+    kinds.backward_alone(kinds.Case(model, "", rows))
+    want = gradient(model)
+    model(**one_batch(model, rows, budget)).loss.backward()
     assert_same_gradient(gradient(model), want)
-    return batch
 
 
 ROWS = rows_of(forked_rows((90, 7, 80, 21, 75, 38, 99, 5, 85), prefix=70))
@@ -73,13 +72,13 @@ def test_a_mixer_is_found_before_it_has_any_effect():
     assert batch["input_ids"].numel() == distinct_tokens(ROWS)
     for layer in model.model.layers:
         layer.mlp.strength.data.fill_(1)
-    assert_trains_like_each_alone(model, ROWS)
+    assert_trains_like_each_alone(model, ROWS, budget=distinct_tokens(ROWS))
 
 
 def test_the_memory_of_a_mixer_does_not_grow_with_sharing():
     def saved_bytes(completions):
         rows = rows_of([*range(3, 150), token, 5] for token in range(completions))
-        batch, sizes = one_batch(MODEL, rows), []
+        batch, sizes = one_batch(MODEL, rows, budget=200), []
         save = lambda tensor: sizes.append(tensor.nbytes) or tensor  # noqa: E731
         with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
             MODEL(**batch)
@@ -100,7 +99,7 @@ def enable(model, reentrant):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("turn_on", [enable, wrap_layers])
-def test_each_call_is_recomputed_in_its_own_layout(turn_on, reentrant):
+def test_each_call_is_recomputed_in_its_own_layout(turn_on, reentrant, caplog):
     def summed(model):
         batches = [labelled(padded(forked_rows(seed=0), width=50)), labelled(padded([[3, 4, 5]]))]
         batches.append(labelled(padded(forked_rows((9, 30, 25, 11), seed=1), width=50)))
@@ -110,6 +109,7 @@ def test_each_call_is_recomputed_in_its_own_layout(turn_on, reentrant):
     model = with_running_mean()
     turn_on(model, reentrant)
     assert_same_gradient(summed(lockstep.pack_model(model)), summed(with_running_mean()))
+    assert "unpacked" not in caplog.text
 
 
 def test_a_checkpoint_that_would_lose_the_layout_is_an_error():

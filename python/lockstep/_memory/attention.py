@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from lockstep._model.info import ModelInfo
+from lockstep._model.mixers.hooks import layer_run_apart
 
 # A number in a key is taken to be as large as one in the first weight, and at least this large.
 _LEAST_NUMBER_BYTES = 2
@@ -24,12 +25,14 @@ class AttentionMemory(NamedTuple):
         copies_keys: Whether a layer may hold copies of its segments' keys, up to the limit
             ``MOST_KEYS_PER_TOKEN``. The CPU's kernel for blocks of queries holds none. A GPU's
             flash attention holds them only during a call, but with room for their gradients.
+        repeats_prefixes: Whether some layers run on each sample apart.
     """
 
     key_bytes: int = 0
     pair_bytes: int = 0
     depth: int = 0
     copies_keys: bool = False
+    repeats_prefixes: bool = False
 
     @classmethod
     def of(cls, model: nn.Module, device: torch.device) -> "AttentionMemory":
@@ -51,4 +54,5 @@ class AttentionMemory(NamedTuple):
             pair_bytes=int(heads * _SCORE_BYTES) if info.attention == "eager" else 0,
             depth=int(largest("num_hidden_layers")),
             copies_keys=device.type != "cpu" or is_special,
+            repeats_prefixes=layer_run_apart(info.backbone) is not None,
         )

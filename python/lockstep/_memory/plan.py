@@ -17,6 +17,7 @@ from lockstep._memory.profile import Choice, Profile
 from lockstep._memory.shapes import Shape, has_attachments
 from lockstep._memory.tower import TowerMemory
 from lockstep._model.sandbox import preserving_state
+from lockstep._model.segments import Segments, segments_in
 from lockstep._model.sizes import BatchSize, BatchSizes
 
 # A batch that must shrink does so by this further factor, so that few attempts are needed.
@@ -147,6 +148,8 @@ class MemoryPlan:
         if not has_attachments(batch):
             shape = Shape.of_batch(batch, self._profile.attention.copies_keys, computed)
             count = self._choose(shape, image_tokens).recomputed
+            if segments := segments_in(batch):
+                self._allow_repeated_prefixes(segments, image_tokens, count)
         if in_step_with_other_ranks or layers.are_sharded:
             count = max(gather(count, self._group))
         return layers.recomputing(count)
@@ -180,6 +183,18 @@ class MemoryPlan:
         return min(
             (limit for of_rank in gather(limits, self._group) for limit in of_rank), default=None
         )
+
+    def _allow_repeated_prefixes(self, segments: Segments, image_tokens: int, count: int) -> None:
+        """Let layers keep the activations of whole samples, if those would fit without sharing."""
+        assert self._room
+        if self._profile.attention.repeats_prefixes:
+            tokens, longest = (
+                len(segments.row_indices),
+                max(map(sum, segments.queries_and_ancestors)),
+            )
+            choice = self._choose(Shape(tokens, len(segments.own), tokens * longest), image_tokens)
+            if choice.recomputed <= count and choice.peak <= self._room.budget:
+                segments.affordable_tokens = tokens
 
     def _choose(self, shape: Shape, image_tokens: int) -> Choice:
         assert self._room

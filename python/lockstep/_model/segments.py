@@ -149,6 +149,8 @@ class Segments:
         bounds: Where each of this rank's segments begins and ends in the packed row.
         shares: Whether any token of the packed row belongs to several samples.
         exchanges: Whether the ranks send each other tokens while they compute this batch.
+        affordable_tokens: How many tokens are known to fit in memory, or 0. A layer that runs on
+            each sample apart keeps activations for as many, if that is more than the row has.
     """
 
     def __init__(self, rank: int, segments: Sequence[Segment], route: Route) -> None:
@@ -161,6 +163,7 @@ class Segments:
         self.shares = len(route.row_indices) > self._tokens
         self.ranks = len(route.sends)
         self.exchanges = self.ranks > 1
+        self.affordable_tokens = 0
 
     @property
     def row_indices(self) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lockstep._model.attention.layer import mask_for
 from lockstep._model.attention.masks import PackedRow
-from lockstep._model.segments import Indices, join_ranges
+from lockstep._model.segments import Indices, Segments, join_ranges
 from lockstep._pack_model.arguments import BackboneCall
 from lockstep._pack_model.balancing import Share
 from lockstep._pack_model.batch import Flags
@@ -44,6 +44,8 @@ class PackedCall:
         self.has_callers_positions = "position_ids" in call.given
         batch, device = positioned.batch, call.tokens.device
         self._samples, row_indices = share.computed.layout()
+        if isinstance(self._samples, Segments):  # The caller's own batch has as many tokens.
+            self._samples.affordable_tokens = batch.is_real.size
         samples, (padding, padding_indices) = share.computed.row(), _distinct_padding(positioned)
         row = np.concatenate([samples, padding]).T.astype(np.int64, order="C")
         self._tokens_and_positions, self._padding = torch.from_numpy(row).to(device), len(padding)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep import _distributed
+from lockstep._data.arrays import MAX_LENGTH
 from lockstep._data.ranks import Ranks
 from lockstep._data.rows.row import Row
 from lockstep._data.window import Window
@@ -42,6 +43,8 @@ def weigh_step(
             add_share(batch, count / total, is_filler, samples)
         if segments := segments_in(batch):
             segments.connect(ranks.exchange_group() if window.settings.context_parallel else None)
+            if not window.settings.sizes and window.settings.max_tokens < MAX_LENGTH:
+                segments.affordable_tokens = window.settings.max_tokens
 
 
 def add_share(batch: Any, share: Tensor, is_filler: bool, samples_in_step: int) -> None:

@@ -25,6 +25,8 @@ from lockstep._model.check.runner import BatchRunner, Collate
 from lockstep._model.images.hooks import ImageHooks
 from lockstep._model.info import ModelInfo
 from lockstep._model.loss import Labels, LossHooks, SharedTokenLoss
+from lockstep._model.mixers.hooks import layer_run_apart
+from lockstep._model.mixers.search import find_mixers
 from lockstep._model.sandbox import call_model
 
 # The attention implementations that would score all pairs of tokens in a packed batch. Any other,
@@ -141,7 +143,7 @@ class Layouts:
         """Return any fault that a check might miss, since it is random or needs a long row."""
         if model.core is None:
             return "has an attention of its own"
-        if self.farthest and (layer := _needs_whole_samples(model)):
+        if self.farthest and (layer := layer_run_apart(model.backbone)):
             return f"runs {layer} on each sample apart, which must therefore be on one rank"
         if self.shares and not SharedTokenLoss.can_replace(model):
             return "has a loss of its own"
@@ -209,7 +211,6 @@ class Layouts:
 
     def _find_mixers(self, model: ModelInfo) -> None:
         """Search the model. If the search fails, the check that follows fails too, and says why."""
-        from lockstep._model.mixers.search import find_mixers  # which needs transformers
 
         def search(runner: BatchRunner, _: CheckInputs) -> Iterator[Comparison]:
             yield partial(find_mixers, runner.conditions, partial(call_model, model))
@@ -236,14 +237,6 @@ class Layouts:
         if layout == "padded" or model.core is None or not is_needed:
             return lambda: None
         return _allow(model, "takes_samples")
-
-
-def _needs_whole_samples(model: ModelInfo) -> str | None:
-    """Return the class name of any layer that runs on each sample apart."""
-    from lockstep._model.mixers.hooks import mixers_of  # which needs transformers
-
-    mixers = mixers_of(model.backbone).items()
-    return next((type(module).__name__ for module, mixer in mixers if mixer.signature), None)
 
 
 def _attends_densely(model: ModelInfo) -> bool:

@@ -161,6 +161,12 @@ def mixers_of(backbone: nn.Module) -> dict[nn.Module, Mixer]:
     return mixers
 
 
+def layer_run_apart(backbone: nn.Module) -> str | None:
+    """Return the class name of any mixer that runs on each sample apart."""
+    mixers = mixers_of(backbone).items()
+    return next((type(module).__name__ for module, mixer in mixers if mixer.signature), None)
+
+
 def set_mixers(backbone: nn.Module, mixers: dict[nn.Module, Mixer]) -> None:
     """Record a backbone's mixers, and have its later calls pass their layouts to them."""
     vars(backbone)[_ATTRIBUTE] = mixers
@@ -178,27 +184,25 @@ def begin_call(backbone: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
     if not mixers_of(backbone):
         return kwargs
     _end_call()
-    for module, name in checkpoint_attributes(backbone):
-        if not isinstance(getattr(module, name), _KeepingLayout):
-            setattr(module, name, _KeepingLayout(getattr(module, name)))
     mask: LayoutMask = kwargs["attention_mask"]
     _call.put(_Call(mask.row, mask.shape[1]))
-    return _as_one_sample(kwargs)
+    return _prepare(backbone, kwargs)
 
 
 def forward_packed(backbone: nn.Module, /, **kwargs: Any) -> Any:
     """Run a packed call without the backbone's hooks, as a check inside such a hook must."""
     mask: LayoutMask = kwargs["attention_mask"]
     with in_layout(mask.row, mask.shape[1]):
-        return backbone.forward(**_as_one_sample(kwargs) if mixers_of(backbone) else kwargs)
+        return backbone.forward(**_prepare(backbone, kwargs) if mixers_of(backbone) else kwargs)
 
 
-def _as_one_sample(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return arguments with which a backbone's own code takes the packed row for a single sample.
-
-    A mixer would multiply its inputs by the mask's counts of shared tokens, and would read
-    boundaries that know nothing of segments.
-    """
+def _prepare(backbone: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Make the backbone's checkpoints keep the layout, and return the packed call's arguments."""
+    for module, name in checkpoint_attributes(backbone):
+        if not isinstance(getattr(module, name), _KeepingLayout):
+            setattr(module, name, _KeepingLayout(getattr(module, name)))
+    # The model's own code must take the row for one sample. A mixer would multiply its inputs by
+    # the mask's counts of shared tokens, and would read boundaries that know nothing of segments.
     others = {name: value for name, value in kwargs.items() if name not in PACKING_KEYS}
     return others | {"attention_mask": kwargs["attention_mask"].without_counts()}
 

@@ -13,9 +13,12 @@ from torch import Tensor
 from lockstep._model.attention.masks import PackedRow
 from lockstep._model.segments import Indices, Segments, join_ranges
 
-# A rectangle's padding may be this fraction of its real tokens, or else this many tokens, which
-# take about as long as another call of a mixer.
+# A rectangle's padding may be this fraction of its real tokens, or else this many tokens.
 _MOST_PADDING, _FREE_PADDING = 0.25, 128
+# About so many tokens take as long as another call of a mixer, on a CPU and on a GPU.
+_CPU_CALL, _GPU_CALL = 32, 512
+# A CPU is slower on a rectangle of more tokens, whose scores no longer fit its caches.
+_MOST_ON_A_CPU = 512
 # The number of rectangles if all ranks must call a mixer equally often.
 _FIXED_COUNT = 4
 
@@ -51,7 +54,7 @@ class Rectangles:
 def _plan(row: PackedRow, device: torch.device, is_fixed: bool) -> Rectangles:
     samples = sorted(_samples(row), key=len, reverse=True)
     tokens = max(int(sample.max()) for sample in samples) + 1
-    groups = _by_halves(samples) if is_fixed else _by_length(samples, tokens)
+    groups = _by_halves(samples) if is_fixed else _by_length(samples, tokens, device)
     order, indices, ends = np.zeros(tokens + row.padding, np.int64), [], [0]
     for group in groups:
         columns = np.arange(len(group[0]))
@@ -59,7 +62,8 @@ def _plan(row: PackedRow, device: torch.device, is_fixed: bool) -> Rectangles:
             order[sample] = ends[-1] + number * len(columns) + columns[: len(sample)]
         indices.append(np.stack([sample.take(columns, mode="clip") for sample in group]))
         ends.append(ends[-1] + indices[-1].size)
-    room = tokens + max(_MOST_PADDING * tokens, _FREE_PADDING)
+    room = max(tokens, row.samples.affordable_tokens if isinstance(row.samples, Segments) else 0)
+    room += max(int(_MOST_PADDING * room), _FREE_PADDING)
     kept = len(groups) if is_fixed else sum(end <= room for end in ends[1:])
     on_device = [torch.from_numpy(each).to(device, non_blocking=True) for each in (order, *indices)]
     return Rectangles(on_device[1:], on_device[0], kept)
@@ -79,13 +83,17 @@ def _samples(row: PackedRow) -> list[Indices]:
     return [join_ranges(spans) for spans in segments if not is_continued[sum(spans[-1]) - 1]]
 
 
-def _by_length(samples: list[Indices], most_tokens: int) -> list[list[Indices]]:
+def _by_length(samples: list[Indices], tokens: int, device: torch.device) -> list[list[Indices]]:
     """Group samples, which are sorted from the longest, so that a rectangle has little padding."""
+    on_cpu = device.type == "cpu"
+    most, call = (min(tokens, _MOST_ON_A_CPU), _CPU_CALL) if on_cpu else (tokens, _GPU_CALL)
     groups, real = [[samples[0]]], len(samples[0])
     for sample in samples[1:]:
         real += len(sample)
-        padded = (len(groups[-1]) + 1) * len(groups[-1][0])
-        if padded <= most_tokens and padded - real <= max(_MOST_PADDING * real, _FREE_PADDING):
+        width = len(groups[-1][0])
+        padded = (len(groups[-1]) + 1) * width
+        fits = padded <= most and padded - real <= max(_MOST_PADDING * real, _FREE_PADDING)
+        if fits and width - len(sample) <= call:
             groups[-1].append(sample)
         else:
             groups.append([sample])
