@@ -142,3 +142,14 @@ def test_a_copy_of_the_model_keeps_its_mixers(duplicate):
     got = results(duplicate(model), batch)
     assert_same(got, results(with_running_mean(), batch))
     assert got[3] == want[3] < batch["attention_mask"].sum()
+
+
+@pytest.mark.parametrize("kept", [["position_ids"], ["position_ids", "cu_seq_lens_q", "seq_idx"]])
+@pytest.mark.parametrize("kind", ["alibi", "hybrid"])
+def test_a_batch_that_has_lost_keys_is_still_kept_apart(kind, kept):
+    model = kinds.make(kind).model
+    (batch,) = lockstep.pack_step(ROWS[:3], 256, model=model)
+    logits = model(**{name: batch[name] for name in ("input_ids", *kept)}).logits
+    torch.testing.assert_close(logits, model(**batch).logits)
+    with pytest.raises(ValueError, match=r"only without a cache.*\nhint"):
+        model(**batch | {"use_cache": True})

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from lockstep._model.attention.layer import mask_for
@@ -13,6 +14,7 @@ from lockstep._model.compiling import not_compiled
 from lockstep._model.compiling.handles import give_handles
 from lockstep._model.compiling.wrappers import compile_only_backbone, in_one_form
 from lockstep._model.info import ModelInfo
+from lockstep._model.mixers.hooks import mixers_of
 from lockstep._model.positions import counting_after
 from lockstep._model.segments import SEGMENT_KEYS, Segments, segments_in
 from lockstep._upstream.torch.compiler import is_inside_compiled_call
@@ -37,6 +39,7 @@ class AttentionHooks:
 
     def __init__(self, model: ModelInfo) -> None:
         self._config, self._eager_sources = model.config, eager_sources(model.core)
+        self._backbone = model.backbone
         self.takes_samples = self.takes_segments = self.was_used = False
         self._was_checked, self._positions_after = False, model.positions_after
 
@@ -63,6 +66,10 @@ class AttentionHooks:
         if "loss_share" in kwargs or segments_in(kwargs) is not None:
             compile_only_backbone(module)
             return args, self._with_layout(args, kwargs)
+        # Mixers and positions with an offset go wrong on a packed batch that has lost its key.
+        needs_layout = bool(mixers_of(self._backbone)) or self._positions_after is not None
+        if self.takes_samples and needs_layout and _may_be_packed(kwargs):
+            return args, self._with_layout(args, _with_boundaries(kwargs))
         return None
 
     def _before_backbone(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -87,6 +94,13 @@ class AttentionHooks:
             kwargs = {name: value for name, value in kwargs.items() if name not in unwanted}
         elif self.takes_samples and _is_packed(kwargs):
             samples = SampleBounds(kwargs["cu_seq_lens_q"], kwargs["max_length_q"])
+        elif self.takes_samples and mixers_of(self._backbone) and "cu_seq_lens_q" in kwargs:
+            if isinstance(kwargs.get("attention_mask"), LayoutMask):
+                return kwargs
+            raise ValueError(
+                "this model keeps packed samples apart only without a cache, a mask and attention "
+                "weights\nhint: pass the batch as it is, or give the loader layout='padded'"
+            )
         else:
             return kwargs
         given = *args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")
@@ -108,6 +122,30 @@ class AttentionHooks:
 
     def _note_use(self) -> None:
         self.was_used = True
+
+
+def _may_be_packed(kwargs: dict[str, Any]) -> bool:
+    """Report whether a call has the inputs of a packed batch, without reading their values."""
+    positions = kwargs.get("position_ids")
+    if kwargs.get("attention_mask") is not None or positions is None:
+        return False
+    return "cu_seq_lens_q" in kwargs or (positions.shape[-2:-1] == (1,) and positions.shape[-1] > 1)
+
+
+@not_compiled
+def _with_boundaries(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Add the samples' boundaries to a call in which the positions start again for each sample."""
+    positions = kwargs["position_ids"].flatten(0, -2)[0].cpu()
+    starts = (positions[1:] == 0).nonzero().flatten() + 1
+    if not len(starts) and "cu_seq_lens_q" not in kwargs:
+        return kwargs
+    offsets = torch.tensor([0, *starts, len(positions)], dtype=torch.int32)
+    found = {
+        "cu_seq_lens_q": offsets,
+        "max_length_q": int(offsets.diff().max()),
+        "use_cache": False,
+    }
+    return found | {name: value for name, value in kwargs.items() if value is not None}
 
 
 def _is_packed(kwargs: dict[str, Any]) -> bool:

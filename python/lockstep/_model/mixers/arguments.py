@@ -201,7 +201,7 @@ def output_axes(output: Any, rows: int, width: int) -> dict[Path, Axes]:
     return dict(found[:1] + [(path, axes) for path, axes in found[1:] if axes.tokens[0] < 2])
 
 
-def _token_axes(shape: Sequence[int], rows: int, width: int) -> Axes | None:
+def _token_axes(shape: torch.Size, rows: int, width: int) -> Axes | None:
     if rows * width in shape:
         return Axes(None, (shape.index(rows * width),), is_flat=True)
     if shape.count(width) != 1:
