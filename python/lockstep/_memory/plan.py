@@ -188,10 +188,8 @@ class MemoryPlan:
         """Let layers keep the activations of whole samples, if those would fit without sharing."""
         assert self._room
         if self._profile.attention.repeats_prefixes:
-            tokens, longest = (
-                len(segments.row_indices),
-                max(map(sum, segments.queries_and_ancestors)),
-            )
+            tokens = len(segments.row_indices)
+            longest = max(map(sum, segments.queries_and_ancestors))
             choice = self._choose(Shape(tokens, len(segments.own), tokens * longest), image_tokens)
             if choice.recomputed <= count and choice.peak <= self._room.budget:
                 segments.affordable_tokens = tokens

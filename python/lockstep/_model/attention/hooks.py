@@ -129,7 +129,7 @@ def _may_be_packed(kwargs: dict[str, Any]) -> bool:
     positions = kwargs.get("position_ids")
     if kwargs.get("attention_mask") is not None or positions is None:
         return False
-    return "cu_seq_lens_q" in kwargs or (positions.shape[-2:-1] == (1,) and positions.shape[-1] > 1)
+    return "cu_seq_lens_q" in kwargs or (positions.shape[:-1] == (1,) and positions.shape[-1] > 1)
 
 
 @not_compiled

@@ -153,7 +153,7 @@ class Signature:
         new: dict[Path, Any] = {}
         by_path = [dict(leaves(output)) for output in outputs]
         for path, first in by_path[0].items():
-            parts = [each.get(path) for each in by_path]
+            parts: list[Any] = [each.get(path) for each in by_path]
             if axes := self.outputs.get(path):
                 tokens = torch.cat([*map(axes.by_token, parts, map(len, indices))])
                 new[path] = axes.as_row(tokens.index_select(0, order.to(tokens.device)))
