@@ -46,7 +46,7 @@ class Compile(unittest.TestCase):
         assert graphs.run == [2] * len(batches)
 
     def test_a_checkpoint_repeats_the_dropout_of_attention(self):
-        model = llama(attention_dropout=0.3)
+        model = llama(attention_dropout=0.3, num_hidden_layers=1)
         (batch,) = varied_batches(model, 1, device=DEVICE)
         model.gradient_checkpointing_enable({"use_reentrant": False})
         layer, calls = layers_of(model)[0], []
@@ -67,7 +67,7 @@ class Compile(unittest.TestCase):
 
     @needs_gpu
     def test_cuda_graphs_follow_the_layout(self):
-        model = llama()
+        model = llama(num_hidden_layers=1)
         lengths = [(40, 24), (9, 55), (30, 34), (20, 20, 24), (64,)]  # Each row has 64 tokens.
         batches = [
             lockstep.pack_step(kinds.texts(each), 64, model=model, device=DEVICE)[0]

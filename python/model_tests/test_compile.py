@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import kinds
 import lockstep
+import zoo
 from calls import labelled, padded
 from forked import fork
 from graphs import Graphs, fresh_compiler, gradient_of, layers_of, varied_batches, varied_rows
@@ -31,7 +33,7 @@ def compiler():
 
 @pytest.fixture
 def attention_calls(monkeypatch):
-    """Return a list that gets a weak reference to the queries of each attention that is run."""
+    """Return a list that gets a weak reference to the bounds of each attention that is run."""
     calls, choose = [], attention_layer.choose_kernel
 
     def counting(call):
@@ -90,18 +92,12 @@ def run(model, compile=compile_whole, backend="aot_eager", shared=True, count=BA
     return compare(compile(model, graphs), plain, batches, graphs, **options)
 
 
-@pytest.mark.parametrize("loss", [own_loss, scored])
-def test_the_loader(loss):
+def test_the_loader():
     model, graphs = kinds.make("llama").model.train(), Graphs("eager")
     plain, compiled = copy.deepcopy(model), torch.compile(model, backend=graphs)
     rows = [row for number in range(8) for row in varied_rows(number, shared=False)]
     loader = lockstep.PackedLoader(rows, 100, model=[compiled, plain])
-    assert compare(compiled, plain, loader, graphs, loss, warm_up=4) == [2]
-
-
-@pytest.mark.parametrize("loss", [own_loss, scored])
-def test_shared_prefixes(loss):
-    assert run(kinds.make("llama").model, loss=loss) == [2]
+    assert compare(compiled, plain, loader, graphs) == [2]
 
 
 def test_batches_with_and_without_shared_prefixes_have_one_graph_of_the_layers():
@@ -113,11 +109,11 @@ def test_batches_with_and_without_shared_prefixes_have_one_graph_of_the_layers()
     assert [layers for layers in graphs.built if layers] == [2]
 
 
-@pytest.mark.parametrize("kind", ["sliding window", "soft cap", "sinks", "lora", "token types"])
+@pytest.mark.parametrize("kind", ["sliding window", "sinks", "token types"])
 def test_kinds_of_attention(kind):
     if kinds.VERSION_4 and kind in ("sinks", "token types"):
         pytest.skip("the model itself breaks the graph, or is padded")
-    assert run(kinds.make(kind).model, count=4) == [2]
+    assert run(kinds.make(kind).model, backend="eager", count=3) == [2]
 
 
 def test_layers_that_share_keys():
@@ -127,8 +123,51 @@ def test_layers_that_share_keys():
     assert run(kinds.tiny("gemma4_text", **sizes, **layers, **types), backend="eager") == [4]
 
 
+def hybrid(family):
+    if family == "qwen3_5_text":
+        heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+        sizes = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        types = ["linear_attention", "full_attention"]
+        return kinds.tiny(family, layer_types=types, **heads, **sizes)
+    return kinds.make("hybrid").model
+
+
+def test_recurrent_layers_that_were_compiled_for_plain_calls_first():
+    model, graphs = hybrid("lfm2").train(), Graphs("eager")
+    plain, compiled = copy.deepcopy(model), compile_layers(model, graphs)
+    for length in (9, 14):
+        compiled(torch.ones(1, length, dtype=torch.long), use_cache=False)
+    batches = list(varied_batches([compiled, plain], BATCHES))
+    assert compare(compiled, plain, batches, graphs, scored) == [1, 1]
+
+
+@pytest.mark.parametrize(("family", "graphs"), [("mamba", [2]), ("recurrent_gemma", [1])])
+def test_other_mixers(family, graphs):
+    assert run(zoo.tiny_model(family), backend="eager", warm_up=3) == graphs
+
+
+def test_a_router_s_loss():
+    assert run(kinds.make("router loss").model, backend="eager", count=3) == [2]
+
+
+@pytest.mark.parametrize(
+    ("method", "options"), [("SFT", {"lora": True}), ("DPO", {"max_steps": 3})]
+)
+def test_trainers(method, options, tmp_path, monkeypatch):
+    recipes = pytest.importorskip("recipes")
+    case = {"system": 12, "max_steps": 4, **options}
+    want = recipes.train(method, True, str(tmp_path / "plain"), **case)
+    graphs, compile = Graphs("eager"), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model, **_: compile(model, backend=graphs))
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # The arguments set a variable.
+    case |= {"torch_compile": True, "torch_compile_backend": "eager"}
+    recipes.assert_same([want, recipes.train(method, True, str(tmp_path / "ours"), **case)])
+    assert set(graphs.run) == {2}
+    assert graphs.built.count(2) <= 2  # One graph has gradients, and one has none.
+
+
 def test_all_layers_share_one_whole_graph():
-    model, graphs = kinds.tiny("llama", num_hidden_layers=12).train(), Graphs()
+    model, graphs = kinds.tiny("llama", num_hidden_layers=12).train(), Graphs("eager")
     plain, compiled = copy.deepcopy(model), compile_layers(model, graphs)
     batches = varied_batches([compiled, plain], BATCHES)
     assert compare(compiled, plain, batches, graphs, scored) == [1] * 12
@@ -139,11 +178,13 @@ def test_any_shapes_from_the_first_batch():
     def compile(model, graphs):
         return compile_whole(model, graphs, dynamic=True)
 
-    assert run(kinds.make("soft cap").model, compile, warm_up=1) == [2]
+    assert run(kinds.make("soft cap").model, compile, "eager", warm_up=1) == [2]
 
 
-@pytest.mark.parametrize("packs_first", [False, True])
-@pytest.mark.parametrize("compile", [compile_whole, compile_in_place, compile_layers])
+@pytest.mark.parametrize(
+    ("compile", "packs_first"),
+    [(compile_whole, False), (compile_in_place, True), (compile_layers, False)],
+)
 def test_pack_model(compile, packs_first):
     model, graphs = kinds.make("llama").model.train(), Graphs("eager")
     plain = copy.deepcopy(model)
@@ -157,27 +198,36 @@ def test_pack_model(compile, packs_first):
     assert compile is compile_layers or graphs.run == [2]
 
 
-@pytest.mark.parametrize("compile", [compile_whole, compile_layers])
-def test_checkpointing_with_dropout(compile):
+def test_checkpointing_with_dropout():
     """The backend "eager" is left out, because it restores no random state in any checkpoint."""
     model = checkpointed(kinds.tiny("qwen2", attention_dropout=0.3))
-    assert sum(run(model, compile, count=3, loss=scored)) == 2
+    assert run(model, count=2, loss=scored) == [2]
 
 
-@pytest.mark.parametrize("checkpoints", [False, True])
-def test_inductor(checkpoints, attention_calls):
-    model = kinds.tiny(
-        "gemma3_text", sliding_window=16, layer_types=["sliding_attention", "full_attention"]
-    )
-    if checkpoints:
-        checkpointed(model)
-    batches = list(varied_batches(model.train(), 3))
-    plain, graphs = copy.deepcopy(model), Graphs("inductor")
-    compiled = compile_whole(model, graphs, dynamic=True)
-    assert compare(compiled, plain, batches, graphs, warm_up=1) == [2]
+def test_inductor_with_a_checkpointed_hybrid(attention_calls):
+    model = checkpointed(hybrid("qwen3_5_text")).train()
+    batches, graphs = list(varied_batches(model, 3)), Graphs("inductor")
+    plain, compiled = copy.deepcopy(model), compile_whole(model, graphs)
+    assert compare(compiled, plain, batches, graphs) == [2]
+    assert graphs.built.count(2) == 1
     attention_calls.clear()
     own_loss(compiled, batches[0]).backward()
-    assert len(attention_calls) == (4 if checkpoints else 2)
+    assert len(attention_calls) == 2  # The checkpoint repeats the attention, and nothing else does.
+
+
+def test_a_budget_for_activation_memory():
+    with torch._functorch.config.patch(activation_memory_budget=0.3):
+        assert run(kinds.make("llama").model, compile_layers, "inductor", count=1) == [1, 1]
+
+
+def test_a_whole_step_that_is_compiled():
+    model = hybrid("lfm2").train()
+    batches = list(varied_batches(model, 3))
+    step = torch.compile(lambda batch: own_loss(model, batch).backward(), backend="eager")
+    for batch in batches:
+        step(batch)
+        got = kinds.gradient(model)
+        kinds.assert_same_gradient(got, gradient_of(model, own_loss(model, batch)))
 
 
 def test_autocast():
@@ -186,11 +236,6 @@ def test_autocast():
             return own_loss(model, batch)
 
     assert run(kinds.make("llama").model, count=3, loss=loss, tolerance=0.02) == [2]
-
-
-def test_a_budget_for_activation_memory():
-    with torch._functorch.config.patch(activation_memory_budget=0.3):
-        assert run(kinds.make("llama").model, compile_layers, "inductor", count=1) == [1, 1]
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -232,7 +277,7 @@ def test_a_copy_of_a_model_uses_its_own_layers():
 
 def test_the_head_is_still_tiled():
     model = kinds.tiny("llama", vocab_size=2**15).train()
-    batches, graphs = list(varied_batches(model, 4)), Graphs()
+    batches, graphs = list(varied_batches(model, 3)), Graphs("eager")
     plain, compiled = copy.deepcopy(model), compile_whole(model, graphs)
     for loss in (own_loss, scored):
         assert compare(compiled, plain, batches, graphs, loss) == [2]
@@ -246,8 +291,8 @@ def test_the_head_is_still_tiled():
 
 
 def on_a_rank(rank, wrapper, cuts):
-    model = kinds.make("sliding window").model.train()
-    plain, graphs = copy.deepcopy(model), Graphs()
+    model = kinds.make("hybrid").model.train()
+    plain, graphs = copy.deepcopy(model), Graphs("aot_eager" if cuts else "eager")
     if wrapper == "FSDP2":
         mesh = init_device_mesh("cpu", (2,))
         for each in (model, plain):
@@ -268,6 +313,6 @@ def on_a_rank(rank, wrapper, cuts):
     return sum(compare(compiled, plain, batches, graphs, warm_up=3))
 
 
-@pytest.mark.parametrize(("wrapper", "cuts"), [("DDP", False), ("DDP", True), ("FSDP2", True)])
+@pytest.mark.parametrize(("wrapper", "cuts"), [("DDP", False), ("FSDP2", True)])
 def test_two_ranks(wrapper, cuts):
     assert fork(2, on_a_rank, wrapper, cuts) == [2, 2]

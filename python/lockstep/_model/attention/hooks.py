@@ -21,8 +21,8 @@ from lockstep._upstream.torch.compiler import is_inside_compiled_call
 from lockstep._upstream.transformers import attention_implementation, eager_sources
 from lockstep._upstream.transformers_loading import is_transformers_model
 
-# The arguments that only some batches have, and that only the loss reads.
-_FOR_THE_LOSS = "lockstep_targets", "skip_logits", "shift_labels"
+# The arguments that the loss of a batch with segments gets.
+_OF_SEGMENTS = "lockstep_targets", "skip_logits", "shift_labels"
 
 
 class AttentionHooks:
@@ -73,18 +73,17 @@ class AttentionHooks:
         return None
 
     def _before_backbone(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if isinstance(kwargs.get("attention_mask"), LayoutMask) and is_inside_compiled_call():
-            return args, self._for_compiler(kwargs)
-        return None
-
-    @not_compiled
-    def _for_compiler(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Leave out the arguments that only some batches have, so that one graph serves all.
 
         A model that computes segments correctly does so without the boundaries of whole samples.
         """
-        unwanted = *_FOR_THE_LOSS, *(PACKING_KEYS if self.takes_segments else ())
-        return in_one_form({name: kwargs[name] for name in kwargs if name not in unwanted})
+        if not (self.takes_segments or is_inside_compiled_call()):
+            return None
+        if not isinstance(kwargs.get("attention_mask"), LayoutMask):
+            return None
+        unwanted = (*_OF_SEGMENTS, *PACKING_KEYS) if self.takes_segments else ()
+        kept = _without(kwargs, unwanted)
+        return args, in_one_form(kept) if is_inside_compiled_call() else kept
 
     @not_compiled
     def _with_layout(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -146,6 +145,11 @@ def _with_boundaries(kwargs: dict[str, Any]) -> dict[str, Any]:
         "use_cache": False,
     }
     return found | {name: value for name, value in kwargs.items() if value is not None}
+
+
+@not_compiled
+def _without(kwargs: dict[str, Any], unwanted: tuple[str, ...]) -> dict[str, Any]:
+    return {name: kwargs[name] for name in sorted(kwargs) if name not in unwanted}
 
 
 def _is_packed(kwargs: dict[str, Any]) -> bool:

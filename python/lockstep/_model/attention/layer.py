@@ -17,12 +17,10 @@ from lockstep._model.segments import Segments
 from lockstep._upstream.torch.compiler import as_constant
 from lockstep._upstream.transformers import divert_attention, divert_masks
 
-# A model passes these arguments of its own call on to each attention function. They differ from
-# batch to batch, and flash attention would infer other boundaries than the layout's from some.
-_ABOUT_THE_BATCH = (
-    *PACKING_KEYS,
-    *("position_ids", "labels", "shift_labels", "num_items_in_batch", "lockstep_targets"),
-)
+# A model passes the arguments of its own call on to each layer. Only the loss reads these ones.
+FOR_THE_LOSS = "labels", "shift_labels", "num_items_in_batch", "lockstep_targets", "skip_logits"
+# Flash attention would infer other boundaries than the layout's from the positions.
+_NOT_FOR_KERNELS = *FOR_THE_LOSS, *PACKING_KEYS, "position_ids"
 
 
 def mask_for(row: PackedRow, tokens: Tensor, eager_sources: Iterable[str]) -> LayoutMask:
@@ -49,7 +47,7 @@ def attend(
     The states have the shape [1, heads, tokens, size]. The result is an output of the shape
     [1, tokens, heads, size], and None in place of the attention weights.
     """
-    options = {name: options[name] for name in options if name not in _ABOUT_THE_BATCH}
+    options = {name: options[name] for name in options if name not in _NOT_FOR_KERNELS}
     if not torch.compiler.is_compiling():
         return _attend(layer, attention_mask, query, key, value, **options), None
     # In this order of dimensions, the states and their gradients are contiguous as they are.

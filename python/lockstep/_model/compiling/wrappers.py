@@ -17,6 +17,7 @@ from lockstep._model.info import ModelInfo
 from lockstep._model.loss import SharedTokenLoss
 from lockstep._upstream.torch.compiler import (
     allow_any_size,
+    allow_subclasses_as_inputs,
     is_inside_compiled_call,
     start_no_graph_in,
 )
@@ -33,6 +34,7 @@ def compile_only_backbone(model: nn.Module) -> None:
 def _pass_over_wrappers(model: nn.Module) -> None:
     if (info := ModelInfo(model)).core is None:
         return
+    allow_subclasses_as_inputs()  # A model may compute with its LayoutMask.
     *wrappers, backbone = _path(model, info.backbone)
     functions = [function for module in wrappers for function in _decorated(module.forward)]
     head = info.core.get_output_embeddings() if info.core.can_generate() else None

@@ -7,5 +7,6 @@ indexer, and attention that bypasses transformers' interface are all mixers.
 two ways. If ``scans`` can make the mixer follow the row's segments, the mixer runs once on the
 packed row. Any other mixer runs on each sample apart, so that it repeats a shared prefix:
 ``rectangles`` arranges the samples in a few padded batches, and ``arguments`` moves the mixer's
-tensors between the packed row and those batches.
+tensors between the packed row and those batches. ``compiled`` hides both ways from
+``torch.compile``.
 """

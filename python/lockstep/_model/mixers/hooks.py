@@ -8,7 +8,7 @@ its recomputation.
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,7 +19,14 @@ from lockstep._model.attention.masks import LayoutMask, PackedRow
 from lockstep._model.bounds import PACKING_KEYS
 from lockstep._model.call_state import CallState, install_once
 from lockstep._model.compiling import not_compiled
+from lockstep._model.compiling.handles import handle_for, value_of
 from lockstep._model.mixers.arguments import Arguments, Signature, leaves, with_leaves
+from lockstep._model.mixers.compiled import (
+    LAYOUT_ARGUMENT,
+    CompiledForward,
+    current,
+    first_argument,
+)
 from lockstep._model.mixers.rectangles import Rectangles
 from lockstep._model.scans import following
 from lockstep._upstream.sharding import shards_children
@@ -47,8 +54,28 @@ class _Call:
     arguments: Arguments | None = None
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
+    @cached_property
+    def handle(self) -> Tensor:
+        return handle_for((self.row, self.tokens))
+
 
 _call = CallState[_Call | None]()
+
+
+def _update_current() -> None:
+    """Show traced code the layout that this thread's mixers would get now."""
+    call = _call.get()
+    current.layout = call.handle if call and not call.mixer else None
+
+
+@contextlib.contextmanager
+def _holding(call: _Call | None) -> Iterator[None]:
+    try:
+        with _call.holding(call):
+            _update_current()
+            yield
+    finally:
+        _update_current()
 
 
 class Mixer:
@@ -61,6 +88,7 @@ class Mixer:
     def __init__(self, module: nn.Module, signature: Signature | None) -> None:
         self.signature, self._is_sharded = signature, shards_children(module)
         self._last_shapes: list[torch.Size] = []  # of the arguments in the last packed call
+        self._forward: CompiledForward | None = None
         # These hooks lie inside those with which FSDP and ZeRO-3 gather the mixer's weights.
         self._handles = [
             module.register_forward_pre_hook(self.before, with_kwargs=True),
@@ -70,16 +98,31 @@ class Mixer:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+        if self._forward:
+            self._forward.remove()
 
-    # torch.compile traces these two hooks, so they add no graph break to a plain call.
+    # torch.compile traces these two hooks. They add no graph break once the mixer has had its
+    # first packed call, which the check makes.
 
     def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() and not _call.in_use:
-            return None
+        if torch.compiler.is_compiling():
+            if current.layout is not None and module.forward is self._forward:
+                return args, {**kwargs, LAYOUT_ARGUMENT: current.layout}
+            if not _call.in_use:
+                return None
         return self._enter(module, Arguments(args, kwargs))
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return self._exit(module, output) if _call.in_use else None
+        is_running = current.layout is None and _call.in_use
+        return self._exit(module, output) if is_running else None
+
+    def _run_packed(
+        self, module: nn.Module, layout: tuple[PackedRow, int], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Do the work of both hooks and of the mixer, for a compiled graph."""
+        with in_layout(*layout):
+            args, kwargs = self._enter(module, Arguments(args, kwargs)) or (args, kwargs)
+            return self._exit(module, module.forward(*args, **kwargs))
 
     @not_compiled
     def _enter(self, module: nn.Module, arguments: Arguments) -> Arguments | None:
@@ -90,11 +133,19 @@ class Mixer:
             return None
         if call.row.on_use:
             call.row.on_use()
-        call.mixer, self._last_shapes = self, _shapes(arguments)
+        call.mixer, call.arguments, self._last_shapes = self, arguments, _shapes(arguments)
+        _update_current()
         if self.signature is None:
             call.cleanup.enter_context(following(module, call.row))
             return None
-        call.arguments = arguments
+        # Traced code keeps a mask of ones, which the model replaces by None in any other call.
+        ones = {
+            path: None
+            for path, value in _tensors(arguments).items()
+            if value.dtype == torch.bool and value.shape == (1, call.tokens)
+            if path not in self.signature.inputs
+        }
+        call.arguments = arguments = with_leaves(arguments, ones)
         first = self._rectangles(call).indices[0]
         return self.signature.for_rectangle(arguments, 0, first, call.tokens)
 
@@ -115,13 +166,20 @@ class Mixer:
             return None
         try:
             # There is no output after an error, such as the one that ends a recomputation early.
-            if output is None or self.signature is None:
+            if output is None:
                 return None
-            rectangles = self._rectangles(call)
-            others = (self._run(module, call, n) for n in range(1, len(rectangles.indices)))
-            return self.signature.joined([output, *others], rectangles.indices, rectangles.order)
+            if self.signature:
+                rectangles = self._rectangles(call)
+                others = (self._run(module, call, n) for n in range(1, len(rectangles.indices)))
+                outputs = [output, *others]
+                output = self.signature.joined(outputs, rectangles.indices, rectangles.order)
+            if self._forward is None:
+                suits_operator = not self._is_sharded and _returns_states(call.arguments, output)
+                self._forward = CompiledForward(module, self._run_packed, suits_operator)
+            return output
         finally:
             call.mixer = call.arguments = None
+            _update_current()
             call.cleanup.close()
 
     def _rectangles(self, call: _Call) -> Rectangles:
@@ -149,6 +207,14 @@ class Mixer:
 
 def _tensors(arguments: Arguments | None) -> dict[Any, Tensor]:
     return {path: value for path, value in leaves(arguments) if isinstance(value, Tensor)}
+
+
+def _returns_states(arguments: Arguments | None, output: Any) -> bool:
+    """Report whether a call has returned nothing but a tensor like its first argument."""
+    assert arguments
+    states = first_argument(*arguments)
+    is_states = isinstance(states, Tensor) and states.is_floating_point()
+    return is_states and isinstance(output, Tensor) and output.shape == states.shape
 
 
 def _shapes(arguments: Arguments) -> list[torch.Size]:
@@ -186,6 +252,7 @@ def begin_call(backbone: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
     _end_call()
     mask: LayoutMask = kwargs["attention_mask"]
     _call.put(_Call(mask.row, mask.shape[1]))
+    _update_current()
     return _prepare(backbone, kwargs)
 
 
@@ -211,13 +278,13 @@ def _prepare(backbone: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
 def in_layout(row: PackedRow, tokens: int) -> Iterator[None]:
     """Give a layout to the mixers that run inside a block."""
     call = _Call(row, tokens)
-    with _call.holding(call), call.cleanup:
+    with _holding(call), call.cleanup:
         yield
 
 
 def without_layout() -> contextlib.AbstractContextManager[None]:
     """Have the mixers run as they are inside a block, even in the middle of a packed call."""
-    return _call.holding(None)
+    return _holding(None)
 
 
 def _before_backbone(backbone: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -235,6 +302,7 @@ def _after_backbone(*_: Any) -> None:
 def _end_call() -> None:
     if call := _call.take():
         call.cleanup.close()
+    _update_current()
 
 
 @dataclass(frozen=True)
@@ -244,13 +312,15 @@ class _KeepingLayout:
     checkpoint: Callable[..., Any]
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if _call.in_use and (call := not_compiled(_call.get)()):
-            function = partial(_run_in_layout, call.row, call.tokens, function)
+        if current.layout is not None:
+            function = partial(_run_in_layout, current.layout, function)
         return self.checkpoint(function, *args, **kwargs)
 
 
 def _run_in_layout(
-    row: PackedRow, tokens: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    layout: Tensor, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    with in_layout(row, tokens):
+    if torch.compiler.is_compiling() and current.layout is not None:
+        return function(*args, **kwargs)  # A compiled checkpoint saves the layout as an input.
+    with in_layout(*value_of(layout)):
         return function(*args, **kwargs)

@@ -61,3 +61,15 @@ def as_constant(number: float) -> float:
 
     value: float = guard_scalar(number) if _TRACES_GUARD_SCALAR else number
     return value
+
+
+def allow_subclasses_as_inputs() -> None:
+    """Let a compiled graph compute with a tensor subclass that has no ``__torch_dispatch__``.
+
+    On a graph's first run, torch 2.11 looks for custom operators that return their inputs, in a
+    mode that fails on such a subclass. This turns that search off. torch 2.16 has no such fault.
+    """
+    from torch._functorch import config
+
+    if torch.__version__ < "2.16" and hasattr(config, "check_custom_op_aliasing"):
+        config.check_custom_op_aliasing = False
