@@ -13,6 +13,7 @@ from zoo_results import (
     packs_without_lockstep,
     padded_batch,
     results_of,
+    rows_with_pad_tokens,
 )
 
 
@@ -33,12 +34,6 @@ def test_only_unshifted_labels_are_shifted_although_the_loss_is_rounded(kind):
     model(**batch).loss.backward()
     got, want = gradient(model).float(), gradient_alone(tiny_model(kind))
     assert (got - want).norm() < 0.1 * want.norm()
-
-
-def rows_with_pad_tokens():
-    """RoBERTa gives a pad token no position of its own, even inside a sample."""
-    ids = [[0 if token % 7 == 0 else token for token in row["input_ids"]] for row in ROWS]
-    return [{"input_ids": tokens, "labels": tokens} for tokens in ids]
 
 
 @pytest.mark.parametrize("share_prefixes", [False, True])

@@ -60,6 +60,12 @@ ROWS = tree_of_rows()
 REAL_TOKENS = sum(len(row["input_ids"]) for row in ROWS)
 
 
+def rows_with_pad_tokens():
+    """RoBERTa gives a pad token no position of its own, even inside a sample."""
+    ids = [[0 if token % 7 == 0 else token for token in row["input_ids"]] for row in ROWS]
+    return [{"input_ids": tokens, "labels": tokens} for tokens in ids]
+
+
 def results_of(kind, make=tiny_model):
     """Return the results of `pack_step` and `pack_model`, and assert that neither is wrong.
 
