@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -153,3 +155,18 @@ def test_a_batch_that_has_lost_keys_is_still_kept_apart(kind, kept):
     torch.testing.assert_close(logits, model(**batch).logits)
     with pytest.raises(ValueError, match=r"only without a cache.*\nhint"):
         model(**batch | {"use_cache": True})
+
+
+def test_a_second_search_disturbs_no_other_thread():
+    model, others = kinds.make("hybrid").model, []
+    batch = one_batch(model, ROWS)
+    want = model(**batch).loss
+
+    def call_from_another_thread(*_):
+        if threading.current_thread() is threading.main_thread() and len(others) < 8:
+            with ThreadPoolExecutor(1) as pool:
+                others.append(pool.submit(lambda: model(**batch).loss).result())
+
+    model.model.layers[1].register_forward_pre_hook(call_from_another_thread)
+    lockstep.pack_model(model.eval())(**labelled(padded(forked_rows())))
+    assert others == [want] * 8

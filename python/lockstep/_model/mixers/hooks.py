@@ -6,7 +6,7 @@ its recomputation.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.hooks import RemovableHandle
 
 from lockstep._model.attention.masks import LayoutMask, PackedRow
 from lockstep._model.bounds import PACKING_KEYS
@@ -60,6 +61,8 @@ class _Call:
 
 
 _call = CallState[_Call | None]()
+# The mixers that do nothing in the current context, because a search is examining them again.
+ignored = CallState[Collection["Mixer"]]()
 
 
 def _update_current() -> None:
@@ -85,10 +88,13 @@ class Mixer:
         signature: How to run the mixer on each sample apart, or None if it follows the segments.
     """
 
-    def __init__(self, module: nn.Module, signature: Signature | None) -> None:
-        self.signature, self._is_sharded = signature, shards_children(module)
+    def __init__(self, signature: Signature | None) -> None:
+        self.signature = signature
         self._last_shapes: list[torch.Size] = []  # of the arguments in the last packed call
         self._forward: CompiledForward | None = None
+        self._handles: list[RemovableHandle] = []
+
+    def install(self, module: nn.Module) -> None:
         # These hooks lie inside those with which FSDP and ZeRO-3 gather the mixer's weights.
         self._handles = [
             module.register_forward_pre_hook(self.before, with_kwargs=True),
@@ -129,7 +135,7 @@ class Mixer:
         if (call := _call.get()) is None:
             self._refuse_lost_layout(module, arguments)
             return None
-        if call.mixer:
+        if call.mixer or self in (ignored.get() or ()):
             return None
         if call.row.on_use:
             call.row.on_use()
@@ -146,7 +152,7 @@ class Mixer:
             if path not in self.signature.inputs
         }
         call.arguments = arguments = with_leaves(arguments, ones)
-        first = self._rectangles(call).indices[0]
+        first = _rectangles(module, call).indices[0]
         return self.signature.for_rectangle(arguments, 0, first, call.tokens)
 
     def _refuse_lost_layout(self, module: nn.Module, arguments: Arguments) -> None:
@@ -169,26 +175,22 @@ class Mixer:
             if output is None:
                 return None
             if self.signature:
-                rectangles = self._rectangles(call)
-                others = (self._run(module, call, n) for n in range(1, len(rectangles.indices)))
-                outputs = [output, *others]
+                rectangles = _rectangles(module, call)
+                later = range(1, len(rectangles.indices))
+                outputs = [output, *(self._run(module, call, rectangles, n) for n in later)]
                 output = self.signature.joined(outputs, rectangles.indices, rectangles.order)
-            if self._forward is None:
-                suits_operator = not self._is_sharded and _returns_states(call.arguments, output)
-                self._forward = CompiledForward(module, self._run_packed, suits_operator)
+            if self._handles and self._forward is None:
+                suits = _returns_states(call.arguments, output) and not shards_children(module)
+                self._forward = CompiledForward(module, self._run_packed, suits_operator=suits)
             return output
         finally:
             call.mixer = call.arguments = None
             _update_current()
             call.cleanup.close()
 
-    def _rectangles(self, call: _Call) -> Rectangles:
-        device = next(iter(_tensors(call.arguments).values())).device
-        return Rectangles.of(call.row, device, self._is_sharded)
-
-    def _run(self, module: nn.Module, call: _Call, number: int) -> Any:
+    def _run(self, module: nn.Module, call: _Call, rectangles: Rectangles, number: int) -> Any:
         """Run the mixer on one of the rectangles after the first, which was the call's own."""
-        signature, rectangles, row_length = self.signature, self._rectangles(call), call.tokens
+        signature, row_length = self.signature, call.tokens
         assert signature
         tensors = _tensors(call.arguments)
         # The function must not hold the tensors, which an enclosing checkpoint wants to free.
@@ -203,6 +205,11 @@ class Mixer:
         if number < rectangles.kept or not torch.is_grad_enabled():
             return run(*tensors.values())
         return checkpoint(run, *tensors.values(), use_reentrant=False)
+
+
+def _rectangles(module: nn.Module, call: _Call) -> Rectangles:
+    device = next(iter(_tensors(call.arguments).values())).device
+    return Rectangles.of(call.row, device, is_fixed=shards_children(module))
 
 
 def _tensors(arguments: Arguments | None) -> dict[Any, Tensor]:

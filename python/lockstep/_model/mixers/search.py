@@ -20,9 +20,16 @@ from torch import Tensor, nn
 from lockstep._model.attention.layer import mask_for
 from lockstep._model.attention.masks import PackedRow
 from lockstep._model.check.compare import random_tokens
-from lockstep._model.check.conditions import Conditions
+from lockstep._model.check.conditions import Conditions, is_checking
 from lockstep._model.mixers.arguments import Arguments, Signature, leaves, output_axes, with_leaves
-from lockstep._model.mixers.hooks import Mixer, in_layout, mixers_of, set_mixers, without_layout
+from lockstep._model.mixers.hooks import (
+    Mixer,
+    ignored,
+    in_layout,
+    mixers_of,
+    set_mixers,
+    without_layout,
+)
 from lockstep._model.segments import Route, Segment, Segments, Span, join_ranges
 from lockstep._upstream.torch.modules import all_modules
 from lockstep._upstream.transformers import attention_implementation, eager_sources
@@ -48,6 +55,9 @@ _INDICES = join_ranges(
 _TOLERANCE = 8
 # The attribute in which a backbone holds the circumstances under which it has been searched.
 _SEARCHED = "_lockstep_searched"
+
+
+Mixers = dict[nn.Module, Mixer]
 
 
 class _PlainCall(NamedTuple):
@@ -88,40 +98,35 @@ def find_mixers(conditions: Conditions, run: Callable[[dict[str, Any]], Any]) ->
     def layout_mask(tokens: Tensor) -> Tensor:
         return mask_for(row, tokens, eager_sources(backbone)).without_counts()
 
-    search = _Search(row, mixers_of(backbone), conditions, device)
+    earlier, search = mixers_of(backbone), _Search(row, conditions, device)
+    runs = partial(call, plain, torch.ones_like), partial(call, packed, layout_mask)
     try:
-        search.examine_parts(
-            backbone, partial(call, plain, torch.ones_like), partial(call, packed, layout_mask)
-        )
+        with ignored.holding([*earlier.values()]):
+            search.examine_parts(backbone, *runs)
         searched.add(circumstances)
     finally:
-        set_mixers(backbone, search.result())
+        set_mixers(backbone, _merged(earlier, search.found))
+
+
+def _merged(earlier: Mixers, found: Mixers) -> Mixers:
+    """Join two searches' mixers. The earlier hooks stay, since another thread may be using them."""
+    for module in earlier.keys() & found.keys():
+        found[module].remove()
+        earlier[module].signature = earlier[module].signature or found[module].signature
+    return found | earlier
 
 
 class _Search:
     """The state of one search.
 
-    Args:
-        earlier: The mixers that earlier searches have found.
+    Attributes:
+        found: The mixers that have been found so far, whose hooks are installed.
     """
 
-    def __init__(
-        self,
-        row: PackedRow,
-        earlier: dict[nn.Module, Mixer],
-        conditions: Conditions,
-        device: torch.device,
-    ) -> None:
-        self._row, self._earlier, self._conditions = row, earlier, conditions
+    def __init__(self, row: PackedRow, conditions: Conditions, device: torch.device) -> None:
+        self._row, self._conditions = row, conditions
         self._indices = torch.tensor(_INDICES, device=device)
-        self._found: dict[nn.Module, Mixer] = {}
-        for mixer in earlier.values():
-            mixer.remove()
-
-    def result(self) -> dict[nn.Module, Mixer]:
-        """Return the mixers that were found, and restore the earlier ones that were not."""
-        missed = (pair for pair in self._earlier.items() if pair[0] not in self._found)
-        return self._found | {module: Mixer(module, mixer.signature) for module, mixer in missed}
+        self.found: Mixers = {}
 
     def examine_parts(
         self, module: nn.Module, run_plain: Callable[[], Any], run_packed: Callable[[], Any]
@@ -130,10 +135,11 @@ class _Search:
         parts, plain = list(_parts(module)), dict[nn.Module, _PlainCall]()
 
         def record(part: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-            plain.setdefault(part, _PlainCall(Arguments(args, kwargs), output))
+            if is_checking():  # Other threads may be calling the model too.
+                plain.setdefault(part, _PlainCall(Arguments(args, kwargs), output))
 
         def examine(part: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-            if part not in plain:
+            if part not in plain or not is_checking():
                 return None
             mixer = self._examine(part, Arguments(args, kwargs), plain.pop(part))
             # A hook that is added while the hooks are running is not called until the next call.
@@ -144,7 +150,7 @@ class _Search:
                 hooks.enter_context(part.register_forward_hook(record, with_kwargs=True))
             run_plain()
         with contextlib.ExitStack() as hooks, in_layout(self._row, _ROW_LENGTH):
-            for part in (part for part in parts if part not in self._found):
+            for part in (part for part in parts if part not in self.found):
                 hooks.enter_context(part.register_forward_pre_hook(examine, with_kwargs=True))
             run_packed()
 
@@ -164,22 +170,16 @@ class _Search:
         signature = _attempt(partial(Signature.learn, packed, *plain, self._indices))
         if not (signature and signature.outputs):
             return None
-        apart = Mixer(module, signature)
-        if not is_right(apart):
-            apart.remove()
+        if not is_right(apart := Mixer(signature)):
             return None
-        expected = self._output(module, packed, apart)
-        apart.remove()
-        mixer = Mixer(module, None)
-        may_follow = module not in self._earlier or not self._earlier[module].signature
-        follows = may_follow and is_right(mixer)
-        if not (follows and self._same(self._output(module, packed, mixer), expected)):
-            mixer.remove()
-            mixer = Mixer(module, signature)
+        mixer, output_with = Mixer(None), partial(self._output, module, packed)
+        if not (is_right(mixer) and self._same(output_with(mixer), output_with(apart))):
+            mixer = apart
         for inner in module.modules():
-            if inner in self._found:
-                self._found.pop(inner).remove()
-        self._found[module] = mixer
+            if inner in self.found:
+                self.found.pop(inner).remove()
+        mixer.install(module)
+        self.found[module] = mixer
         return mixer
 
     def _keeps_samples_apart(
