@@ -11,6 +11,7 @@ from accelerate.state import DistributedType, PartialState
 import lockstep
 from forked import fork, join_as_launched
 from lockstep._memory.meters import TensorCounter, bytes_of
+from lockstep._upstream.trl import losses
 from recipes import assert_same
 from vision_recipes import new_trainer, train, weights
 
@@ -52,15 +53,19 @@ def on_two_ranks(rank, is_sharded):
         PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
         case |= {"fsdp": True, "fsdp_config": {"version": 2}}
         case |= {"use_cpu": False, "dataloader_pin_memory": False}
-    return [train("DPO", packed, **case)[0] for packed in (False, True)[is_sharded:]]
+    ours = train("DPO", True, **case)[0]
+    if not is_sharded:
+        return [train("DPO", False, **case)[0], ours]
+    losses.has_fused_kernel = lambda device: True  # as on a GPU, where TRL's head scores the labels
+    return [ours, train("DPO", True, **case)[0]]
 
 
 def test_dpo_on_two_ranks_under_ddp_and_fsdp2():
     """TRL under DDP gives the update. Under FSDP2, its own update of this model's head differs."""
     replicated, sharded = (fork(2, on_two_ranks, each) for each in (False, True))
-    for (theirs, ours), (ours_sharded,) in zip(replicated, sharded, strict=True):
-        assert_same([theirs, ours])
-        assert_same([theirs, ours_sharded])
+    for (theirs, ours), ours_sharded in zip(replicated, sharded, strict=True):
+        for each in ours, *ours_sharded:
+            assert_same([theirs, each])
 
 
 def test_a_limit_on_memory_holds_although_the_tower_needs_the_most(tmp_path, monkeypatch):

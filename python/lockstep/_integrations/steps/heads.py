@@ -140,9 +140,8 @@ class LabelHead(Head):
     def pack(
         self, rows: list[Row], sizes: BatchSizes, groups: Indices | None, **options: Any
     ) -> list[Batch]:
-        with (
-            self._trainer.accelerator.autocast()
-        ):  # The check must run the same kernels as training.
+        # The check must run the same kernels as training.
+        with self._trainer.accelerator.autocast():
             batches = pack_step(
                 rows,
                 sizes,

@@ -77,6 +77,9 @@ class KnownLoss:
             return inputs
         return {**inputs, **dict.fromkeys(names)}
 
+    def prepare_model(self) -> None:
+        """Prepare the trainer's model, as it is wrapped now, for the passes of a micro-batch."""
+
     def around_passes(self) -> AbstractContextManager[Any]:
         """Return the context that the trainer has around each forward and backward pass."""
         return contextlib.nullcontext()

@@ -149,6 +149,7 @@ class PackedStepTrainer(Trainer):
         Returns:
             This rank's loss of the whole step for the last micro-batch, and 0 for the others.
         """
+        self._known_loss.prepare_model()
         if (run := self._choose_run()) is None:
             with self._own_batches.around_micro_batch(inputs):
                 return super().training_step(model, inputs, num_items_in_batch)

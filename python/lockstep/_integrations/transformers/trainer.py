@@ -365,6 +365,7 @@ class PackedTrainer(PackedStepTrainer):
         """
         if self.max_tokens is None:
             return super().training_step(model, inputs, num_items_in_batch)
+        self._known_loss.prepare_model()
         training_step = super(PackedStepTrainer, self).training_step
         if own_batches := self._choice.own_batches:
             with own_batches(inputs):

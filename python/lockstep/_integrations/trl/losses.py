@@ -19,6 +19,7 @@ from lockstep._integrations.steps.samples import (
     Scores,
 )
 from lockstep._integrations.trl.head import head_on_targets
+from lockstep._integrations.trl.sharded_head import gather_head_after_backbone
 from lockstep._model.info import ModelInfo
 from lockstep._pack_model.fused_head import FUSED_HEAD
 from lockstep._upstream.trl import losses as upstream
@@ -38,6 +39,10 @@ class TRLLoss(KnownLoss):
         if not upstream.has_fused_head():
             raise unpackable("this release of TRL reads the logits of a padded batch")
         return FusedHead(self.trainer)
+
+    def prepare_model(self) -> None:
+        if self.trainer.is_fsdp_enabled and (model := ModelInfo(self.trainer.model).core):
+            gather_head_after_backbone(model)
 
     def around_passes(self) -> AbstractContextManager[Any]:
         # The trainers that sample their completions cannot offload activations.
