@@ -16,6 +16,7 @@ from lockstep._integrations.transformers import loss_check
 from lockstep._integrations.transformers.checkpoints import has_loader_state
 from lockstep._integrations.transformers.choice import BatchChoice
 from lockstep._upstream import UpstreamChanged
+from lockstep._upstream.attributes import temporarily
 
 log = logging.getLogger("lockstep")
 
@@ -47,6 +48,14 @@ def choose_batches(
             return _choose_loader(trainer, get_batch_samples, packing)
         except _NeedsOwnBatchesError as error:
             reason = error.reason
+    if used_loader and "layout" not in trainer.packing_kwargs:
+        # The loss may have passed on padded batches, which an earlier release gave to more models.
+        padded = {**trainer.packing_kwargs, "layout": "padded"}
+        with contextlib.suppress(_NeedsOwnBatchesError):
+            with temporarily(trainer, packing_kwargs=padded):
+                choice = _choose_loader(trainer, get_batch_samples, packing)
+            trainer.packing_kwargs = padded
+            return choice
     if used_loader:
         raise InputError(
             f"{checkpoint} was trained on packed batches, but {reason}",

@@ -60,7 +60,10 @@ class SFTSupport(SubclassSupport):
         return dataset, unlimited
 
     def tokenizes_in_collator(self) -> bool:
-        return upstream.has_images(self.trainer)
+        trainer = self.trainer
+        if not upstream.has_images(trainer) or "lengths" in trainer.packing_kwargs:
+            return False
+        return "input_ids" not in next(iter(trainer.train_dataset))
 
     def loader_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if not upstream.trains_on_completions_only(self.trainer):
