@@ -26,9 +26,16 @@ FAMILIES = {
 }
 
 
-def plain_gradient(model, rows, side="right"):
-    model(**padded(rows, side), use_cache=False).loss.backward()
+def plain_gradient(model, rows, side="right", collate=padded):
+    model(**collate(rows, side), use_cache=False).loss.backward()
     return gradient(model)
+
+
+def padded_as_idefics(rows, side="right"):
+    """Give each row one entry with all its images, which is zeros if the row has none."""
+    blank = torch.zeros(1, 1, 3, 8, 8)
+    entries = [{"pixel_values": row.get("pixel_values", blank).transpose(0, 1)} for row in rows]
+    return padded(rows, side) | vision.joined(entries)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -37,20 +44,20 @@ def test_each_way_in_gives_the_plain_gradient(name):
     model, rows, is_packed = family.model, family.rows(), name != "PaliGemma"
     if name == "Gemma 4":  # The patches of three images have the shape of one image's pixels.
         rows.append(family.row(2, (0, 2), (1, 2), (2, 2), 3))
-    # The inputs of these two show which sample an image belongs to only if each sample has one.
-    called = rows[:3] if name in ("Mistral 3", "Idefics 3") else rows
+    called = padded_as_idefics if name == "Idefics 3" else padded
     want = plain_gradient(model, rows)
-    wanted = {side: plain_gradient(model, called, side) for side in ("right", "left")}
+    wanted = {side: plain_gradient(model, rows, side, called) for side in ("right", "left")}
 
     (batch,) = lockstep.pack_step(rows, None, model=model, share_prefixes=True)
     model(**batch).loss.backward()
     assert_same_gradient(gradient(model), want)
-    assert (len(batch["pixel_values"]) < len(padded(rows)["pixel_values"])) == is_packed
+    all_pixels = padded(rows)["pixel_values"]
+    assert (len(batch["pixel_values"]) < len(all_pixels)) == is_packed
 
     work = count_work(lockstep.pack_model(model))
     for side, want in wanted.items():
-        assert_same_gradient(plain_gradient(model, called, side), want)
-        assert (work["pixels"] < len(padded(called)["pixel_values"])) == is_packed
+        assert_same_gradient(plain_gradient(model, rows, side, called), want)
+        assert (work["pixels"] < len(called(rows)["pixel_values"])) == is_packed
     assert_same_gradient(plain_gradient(model, rows), plain_gradient(FAMILIES[name]().model, rows))
 
 

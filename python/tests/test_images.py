@@ -16,7 +16,7 @@ from lockstep._model.segments import segments_in
 from vision import assert_same_gradient, count_work, gradient, padded
 
 FAMILIES = [vision.qwen] if VERSION_4 else [vision.qwen, vision.gemma3]
-
+UNCHECKED = {"check_isolation": False, "layout": "packed"}
 
 built_llava = functools.cache(vision.llava)
 
@@ -49,6 +49,33 @@ def test_images_with_one_checksum_are_not_shared():
     work = count_work(lockstep.pack_model(family.model))
     assert_same_gradient(plain_gradient(family.model, padded(rows)), want)
     assert work["pixels"] == 2 * len(rows[0]["pixel_values"])
+
+
+def test_equal_samples_each_get_the_dropout_of_the_tower():
+    family = vision.qwen()
+    tower = family.model.model.visual
+    tower.patch_embed = torch.nn.Sequential(tower.patch_embed, torch.nn.Dropout())
+    batch = padded([family.row(5, (0, 2), 30)] * 2)
+    logits = lockstep.pack_model(family.model)(**batch, use_cache=False).logits
+    assert not torch.allclose(logits[0], logits[1])
+
+
+def test_the_check_leaves_no_positions_behind():
+    """Qwen-VL shifts the positions of a call with embeddings by what an earlier call has left."""
+    family = vision.qwen()
+    model, embeddings = family.model, torch.randn(8, 9, 32)
+    want = model(inputs_embeds=embeddings).logits
+    plain_gradient(lockstep.pack_model(model), padded(family.rows()))
+    torch.testing.assert_close(model(inputs_embeds=embeddings).logits, want)
+
+
+def test_images_stay_padded_without_a_check():
+    family = vision.paligemma()
+    model, rows = family.model, family.rows()[:3]
+    want = plain_gradient(model, padded(rows))
+    (batch,) = lockstep.PackedLoader(rows, 400, model=model, check_isolation=False)
+    model(**batch).loss.backward()
+    assert_same_gradient(gradient(model), want)
 
 
 def test_a_call_with_a_video_runs_unpacked(caplog):
@@ -90,14 +117,14 @@ def test_the_cost_of_a_sample_counts_its_images(store):
     rows = store([empty | {n: torch.as_tensor(v).tolist() for n, v in r.items()} for r in rows])
     assert lockstep.Cost.from_config(family.model.config).image > 0
     for rank in range(4):
-        options = {"num_replicas": 4, "rank": rank, "check_isolation": False}
+        options = {"num_replicas": 4, "rank": rank, **UNCHECKED}
         (batch,) = lockstep.PackedLoader(rows, 64, model=family.model, **options)
         assert len(batch["image_grid_thw"]) == 1
 
 
 def test_samples_with_images_are_never_split_across_ranks(caplog):
     family = vision.qwen()
-    options = {"num_replicas": 2, "rank": 0, "context_parallel": True, "check_isolation": False}
+    options = {"num_replicas": 2, "rank": 0, "context_parallel": True, **UNCHECKED}
     rows = [family.row(30, (0, 8), 30), family.row(5)]
     with pytest.raises(ValueError, match="row 0 cannot be cut"):
         lockstep.PackedLoader(rows, 64, model=family.model, **options)
@@ -112,7 +139,7 @@ def test_a_packed_row_has_whole_images_in_the_order_of_its_tokens(samples):
     """LLaVA's images have no tokens around them, so they may touch, and begin or end a sample."""
     family = built_llava()
     rows = [family.row(*parts) for parts in samples]
-    options = {"model": family.model, "share_prefixes": True, "check_isolation": False}
+    options = {"model": family.model, "share_prefixes": True, **UNCHECKED}
     numbered = [row | {"number": number} for number, row in enumerate(rows)]
     (batch,) = lockstep.pack_step(numbered, None, columns=["number"], **options)
     is_image = batch["input_ids"][0] == vision.IMAGE

@@ -121,16 +121,21 @@ def _save_state(module: nn.Module) -> Callable[[], None]:
     """Return a function that restores a module's buffers, and its attributes that are numbers.
 
     Batch normalization updates its buffers in place. Dynamic RoPE replaces its buffers, and keeps
-    the length that they were computed for in an attribute.
+    the length that they were computed for in an attribute. Qwen-VL keeps the ``rope_deltas`` of its
+    last call with images for later calls, so those are restored too.
     """
     buffers = dict(buffer_table(module))
     plain = (buffer for buffer in buffers.values() if type(buffer) is Tensor)
     copies = [(b, b.clone()) for b in plain if b.numel() <= _LARGEST_COPIED_BUFFER]
-    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+    attributes = {
+        name: value
+        for name, value in vars(module).items()
+        if type(value) in (int, float) or name == "rope_deltas"
+    }
 
     def restore() -> None:
         buffer_table(module).update(buffers)
-        vars(module).update(numbers)
+        vars(module).update(attributes)
         for buffer, copy in copies:
             with torch.inference_mode(buffer.is_inference()):
                 buffer.data.copy_(copy)

@@ -166,7 +166,7 @@ class BackboneCheck:
             is_random=self._conditions.is_random,
         )
 
-    def fault_with_images(self, images: CallsImages, text: Findings) -> str | None:
+    def findings_with_images(self, images: CallsImages, text: Findings) -> Findings:
         """Compare packed and unpacked calls on samples with some real images.
 
         Args:
@@ -174,7 +174,7 @@ class BackboneCheck:
             text: What the model allows without images.
 
         Returns:
-            The reason why no call with such images can be packed, in words that follow "it".
+            What the model allows with such images. Its vision tower may add a fault, or dropout.
         """
 
         def failures() -> set[_Failure]:
@@ -187,8 +187,10 @@ class BackboneCheck:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            return f"cannot run a packed row with images ({in_one_line(error)})"
-        return "gives a sample with images other outputs when it is packed" if is_wrong else None
+            return Findings(f"cannot run a packed row with images ({in_one_line(error)})")
+        if is_wrong:
+            return Findings("gives a sample with images other outputs when it is packed")
+        return replace(text, is_random=self._conditions.is_random)
 
     def _comparison_with(
         self, examples: CallsImages, text: Findings

@@ -24,7 +24,7 @@ class CheckCache:
     def __init__(self, backbone: Backbone) -> None:
         self._backbone = backbone
         self._findings: dict[tuple[Any, ...], Findings] = {}
-        self._image_faults: dict[tuple[Any, ...], dict[tuple[Any, ...], str | None]] = {}
+        self._with_images: dict[tuple[Any, ...], dict[tuple[Any, ...], Findings]] = {}
         self._longest_row = 0  # In a row of up to this length, a token's index does not matter.
         self._may_check_longer = True
         self._renumbering_width = 0
@@ -48,10 +48,10 @@ class CheckCache:
                 self._findings[key] = BackboneCheck(self._backbone, call).findings(exchanges)
             return self._findings[key]
 
-    def fault_with_images(
+    def findings_with_images(
         self, call: BackboneCall, images: CallsImages | None, text: Findings, is_sharded: bool
-    ) -> str | None:
-        """Return why a call's images cannot be packed, and run a check if necessary.
+    ) -> Findings:
+        """Return what the model allows with a call's images, and run a check if necessary.
 
         The ranks of a sharded model must check together, although only some may have images. So in
         each call they ask each other for images, until they have checked the first that any has.
@@ -60,18 +60,19 @@ class CheckCache:
             text: What the model allows in the same call without images.
         """
         if self._backbone.image_format is None or not (images or is_sharded):
-            return None
+            return text
         with one_check_at_a_time:
-            faults = self._image_faults.setdefault(self._backbone.circumstances(call), {})
-            is_new = not faults if is_sharded else images and images.kind not in faults
+            known = self._with_images.setdefault(self._backbone.circumstances(call), {})
+            is_new = not known if is_sharded else images and images.kind not in known
             examples = images.examples() if images and is_new else None
             for group in sharding_groups(self._backbone.module) if is_sharded and is_new else ():
                 examples = next(filter(None, _distributed.gather(examples, group)), None)
             if examples:
                 check = BackboneCheck(self._backbone, call)
-                faults[examples.kind] = check.fault_with_images(examples, text)
-        unchecked = "was checked with other inputs for its images"
-        return faults.get(images.kind, unchecked) if images else None
+                known[examples.kind] = check.findings_with_images(examples, text)
+        if images is None:
+            return text
+        return known.get(images.kind, Findings("was checked with other inputs for its images"))
 
     def capacity(self, call: BackboneCall, needed: int, is_sharded: bool) -> int:
         """Return how many tokens of samples a call's packed row may have.

@@ -1,7 +1,7 @@
 """Decides, for each call of a backbone, whether and how the call is packed."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -145,9 +145,10 @@ class CallPlanner:
         if findings.runs and sharded and self._may_skip(call):
             checked_last_layer(backbone.module, call.given, call.tokens.device)
         if findings.runs and (sharded or not findings.fault):
-            fault = self._checks.fault_with_images(call, images, findings, sharded)
-            if fault and not findings.fault:
-                raise UnpackableError(f"the model {fault}")
+            with_images = self._checks.findings_with_images(call, images, findings, sharded)
+            if with_images.fault and not findings.fault:
+                raise UnpackableError(f"the model {with_images.fault}")
+            return replace(findings, is_random=with_images.is_random)
         return findings
 
     def _choose_positions(

@@ -42,9 +42,8 @@ class ImageCheck:
         rows = [with_tokens(self.rows[0], sample, table, self.format) for sample in samples]
         whole, located = runner.collate(rows, packed=True)
         singles = [runner.alone(r, whole, own, True) for r, own in zip(rows, located, strict=True)]
-        for (
-            single
-        ) in singles:  # Without a mask, a model may take an image's positions for restarts.
+        # Without a mask, a model may take an image's positions for restarts.
+        for single in singles:
             single["attention_mask"] = torch.ones_like(single["input_ids"])
         batch, locations = whole, located
         if self.shares:

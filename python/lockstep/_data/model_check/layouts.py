@@ -93,6 +93,7 @@ class Layouts:
         """Return the layout that is likely to be exact, without running anything.
 
         Only a check finds a model's mixers, so a model that may have some is padded without one.
+        So are rows with images.
         """
         stateful = [] if is_checked_later else [k for m in self.models for k in m.stateful_layers]
         if wanted:
@@ -101,6 +102,8 @@ class Layouts:
             choice = Choice("padded", obstacle.cause)
         elif stateful:
             choice = Choice("padded", f"{stateful[0]} may carry state from sample to sample")
+        elif self._image_rows and not is_checked_later:
+            choice = Choice("padded", "only a check shows whether images can be packed")
         else:
             choice = Choice("packed", "the model has not been run, and nothing speaks against it")
         for model in self.models:

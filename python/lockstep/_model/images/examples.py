@@ -33,7 +33,8 @@ def made_up_samples(
         random_tokens: Returns made-up tokens, given their number and a seed.
     """
     first = examples[0]
-    other_pixels = {n: 1 - v if v.is_floating_point() else v for n, v in first.inputs.items()}
+    # Zeros must stay zeros, since Idefics takes a picture of zeros for padding.
+    other_pixels = {n: -v if v.is_floating_point() else v for n, v in first.inputs.items()}
     table = ImageTable([first, replace(first, inputs=other_pixels), examples[-1]])
 
     def text(length: int, seed: int) -> Indices:

@@ -4,7 +4,7 @@ A processor joins the inputs of all images along the first axis. An *entry* is o
 tile of a picture. It has one index on that axis, except in an input that lists single patches.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 import numpy as np
@@ -35,7 +35,9 @@ def find_images(
     samples = starts.searchsorted(places, "right")
     sample_ends = _ends(np.diff(samples) > 0)
     run_ends = _ends((np.diff(samples) > 0) | (np.diff(places) > 1))
-    if divided := _divide(inputs, places // tokens.shape[1], len(tokens), sample_ends, run_ends):
+    by_row = _entries_of_rows(inputs, (tokens == placeholder).any(axis=1))
+    inputs = by_row or inputs
+    if divided := _divide(inputs, sample_ends, sample_ends if by_row else run_ends):
         entry_ends, input_ends = divided
     elif len(tokens) == len(sample_ends) == 1:  # The only sample has all inputs, as one image.
         entry_ends, input_ends = sample_ends, {n: np.array([len(v)]) for n, v in inputs.items()}
@@ -62,45 +64,55 @@ def _ends(is_boundary: NDArray[np.bool_]) -> Indices:
     return np.flatnonzero(np.append(is_boundary, True)) + 1
 
 
-def _divide(
-    inputs: Mapping[str, Tensor],
-    rows: Indices,
-    row_count: int,
-    sample_ends: Indices,
-    run_ends: Indices,
-) -> tuple[Indices, dict[str, Indices]] | None:
-    """Return where each entry ends among the placeholders, and on the first axis of each input.
+def _entries_of_rows(
+    inputs: Mapping[str, Tensor], has_image: NDArray[np.bool_]
+) -> Mapping[str, Tensor] | None:
+    """Return the entries of the rows that have images, if each row has one entry.
 
-    Args:
-        rows: The row of each placeholder.
+    Idefics gives each row an entry with any number of pictures, and pads the entries with zeros.
     """
-    count = min(map(len, inputs.values()))
+    pictures = [value for value in inputs.values() if value.ndim > _PICTURE_AXES]
+    if not pictures or any(len(value) != len(has_image) for value in inputs.values()):
+        return None
+    if has_image.all():
+        return inputs
+    if any(value[(~has_image).tolist()].any() for value in pictures):
+        return None
+    return {name: value[has_image.tolist()] for name, value in inputs.items()}
+
+
+def _divide(
+    inputs: Mapping[str, Tensor], sample_ends: Indices, run_ends: Indices
+) -> tuple[Indices, dict[str, Indices]] | None:
+    """Return where each entry ends among the placeholders, and on the first axis of each input."""
+    count, axes = min(map(len, inputs.values())), sorted(v.ndim for v in inputs.values())
     input_ends = dict.fromkeys(inputs, np.arange(count) + 1)
     # The sizes are given if the entries' numbers of placeholders must be in proportion to them.
-    sizes = np.ones(count, int) if [v.ndim for v in inputs.values()] == [_PICTURE_AXES] else None
+    sizes = np.ones(count, int) if axes == [_PICTURE_AXES] else None
     for name in (name for name, value in inputs.items() if len(value) > count):
-        if (sizes := _patches(inputs, count, len(inputs[name]))) is None:
+        totals = (each for each in _grid_sizes(inputs, count) if each.sum() == len(inputs[name]))
+        if (sizes := next(totals, None)) is None:
             return None
         input_ends[name] = sizes.cumsum()
 
-    # Idefics has an entry for each row, which holds any number of pictures or none.
-    may_be_by_row = count == row_count and any(v.ndim > _PICTURE_AXES for v in inputs.values())
-    if may_be_by_row and len(np.unique(rows)) < row_count:
-        return None
-    for ends in [sample_ends] if may_be_by_row else [sample_ends, run_ends]:
+    for ends in sample_ends, run_ends:
         if len(ends) == count:
             return ends, input_ends
-    if sizes is None:
+    # Mistral 3 gives the height and width of each picture, and has a run for each of its lines.
+    has_lines = sizes is None and axes == [2, _PICTURE_AXES]
+    sizes = next(_grid_sizes(inputs, count), None) if has_lines else sizes
+    if sizes is None or sizes.min() < 1:
         return None
-    ends, remainders = np.divmod(sizes.cumsum() * len(rows), sizes.sum())
-    return (ends, input_ends) if not remainders.any() and np.isin(run_ends, ends).all() else None
+    ends, remainders = np.divmod(sizes.cumsum() * run_ends[-1], sizes.sum())
+    if has_lines:
+        fits = np.isin(sample_ends, ends).all() and np.isin(ends, run_ends).all()
+    else:
+        fits = np.isin(run_ends, ends).all()
+    return (ends, input_ends) if fits and not remainders.any() else None
 
 
-def _patches(inputs: Mapping[str, Tensor], count: int, total: int) -> Indices | None:
-    """Return each entry's number of patches, if an input has grids with this total size."""
+def _grid_sizes(inputs: Mapping[str, Tensor], count: int) -> Iterator[Indices]:
+    """Yield the size of each entry, for each input that may list the sides of the entries."""
     for value in inputs.values():
         if value.ndim == 2 and len(value) == count and not value.is_floating_point():
-            sizes: Indices = value.cpu().long().numpy().prod(axis=1)
-            if sizes.sum() == total:
-                return sizes
-    return None
+            yield value.cpu().long().numpy().prod(axis=1)
