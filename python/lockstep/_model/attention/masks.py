@@ -52,6 +52,11 @@ class PackedRow:
     bidirectional: Ranges = ()
     by_sample: bool = False
 
+    @property
+    def bounds(self) -> SampleBounds:
+        """The bounds of the row's samples or segments, which also keep the plans for the row."""
+        return self.samples.bounds if isinstance(self.samples, Segments) else self.samples
+
 
 class LayoutMask(Tensor):
     """An ``attention_mask`` that hides no token, and tells Lockstep's attention the layout.
@@ -180,7 +185,7 @@ def make_layer_mask(*, attention_mask: LayoutMask, **request: Any) -> LayerMask:
 def _changed_mask(layout: LayoutMask, request: dict[str, Any]) -> LayerMask:
     """Return the mask for a request whose mask function the model may have changed."""
     row, function, local_size = layout.row, request["mask_function"], request.get("local_size")
-    bounds = row.samples.bounds if isinstance(row.samples, Segments) else row.samples
+    bounds = row.bounds
     both_ways = attends_both_ways(function, row.bidirectional, bounds.offsets, layout.device)
     if request.get("use_vmap") and not local_size:
         size = getattr(request["config"], "sliding_window", None)

@@ -14,7 +14,7 @@ from lockstep._model.attention.masks import PackedRow
 from lockstep._model.images.finding import find_images
 from lockstep._model.images.image import Image, is_image_input
 from lockstep._model.info import ModelInfo
-from lockstep._model.segments import Indices, Segments
+from lockstep._model.segments import Indices
 
 # The method with which transformers' models compute positions that have several axes.
 _POSITIONS = "get_rope_index"
@@ -69,15 +69,12 @@ class ImageFormat:
 
     def with_images(self, row: PackedRow, tokens: Indices) -> PackedRow:
         """Return the layout of a row of these tokens, in which the images may attend both ways."""
-        bounds = row.samples.bounds if isinstance(row.samples, Segments) else row.samples
-        is_image = tokens == self.placeholder
+        lengths, is_image = row.bounds.lengths, tokens == self.placeholder
         continues = np.r_[False, is_image[1:] & is_image[:-1], False]
-        continues[np.cumsum(bounds.lengths)] = False
+        continues[np.cumsum(lengths)] = False
         firsts, lasts = (np.flatnonzero(is_image & ~c) for c in (continues[:-1], continues[1:]))
         runs = zip(firsts.tolist(), (lasts + 1).tolist(), strict=True)
-        return replace(
-            row, bidirectional=tuple(run for run in runs if run[1] <= sum(bounds.lengths))
-        )
+        return replace(row, bidirectional=tuple(run for run in runs if run[1] <= sum(lengths)))
 
     def token_types(self, tokens: Tensor, values: Mapping[str, int]) -> dict[str, Tensor]:
         """Return the token types that have some values at the placeholders, and are 0 elsewhere."""

@@ -46,9 +46,8 @@ class Rectangles:
         Args:
             is_fixed: Whether the mixer must be called equally often whatever the row holds.
         """
-        bounds = row.samples.bounds if isinstance(row.samples, Segments) else row.samples
         key = "mixers", row.padding, device, is_fixed
-        return bounds.cached(key, partial(_plan, row, device, is_fixed))
+        return row.bounds.cached(key, partial(_plan, row, device, is_fixed))
 
 
 def _plan(row: PackedRow, device: torch.device, is_fixed: bool) -> Rectangles:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lockstep._model.attention.masks import PackedRow
 from lockstep._model.bounds import AttentionWindow
 from lockstep._model.scans.gather import Gather
-from lockstep._model.scans.pieces import bounds_of, pieces_of, require_whole_row
+from lockstep._model.scans.pieces import pieces_of, require_whole_row
 from lockstep._model.segments import Segments, join_ranges
 from lockstep._upstream.recurrent import Function
 
@@ -102,7 +102,7 @@ def _convolve(function: Function, row: PackedRow, x: Tensor, reach: int) -> Tens
     require_whole_row(row, len(x), x.shape[-1])
     tokens, samples = x.squeeze(0).T, row.samples
     window = AttentionWindow(reach + 1, chunked=False)
-    spread, collect = bounds_of(row).cached(
+    spread, collect = row.bounds.cached(
         ("convolution", reach, len(tokens), x.device),
         lambda: _plan(row, window, len(tokens), x.device),
     )

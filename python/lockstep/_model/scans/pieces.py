@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lockstep._model.attention.masks import PackedRow
-from lockstep._model.bounds import SampleBounds
 from lockstep._model.segments import Segments, Span
 
 # The parent of a piece that no piece of this rank precedes in its sample.
@@ -51,14 +50,9 @@ class Crossings:
         return cls([*map(sorted, sent)], [*map(sorted, received)])
 
 
-def bounds_of(row: PackedRow) -> SampleBounds:
-    """Return the bounds of a row's samples or segments, which keep the plans for the row."""
-    return row.samples.bounds if isinstance(row.samples, Segments) else row.samples
-
-
 def require_whole_row(row: PackedRow, batch: int, tokens: int) -> None:
     """Raise NotImplementedError unless a function was called on exactly the row's tokens."""
-    expected = sum(bounds_of(row).lengths) + row.padding
+    expected = sum(row.bounds.lengths) + row.padding
     if (batch, tokens) != (1, expected):
         raise NotImplementedError(
             f"the layer mixes {batch} rows of {tokens:,} tokens, not one row of {expected:,}"
@@ -67,7 +61,7 @@ def require_whole_row(row: PackedRow, batch: int, tokens: int) -> None:
 
 def pieces_of(row: PackedRow) -> list[Piece]:
     """Return the pieces of a row's samples, in the order of the row."""
-    samples, bounds = row.samples, bounds_of(row)
+    samples, bounds = row.samples, row.bounds
 
     def plan() -> list[Piece]:
         if isinstance(samples, Segments):

@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep._model.attention.masks import PackedRow
 from lockstep._model.scans.gather import joined
 from lockstep._model.scans.handover import Handover, Transition
-from lockstep._model.scans.pieces import NO_PARENT, Piece, bounds_of, by_depth, pieces_of
+from lockstep._model.scans.pieces import NO_PARENT, Piece, by_depth, pieces_of
 from lockstep._model.scans.schedule import Batching, Call, Schedule, call_cost
 from lockstep._model.segments import Segments
 
@@ -58,7 +58,7 @@ class Recurrence(abc.ABC):
     def over(self, row: PackedRow, inputs: Sequence[Tensor]) -> Tensor:
         """Return the outputs for a row's tokens, with zeros for its padding."""
         tokens, device = len(inputs[0]), inputs[0].device
-        plan = bounds_of(row).cached(
+        plan = row.bounds.cached(
             ("scan", self.batching, tokens, device),
             lambda: _Plan(row, tokens, self.batching, device),
         )
