@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import lockstep
 from forked import error_of, fork
-from kinds import tiny, unpackable
+from kinds import llama4, tiny
 
 BUDGET = 256
 
@@ -159,7 +159,7 @@ def test_a_loader_can_be_pickled_on_ranks():
 
 def test_a_padded_model_is_planned_once(tmp_path, wrap_binary):
     wrap_binary(f'tee -a {tmp_path}/requests | "$real" "$@"')
-    loader = lockstep.PackedLoader(TOKENS, BUDGET, model=unpackable())
+    loader = lockstep.PackedLoader(TOKENS, BUDGET, model=llama4(floor_scale=4))
     assert (loader.layout, len(list(loader))) == ("padded", 1)
     assert (tmp_path / "requests").read_bytes().count(b'"call": "epoch"') == 1
 
