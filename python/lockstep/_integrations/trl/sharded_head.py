@@ -20,7 +20,8 @@ from lockstep._model.compiling import not_compiled
 def gather_head_after_backbone(model: Any) -> None:
     """Give a transformers model the hook that gathers its head, if FSDP2 shards the head apart."""
     head = model.get_output_embeddings()
-    if isinstance(head, FSDPModule) and any(p.requires_grad for p in head.parameters()):
+    is_trained = head is not None and any(p.requires_grad for p in head.parameters())
+    if is_trained and isinstance(head, FSDPModule):
         install_once(model.base_model, _GatherHead(head), before=False)
 
 

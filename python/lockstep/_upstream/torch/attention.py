@@ -9,7 +9,7 @@ in torch 2.11 to 2.16.
 """
 
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -124,5 +124,6 @@ def independent_sizes() -> AbstractContextManager[None]:
     FlexAttention would be compiled again after a batch that had as many keys as queries, or as many
     blocks as heads. PyTorch's message about such a compilation names this private setting.
     """
-    context: AbstractContextManager[None] = shape_config.patch(use_duck_shape=False)
+    config: Any = shape_config  # The module gets its methods when it is imported.
+    context: AbstractContextManager[None] = config.patch(use_duck_shape=False)
     return context
