@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 import kinds
 import lockstep
+import zoo
 from calls import forked_rows, labelled, padded
 from forked import fork, join_as_launched
 from recipes import tokenizer
@@ -116,7 +117,7 @@ def train(setup, method, way, directory):
     elif way == "max_tokens":
         kind = LoaderSFTTrainer if method == "SFT" else lockstep.PackedDPOTrainer
         given["max_tokens"] = 160
-    layer = models[0].model.layers[0].mlp
+    layer = next(m for name, m in models[0].named_modules() if name.endswith(".0.mlp"))
     torch.manual_seed(0)
     trainer = kind(models[0], **given)
     trainer.add_callback(watch := Watch(trainer, layer))
@@ -125,7 +126,7 @@ def train(setup, method, way, directory):
     return (whole_weights(trainer) - watch.before).tolist(), losses, watch.tokens
 
 
-def on_a_rank(rank, setup, directory):
+def on_a_rank(rank, setup, directory, methods=("SFT", "DPO"), ways=WAYS):
     import deepspeed
 
     join_as_launched(rank, 2)
@@ -134,7 +135,7 @@ def on_a_rank(rank, setup, directory):
         PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
     lines = []
     logging.getLogger("lockstep").addFilter(lambda record: lines.append(record.getMessage()))
-    cases = ((method, way) for method in ("SFT", "DPO") for way in ("plain", *WAYS))
+    cases = ((method, way) for method in methods for way in ("plain", *ways))
     return {case: train(setup, *case, directory) for case in cases} | {"lines": lines}
 
 
@@ -148,6 +149,22 @@ def results(request, tmp_path_factory):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("method", ["SFT", "DPO"])
 def test_the_same_training_from_fewer_tokens(results, method, way):
+    assert_same_from_fewer_tokens(results, method, way)
+
+
+@pytest.mark.parametrize(
+    ("kind", "setup"),
+    [("qwen3_5_text", "ZeRO-3"), ("bloom", "FSDP1 with LoRA, keeping gathered weights")],
+)
+def test_mixers_whose_parts_gather_their_own_weights(setup, kind, tmp_path):
+    """The first model's mixers follow segments, and the second's run on each sample apart."""
+    zoo.tiny_model(kind).save_pretrained(tmp_path)
+    results = fork(2, on_a_rank, setup, str(tmp_path), ["SFT"], ways := ["pack_model", "trainer"])
+    for way in ways:
+        assert_same_from_fewer_tokens(results, "SFT", way)
+
+
+def assert_same_from_fewer_tokens(results, method, way):
     for result in results:
         (got, our_losses, _), (want, losses, _) = result[method, way], result[method, "plain"]
         got, want = torch.tensor(got), torch.tensor(want)
