@@ -9,7 +9,7 @@ import lockstep
 PACKAGE = Path(lockstep.__file__).parent
 
 # Any part may import these, and each of these may import only the ones before it.
-FOUNDATIONS = ["_errors", "_upstream", "_planner", "_distributed"]
+FOUNDATIONS = ["_errors", "_interrupts", "_upstream", "_planner", "_distributed"]
 MAY_ALSO_IMPORT = {
     "_model": set(),
     "_data": {"_model"},

@@ -4,7 +4,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import torch
 
@@ -16,9 +15,8 @@ from lockstep._offload.placement.experts import ExpertCache
 from lockstep._offload.placement.plan import Plan
 from lockstep._offload.placement.tracker import PlanTracker
 from lockstep._offload.scoring.interleave import wait_for_turn
+from lockstep._offload.source import Result, WeightSource
 from lockstep._offload.weight import ModelWeights, OffloadStats, Step, Trace, Weight, size_of
-
-Result = TypeVar("Result")
 
 # A first call prints its progress each time that it has waited this long for the disk.
 _PROGRESS_INTERVAL_SECONDS = 10.0
@@ -30,7 +28,7 @@ _MIN_EXPERTS_SHARE = 1 / 8
 _NAMES_IN_ERROR = 3
 
 
-class Streamer:
+class Streamer(WeightSource):
     """Serves the weights of one model to its operators.
 
     The lower part of the arena holds the weights of steps, as the current plan lays them out. If
@@ -87,7 +85,7 @@ class Streamer:
         self._stalled_at_last_report = 0.0
 
     @property
-    def plan(self) -> Plan | None:
+    def plan(self) -> Plan[Weight] | None:
         """The plan that the model follows now, if it has one."""
         return self._tracker.plan
 
@@ -236,7 +234,7 @@ class Streamer:
         largest_step = max(map(size_of, steps), default=0)
         return max(min(wanted, available), largest_step)
 
-    def _make_plan(self, trace: Trace) -> Plan:
+    def _make_plan(self, trace: Trace[Weight]) -> Plan[Weight]:
         room = self._arena.size
         if self._experts and self._experts.was_used:
             room = self._room_beside(self._experts, trace)

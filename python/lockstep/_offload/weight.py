@@ -2,12 +2,31 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from lockstep._offload.checkpoint.fp8 import BlockScales
 from lockstep._offload.checkpoint.stored import StoredTensor
+
+
+class Chunk(Protocol):
+    """What the arena holds in one slot: a frozen weight, or a part of a training state."""
+
+    @property
+    def name(self) -> str:
+        """The chunk's name in traces and plans."""
+
+    @property
+    def slot_size(self) -> int:
+        """How many bytes of the arena the chunk occupies."""
+
+    @property
+    def bytes_to_load(self) -> int:
+        """How many bytes a load of the chunk would fetch now."""
+
+
+AnyChunk = TypeVar("AnyChunk", bound=Chunk)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +46,11 @@ class Weight:
     dtype: torch.dtype
     slot_size: int
     scales: BlockScales | None = None
+
+    @property
+    def bytes_to_load(self) -> int:
+        """The size of the weight in the checkpoint."""
+        return self.stored.nbytes
 
     def dequantize(self, loaded: torch.Tensor) -> torch.Tensor:
         """Turn the tensor that was loaded into the values that the model computes with."""
@@ -62,26 +86,27 @@ class ModelWeights(NamedTuple):
 Step = tuple[Weight, ...]
 """The weights that one operator reads."""
 
-Trace = tuple[Step, ...]
-"""The steps of one call of the model, in order."""
+Trace = tuple[tuple[AnyChunk, ...], ...]
+"""The steps of one call of the model, or of one optimizer step, in order."""
 
 
-def size_of(weights: Iterable[Weight]) -> int:
-    """Return how many bytes of the arena the weights occupy together."""
-    return sum(weight.slot_size for weight in weights)
+def size_of(chunks: Iterable[Chunk]) -> int:
+    """Return how many bytes of the arena the chunks occupy together."""
+    return sum(chunk.slot_size for chunk in chunks)
 
 
-class SlotRequest(NamedTuple):
-    """A request to have a weight in a certain slot.
+@dataclass(slots=True)
+class SlotRequest(Generic[AnyChunk]):
+    """A request to have a chunk in a certain slot.
 
     Attributes:
-        weight: The weight to load.
+        chunk: The chunk to load.
         offset: Where the slot starts in the arena, in bytes.
-        transient: Whether the weight is expected to be evicted again. A transient weight may be
+        transient: Whether the chunk is expected to be evicted again. A transient weight may be
             mapped from the page cache instead of being copied.
     """
 
-    weight: Weight
+    chunk: AnyChunk
     offset: int
     transient: bool
 
@@ -91,7 +116,8 @@ class OffloadStats:
     """Running totals for an offloaded model, which has them as ``model.offload_stats``.
 
     Attributes:
-        bytes_read: How many bytes have been fetched from the checkpoint.
+        bytes_read: How many bytes have been fetched from the checkpoint or the training state.
+        bytes_written: How many bytes of the training state have been written back.
         seconds_stalled: How long the model has waited for those bytes.
         unplanned_steps: How many operators had to load a weight on demand, because no plan
             included them. The first call consists of such operators.
@@ -99,6 +125,7 @@ class OffloadStats:
     """
 
     bytes_read: int = 0
+    bytes_written: int = 0
     seconds_stalled: float = 0.0
     unplanned_steps: int = 0
     plans: int = 0

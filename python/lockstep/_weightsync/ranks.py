@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
+from lockstep import _interrupts as interrupts
 from lockstep._upstream import peft
-from lockstep._weightsync import adapter_settings, interrupts
+from lockstep._weightsync import adapter_settings
 from lockstep._weightsync.adapter_settings import AdapterSettings
 from lockstep._weightsync.coordinator import Coordinator
 from lockstep._weightsync.loader import Loader

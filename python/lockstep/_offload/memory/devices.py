@@ -68,9 +68,9 @@ class MainMemory:
         # The extra page lets the read start at a page boundary, wherever the slot starts.
         return _round_up(extent.start % PAGE + extent.nbytes, PAGE) + PAGE
 
-    def prepare(self, placement: SlotRequest) -> Fetch:
+    def prepare(self, placement: SlotRequest[Weight]) -> Fetch:
         """Return the function that loads a weight into its slot."""
-        weight, offset, transient = placement
+        weight, offset, transient = placement.chunk, placement.offset, placement.transient
         extent = _usable_extent(weight.stored, weight.dtype)
         if extent is None:
             is_large = _has_large_extents(weight.stored, weight.dtype)
@@ -160,11 +160,11 @@ class GpuMemory:
         """Return how many bytes of the arena a tensor needs if it is held in ``dtype``."""
         return _round_up(stored.shape.numel() * dtype.itemsize, cls.ALIGN)
 
-    def prepare(self, placement: SlotRequest) -> Fetch:
+    def prepare(self, placement: SlotRequest[Weight]) -> Fetch:
         """Return the function that loads a weight into its slot."""
         # The kernels that read the slot's previous weight are queued by now, but may not have run.
         slot_is_free = torch.cuda.current_stream(self._device).record_event()
-        return partial(self._copy, placement.weight, placement.offset, slot_is_free)
+        return partial(self._copy, placement.chunk, placement.offset, slot_is_free)
 
     def _copy(self, weight: Weight, offset: int, slot_is_free: torch.cuda.Event) -> Loaded:
         count, stride = weight.stored.shape.numel(), _PINNED_BUFFER_BYTES // weight.dtype.itemsize

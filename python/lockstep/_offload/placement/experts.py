@@ -64,7 +64,7 @@ class ExpertCache:
         was_used: Whether any operator has read single experts. If not, steps get the whole arena.
     """
 
-    def __init__(self, layers: Sequence[ExpertLayer], arena: Arena) -> None:
+    def __init__(self, layers: Sequence[ExpertLayer], arena: Arena[Weight]) -> None:
         self.slot_size = max(size_of(slices) for layer in layers for slices in layer.experts)
         self.was_used = False
         self._layers, self._arena = layers, arena

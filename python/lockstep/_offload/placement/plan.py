@@ -2,18 +2,19 @@
 
 import json
 from bisect import bisect_left
+from typing import Generic
 
-from lockstep._offload.weight import SlotRequest, Step, Trace
+from lockstep._offload.weight import AnyChunk, SlotRequest, Trace
 from lockstep._planner import solve
 
 # The planner assumes that its earlier loads have happened, which is not so just after a plan is
-# adopted or the model has departed from it. Weights that the plan assumes to be in memory are
+# adopted or the model has departed from it. Chunks that the plan assumes to be in memory are
 # therefore placed again this many steps before they are read. That costs no load if they are there.
 _LOOKAHEAD_STEPS = 4
 
 
-class Plan:
-    """Says where weights should be at each step of a trace.
+class Plan(Generic[AnyChunk]):
+    """Says where chunks should be at each step of a trace.
 
     No list of placements assumes that the steps before it were followed, so the model can join a
     plan at any step.
@@ -22,50 +23,51 @@ class Plan:
         trace: The steps that were planned.
         budget: How many bytes at the start of the arena the plan may use.
         align: Every offset is a multiple of this number.
-        reads: For each step, the placements of the weights that the step reads.
-        prefetches: For each step, the placements of the weights to load then for later steps.
+        reads: For each step, the placements of the chunks that the step reads.
+        prefetches: For each step, the placements of the chunks to load then for later steps.
+        evictions: For each step, the chunks whose slots the plan frees before the step runs.
     """
 
-    def __init__(self, trace: Trace, budget: int, align: int) -> None:
+    def __init__(self, trace: Trace[AnyChunk], budget: int, align: int) -> None:
         self.trace, self.budget, self.align = trace, budget, align
-        self.reads: list[list[SlotRequest]] = []
-        self.prefetches: list[list[SlotRequest]] = []
-        self._positions: dict[Step, list[int]] = {}
+        self.reads: list[list[SlotRequest[AnyChunk]]] = []
+        self.prefetches: list[list[SlotRequest[AnyChunk]]] = []
+        self.evictions: list[list[AnyChunk]] = []
+        self._positions: dict[tuple[AnyChunk, ...], list[int]] = {}
 
         # docs/formats.md describes the planner's answer.
         plan = solve("offload", {"Budget": budget, "Align": align}, trace_as_json(trace))
-        weights = {weight.name: weight for step in trace for weight in step}
+        chunks = {chunk.name: chunk for step in trace for chunk in step}
         evicted = {name for step in plan["steps"] for name in step["evict"]}
 
-        def placements(names: list[str], offsets: list[int]) -> dict[str, SlotRequest]:
+        def placements(names: list[str], offsets: list[int]) -> dict[str, SlotRequest[AnyChunk]]:
             return {
-                name: SlotRequest(weights[name], offset, transient=name in evicted)
+                name: SlotRequest(chunks[name], offset, transient=name in evicted)
                 for name, offset in zip(names, offsets, strict=True)
             }
 
         held = placements(plan["resident"], plan["offsets"])
         for position, (step, moves) in enumerate(zip(trace, plan["steps"], strict=True)):
-            for name in moves["evict"]:
-                del held[name]
+            self.evictions.append([held.pop(name).chunk for name in moves["evict"]])
             loads = placements(moves["load"], moves["offsets"])
             held.update(loads)
             upcoming = [trace[(position + i) % len(trace)] for i in range(1, _LOOKAHEAD_STEPS + 1)]
             assumed = {w.name: held[w.name] for later in upcoming for w in later if w.name in held}
-            self.reads.append([held[weight.name] for weight in step])
+            self.reads.append([held[chunk.name] for chunk in step])
             self.prefetches.append(list((assumed | loads).values()))
             self._positions.setdefault(step, []).append(position)
 
-    def __contains__(self, step: Step) -> bool:
+    def __contains__(self, step: tuple[AnyChunk, ...]) -> bool:
         return step in self._positions
 
-    def find(self, step: Step, start: int) -> int:
+    def find(self, step: tuple[AnyChunk, ...], start: int) -> int:
         """Return a step's first position in the trace from ``start`` on, wrapping at the end."""
         positions = self._positions[step]
         return positions[bisect_left(positions, start) % len(positions)]
 
 
-def trace_as_json(trace: Trace) -> str:
+def trace_as_json(trace: Trace[AnyChunk]) -> str:
     """Return a trace in the format that the planner reads."""
-    tensors = {weight.name: weight.slot_size for step in trace for weight in step}
-    steps = [[weight.name for weight in step] for step in trace]
+    tensors = {chunk.name: chunk.slot_size for step in trace for chunk in step}
+    steps = [[chunk.name for chunk in step] for step in trace]
     return json.dumps({"tensors": tensors, "steps": steps})

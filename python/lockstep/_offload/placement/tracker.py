@@ -1,9 +1,10 @@
 """Records the steps that a model takes, chooses a plan for them, and tracks the position in it."""
 
 from collections.abc import Callable
+from typing import Generic
 
 from lockstep._offload.placement.plan import Plan
-from lockstep._offload.weight import SlotRequest, Step, Trace
+from lockstep._offload.weight import AnyChunk, SlotRequest, Trace
 
 # An encoder-decoder's generate needs three plans, and training beside it needs a few more.
 _KEPT_PLANS = 8
@@ -11,7 +12,7 @@ _KEPT_PLANS = 8
 _MAX_TRACE_STEPS = 100_000
 
 
-class PlanTracker:
+class PlanTracker(Generic[AnyChunk]):
     """Follows one plan at a time, and decides when the model needs another.
 
     Each plan lays out the arena in its own way, so a change of plan reloads the whole arena. A call
@@ -21,13 +22,14 @@ class PlanTracker:
         make_plan: Returns a new plan for a trace.
     """
 
-    def __init__(self, make_plan: Callable[[Trace], Plan]) -> None:
-        self.plan: Plan | None = None
+    def __init__(self, make_plan: Callable[[Trace[AnyChunk]], Plan[AnyChunk]]) -> None:
+        self.plan: Plan[AnyChunk] | None = None
         self._make_plan = make_plan
-        self._plans: dict[Trace, Plan] = {}  # The plan that was adopted last is the last entry.
+        # The plan that was adopted last is the last entry.
+        self._plans: dict[Trace[AnyChunk], Plan[AnyChunk]] = {}
         self._next_position = 0  # The position in the plan of the step that is expected next.
-        self._previous_trace: Trace = ()
-        self._steps: list[Step] = []  # The current trace so far.
+        self._previous_trace: Trace[AnyChunk] = ()
+        self._steps: list[tuple[AnyChunk, ...]] = []  # The current trace so far.
         self._unknown_steps = 0  # How many steps of the current trace the plan lacks.
 
     def end_trace(self) -> None:
@@ -50,11 +52,11 @@ class PlanTracker:
         ):
             self._adopt(self._plans.get(trace) or self._make_plan(trace))
 
-    def advance(self, step: Step) -> list[SlotRequest] | None:
+    def advance(self, step: tuple[AnyChunk, ...]) -> list[SlotRequest[AnyChunk]] | None:
         """Record a step, and return the placements that the plan makes at it.
 
         Returns:
-            The placements of the step's own weights, followed by those to prefetch. None if no
+            The placements of the step's own chunks, followed by those to prefetch. None if no
             plan includes the step.
         """
         if len(self._steps) >= _MAX_TRACE_STEPS:
@@ -73,6 +75,10 @@ class PlanTracker:
             return plan.reads[position]
         return plan.reads[position] + plan.prefetches[position]
 
+    def evictions(self) -> list[AnyChunk]:
+        """Return the chunks whose slots the plan frees at the step that it has just placed."""
+        return self.plan.evictions[self._next_position - 1] if self.plan else []
+
     def _is_mostly_unknown(self) -> bool:
         return 2 * self._unknown_steps > len(self._steps)
 
@@ -85,7 +91,7 @@ class PlanTracker:
                 return True
         return False
 
-    def _adopt(self, plan: Plan) -> None:
+    def _adopt(self, plan: Plan[AnyChunk]) -> None:
         self._plans.pop(plan.trace, None)
         self._plans[plan.trace] = self.plan = plan
         if len(self._plans) > _KEPT_PLANS:

@@ -5,14 +5,18 @@ pauses before every step. The call that has taken the fewest steps is resumed fi
 every other call that waits for the same step, while that step's weights are still in memory.
 """
 
+import contextvars
 import enum
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from queue import SimpleQueue
 from typing import Any
 
+import torch
+
 from lockstep._offload.scoring.model_state import ModelState
-from lockstep._offload.weight import Step
 
 _this_thread = threading.local()  # On the thread of an interleaved call, "call" is that call.
 
@@ -24,7 +28,7 @@ def run_interleaved(functions: Sequence[Callable[[], Any]], state: ModelState) -
         functions: Each calls the model.
         state: Tells whether a call has changed the model, in which case the call must not pause.
     """
-    calls = [_InterleavedCall(function, state) for function in functions]
+    calls = [_InterleavedCall(_with_thread_settings(function), state) for function in functions]
     try:
         for call in calls:
             call.start()
@@ -40,7 +44,7 @@ def run_interleaved(functions: Sequence[Callable[[], Any]], state: ModelState) -
     return [call.result for call in calls]
 
 
-def wait_for_turn(step: Step) -> bool:
+def wait_for_turn(step: Hashable) -> bool:
     """Pause before a step if the current call is interleaved with others.
 
     Returns:
@@ -72,7 +76,7 @@ class _InterleavedCall:
     """
 
     def __init__(self, function: Callable[[], Any], state: ModelState) -> None:
-        self.next_step: Step | None = None
+        self.next_step: Hashable | None = None
         self.steps_reached = 0
         self.result: Any = None
         self._error: BaseException | None = None
@@ -97,7 +101,7 @@ class _InterleavedCall:
         if self._thread.ident is not None:
             self._thread.join()
 
-    def pause_before(self, step: Step) -> bool:
+    def pause_before(self, step: Hashable) -> bool:
         """Let the other calls run. Return whether one of them has just run this step."""
         self.steps_reached += 1
         if not self._state.is_unchanged():  # The other calls must not see what this call changed.
@@ -125,3 +129,28 @@ class _InterleavedCall:
             self._error = error
         self.next_step = None
         self._pauses.put(None)
+
+
+def _with_thread_settings(call: Callable[[], Any]) -> Callable[[], Any]:
+    """Wrap a call so that it has this thread's PyTorch settings and context on any thread."""
+    is_inference, threads = torch.is_inference_mode_enabled(), torch.get_num_threads()
+    records = torch.is_grad_enabled()
+    autocast_dtypes = {
+        device: torch.get_autocast_dtype(device)
+        for device in ("cpu", "cuda")
+        if torch.is_autocast_enabled(device)
+    }
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def run() -> Any:
+        torch.set_num_threads(threads)
+        if stream:
+            torch.cuda.set_stream(stream)  # This also sets the current device.
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(is_inference))
+            stack.enter_context(torch.set_grad_enabled(records))
+            for device, dtype in autocast_dtypes.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            return call()
+
+    return functools.partial(contextvars.copy_context().run, run)

@@ -1,9 +1,7 @@
 """Runs a frozen model on many batches, and loads each weight only once for all of them."""
 
-import contextvars
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -48,7 +46,7 @@ def score(
     with torch.no_grad():
         # Interleaved batches could reach their collectives in another order on each rank.
         if can_share_loads and not any(map(_exchanges_keys_with_other_ranks, batches)):
-            return run_interleaved(list(map(_with_thread_settings, calls)), ModelState(model))
+            return run_interleaved(calls, ModelState(model))
         return [call() for call in calls]
 
 
@@ -60,26 +58,3 @@ def _exchanges_keys_with_other_ranks(batch: Any) -> bool:
 
 def _call_model(model: nn.Module, batch: Any) -> Any:
     return model(**batch) if isinstance(batch, Mapping) else model(batch)
-
-
-def _with_thread_settings(call: Callable[[], Any]) -> Callable[[], Any]:
-    """Wrap a call so that it has this thread's PyTorch settings and context on any thread."""
-    is_inference, threads = torch.is_inference_mode_enabled(), torch.get_num_threads()
-    autocast_dtypes = {
-        device: torch.get_autocast_dtype(device)
-        for device in ("cpu", "cuda")
-        if torch.is_autocast_enabled(device)
-    }
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-
-    def run() -> Any:
-        torch.set_num_threads(threads)
-        if stream:
-            torch.cuda.set_stream(stream)  # This also sets the current device.
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode() if is_inference else torch.no_grad())
-            for device, dtype in autocast_dtypes.items():
-                stack.enter_context(torch.autocast(device, dtype))
-            return call()
-
-    return functools.partial(contextvars.copy_context().run, run)

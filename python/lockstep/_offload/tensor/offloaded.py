@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from lockstep._model.head.sources import ConstantWeight
-from lockstep._offload.streamer import Streamer
+from lockstep._offload.source import WeightSource
 from lockstep._offload.tensor import deferred, routing
 from lockstep._offload.weight import Weight
 from lockstep._upstream.torch.operators import (
@@ -36,7 +36,7 @@ class OffloadedTensor(ConstantWeight):
     and no tensor outside this class ever points into the arena.
     """
 
-    _streamer: Streamer
+    _streamer: WeightSource
     _weight: Weight
     _chain: deferred.Chain  # The operators that lead from the weight to this tensor.
     _meta: torch.Tensor  # A tensor on the meta device with this tensor's layout and dtype.
@@ -45,21 +45,21 @@ class OffloadedTensor(ConstantWeight):
     # would differ from those in memory by rounding.
     __torch_function__ = NO_TORCH_FUNCTION
 
-    @staticmethod
-    def for_weight(streamer: Streamer, weight: Weight) -> "OffloadedTensor":
+    @classmethod
+    def for_weight(cls, streamer: WeightSource, weight: Weight) -> "OffloadedTensor":
         """Return the tensor for a whole weight."""
         dtype = weight.scales.dtype if weight.scales else weight.dtype
         meta = torch.empty(weight.stored.shape, dtype=dtype, device="meta")
-        return OffloadedTensor._create(streamer, weight, (), meta)
+        return cls._create(streamer, weight, (), meta)
 
-    @staticmethod
+    @classmethod
     def _create(
-        streamer: Streamer, weight: Weight, chain: deferred.Chain, meta: torch.Tensor
+        cls, streamer: WeightSource, weight: Weight, chain: deferred.Chain, meta: torch.Tensor
     ) -> "OffloadedTensor":
         # A view of a normal tensor must be a normal tensor, even if it is made in inference mode.
         with torch.inference_mode(False):
             error = _no_memory_message(weight)
-            tensor = tensor_without_memory(OffloadedTensor, meta, streamer.device, error)
+            tensor = tensor_without_memory(cls, meta, streamer.device, error)
         tensor._streamer, tensor._weight = streamer, weight
         tensor._chain, tensor._meta = chain, meta
         return tensor
@@ -249,7 +249,7 @@ class OffloadedTensor(ConstantWeight):
         )
 
 
-def find_streamer(model: torch.nn.Module) -> Streamer | None:
+def find_streamer(model: torch.nn.Module) -> WeightSource | None:
     """Return the streamer of a model's first offloaded parameter, or None if it has none."""
     return next((p._streamer for p in model.parameters() if isinstance(p, OffloadedTensor)), None)
 

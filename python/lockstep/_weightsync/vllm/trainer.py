@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from lockstep._weightsync import interrupts, replicas
+from lockstep import _interrupts as interrupts
+from lockstep._weightsync import replicas
 from lockstep._weightsync.coordinator import Coordinator
 from lockstep._weightsync.layout import Layout
 from lockstep._weightsync.reader import WeightReader

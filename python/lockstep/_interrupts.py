@@ -1,7 +1,8 @@
-"""Postpones Ctrl-C to a point at which stopping leaves the ranks in step with each other.
+"""Postpones Ctrl-C to a point at which stopping leaves nothing half done.
 
 A KeyboardInterrupt in the middle of an exchange leaves messages half sent, which makes the ranks'
-connections unusable. Python cannot interrupt a wait in gloo or NCCL in any case.
+connections unusable. Python cannot interrupt a wait in gloo or NCCL in any case. In the middle of
+an offloaded layer's update, a KeyboardInterrupt would leave only some of the weights updated.
 """
 
 import contextlib
