@@ -333,6 +333,27 @@ def test_max_tokens_says_how_its_steps_differ_from_the_recipes(tmp_path, caplog)
     assert "21 samples where Trainer's has 8, so an epoch has 1 in place of 3 steps" in caplog.text
 
 
+def test_a_subclass_that_is_listed_as_keeping_the_loss_gets_packed_steps(caplog):
+    class Counting(transformers.Trainer):
+        rows = 0
+
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            self.rows += len(inputs["input_ids"]) * model.training
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    class Logging(Counting):
+        def log(self, logs, *args):
+            super().log(logs | {"rows": self.rows}, *args)
+
+    class Packed(lockstep.PackedTrainer, Logging):
+        plain_loss_classes = (Logging,)
+
+    classes = {transformers.Trainer: Logging, lockstep.PackedTrainer: Packed}
+    assert_same(both("", extend=classes.get, **EVALUATED))
+    assert "the run had" in caplog.text
+    assert OWN_BATCHES not in caplog.text
+
+
 def test_a_prediction_step_of_your_own_gets_the_logits(tmp_path):
     def scoring_its_logits(kind):
         class Scoring(kind):

@@ -46,6 +46,7 @@ def run_loss(loss: KnownLoss, trainer: Any, answer: Answer, compute: Callable[[A
     def model(**arguments: Any) -> Any:
         return answer(Role.TRAINED if torch.is_grad_enabled() else Role.POLICY, arguments)
 
+    vars(model)["training"] = trainer.model.training  # A loss may ask whether it is evaluating.
     with loss.replacing_reference(trainer, lambda **arguments: answer(Role.REFERENCE, arguments)):
         return compute(model)
 

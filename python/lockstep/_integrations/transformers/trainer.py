@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,10 @@ class PackedTrainer(PackedStepTrainer):
         class MyPackedTrainer(lockstep.PackedTrainer, MyTrainer):
             pass
 
+    A subclass that overrides ``compute_loss`` or ``training_step`` counts as a custom loss. If its
+    overrides leave the loss as it is, list the subclass in the class attribute
+    ``plain_loss_classes``, and it gets packed steps. That has no effect with ``max_tokens``.
+
     Args:
         *args: The arguments of ``Trainer``, or of the subclass.
         max_tokens: The most tokens in one batch. It replaces ``per_device_train_batch_size``.
@@ -74,6 +78,8 @@ class PackedTrainer(PackedStepTrainer):
             ``context_parallel``, and a custom loss cannot be combined with ``context_parallel``.
     """
 
+    plain_loss_classes: Collection[type] = ()
+
     def __init__(
         self,
         *args: Any,
@@ -90,6 +96,8 @@ class PackedTrainer(PackedStepTrainer):
         self._start = checkpoints.START
         self._loss_class = self._support.loss
         if max_tokens is None:
+            plain = (base for listed in self.plain_loss_classes for base in listed.__mro__)
+            self._known_loss.classes = (*self._known_loss.classes, *plain)
             super().__init__(*args, **kwargs)
             self._set_up_steps(None, memory, packing_kwargs)
             return
