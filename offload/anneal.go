@@ -23,25 +23,32 @@ const (
 type annealer struct {
 	*draft
 	rng      random.Source
-	loaded   int64
+	bill     ledger
 	discount int64 // the share of its size that a load gets back after a long gap
 	long     int   // the idle steps from which a gap counts as long
 
-	allowance int64   // what the current move may still cost
-	displaced []stay  // those that it has yet to find a place for
-	costs     []int64 // scratch
+	allowance int64    // what the current move may still cost
+	displaced []stay   // those that it has yet to find a place for
+	charges   []charge // those of the current move
+	costs     []int64  // scratch
 }
 
-// anneal returns the best layout that it finds, and stops early at one that loads only so much.
-// The layout must load more than that.
+// A charge is an entry in the ledger.
+type charge struct {
+	gap  int
+	sign int64
+}
+
+// anneal returns the best layout that it finds, and stops early at one that moves only so much.
+// The layout must move more than that.
 func (l *layout) anneal(discount, enough int64) *layout {
-	a := &annealer{draft: newDraft(l), rng: random.Source(discount), loaded: l.loaded, long: 2*l.medianDroppedGap() + 1}
+	a := &annealer{draft: newDraft(l), rng: random.Source(discount), bill: l.ledgerOf(l.stays), long: 2*l.medianDroppedGap() + 1}
 	work := min(annealWork, 500*int64(len(l.stays))*int64(len(l.stays)))
-	for int64(a.work) < work && l.loaded > enough {
+	for int64(a.work) < work && l.moved > enough {
 		heat := whole - whole*int64(a.work)/work
 		a.discount = discount * heat / whole
-		if a.try(heat); a.loaded < l.loaded {
-			l = &layout{l.problem, a.stays(), a.loaded}
+		if a.try(heat); a.bill.moved < l.moved {
+			l = &layout{l.problem, a.stays(), a.bill.moved}
 		}
 	}
 	return l
@@ -59,15 +66,19 @@ func (l *layout) medianDroppedGap() int {
 }
 
 // price returns what it costs not to keep a gap.
-func (a *annealer) price(gap int) int64 {
+func (a *annealer) price(gap int) int64 { return a.priceOf(gap, a.bill.transfers(gap)) }
+
+// priceOf returns the cost of so many transfers of a gap's chunk, less the discount on the load.
+func (a *annealer) priceOf(gap int, transfers int64) int64 {
 	share := a.discount * int64(min(a.gaps[gap].idle().length, a.long)) / int64(a.long)
-	return a.size(gap) * (whole - share) / whole
+	return a.size(gap) * max(0, transfers*whole-share) / whole
 }
 
-// charge counts the load that a stay begins with, or with -1 takes it back.
+// charge counts the transfers of the gap before a stay, or with -1 takes them back.
 func (a *annealer) charge(s stay, sign int64) {
-	a.loaded += sign * a.chunks[s.chunk].bytes
-	a.allowance -= sign * a.price(a.after(s.first, -1))
+	gap := a.after(s.first, -1)
+	a.charges = append(a.charges, charge{gap, sign})
+	a.allowance -= sign * a.priceOf(gap, a.bill.book(gap, sign))
 }
 
 // try makes one move, and undoes it if it costs too much.
@@ -79,7 +90,7 @@ func (a *annealer) try(heat int64) {
 	}
 	// At full heat a tenth of the size on average, and at most four tenths.
 	a.allowance = t.size() * heat / whole * int64(a.rng.Below(20)*a.rng.Below(20)) / whole
-	before := a.loaded
+	a.charges = a.charges[:0]
 	a.lift(t)
 	move := a.shifted
 	if !t.pinned && a.rng.Below(2) == 0 {
@@ -87,9 +98,11 @@ func (a *annealer) try(heat int64) {
 	}
 	if a.push(move(t)) {
 		a.commit()
-	} else {
-		a.undo()
-		a.loaded = before
+		return
+	}
+	a.undo()
+	for _, c := range slices.Backward(a.charges) {
+		a.bill.book(c.gap, -c.sign)
 	}
 }
 

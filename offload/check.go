@@ -7,14 +7,18 @@ import (
 )
 
 // Check verifies that a plan runs the trace within the budget, for ever: each step finds its
-// tensors, no two overlap, each load is due no later than its first read, and an iteration ends
-// as it began. It also verifies the summary's count of loads and bytes. It does not judge quality.
+// tensors, no two overlap, each load is due no later than its first read, no write is lost, and
+// an iteration ends as it began. It also verifies the summary's counts of loads, stores and bytes.
+// It does not judge quality.
 func Check(trace Trace, opts Options, plan *Plan) error {
 	if err := opts.Validate(); err != nil {
 		return err
 	}
+	if err := trace.validate(); err != nil {
+		return err
+	}
 	c := checker{Options: opts.withDefaults(), trace: trace, plan: plan}
-	for _, check := range []func() error{c.places, c.run, c.chunks, c.summary} {
+	for _, check := range []func() error{c.places, c.run, c.contents, c.chunks, c.summary} {
 		if err := check(); err != nil {
 			return fmt.Errorf("invalid plan: %w", err)
 		}
@@ -168,21 +172,36 @@ func (c *checker) chunks() error {
 }
 
 func (c *checker) summary() error {
-	var bytes, top int64
-	loads := c.allPlaces()[len(c.plan.Resident):]
-	for _, p := range loads {
-		bytes += c.trace.Tensors[p.Tensor]
+	var loads, stores int
+	var loaded, stored, top int64
+	for _, step := range c.plan.Steps {
+		loads, stores = loads+len(step.Load)-len(step.Blank), stores+len(step.Store)
+		for _, load := range step.Load {
+			loaded += c.trace.Tensors[load.Tensor]
+		}
+		for _, name := range step.Blank {
+			loaded -= c.trace.Tensors[name]
+		}
+		for _, name := range step.Store {
+			stored += c.trace.Tensors[name]
+		}
 	}
 	if len(c.edges) > 0 {
 		top = c.edges[len(c.edges)-1]
 	}
 	switch s := c.plan.Summary; {
-	case s.Loads != len(loads) || s.LoadedBytes != bytes:
+	case s.Loads != loads || s.LoadedBytes != loaded:
 		return errors.New("the summary miscounts the loads")
+	case s.Stores != stores || s.StoredBytes != stored:
+		return errors.New("the summary miscounts the stores")
+	case s.Writes != c.trace.hasWrites():
+		return errors.New("the summary misstates whether the trace has writes")
 	case s.ArenaBytes != top:
 		return errors.New("the summary misstates the size of the arena")
-	case s.MinLoadedBytes > bytes:
+	case s.MinLoadedBytes > loaded:
 		return errors.New("it loads less than its lower bound")
+	case s.MinMovedBytes > loaded+stored:
+		return errors.New("it moves less than its lower bound")
 	}
 	return nil
 }

@@ -2,8 +2,11 @@ package offload_test
 
 import (
 	"math"
+	"slices"
 	"strings"
 	"testing"
+
+	"pgregory.net/rapid"
 
 	"github.com/lockstep/lockstep/offload"
 )
@@ -67,4 +70,89 @@ func TestCheckFindsCorruption(t *testing.T) {
 			t.Errorf("want %q, got %v", c.want, err)
 		}
 	}
+}
+
+func TestCheckFindsCorruptedWrites(t *testing.T) {
+	// One place serves all: w is updated and then read, and g is filled, read and later filled anew.
+	trace := offload.Trace{
+		Tensors:    map[string]int64{"w": 10, "g": 8},
+		Steps:      [][]string{{"g"}, {"w"}, {"g"}, {"w"}},
+		Writes:     [][]string{{}, {}, {}, {"w"}},
+		Overwrites: [][]string{{"g"}, {}, {}, {}},
+	}
+	opts := offload.Options{Budget: 10}
+	w, g := []string{"w"}, []string{"g"}
+	load := func(name string, due int) []offload.Load {
+		return []offload.Load{{Place: offload.Place{Tensor: name}, Due: due}}
+	}
+	sound := func() *offload.Plan {
+		return &offload.Plan{
+			Resident: []offload.Place{{Tensor: "w"}},
+			Steps: []offload.Step{
+				{Evict: w, Store: w, Load: load("g", 0), Blank: g},
+				{Evict: g, Store: g, Load: load("w", 1)},
+				{Evict: w, Load: load("g", 2)},
+				{Evict: g, Load: load("w", 3)},
+			},
+			Summary: offload.Summary{Writes: true, Loads: 3, LoadedBytes: 28, Stores: 2, StoredBytes: 18, ArenaBytes: 10},
+		}
+	}
+	if err := offload.Check(trace, opts, sound()); err != nil {
+		t.Fatal(err)
+	}
+	for _, c := range []struct {
+		want    string
+		corrupt func(*offload.Plan)
+	}{
+		{`step 2: "g" is read, but a write to it was lost`, func(p *offload.Plan) { p.Steps[1].Store = nil }},
+		{`step 1: "w" is read, but a write to it was lost`, func(p *offload.Plan) { p.Steps[0].Store = nil }},
+		{`step 2: "g" is read, but its load was blank`, func(p *offload.Plan) { p.Steps[2].Blank = g }},
+		{`step 3: "w" is read, but its load was blank`, func(p *offload.Plan) { p.Steps[3].Blank = w }},
+		{`"g" is stored without an eviction`, func(p *offload.Plan) { p.Steps[2].Store = g }},
+		{`"g" is stored without an eviction`, func(p *offload.Plan) { p.Steps[1].Store = []string{"g", "g"} }},
+		{`"w" is blank without a load`, func(p *offload.Plan) { p.Steps[0].Blank = w }},
+		{"miscounts the loads", func(p *offload.Plan) { p.Summary.Loads, p.Summary.LoadedBytes = 4, 36 }},
+		{"miscounts the stores", func(p *offload.Plan) { p.Summary.StoredBytes-- }},
+		{"miscounts the stores", func(p *offload.Plan) { p.Summary.Stores++ }},
+		{"whether the trace has writes", func(p *offload.Plan) { p.Summary.Writes = false }},
+		{"moves less than its lower bound", func(p *offload.Plan) { p.Summary.MinMovedBytes = 47 }},
+	} {
+		plan := sound()
+		c.corrupt(plan)
+		if err := offload.Check(trace, opts, plan); err == nil || !strings.Contains(err.Error(), c.want) {
+			t.Errorf("want %q, got %v", c.want, err)
+		}
+	}
+}
+
+// This holds only if the checker misses no loss of data, and the planner makes no needless transfer.
+func TestEveryTransferIsNeeded(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		trace := drawTrace(t, rapid.Int64Range(3, 12), 8, 20)
+		steps, all := needs(trace, 1)
+		opts := offload.Options{
+			Budget:   rapid.Int64Range(max(slices.Max(steps), 1), all+1).Draw(t, "budget"),
+			Prefetch: rapid.IntRange(0, 2).Draw(t, "prefetch"),
+		}
+		plan := mustPlan(t, trace, opts)
+		for i, step := range plan.Steps {
+			var corrupted []offload.Step
+			for k := range step.Store {
+				corrupted = append(corrupted, step)
+				corrupted[k].Store = slices.Delete(slices.Clone(step.Store), k, k+1)
+			}
+			for _, load := range step.Load {
+				if skipping := step; !slices.Contains(step.Blank, load.Tensor) {
+					skipping.Blank = append(slices.Clone(step.Blank), load.Tensor)
+					corrupted = append(corrupted, skipping)
+				}
+			}
+			for _, plan.Steps[i] = range corrupted {
+				if err := offload.Check(trace, opts, plan); err == nil || !strings.Contains(err.Error(), "is read, but") {
+					t.Fatalf("with %+v for %+v at step %d, got %v", plan.Steps[i], step, i, err)
+				}
+			}
+			plan.Steps[i] = step
+		}
+	})
 }

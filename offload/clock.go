@@ -2,38 +2,47 @@ package offload
 
 import "math/bits"
 
-// Modelled time is counted in ticks. A tick is the time to load one byte.
+// Modelled time is counted in ticks. A tick is the time to load or store one byte.
 
 // computeTicks returns how long each step takes.
 func (m *model) computeTicks() []int64 {
 	var total int64
-	for _, bytes := range m.work {
-		total += bytes
+	for _, work := range m.work {
+		total += work
 	}
-	all := mulDiv(total, m.Bandwidth, defaultComputeRate)
+	all := mulDiv(m.read, m.Bandwidth, defaultComputeRate)
 	if m.Compute > 0 {
 		all = mulDiv(m.Compute.Nanoseconds(), m.Bandwidth, 1e9)
 	}
 	ticks := make([]int64, m.steps())
-	for step, bytes := range m.work {
-		ticks[step] = mulDiv(all, bytes, max(total, 1))
+	for step, work := range m.work {
+		ticks[step] = mulDiv(all, work, max(total, 1))
 	}
 	return ticks
 }
 
-// run returns how long an iteration takes once the loop is under way. One reader takes the
-// loads in order, none before its step is reached, and a step waits for those that are due.
+// run returns how long an iteration takes once the loop is under way. One thread takes the
+// stores and loads in order, none before its step is reached, and a step waits for the loads that
+// are due. A blank load waits its turn too, because an earlier store may still need its place.
 func (t *timetable) run() int64 {
 	const iterations = 3
 	compute := t.computeTicks()
 	ready := make([]int64, t.steps()) // when the loads due at a step are done
-	var start, now, reader int64
+	var start, now, thread int64
 	for range iterations {
 		start = now
 		for step, loads := range t.loads {
+			thread = max(thread, now)
+			for _, s := range t.evict[step] {
+				if t.stored(s) {
+					thread += t.chunks[s.chunk].bytes
+				}
+			}
 			for _, s := range loads {
-				reader = max(reader, now) + t.chunks[s.chunk].bytes
-				ready[t.due(s)] = reader
+				if t.loaded(s) {
+					thread += t.chunks[s.chunk].bytes
+				}
+				ready[t.due(s)] = thread
 			}
 			now = max(now, ready[step]) + compute[step]
 		}

@@ -1,5 +1,7 @@
 package offload
 
+import "slices"
+
 // An arc is a run of steps on the circle. It may pass the last step, but not its own start.
 type arc struct{ start, length int }
 
@@ -8,7 +10,14 @@ type gap struct {
 	chunk    int
 	from, to int // the two reads; to is beyond the last step if it is in the next iteration
 	lead     int // of the load, if the chunk is not kept
+
+	dead    bool // the second read overwrites the chunk
+	version int  // of the chunk during the gap, numbered across all chunks
+	age     int  // the reads of that version before the gap, not counting the write
 }
+
+// unwritten is the version of a chunk that no step writes.
+const unwritten = -1
 
 // idle returns the steps in which the chunk takes room only if it is kept.
 func (g gap) idle() arc { return arc{g.from + 1, g.to - g.lead - g.from - 1} }
@@ -21,6 +30,7 @@ type problem struct {
 	gaps     []gap   // by chunk, then by time
 	first    []int   // by chunk, its first gap
 	room     []int64 // by step, for kept gaps
+	versions int
 }
 
 // newProblem sets room aside for the leads. It lengthens all of them a step at a time, so that
@@ -34,8 +44,9 @@ func newProblem(m *model, chunks []group, prefetch int) *problem {
 			if k+1 < len(c.reads) {
 				to = c.reads[k+1]
 			}
-			p.gaps = append(p.gaps, gap{chunk: i, from: from, to: to})
+			p.gaps = append(p.gaps, gap{chunk: i, from: from, to: to, version: unwritten})
 		}
+		p.numberVersions(p.gaps[p.first[i]:], c.accesses)
 	}
 	for lead := range prefetch {
 		for i := range p.gaps {
@@ -50,6 +61,19 @@ func newProblem(m *model, chunks []group, prefetch int) *problem {
 		}
 	}
 	return p
+}
+
+// numberVersions goes once around the gaps of a chunk, starting from a write.
+func (p *problem) numberVersions(gaps []gap, accesses []access) {
+	start, age := slices.IndexFunc(accesses, func(a access) bool { return a != readOnly }), 0
+	for i := range accesses {
+		read := (start + i) % len(gaps)
+		if age++; accesses[read] != readOnly {
+			p.versions, age = p.versions+1, 0
+		}
+		g := &gaps[read]
+		g.version, g.age, g.dead = p.versions-1, age, accesses[(read+1)%len(gaps)] == overwrite
+	}
 }
 
 func (p *problem) size(gap int) int64 { return p.chunks[p.gaps[gap].chunk].size }
@@ -70,4 +94,9 @@ func (p *problem) idleGaps() []int {
 		}
 	}
 	return gaps
+}
+
+// liveGaps returns the idle gaps that save a load if they are kept.
+func (p *problem) liveGaps() []int {
+	return slices.DeleteFunc(p.idleGaps(), func(gap int) bool { return p.gaps[gap].dead })
 }

@@ -15,15 +15,17 @@ const (
 
 // A group is a chunk: tensors that lie side by side and move as one.
 type group struct {
-	tensors []tensor
-	bytes   int64
-	size    int64
-	reads   []int
-	turn    uint32 // an order in which every prefix of the chunks of one size is spread evenly over time
+	tensors  []tensor
+	bytes    int64
+	size     int64
+	reads    []int
+	accesses []access // as in a tensor
+	turn     uint32   // an order in which every prefix of the chunks of one size is spread evenly over time
 }
 
 // group makes the chunks. A small tensor joins the small ones before it that are read as often,
-// which keeps apart the phases of a model, such as an encoder and a decoder.
+// which keeps apart the phases of a model, such as an encoder and a decoder. A tensor that is
+// written joins no other, so that nothing unchanged is stored with it.
 func (m *model) group() []group {
 	chunks := m.groupUpTo(m.smallSize())
 	if slices.Min(m.room(chunks)) < 0 {
@@ -34,8 +36,13 @@ func (m *model) group() []group {
 
 // smallSize returns the size of the largest tensor that counts as small.
 func (m *model) smallSize() int64 {
+	sizes := make([]int64, len(m.tensors))
+	for i, t := range m.tensors {
+		sizes[i] = t.size
+	}
+	slices.Sort(sizes)
 	var total int64
-	for _, size := range m.sortedSizes(func(t tensor) int64 { return t.size }) {
+	for _, size := range sizes {
 		if total += size; total > m.Budget/smallShare {
 			return min(size-1, maxSmallTensor)
 		}
@@ -48,10 +55,11 @@ func (m *model) groupUpTo(small int64) []group {
 	open := map[int]int{} // by number of reads, the chunk that is being filled
 	for _, t := range m.tensors {
 		i, ok := open[len(t.reads)]
-		if t.size > small || !ok || chunks[i].size+t.size > maxGroupSize {
-			i, chunks = len(chunks), append(chunks, group{})
+		alone := t.size > small || t.accesses != nil
+		if alone || !ok || chunks[i].size+t.size > maxGroupSize {
+			i, chunks = len(chunks), append(chunks, group{accesses: t.accesses})
 		}
-		if t.size <= small {
+		if !alone {
 			open[len(t.reads)] = i
 		}
 		c := &chunks[i]

@@ -12,9 +12,9 @@ const (
 )
 
 // improve mends what the greedy choice leaves unused at the tightest steps. Each move flips a few
-// gaps, drops others until all fit, and fills up again. It stands if it loads fewer bytes.
+// gaps, drops others until all fit, and fills up again. It stands if it moves fewer bytes.
 func (c *choice) improve(ranked []int) *choice {
-	if c.loaded == 0 || len(ranked) > improveWork/minMoves {
+	if c.moved() == 0 || len(ranked) > improveWork/minMoves {
 		return c
 	}
 	var rng random.Source
@@ -24,7 +24,7 @@ func (c *choice) improve(ranked []int) *choice {
 		flipped = append(flipped, gap)
 	}
 	for range min(improveWork/len(ranked), 8*len(ranked)) {
-		before := c.loaded
+		before := c.moved()
 		flipped = flipped[:0]
 		for range 1 + rng.Below(3) {
 			flip(ranked[rng.Below(len(ranked))])
@@ -47,7 +47,7 @@ func (c *choice) improve(ranked []int) *choice {
 				flip(gap)
 			}
 		})
-		if c.overfull() || c.loaded >= before {
+		if c.overfull() || c.moved() >= before {
 			for _, gap := range flipped {
 				c.toggle(gap)
 			}

@@ -77,10 +77,16 @@ func (t *timetable) plan() *Plan {
 		step := &plan.Steps[i]
 		for _, s := range t.evict[i] {
 			step.Evict = append(step.Evict, t.chunks[s.chunk].names()...)
+			if t.stored(s) {
+				step.Store = append(step.Store, t.chunks[s.chunk].names()...)
+			}
 		}
 		for _, s := range t.loads[i] {
 			for _, place := range t.places(s) {
 				step.Load = append(step.Load, Load{place, t.due(s)})
+			}
+			if !t.loaded(s) {
+				step.Blank = append(step.Blank, t.chunks[s.chunk].names()...)
 			}
 		}
 	}

@@ -13,27 +13,39 @@ import (
 type model struct {
 	Options
 	tensors []tensor // those that are read, in the order of their first reads
-	work    []int64  // by step, the bytes that it reads
+	work    []int64  // by step, its share of the time
+	read    int64    // the bytes that all steps read
+	writes  bool     // whether the trace has them
 	minimum int64    // the least budget
 }
 
 type tensor struct {
-	name  string
-	bytes int64
-	size  int64 // with padding
-	reads []int // steps, ascending
+	name     string
+	bytes    int64
+	size     int64    // with padding
+	reads    []int    // steps, ascending
+	accesses []access // by read; nil if no step writes the tensor
 }
 
+// An access is what a step does with a tensor.
+type access uint8
+
+const (
+	readOnly access = iota
+	write
+	overwrite
+)
+
 func newModel(trace Trace, opts Options) (*model, error) {
-	if len(trace.Steps) == 0 {
-		return nil, hint.With(errors.New("the trace has no steps"), "list the tensors that each step of one iteration reads")
+	if err := trace.validate(); err != nil {
+		return nil, err
 	}
 	for _, name := range slices.Sorted(maps.Keys(trace.Tensors)) {
 		if bytes := trace.Tensors[name]; bytes < 0 || bytes > maxReadBytes {
 			return nil, hint.With(&TensorError{name, -1}, "give its size in bytes, not %d", bytes)
 		}
 	}
-	m := &model{Options: opts, work: make([]int64, len(trace.Steps))}
+	m := &model{Options: opts, work: make([]int64, len(trace.Steps)), writes: trace.hasWrites()}
 	index := make(map[string]int, len(trace.Tensors))
 	worst := &BudgetError{Budget: opts.Budget}
 	var total int64
@@ -55,6 +67,7 @@ func newModel(trace Trace, opts Options) (*model, error) {
 			}
 			t.reads = append(t.reads, step)
 			m.work[step] += t.bytes
+			m.read += t.bytes
 			need += t.size
 			if t.bytes > largest.bytes {
 				largest = *t
@@ -71,16 +84,24 @@ func newModel(trace Trace, opts Options) (*model, error) {
 		return nil, hint.With(worst, "raise {Budget} to at least %d", m.minimum)
 	}
 	m.Budget = min(m.Budget, maxReadBytes)
+	copy(m.work, trace.Work)
+	m.mark(trace.Writes, write, index)
+	m.mark(trace.Overwrites, overwrite, index)
 	return m, nil
 }
 
-func (m *model) steps() int { return len(m.work) }
-
-func (m *model) sortedSizes(of func(tensor) int64) []int64 {
-	sizes := make([]int64, len(m.tensors))
-	for i, t := range m.tensors {
-		sizes[i] = of(t)
+// mark records an access for the tensors that a list names at each step.
+func (m *model) mark(list [][]string, a access, index map[string]int) {
+	for step, names := range list {
+		for _, name := range names {
+			t := &m.tensors[index[name]]
+			if t.accesses == nil {
+				t.accesses = make([]access, len(t.reads))
+			}
+			read, _ := slices.BinarySearch(t.reads, step)
+			t.accesses[read] = a
+		}
 	}
-	slices.Sort(sizes)
-	return sizes
 }
+
+func (m *model) steps() int { return len(m.work) }

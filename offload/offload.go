@@ -7,7 +7,7 @@ import (
 	"github.com/lockstep/lockstep/internal/parallel"
 )
 
-// NewPlan plans one iteration of a loop so that it loads few bytes. It fails with a
+// NewPlan plans one iteration of a loop so that it moves few bytes. It fails with a
 // [*BudgetError] if some step reads more than the budget holds.
 func NewPlan(trace Trace, opts Options) (*Plan, error) {
 	if err := opts.Validate(); err != nil {
@@ -19,9 +19,9 @@ func NewPlan(trace Trace, opts Options) (*Plan, error) {
 	}
 	var (
 		wg    sync.WaitGroup
-		bound int64
+		least bounds
 	)
-	wg.Go(func() { bound = m.lowerBound() })
+	wg.Go(func() { least = m.lowerBounds() })
 	chunks, prefetch := m.group(), m.Prefetch
 	if prefetch == AutoPrefetch {
 		prefetch = m.quickestPrefetch(chunks)
@@ -31,7 +31,7 @@ func NewPlan(trace Trace, opts Options) (*Plan, error) {
 
 	t := found.of(m.Policy)
 	plan := t.plan()
-	plan.Summary = summarize(t, found, bound)
+	plan.Summary = summarize(t, found, least)
 	return plan, nil
 }
 

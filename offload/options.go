@@ -27,7 +27,7 @@ type Policy string
 
 // The policies.
 const (
-	PolicyBest   Policy = "best"   // never loads more than the others, or than static pinning
+	PolicyBest   Policy = "best"   // never moves more than the others, or than static pinning
 	PolicyBelady Policy = "belady" // evict what is read again last
 	PolicyFIFO   Policy = "fifo"   // evict what became evictable first
 )
@@ -45,8 +45,9 @@ type Options struct {
 	// room for that. Zero loads on demand, which moves the fewest bytes and overlaps nothing.
 	Prefetch int
 
-	// The model of time has one reader, and steps that take time in proportion to their bytes.
-	Bandwidth int64         // bytes loaded in a second; default 2 GB
+	// The model of time has one thread for loads and stores, and steps that take time in
+	// proportion to the trace's Work.
+	Bandwidth int64         // bytes loaded or stored in a second; default 2 GB
 	Compute   time.Duration // of an iteration that never waits; by default steps get through 10 GB a second
 }
 

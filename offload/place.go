@@ -19,12 +19,33 @@ type stay struct {
 // A layout is a plan in terms of stays.
 type layout struct {
 	*problem
-	stays  []stay
-	loaded int64
+	stays []stay
+	moved int64 // the bytes loaded and stored
 }
 
 func (p *problem) due(s stay) int      { return p.gaps[s.first].from }
-func (p *problem) lastRead(s stay) int { return p.gaps[p.after(s.first, s.reads-1)].from }
+func (p *problem) lastGap(s stay) *gap { return &p.gaps[p.after(s.first, s.reads-1)] }
+func (p *problem) lastRead(s stay) int { return p.lastGap(s).from }
+
+// loaded reports whether a stay begins by loading bytes.
+func (p *problem) loaded(s stay) bool { return !s.pinned && !p.gaps[p.after(s.first, -1)].dead }
+
+// stored reports whether a stay ends with a store: it has a write whose result is needed later.
+func (p *problem) stored(s stay) bool {
+	last := p.lastGap(s)
+	return !s.pinned && !last.dead && last.version != unwritten && last.age < s.reads
+}
+
+// ledgerOf counts the bytes that stays move.
+func (p *problem) ledgerOf(stays []stay) ledger {
+	bill := p.newLedger()
+	for _, s := range stays {
+		if !s.pinned {
+			bill.book(p.after(s.first, -1), 1)
+		}
+	}
+	return bill
+}
 
 func (p *problem) extent(s stay) extent { return extent{s.offset, s.offset + p.chunks[s.chunk].size} }
 
@@ -73,19 +94,19 @@ func earliestFirst(during arc, _ int64) int64 { return -int64(during.start) }
 
 // queue returns the stays in the order in which to place them, pinned chunks first.
 func (c *choice) queue(by weight) []stay {
-	type entry struct {
+	type weighed struct {
 		stay
 		weight int64
 	}
 	stays := c.stays()
-	entries := make([]entry, len(stays))
+	entries := make([]weighed, len(stays))
 	for i, s := range stays {
-		entries[i] = entry{s, by(c.during(s), c.chunks[s.chunk].size)}
+		entries[i] = weighed{s, by(c.during(s), c.chunks[s.chunk].size)}
 		if s.pinned {
 			entries[i].weight = math.MaxInt64
 		}
 	}
-	slices.SortFunc(entries, func(a, b entry) int {
+	slices.SortFunc(entries, func(a, b weighed) int {
 		return cmp.Or(cmp.Compare(b.weight, a.weight), cmp.Compare(c.size(b.first), c.size(a.first)),
 			cmp.Compare(c.due(a.stay), c.due(b.stay)), cmp.Compare(a.first, b.first))
 	})
@@ -105,7 +126,7 @@ func (c *choice) placeUncut(stays []stay) *layout {
 		}
 		arena.take(c.during(*s), c.extent(*s))
 	}
-	return &layout{c.problem, stays, c.loaded}
+	return &layout{c.problem, stays, c.moved()}
 }
 
 // place is like placeUncut, but a stay that finds no offset gives up its lead, and then is cut
@@ -126,6 +147,7 @@ func (c *choice) place(by weight) *layout {
 	for _, s := range stays {
 		p.put(s)
 	}
+	p.moved = p.ledgerOf(p.stays).moved
 	return p.layout
 }
 
@@ -143,9 +165,6 @@ func (p *placer) put(s stay) {
 		if s.offset = p.arena.lowest(during, size); s.offset+size <= p.ceiling.min(during) {
 			p.arena.take(during, p.extent(s))
 			p.stays = append(p.stays, s)
-			if !s.pinned {
-				p.loaded += p.chunks[s.chunk].bytes
-			}
 			return
 		}
 		if s.lead == 0 {

@@ -1,12 +1,9 @@
 package offload
 
-import "fmt"
-
-// A Trace is one iteration of a loop.
-type Trace struct {
-	Tensors map[string]int64 // the size of each, in bytes
-	Steps   [][]string       // the tensors that each step reads
-}
+import (
+	"encoding/json"
+	"fmt"
+)
 
 // A Plan is a cycle: an iteration ends with the tensors of Resident in the same places.
 type Plan struct {
@@ -22,10 +19,14 @@ type Place struct {
 	Offset int64
 }
 
-// A Step is what happens before a step of the trace runs: first evictions, then loads.
+// A Step is what happens before a step of the trace runs: first evictions with their
+// stores, then loads.
 type Step struct {
 	Evict []string
 	Load  []Load // in the order in which to read them
+
+	Store []string // those of Evict that must be written back before their places are reused
+	Blank []string // those of Load that only take their places, since they are overwritten next
 }
 
 // A Load brings a tensor to its place. It may run in the background until it is due.
@@ -34,7 +35,7 @@ type Load struct {
 	Due int // the step that first reads it; one before the load's own is in the next iteration
 }
 
-// A Summary says how good a plan is. Bytes loaded are those of one iteration, without padding.
+// A Summary says how good a plan is. Bytes loaded and stored are those of one iteration, without padding.
 type Summary struct {
 	Tensors     int   `json:"tensors"`      // those that some step reads
 	TensorBytes int64 `json:"tensor_bytes"` // their size
@@ -43,11 +44,11 @@ type Summary struct {
 	MinBudget   int64 `json:"min_budget"`   // the least with which the trace can run
 	Prefetch    int   `json:"prefetch"`     // as asked for, or as chosen
 
-	Loads          int   `json:"loads"`
+	Loads          int   `json:"loads"` // without the blank ones
 	LoadedBytes    int64 `json:"loaded_bytes"`
 	MinLoadedBytes int64 `json:"min_loaded_bytes"` // no plan within the budget loads less
 
-	// What each policy loads with the same arena and prefetch. Static pinning keeps
+	// What each policy loads and stores with the same arena and prefetch. Static pinning keeps
 	// a fixed set of tensors and loads the others whenever they are read.
 	BestBytes   int64 `json:"best_bytes"`
 	BeladyBytes int64 `json:"belady_bytes"`
@@ -58,6 +59,32 @@ type Summary struct {
 	Seconds        float64 `json:"seconds"`
 	LoadSeconds    float64 `json:"load_seconds"`
 	ComputeSeconds float64 `json:"compute_seconds"`
+
+	// Writes says whether the trace has Writes or Overwrites. If not, JSON omits the rest.
+	Writes        bool    `json:"-"`
+	Stores        int     `json:"-"`
+	StoredBytes   int64   `json:"-"`
+	MinMovedBytes int64   `json:"-"` // no plan within the budget loads and stores less
+	StoreSeconds  float64 `json:"-"`
+}
+
+// MovedBytes returns the bytes that an iteration loads and stores.
+func (s Summary) MovedBytes() int64 { return s.LoadedBytes + s.StoredBytes }
+
+// MarshalJSON includes the figures about stores if the trace has writes, even where they are zero.
+func (s Summary) MarshalJSON() ([]byte, error) {
+	type fields Summary
+	if !s.Writes {
+		return json.Marshal(fields(s))
+	}
+	return json.Marshal(struct {
+		fields
+		Stores        int     `json:"stores"`
+		StoredBytes   int64   `json:"stored_bytes"`
+		MovedBytes    int64   `json:"moved_bytes"`
+		MinMovedBytes int64   `json:"min_moved_bytes"`
+		StoreSeconds  float64 `json:"store_seconds"`
+	}{fields(s), s.Stores, s.StoredBytes, s.MovedBytes(), s.MinMovedBytes, s.StoreSeconds})
 }
 
 // A BudgetError reports a budget that cannot hold what one step reads.

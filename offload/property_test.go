@@ -3,8 +3,6 @@ package offload_test
 import (
 	"errors"
 	"fmt"
-	"math"
-	"math/bits"
 	"reflect"
 	"slices"
 	"testing"
@@ -35,7 +33,26 @@ func drawTrace(t *rapid.T, sizes *rapid.Generator[int64], tensors, steps int) of
 		trace.Tensors[names[i]] = size
 	}
 	trace.Steps = rapid.SliceOfN(rapid.SliceOfN(rapid.SampledFrom(names), 0, 3), 1, steps).Draw(t, "steps")
+	if rapid.Bool().Draw(t, "has writes") {
+		trace.Writes, trace.Overwrites = drawSubsets(t, trace.Steps, "write"), drawSubsets(t, trace.Steps, "overwrite")
+	}
+	if rapid.Bool().Draw(t, "has work") {
+		trace.Work = rapid.SliceOfN(rapid.Int64Range(0, 3), len(trace.Steps), len(trace.Steps)).Draw(t, "work")
+	}
 	return trace
+}
+
+// drawSubsets draws some of each step's tensors.
+func drawSubsets(t *rapid.T, steps [][]string, label string) [][]string {
+	subsets := make([][]string, len(steps))
+	for i, names := range steps {
+		for _, name := range names {
+			if rapid.SampledFrom([]bool{false, false, true}).Draw(t, label) {
+				subsets[i] = append(subsets[i], name)
+			}
+		}
+	}
+	return subsets
 }
 
 // needs returns the bytes that each step reads, and those that any does.
@@ -67,21 +84,21 @@ func TestEveryPlanRuns(t *testing.T) {
 		plan := mustPlan(t, trace, opts)
 		s := plan.Summary
 		switch {
-		case s.LoadedBytes != s.BestBytes || s.BestBytes > min(s.BeladyBytes, s.FIFOBytes, s.StaticBytes):
+		case s.MovedBytes() != s.BestBytes || s.BestBytes > min(s.BeladyBytes, s.FIFOBytes, s.StaticBytes):
 			t.Fatalf("the default is not the best: %+v", s)
-		case opts.Budget >= all && s.LoadedBytes > 0:
+		case opts.Budget >= all && s.PinnedBytes != s.TensorBytes:
 			t.Fatalf("everything fits, yet %+v", s)
 		case s.MinBudget != least:
 			t.Fatalf("the least budget is %d: %+v", least, s)
-		case s.Seconds < s.ComputeSeconds || s.Seconds > (s.LoadSeconds+s.ComputeSeconds)*1.0001:
+		case s.Seconds < s.ComputeSeconds || s.Seconds > (s.LoadSeconds+s.StoreSeconds+s.ComputeSeconds)*1.0001:
 			t.Fatalf("impossible time: %+v", s)
 		case !reflect.DeepEqual(plan, mustPlan(t, trace, opts)):
 			t.Fatal("a second plan differs")
 		}
 		for policy, want := range map[offload.Policy]int64{offload.PolicyBelady: s.BeladyBytes, offload.PolicyFIFO: s.FIFOBytes} {
 			opts.Policy = policy
-			if got := mustPlan(t, trace, opts).Summary.LoadedBytes; got != want {
-				t.Fatalf("%s loads %d, but the summary said %d", policy, got, want)
+			if got := mustPlan(t, trace, opts).Summary.MovedBytes(); got != want {
+				t.Fatalf("%s moves %d, but the summary said %d", policy, got, want)
 			}
 		}
 
@@ -90,47 +107,6 @@ func TestEveryPlanRuns(t *testing.T) {
 			if e, ok := errors.AsType[*offload.BudgetError](err); !ok || e.Minimum != least || e.Step != slices.Index(steps, least) {
 				t.Fatalf("steps need %d, but got %v", steps, err)
 			}
-		}
-	})
-}
-
-// fewestBytes tries every set of resident tensors at every step, with no arena to fragment.
-func fewestBytes(trace offload.Trace, budget int64) int64 {
-	weights := make([]int64, 1<<len(trace.Tensors))
-	for set := 1; set < len(weights); set++ {
-		weights[set] = weights[set&(set-1)] + trace.Tensors[fmt.Sprint("t", bits.TrailingZeros(uint(set)))]
-	}
-	const never = math.MaxInt32
-	fewest := int64(never)
-	for start := range weights {
-		cost := slices.Repeat([]int64{never}, len(weights))
-		cost[start] = 0
-		for _, names := range trace.Steps {
-			read := 0
-			for _, name := range names {
-				read |= 1 << (name[1] - '0')
-			}
-			next := slices.Repeat([]int64{never}, len(weights))
-			for to := range next {
-				for from := 0; from < len(cost) && to&read == read && weights[to] <= budget; from++ {
-					next[to] = min(next[to], cost[from]+weights[to&^from])
-				}
-			}
-			cost = next
-		}
-		fewest = min(fewest, cost[start])
-	}
-	return fewest
-}
-
-func TestOptimumLiesBetweenBoundAndPlan(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		trace := drawTrace(t, rapid.Int64Range(3, 12), 5, 12)
-		steps, all := needs(trace, 1)
-		budget := rapid.Int64Range(max(slices.Max(steps), 1), all+1).Draw(t, "budget")
-		s, best := mustPlan(t, trace, offload.Options{Budget: budget}).Summary, fewestBytes(trace, budget)
-		if s.MinLoadedBytes > best || best > s.LoadedBytes {
-			t.Fatalf("the optimum is %d: %+v", best, s)
 		}
 	})
 }

@@ -27,7 +27,7 @@ func (p *problem) newReplay(policy Policy) *replay {
 		held: make([]int64, len(p.chunks)), kept: make([]int64, len(p.gaps)),
 	}
 	trace := make([][]chunk.ID, p.steps())
-	for _, i := range p.idleGaps() {
+	for _, i := range p.liveGaps() {
 		g := p.gaps[i]
 		end := (g.to - g.lead) % p.steps()
 		r.begin[g.from], r.end[end] = append(r.begin[g.from], i), append(r.end[end], i)
@@ -79,5 +79,5 @@ func (p *problem) follow(policy Policy) *choice {
 	for range iterations {
 		r.iterate()
 	}
-	return p.keepNone().keep(slices.DeleteFunc(p.idleGaps(), func(gap int) bool { return r.kept[gap] < p.size(gap) }))
+	return p.keepNone().keep(slices.DeleteFunc(p.liveGaps(), func(gap int) bool { return r.kept[gap] < p.size(gap) }))
 }

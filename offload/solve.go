@@ -14,38 +14,38 @@ func (r results) of(policy Policy) *timetable {
 	return map[Policy]*timetable{PolicyBest: r.best, PolicyBelady: r.belady, PolicyFIFO: r.fifo}[policy]
 }
 
-// solve runs the plain policies. Of all candidates that load no more than any of them, the best
-// is the quickest. Without prefetch that is the one that loads least.
+// solve runs the plain policies. Of all candidates that move no more than any of them, the best
+// is the quickest. Without prefetch that is the one that moves least.
 func (p *problem) solve() results {
 	static, belady := p.pin(), p.follow(PolicyBelady)
 	plain := parallel.Map([]*choice{static, belady, p.follow(PolicyFIFO)},
 		func(c *choice) *timetable { return c.place(longestFirst).issue() })
-	best := slices.MinFunc(plain, func(a, b *timetable) int { return cmp.Compare(a.loaded, b.loaded) })
+	best := slices.MinFunc(plain, func(a, b *timetable) int { return cmp.Compare(a.moved, b.moved) })
 
-	limit := best.loaded
+	limit := best.moved
 	consider := func(layouts []*layout) {
-		layouts = slices.DeleteFunc(layouts, func(l *layout) bool { return l == nil || l.loaded > limit })
+		layouts = slices.DeleteFunc(layouts, func(l *layout) bool { return l == nil || l.moved > limit })
 		for _, t := range parallel.Map(layouts, (*layout).issue) {
-			if cmp.Or(cmp.Compare(t.ticks, best.ticks), cmp.Compare(t.loaded, best.loaded)) < 0 {
+			if cmp.Or(cmp.Compare(t.ticks, best.ticks), cmp.Compare(t.moved, best.moved)) < 0 {
 				best = t
 			}
 		}
 	}
 	choices := p.candidates(static, belady)
 	for _, c := range choices {
-		// Placing only adds loads, and an iteration takes at least a tick for each byte.
-		if c.loaded > min(limit, best.ticks) || p.Prefetch == 0 && c.loaded >= best.loaded {
+		// Placing only adds transfers, and an iteration takes at least a tick for each byte.
+		if c.moved() > min(limit, best.ticks) || p.Prefetch == 0 && c.moved() >= best.moved {
 			break
 		}
 		layouts := parallel.Map([]weight{longestFirst, largestFirst}, c.place)
-		if min(layouts[0].loaded, layouts[1].loaded) > c.loaded {
+		if min(layouts[0].moved, layouts[1].moved) > c.moved() {
 			layouts = append(layouts, c.placeUncut(c.queue(earliestFirst)))
 		}
 		consider(layouts)
 	}
 
 	// Annealing wins back what placing has cost, so it is spared where that is next to nothing.
-	if enough := choices[0].loaded + choices[0].loaded/1000; best.loaded > enough && len(best.stays) <= maxRectangles {
+	if enough := choices[0].moved() + choices[0].moved()/1000; best.moved > enough && len(best.stays) <= maxRectangles {
 		// A large discount suits many sizes and gaps, and a small one the few of a regular model.
 		discounts := []int64{whole * 7 / 8, whole / 8}
 		consider(parallel.Map(discounts, func(discount int64) *layout { return best.anneal(discount, enough) }))
@@ -53,7 +53,7 @@ func (p *problem) solve() results {
 	return results{best, plain[0], plain[1], plain[2]}
 }
 
-// candidates returns good choices, from the one that loads least.
+// candidates returns good choices, from the one that moves least.
 func (p *problem) candidates(static, belady *choice) []*choice {
 	byLength := p.byLength()
 	choices := distinct([]*choice{
@@ -76,6 +76,6 @@ func distinct(choices []*choice) (unique []*choice) {
 			unique = append(unique, c)
 		}
 	}
-	slices.SortStableFunc(unique, func(a, b *choice) int { return cmp.Compare(a.loaded, b.loaded) })
+	slices.SortStableFunc(unique, func(a, b *choice) int { return cmp.Compare(a.moved(), b.moved()) })
 	return unique
 }

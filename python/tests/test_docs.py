@@ -80,7 +80,7 @@ def project(tmp_path_factory):
     llama = {"model_type": "llama", "torch_dtype": "bfloat16", "vocab_size": 128256}
     llama.update(hidden_size=8192, intermediate_size=28672, num_hidden_layers=80)
     llama.update(num_attention_heads=64, num_key_value_heads=8)
-    layouts, trace, _ = blocks("docs/formats.md", "json")
+    layouts, trace, _, _ = blocks("docs/formats.md", "json")
     for name, text in {
         "Llama-3.1-70B/config.json": json.dumps(llama),
         "pairs.jsonl": '{"chosen_input_ids": [1, 2], "rejected_input_ids": [3]}',
@@ -142,6 +142,8 @@ def test_the_formats_examples_are_read_and_written(project):
     shown = json.loads(blocks("docs/formats.md", "json")[-1])
     assert shown.pop("summary").items() <= written.pop("summary").items()
     assert shown == written
+    (project / "training.json").write_text(blocks("docs/formats.md", "json")[-2])
+    assert "stored" in shell("lockstep offload training.json --budget 80", project).stdout
 
 
 def the_readers_program(rank, directory):

@@ -32,7 +32,10 @@ evicted at each step, and where it lies. Without -o, only the summary is printed
 
 TRACE.json, or - for standard input, has each tensor's bytes and what each step reads:
 
-  {"tensors": {"a": 40, "b": 30, "c": 30}, "steps": [["a"], ["b"], ["c"]]}`,
+  {"tensors": {"a": 40, "b": 30, "c": 30}, "steps": [["a"], ["b"], ["c"]]}
+
+For training, the trace may also list for each step the tensors that it "writes", those that it
+"overwrites", and its share of the "work". The plan then says which evictions to write back.`,
 		Example: `  lockstep offload trace.json --budget 2GiB -o plan.json
   lockstep offload trace.json --budget 500MB --bandwidth 7GB --compute 120ms`,
 		Args:    cobra.ExactArgs(1),
@@ -45,7 +48,7 @@ TRACE.json, or - for standard input, has each tensor's bytes and what each step 
 	flags.StringVar(&f.prefetch, "prefetch", "auto", "`steps` by which a load leads its read: 0 for on demand, auto for the least modelled time")
 	flags.StringVar((*string)(&o.Policy), "policy", "best", "what stays resident: best, belady or fifo")
 	flags.Var((*units.Size)(&o.Align), "align", "place each tensor at a multiple of this")
-	flags.Var((*units.Rate)(&o.Bandwidth), "bandwidth", "how fast weights load, for the modelled time, such as 7GB/s")
+	flags.Var((*units.Rate)(&o.Bandwidth), "bandwidth", "how fast tensors are loaded and stored, for the modelled time, such as 7GB/s")
 	flags.Lookup("bandwidth").DefValue = "2GB"
 	flags.DurationVar(&o.Compute, "compute", 0, "time of an iteration with all weights in memory (default 0.1s for each GB read)")
 	f.out.register(cmd, "JSON")

@@ -26,10 +26,13 @@ type offloadStep struct {
 	Load    []string `json:"load"`
 	Offsets []int64  `json:"offsets"`
 	Due     []int    `json:"due"`
+	Store   []string `json:"store,omitzero"`
+	Blank   []string `json:"blank,omitzero"`
 }
 
 // EncodeOffload writes an offload plan in the format that docs/formats.md describes.
-// No list is null.
+// No list is null. Only the plan of a trace with writes has version 2, so that a reader of
+// version 1 refuses exactly the plans whose stores it would skip.
 func EncodeOffload(w io.Writer, plan *offload.Plan, opts offload.Options) error {
 	file := offloadPlan{
 		Format: "lockstep.offload", Version: 1,
@@ -37,11 +40,17 @@ func EncodeOffload(w io.Writer, plan *offload.Plan, opts offload.Options) error 
 		Resident: []string{}, Offsets: []int64{}, Steps: make([]offloadStep, len(plan.Steps)),
 		Chunks: append([][]string{}, plan.Chunks...), Summary: plan.Summary,
 	}
+	if plan.Summary.Writes {
+		file.Version = 2
+	}
 	for _, place := range plan.Resident {
 		file.Resident, file.Offsets = append(file.Resident, place.Tensor), append(file.Offsets, place.Offset)
 	}
 	for i, step := range plan.Steps {
-		s := offloadStep{append([]string{}, step.Evict...), []string{}, []int64{}, []int{}}
+		s := offloadStep{Evict: append([]string{}, step.Evict...), Load: []string{}, Offsets: []int64{}, Due: []int{}}
+		if plan.Summary.Writes {
+			s.Store, s.Blank = append([]string{}, step.Store...), append([]string{}, step.Blank...)
+		}
 		for _, load := range step.Load {
 			s.Load, s.Offsets, s.Due = append(s.Load, load.Tensor), append(s.Offsets, load.Offset), append(s.Due, load.Due)
 		}

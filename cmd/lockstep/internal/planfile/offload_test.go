@@ -16,6 +16,10 @@ func FuzzTrace(f *testing.F) {
 	f.Add("\ufeff"+`{"tensors": {"1": 4.0, "": 0, "3": 5}, "steps": [[1, ""], [3]]}`, int64(5), uint8(2))
 	f.Add(`{"tensors": {}, "steps": [[]]}`, int64(1<<63-1), uint8(1))
 	f.Add(`{"tensors": {"a": 1e15}, "steps": [["b"]]}`, int64(1), uint8(9))
+	f.Add(`{"tensors": {"w": 4, "g": 4}, "steps": [["w"], ["g"], ["w"], ["g"]], "writes": [[], [], ["w", "w"], []],
+		"overwrites": [[], ["g"], [], []], "work": [9, 0, 1e3, 0]}`, int64(4), uint8(0))
+	f.Add(`{"tensors": {"1": 4}, "steps": [[1], []], "writes": [null, [1]], "overwrites": []}`, int64(4), uint8(1))
+	f.Add(`{"tensors": {"a": 4}, "steps": [["a"], []], "work": [9223372036854775807, 1]}`, int64(4), uint8(1))
 	f.Fuzz(func(t *testing.T, text string, budget int64, prefetch uint8) {
 		opts := offload.Options{Budget: max(budget, 1), Prefetch: int(prefetch) + offload.AutoPrefetch}
 		var plan *offload.Plan

@@ -12,16 +12,28 @@ func Offload(plan *offload.Plan, opts offload.Options) Summary {
 	p := plan.Summary
 	s.add("trace", "%s, reading %s in %s", count(len(plan.Steps), "step"), size(p.TensorBytes), count(p.Tensors, "tensor"))
 	s.add("arena", "%s of %s, with %s pinned (least budget %s)", size(p.ArenaBytes), size(opts.Budget), size(p.PinnedBytes), size(p.MinBudget))
-	loaded := fmt.Sprintf("%s an iteration, in %s", size(p.LoadedBytes), count(p.Loads, "load"))
-	if p.MinLoadedBytes > 0 {
-		loaded += fmt.Sprintf(" (%.3fx the lower bound of %s)", float64(p.LoadedBytes)/float64(p.MinLoadedBytes), size(p.MinLoadedBytes))
+	transfers := "loads"
+	if p.Writes {
+		transfers = "loads and stores"
+		s.add("loaded", "%s an iteration, in %s", size(p.LoadedBytes), count(p.Loads, "load"))
+		s.add("stored", "%s an iteration, in %s", size(p.StoredBytes), count(p.Stores, "store"))
+		s.add("moved", "%s an iteration%s", size(p.MovedBytes()), overBound(p.MovedBytes(), p.MinMovedBytes))
+	} else {
+		s.add("loaded", "%s an iteration, in %s%s", size(p.LoadedBytes), count(p.Loads, "load"), overBound(p.LoadedBytes, p.MinLoadedBytes))
 	}
-	s.add("loaded", "%s", loaded)
 	s.add("policies", "best %s, belady %s, fifo %s, static pinning %s", size(p.BestBytes), size(p.BeladyBytes), size(p.FIFOBytes), size(p.StaticBytes))
 	s.add("prefetch", "%s", count(p.Prefetch, "step"))
-	s.add("time", "%s an iteration, from %s of loads at %s/s and %s of compute (modelled)",
-		modelledTime(p.Seconds), modelledTime(p.LoadSeconds), traffic(opts.Bandwidth), modelledTime(p.ComputeSeconds))
+	s.add("time", "%s an iteration, from %s of %s at %s/s and %s of compute (modelled)",
+		modelledTime(p.Seconds), modelledTime(p.LoadSeconds+p.StoreSeconds), transfers, traffic(opts.Bandwidth), modelledTime(p.ComputeSeconds))
 	return s
+}
+
+// overBound compares bytes with their lower bound, unless that is zero.
+func overBound(bytes, bound int64) string {
+	if bound == 0 {
+		return ""
+	}
+	return fmt.Sprintf(" (%.3fx the lower bound of %s)", float64(bytes)/float64(bound), size(bound))
 }
 
 // modelledTime formats seconds, up to what a duration can hold.

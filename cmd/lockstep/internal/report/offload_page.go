@@ -24,13 +24,18 @@ var residentKeys = []page.Key{
 // OffloadPage pictures an offload plan.
 func OffloadPage(plan *offload.Plan, sizes map[string]int64, opts offload.Options) page.Page {
 	s := plan.Summary
+	transferSeconds := s.LoadSeconds + s.StoreSeconds
+	moving, moved, transfers := "loading", "loaded", "loads"
+	if s.Writes {
+		moving, moved, transfers = "moving", "loaded and stored", "loads and stores"
+	}
 	p := page.Page{
-		Headline: fmt.Sprintf("%s of tensors run in %s, loading %s an iteration", size(s.TensorBytes), size(s.ArenaBytes), size(s.LoadedBytes)),
+		Headline: fmt.Sprintf("%s of tensors run in %s, %s %s an iteration", size(s.TensorBytes), size(s.ArenaBytes), moving, size(s.MovedBytes())),
 		Comparisons: []page.Comparison{
-			compare("Bytes loaded in an iteration", size, s.MinLoadedBytes, s.LoadedBytes,
+			compare("Bytes "+moved+" in an iteration", size, s.MinMovedBytes, s.MovedBytes(),
 				baseline[int64]{"Static pinning", s.StaticBytes}, baseline[int64]{"Belady", s.BeladyBytes}, baseline[int64]{"FIFO", s.FIFOBytes}),
-			compare("Time of an iteration with these loads (modelled)", modelledTime, max(s.LoadSeconds, s.ComputeSeconds), s.Seconds,
-				baseline[float64]{"No overlap", s.LoadSeconds + s.ComputeSeconds}),
+			compare("Time of an iteration with these "+transfers+" (modelled)", modelledTime, max(transferSeconds, s.ComputeSeconds), s.Seconds,
+				baseline[float64]{"No overlap", transferSeconds + s.ComputeSeconds}),
 		},
 	}
 	if len(plan.Steps) == 0 {
@@ -41,6 +46,9 @@ func OffloadPage(plan *offload.Plan, sizes map[string]int64, opts offload.Option
 		p.Charts = append(p.Charts, arenaMap(stays, sizes, steps, s.ArenaBytes))
 	}
 	p.Charts = append(p.Charts, residentBytes(stays, sizes, steps, opts.Budget), loadedBytes(plan, sizes, steps))
+	if s.Writes {
+		p.Charts = append(p.Charts, storedBytes(plan, sizes, steps))
+	}
 	return p
 }
 
@@ -145,19 +153,39 @@ func residentBytes(stays []stay, sizes map[string]int64, steps page.Axis, budget
 }
 
 func loadedBytes(plan *offload.Plan, sizes map[string]int64, steps page.Axis) page.Chart {
-	bytes := make([]float64, len(plan.Steps))
+	bytes, loads := make([]float64, len(plan.Steps)), make([]int, len(plan.Steps))
 	for i, step := range plan.Steps {
+		loads[i] = len(step.Load) - len(step.Blank)
 		for _, load := range step.Load {
 			bytes[i] += float64(sizes[load.Tensor])
 		}
+		for _, tensor := range step.Blank {
+			bytes[i] -= float64(sizes[tensor])
+		}
 	}
+	return transferChart("load", residentKeys[loaded], bytes, loads, steps)
+}
+
+func storedBytes(plan *offload.Plan, sizes map[string]int64, steps page.Axis) page.Chart {
+	bytes, stores := make([]float64, len(plan.Steps)), make([]int, len(plan.Steps))
+	for i, step := range plan.Steps {
+		stores[i] = len(step.Store)
+		for _, tensor := range step.Store {
+			bytes[i] += float64(sizes[tensor])
+		}
+	}
+	return transferChart("store", page.Key{Ink: page.Second, Label: "stored"}, bytes, stores, steps)
+}
+
+// transferChart draws the bytes and the number of the loads, or of the stores, at each step.
+func transferChart(noun string, key page.Key, bytes []float64, counts []int, steps page.Axis) page.Chart {
 	y := bytesAxis(int64(slices.Max(bytes)))
 	y.Max = 0 // to fit the means, if steps are averaged
 	return page.Columns{
-		Title: "Bytes loaded by step", Caption: "The loads that start before each step.",
-		X: steps, Y: y, Legend: residentKeys[loaded:arriving], Values: [][]float64{bytes},
+		Title: "Bytes " + key.Label + " by step", Caption: "The " + noun + "s that start before each step.",
+		X: steps, Y: y, Legend: []page.Key{key}, Values: [][]float64{bytes},
 		Note: func(i int) string {
-			return fmt.Sprintf("step %d: %s in %s", i, size(int64(bytes[i])), count(len(plan.Steps[i].Load), "load"))
+			return fmt.Sprintf("step %d: %s in %s", i, size(int64(bytes[i])), count(counts[i], noun))
 		},
 	}.Chart()
 }
