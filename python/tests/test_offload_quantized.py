@@ -8,9 +8,11 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 import lockstep
+from lockstep._offload.checkpoint.fp8 import BlockScales
 from offloading import IDS, generate, train
 from support import make_model
 
@@ -131,6 +133,34 @@ def test_the_last_block_of_fp8_may_be_short_unless_it_is_fused(tmp_path):
     assert torch.equal(offloaded.get_parameter(name), (stored[name].float() * scales).bfloat16())
     with pytest.raises(ValueError, match=r"gate_up_proj .* not FP8 in blocks of \(48, 48\)"):
         lockstep.offload_pretrained(in_fp8(tmp_path / "fused", "mixtral", 48), budget="60KB")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(5, 7), (1024, 512), (1100, 300), (100, 3000), (3, 640, 200)])
+def test_fp8_is_dequantized_to_the_bits_of_one_float32_product(shape, dtype):
+    torch.manual_seed(0)
+    weight = torch.randint(256, shape, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    scales = torch.rand(*shape[:-2], -(-shape[-2] // 128), -(-shape[-1] // 64))
+    spread = scales.repeat_interleave(128, -2).repeat_interleave(64, -1)
+    expected = (weight.float() * spread[..., : shape[-2], : shape[-1]]).to(dtype)
+    found = BlockScales(scales, (128, 64), dtype).dequantize(weight)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_large_fp8_weight_takes_few_operators_and_a_buffer_of_its_own_size():
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            results.append(operator(*args, **kwargs or {}))
+            return results[-1]
+
+    results = []
+    weight = torch.empty(28672, 8192, dtype=torch.float8_e4m3fn, device="meta")  # as in a 70B model
+    scales = BlockScales(torch.empty(224, 64, device="meta"), (128, 128), torch.bfloat16)
+    with Record():
+        scales.dequantize(weight)
+    assert len(results) <= 20  # The count includes the views.
+    in_float32 = [r for r in results if torch.is_tensor(r) and r.dtype == torch.float32]
+    assert max(r.untyped_storage().nbytes() for r in in_float32) <= weight.nbytes
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Block FP8: weights in 8-bit floats, with one scale for each block of rows and columns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,8 @@ from lockstep._offload.checkpoint.stored import StoredTensor
 _SCALES_SUFFIX = "_scale_inv"  # The scales of "up_proj.weight" are "up_proj.weight_scale_inv".
 _DEFAULT_BLOCK = (128, 128)  # transformers assumes this block if the configuration names none.
 _E8M0_BIAS = 127  # A power-of-two scale is stored as one byte, and is 2 ** (byte - 127).
+_STRIPS = 4  # A float32 takes four times the bytes of an FP8 value.
+_MAX_UNSPLIT_ELEMENTS = 2**18  # The float32 buffer of such a weight takes 1 MiB.
 
 
 @dataclass(frozen=True)
@@ -33,16 +36,29 @@ class BlockScales:
     def dequantize(self, weight: torch.Tensor) -> torch.Tensor:
         """Multiply each block of a weight by its scale.
 
-        The product is taken in float32, as in transformers. To need little memory for that, it is
-        taken for one row of blocks at a time.
+        The product is taken in float32, as in transformers. A large weight is taken in a few strips
+        of whole blocks, so that the float32 buffer is only about as large as the weight is in FP8.
         """
         height, width = self.block
+        *stack, down, across = self.values.shape
+        if weight.numel() > _MAX_UNSPLIT_ELEMENTS:
+            down = -(-down // _STRIPS)
+        # The buffer consists of whole blocks, even if the weight's last blocks are short.
+        blocks = self.values.new_empty((*stack, down, height, across, width))
+        buffer = blocks.view(*stack, down * height, across * width)
         result = torch.empty_like(weight, dtype=self.dtype)
-        strips = zip(weight.split(height, -2), result.split(height, -2), strict=True)
-        for (strip, into), scales in zip(strips, self.values.split(1, -2), strict=True):
-            by_column = scales.repeat_interleave(width, -1)[..., : weight.shape[-1]]
-            into.copy_(strip.float().mul_(by_column))
+        strips = (each.split(down * height, -2) for each in (weight, result))
+        factors = self.values.view(*stack, -1, 1, across, 1).split(down, -4)
+        for strip, into, factor in zip(*strips, factors, strict=True):
+            values = _corner(buffer, strip.shape).copy_(strip)
+            _corner(blocks, (*factor.shape[:-3], height, across, width)).mul_(factor)
+            into.copy_(values)
         return result
+
+
+def _corner(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Return the part of a tensor that has a shape and starts at its first element."""
+    return tensor if tensor.shape == shape else tensor.as_strided(shape, tensor.stride())
 
 
 def block_size(config: Any) -> tuple[int, int] | None:
