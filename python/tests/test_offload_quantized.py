@@ -1,6 +1,9 @@
 """Quantized checkpoints, against the same checkpoints in memory."""
 
 import copy
+import errno
+import os
+import shutil
 
 import bitsandbytes
 import peft
@@ -13,7 +16,8 @@ from transformers import AutoModelForCausalLM
 
 import lockstep
 from lockstep._offload.checkpoint.fp8 import BlockScales
-from offloading import IDS, generate, train
+from lockstep._upstream import bitsandbytes as upstream
+from offloading import IDS, drop_from_cache, generate, train
 from support import make_model
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "num_hidden_layers": 4}
@@ -96,6 +100,68 @@ def test_qlora_gradients_are_equal(tmp_path, family, dtype, options, use_dora):
         p.requires_grad or type(p) is not torch.nn.Parameter or p.dim() == 1
         for p in models[1].parameters()
     )
+
+
+repacks = pytest.mark.skipif(
+    not bitsandbytes.functional.has_avx512bf16(), reason="only a CPU with AVX-512 BF16 repacks"
+)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16], ids=str)
+def test_repacking_in_strips_gives_the_bytes_of_bitsandbytes(nested, storage):
+    torch.manual_seed(0)
+    packed, state = bitsandbytes.functional.quantize_4bit(
+        torch.randn(1056, 576), compress_statistics=nested, quant_storage=storage
+    )
+    found = upstream.repack(packed, state.absmax, state)
+    values, state = bitsandbytes.functional._convert_weight_packed_for_cpu(packed, state)
+    assert torch.equal(found, torch.cat([values.view(-1), state.absmax.view(-1).view(torch.uint8)]))
+
+
+@repacks
+@pytest.mark.parametrize("budget", ["80KB", "1MB"])
+def test_a_weight_is_repacked_once_and_still_trains(tmp_path, monkeypatch, budget):
+    files = set(in_four_bits(tmp_path, "llama", torch.float32).iterdir())
+    model, offloaded = load_both(tmp_path, budget)
+    expected, repack, calls = generate(model, 3), upstream.repack, []
+    monkeypatch.setattr(upstream, "repack", lambda *args: calls.append(1) or repack(*args))
+    assert torch.equal(generate(offloaded, 3), expected)
+    assert torch.equal(generate(offloaded, 3), expected)
+    assert len(calls) == 7 * SIZES["num_hidden_layers"]
+    assert set(tmp_path.iterdir()) == files
+    fresh = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(gradients(offloaded), gradients(fresh))
+
+
+@repacks
+def test_large_repacked_weights_are_equal_cold_and_warm(tmp_path, monkeypatch):
+    monkeypatch.setitem(SIZES, "num_hidden_layers", 1)
+    monkeypatch.setitem(SIZES, "intermediate_size", 8192)
+    model, offloaded = load_both(in_four_bits(tmp_path, "llama", torch.float32), "700KB")
+    scratch = offloaded.model.layers[0].mlp.up_proj.weight._state.repacked.stored.extents[0].file
+    for cold in (False, False, True, True, False):
+        if cold:
+            drop_from_cache(f"/proc/self/fd/{scratch._writer.fileno()}")
+        with torch.no_grad():
+            assert torch.equal(offloaded(IDS).logits, model(IDS).logits)
+
+
+@repacks
+@pytest.mark.parametrize("when", ["at the start", "later"])
+def test_without_room_on_a_disk_weights_are_repacked_at_every_read(tmp_path, monkeypatch, when):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    in_four_bits(tmp_path, "llama", torch.float32)
+    if when == "later":
+        monkeypatch.setattr(os, "pwrite", fail)
+    else:
+        full = shutil.disk_usage(tmp_path)._replace(free=1000)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+    model, offloaded = load_both(tmp_path, "80KB")
+    with pytest.warns(UserWarning, match="repacked at every read.*(size free|No space left)"):
+        assert torch.equal(generate(offloaded, 2), generate(model, 2))
 
 
 def test_a_renamed_attribute_of_bitsandbytes_is_an_error(tmp_path, monkeypatch):

@@ -59,7 +59,7 @@ class Streamer(WeightSource):
         self.calls = CallCounter()
         self._budget, self._reserved, self._align = budget, reserved, memory.ALIGN
 
-        dense, tables, layers = weights
+        dense, tables, layers, derived = weights
         # The real steps are not known before the first call, but none is smaller than these.
         smallest_steps: list[Step] = [(weight,) for weight in dense]
         smallest_steps += [slices for layer in layers for slices in layer.experts]
@@ -67,6 +67,7 @@ class Streamer(WeightSource):
 
         everything = [*dense, *tables, *(stack for layer in layers for stack in layer.stacks)]
         self._checkpoint_bytes = sum(weight.stored.nbytes for weight in everything)
+        everything += derived
         size = max(1, min(size_of(everything), budget - reserved) // memory.ALIGN) * memory.ALIGN
         self._everything_fits = size == size_of(everything)
         self._arena = Arena(memory(size, device), size, self.stats)

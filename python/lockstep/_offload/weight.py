@@ -1,6 +1,6 @@
 """The data types that all parts of offloading share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -76,11 +76,13 @@ class ModelWeights(NamedTuple):
         dense: The weights that operators read whole.
         tables: The embedding tables, of which a lookup reads only some rows.
         expert_layers: The layers of experts, of which a batch reads only the chosen experts.
+        derived: Other layouts of some dense weights, which are not in the checkpoint.
     """
 
     dense: list[Weight]
     tables: list[Weight]
     expert_layers: list[ExpertLayer]
+    derived: Sequence[Weight] = ()
 
 
 Step = tuple[Weight, ...]

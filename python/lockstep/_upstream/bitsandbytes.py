@@ -4,6 +4,7 @@ An offloaded weight cannot be a real ``Params4bit``, which owns its memory. It g
 that bitsandbytes and PEFT read from one instead.
 """
 
+import copy
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -11,9 +12,16 @@ from typing import Any
 import torch
 
 from lockstep._upstream import require
+from lockstep._upstream.torch.modules import with_parameter
 
 ABSMAX = "absmax"
 """The field of a quantization state that holds one scale for every few dozen values."""
+
+_REPACKED_FLAG = "packing_format_for_cpu"
+_REPACKED_SCALES = torch.bfloat16
+_REPACKED_ROWS = 32  # The repacked layout interleaves this many rows, and then the next as many.
+# Repacking takes some ten bytes of temporary memory for each value, so it is done in strips.
+_STRIP_VALUES = 2**19
 
 
 def is_four_bit_layer(module: torch.nn.Module) -> bool:
@@ -57,6 +65,50 @@ def may_repack(layer: Any) -> bool:
 def will_repack(layer: Any, x: torch.Tensor) -> bool:
     """Report whether a layer on the CPU repacks its weight when it is called with this input."""
     return may_repack(layer) and not layer.training and not x.requires_grad
+
+
+def repacked_size(state: Any) -> int:
+    """Return how many bytes ``repack`` returns for a weight."""
+    count: int = state.shape.numel()
+    return count // 2 + count // int(state.blocksize) * _REPACKED_SCALES.itemsize
+
+
+def repack(packed: torch.Tensor, absmax: torch.Tensor, state: Any) -> torch.Tensor:
+    """Return the bytes of a weight and then of its scales, as the AVX-512 BF16 kernel reads them.
+
+    The library's own function repacks them, so the kernel's layout is not written down twice.
+    """
+    from bitsandbytes.functional import _convert_weight_packed_for_cpu, dequantize_blockwise
+
+    if state.nested:
+        absmax = dequantize_blockwise(absmax, state.state2) + state.offset
+    rows, columns = state.shape
+    result = torch.empty(repacked_size(state), dtype=torch.uint8, device=packed.device)
+    values, scales = _split_repacked(result, state)
+    packed, absmax = packed.view(torch.uint8).view(rows, -1), absmax.view(rows, -1)
+    height = max(1, _STRIP_VALUES // columns // _REPACKED_ROWS) * _REPACKED_ROWS
+    for top in range(0, rows, height):
+        span, strip = slice(top, top + height), copy.copy(state)
+        strip.shape, strip.absmax, strip.nested = (len(packed[span]), columns), absmax[span], False
+        values[span], strip = _convert_weight_packed_for_cpu(packed[span], strip)
+        require(strip, _REPACKED_FLAG)
+        scales[:, span] = strip.absmax
+    return result
+
+
+def forward_repacked(layer: Any, x: torch.Tensor, repacked: torch.Tensor) -> Any:
+    """Call a layer as if bitsandbytes had repacked its weight into the bytes from ``repack``."""
+    state = copy.copy(layer.weight.quant_state)
+    weight, state.absmax = _split_repacked(repacked, state)
+    vars(state).update({"nested": False, "dtype": _REPACKED_SCALES, _REPACKED_FLAG: True})
+    vars(weight)["quant_state"] = state
+    return type(layer).forward(with_parameter(layer, "weight", weight), x)
+
+
+def _split_repacked(repacked: torch.Tensor, state: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the values, with a row for each output, and the scales, with a column for each."""
+    rows, size = state.shape[0], state.shape.numel() // 2
+    return repacked[:size].view(rows, -1), repacked[size:].view(_REPACKED_SCALES).view(-1, rows)
 
 
 def _weight_attributes(state: Any, storage: torch.dtype) -> dict[str, Any]:

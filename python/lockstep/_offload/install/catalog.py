@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
@@ -11,19 +10,13 @@ from lockstep._offload.checkpoint import fp8
 from lockstep._offload.checkpoint.listing import open_checkpoint
 from lockstep._offload.checkpoint.stored import StoredTensor
 from lockstep._offload.install import fourbit
+from lockstep._offload.install.fourbit import FourBitState
 from lockstep._offload.install.match import match, missing_parameters_error
 from lockstep._offload.memory.devices import Memory
 from lockstep._offload.weight import ExpertLayer, ModelWeights, Weight
 from lockstep._upstream import transformers_loading
-from lockstep._upstream.bitsandbytes import ABSMAX, is_four_bit_layer
+from lockstep._upstream.bitsandbytes import ABSMAX, is_four_bit_layer, may_repack
 from lockstep._upstream.transformers_loading import is_transformers_model
-
-
-class FourBitState(NamedTuple):
-    """The quantization state of a 4-bit layer, and its scales, which are offloaded as a weight."""
-
-    state: Any
-    absmax: Weight
 
 
 class Catalog:
@@ -85,6 +78,7 @@ class Catalog:
                 scales = self._read_fp8_scales(name, source, parameters[name].dtype)
                 by_source[source] = self._make_weight(name, source, wanted[name].dtype, scales)
             self.weights[name] = by_source[source]
+        self._add_repacked_weights()
 
     def grouped_weights(self) -> ModelWeights:
         """Group the weights by how much of each an operator reads."""
@@ -96,7 +90,20 @@ class Catalog:
                 dense.append(weight)
         # An embedding that is tied to the output head is not among these, since the head is dense.
         tables = set(self.weights.values()) - stacks - set(dense)
-        return ModelWeights(list(dict.fromkeys(dense)), list(tables), layers)
+        repacked = [state.repacked for state in self.four_bit_states.values() if state.repacked]
+        return ModelWeights(list(dict.fromkeys(dense)), list(tables), layers, repacked)
+
+    def _add_repacked_weights(self) -> None:
+        """Give a second weight to each 4-bit layer that bitsandbytes would repack for inference."""
+        states = {
+            name: state
+            for name, state in self.four_bit_states.items()
+            if self._device.type == "cpu" and may_repack(self._model.get_submodule(name))
+        }
+        if states:
+            places = fourbit.reserve_repacked(list(states.values()))
+            for (name, state), stored in zip(states.items(), places, strict=False):
+                state.repacked = self._make_weight(f"{name}.weight.repacked", stored, torch.uint8)
 
     def _converted(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         if is_transformers_model(self._model):

@@ -128,9 +128,8 @@ def _replace_parameters(
         _assign(model, name, by_weight[weight])
     for name, value in catalog.resident.items():
         _assign(model, name, torch.nn.Parameter(value, originals[name].requires_grad))
-    for name, (state, absmax) in catalog.four_bit_states.items():
-        layer = model.get_submodule(name)
-        fourbit.finish_layer(layer, state, OffloadedTensor.for_weight(streamer, absmax))
+    for name, state in catalog.four_bit_states.items():
+        fourbit.finish_layer(model.get_submodule(name), state)
 
 
 def _assign(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
