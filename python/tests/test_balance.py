@@ -35,6 +35,52 @@ def test_each_pair_is_in_one_batch_once_and_ranks_have_as_many(pairs, max_tokens
         assert [row + 1 for row in batch[::2]] == batch[1::2]
 
 
+@given(
+    st.lists(st.lists(st.integers(0, 30), min_size=1, max_size=8), min_size=1, max_size=6),
+    st.sampled_from([1, 4, 16]),
+    st.integers(1, 4),
+)
+def test_batches_that_share_blocks_hold_each_sample_once_and_fit(completions, size, replicas):
+    random = np.random.default_rng(0)
+    prompts = [random.integers(1000, size=length).tolist() for length in range(50, 56)]
+    samples = [
+        prompt + random.integers(1000, size=length).tolist()
+        for prompt, lengths in zip(prompts, completions, strict=False)
+        for length in lengths
+    ]
+    hashes = [
+        [hash((*s[i : i + size],)) for i in range(0, len(s) - size + 1, size)] for s in samples
+    ]
+    lengths = list(map(len, samples))
+    plan = lockstep.balance(lengths, 120, replicas, block_hashes=hashes, block_size=size)
+    assert len(set(map(len, plan))) == 1
+    batches = [batch for own in plan for batch in own if not batch.filler]
+    assert sorted(row for batch in batches for row in batch) == list(range(len(samples)))
+    for batch in batches:
+        assert batch.lengths == [lengths[row] for row in batch]
+        assert len({(*samples[row][: i + 1],) for row in batch for i in range(lengths[row])}) <= 120
+
+
+def test_samples_with_the_same_first_blocks_meet_in_a_batch():
+    hashes = [[row % 2] * 6 + [2 + row] for row in range(8)]
+    plan = lockstep.balance([115] * 8, 200, 2, block_hashes=hashes, block_size=16)
+    assert sorted(plan) == [[[0, 2, 4, 6]], [[1, 3, 5, 7]]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"block_hashes": [[1]]}, "block_hashes has 1 samples, but lengths has 2"),
+        ({"block_hashes": [[1], [1]], "block_size": 2}, r"row 1 has 4 tokens, .* shape \(1,\)"),
+        ({"block_hashes": [[], []], "block_size": 0}, "block_size is 0"),
+        ({"block_hashes": [[], []], "align": 2}, "block_hashes cannot go with align"),
+    ],
+)
+def test_bad_hashes_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        lockstep.balance([3, 4], 8, 1, **options)
+
+
 def test_ranks_get_nearly_the_same_cost():
     lengths = np.random.default_rng(0).lognormal(6, 1, 1000).astype(int).clip(1, 8192)
     plan = lockstep.balance(lengths, 16384, 8)

@@ -16,6 +16,7 @@ from lockstep._data.inspection import RowInspection
 from lockstep._data.model_check import CheckHistory
 from lockstep._data.models import REQUIRED, Models, describe, format_for
 from lockstep._data.pipeline import Pipeline
+from lockstep._data.plans.batch import row_numbers
 from lockstep._data.plans.prefixes import Prefixes
 from lockstep._data.position import Position
 from lockstep._data.ranks import Ranks
@@ -174,13 +175,11 @@ def assign_samples(
     window = window_of_lengths([len(sample) for sample in samples], groups, settings)
     if share_prefixes and layout == "packed":
         window = window.sharing(Prefixes.of(samples))
-    keys, order, plan = window.problem.groups, window.problem.order, window.plan
-
-    def assigned(number: int) -> AssignedBatch:
-        rows = plan.entries(number, number + 1, window.problem.arrays[0]).rows
-        rows = np.sort(rows if order is None else order[rows])
-        rows = rows if keys is None else rows[np.argsort(keys[rows], kind="stable")]
-        return AssignedBatch(rows.tolist(), int(plan.tokens[number]), number in plan.filler)
-
-    batches = [assigned(number) for number in range(plan.accumulation * ranks)]
-    return [batches[rank::ranks] for rank in range(ranks)]
+    computed = window.plan.tokens
+    return [
+        [
+            AssignedBatch(row_numbers(batch), int(size), batch.filler)
+            for batch, size in zip(window.whole_samples(rank), computed[rank::ranks], strict=True)
+        ]
+        for rank in range(ranks)
+    ]

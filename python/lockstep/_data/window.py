@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lockstep._data.arrays import Ints
 from lockstep._data.plans.batch import PackedBatch, Piece
 from lockstep._data.plans.ledger import Ledger
 from lockstep._data.plans.placement import NO_FILLER, Entry, Placement, Sample, place
@@ -126,6 +127,19 @@ class Window:
         prepared = self._prepared
         return [prepared.get(n) or self._batch(n) for n in self._own_numbers(step, rank)]
 
+    def whole_samples(self, rank: int) -> list[PackedBatch]:
+        """Return a rank's batches of a single step, without working out where their tokens lie.
+
+        No sample may be spread across ranks. The samples of a group are adjacent and in order.
+        """
+        groups, order, batches = self.problem.groups, self.problem.order, []
+        for number in self._own_numbers(0, rank):
+            rows = self._entries(number, number + 1).rows
+            rows = np.sort(rows if order is None else order[rows])
+            rows = rows if groups is None else rows[np.argsort(groups[rows], kind="stable")]
+            batches.append(self._batch_of_rows(number, rows))
+        return batches
+
     def batches_from(self, step: int, rank: int) -> Iterator[PackedBatch]:
         """Yield a rank's batches, from a step until the end of the window."""
         for later in range(step, self.steps):
@@ -198,13 +212,17 @@ class Window:
         starts = starts + origins
         lengths = self.problem.spans.lengths[rows]
 
-        batch = PackedBatch(rows.tolist())
+        batch = self._batch_of_rows(number, rows)
         for i in (sizes != lengths).nonzero()[0].tolist():
             batch[i] = Piece(int(rows[i]), int(starts[i]), int(starts[i] + sizes[i]))
-        batch.filler = number in self.plan.filler
-        batch.lengths = lengths.tolist()
-        batch.align, batch.layout = self.settings.align, self.settings.layout
         batch._placement = placement
+        return batch
+
+    def _batch_of_rows(self, number: int, rows: Ints) -> PackedBatch:
+        batch = PackedBatch(rows.tolist())
+        batch.filler = number in self.plan.filler
+        batch.lengths = self.problem.spans.lengths[rows].tolist()
+        batch.align, batch.layout = self.settings.align, self.settings.layout
         return batch
 
     def _place(self, number: int) -> tuple[dict[Sample, int], Placement | None]:
