@@ -433,3 +433,18 @@ def test_a_model_that_is_no_causal_transformer_is_returned_with_a_warning(make, 
     assert pack_model(model) is model
     (message,) = messages(caplog)
     assert "runs unpacked, since it" in message
+
+
+def test_without_a_fallback_what_cannot_be_packed_is_an_error():
+    with pytest.raises(RuntimeError, match="Linear cannot be packed, since it holds no transf"):
+        pack_model(torch.nn.Linear(2, 2), fallback=False)
+    model, plain = llamas()
+    assert pack_model(model, fallback=False) is model
+    torch.testing.assert_close(model(**BATCH).loss, plain(**BATCH).loss)
+    holes = BATCH["attention_mask"].index_fill(1, torch.tensor(1), 0)
+    with pytest.raises(RuntimeError, match=r"a call of .* cannot be packed, since its attention_m"):
+        model(**BATCH | {"attention_mask": holes})
+    leaking = pack_model(tiny("llama"), fallback=False)
+    leaking.model.norm.register_forward_hook(lambda _, __, states: states + states.mean())
+    with pytest.raises(RuntimeError, match="LlamaForCausalLM cannot be packed, since it "):
+        leaking(**BATCH)

@@ -21,6 +21,7 @@ from torch import nn
 
 from lockstep import _distributed
 from lockstep._model.info import ModelInfo
+from lockstep._pack_model.arguments import cannot_be_packed
 
 if TYPE_CHECKING:
     from lockstep._pack_model.hooks import PackingHooks
@@ -30,7 +31,9 @@ Model = TypeVar("Model", bound=nn.Module)
 log = logging.getLogger("lockstep")
 
 
-def pack_model(model: Model, *, process_group: "dist.ProcessGroup | None" = None) -> Model:
+def pack_model(
+    model: Model, *, process_group: "dist.ProcessGroup | None" = None, fallback: bool = True
+) -> Model:
     """Make a causal transformers model skip padding, and compute common prefixes only once.
 
     Call the model as before, under any trainer or in your own loop. A batch may be padded on either
@@ -47,6 +50,9 @@ def pack_model(model: Model, *, process_group: "dist.ProcessGroup | None" = None
         process_group: The data-parallel ranks, which then exchange samples in each call so that all
             have about equal work. These ranks must have the same weights, and must all make the
             same forward and backward passes. By default each rank computes its own samples.
+        fallback: Whether a model or a call that cannot be packed exactly runs unpacked. If this is
+            false, either raises a RuntimeError. Generation, and a batch that has nothing to gain
+            from packing, run unpacked in both cases.
 
     Returns:
         The same model.
@@ -58,12 +64,12 @@ def pack_model(model: Model, *, process_group: "dist.ProcessGroup | None" = None
     info = ModelInfo(model)
     if process_group is not None:
         _distributed.find_ranks(None, None, process_group, None)  # This rank must be a member.
-    if hooks := hooks_for(info):
-        hooks.install(process_group)
+    if hooks := hooks_for(info, fallback):
+        hooks.install(process_group, fallback)
     return model
 
 
-def hooks_for(model: ModelInfo) -> "PackingHooks | None":
+def hooks_for(model: ModelInfo, fallback: bool = True) -> "PackingHooks | None":
     """Return the hooks that would pack a model, and log any reason why it cannot be packed."""
     hooks = None
     if model.core:
@@ -71,6 +77,8 @@ def hooks_for(model: ModelInfo) -> "PackingHooks | None":
 
         hooks = PackingHooks(model)
     reason = hooks.obstacle if hooks else "holds no transformers model"
+    if reason and not fallback:
+        raise cannot_be_packed(model.name, f"it {reason}")
     if reason and _distributed.is_first():
         log.warning("lockstep: %s runs unpacked, since it %s", model.name, reason)
     return hooks

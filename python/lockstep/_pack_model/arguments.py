@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lockstep._errors import InexactError
 from lockstep._model.bounds import PACKING_KEYS
 from lockstep._model.images.format import ImageFormat
 from lockstep._upstream.torch.autograd import is_in_func_transform
@@ -24,6 +25,12 @@ def has_cache(arguments: Mapping[str, Any]) -> bool:
 
 class UnpackableError(Exception):
     """A call must run unpacked. The message completes the words "runs unpacked, since"."""
+
+
+def cannot_be_packed(what: str, reason: str) -> InexactError:
+    """Return the error for a model or a call that would run unpacked, but must not."""
+    problem = f"{what} cannot be packed, since {reason}"
+    return InexactError(problem, "leave out fallback=False to run it unpacked", ["fallback"])
 
 
 class _Withheld:

@@ -55,11 +55,11 @@ class PackingHooks:
             self._with_heads.append(model.module)
         self._unpacked = model.module if self.obstacle else None
 
-    def install(self, group: "dist.ProcessGroup | None" = None) -> ExitStack:
+    def install(self, group: "dist.ProcessGroup | None" = None, fallback: bool = True) -> ExitStack:
         """Add the hooks that the model lacks. Leaving the returned context removes them again."""
         added = ExitStack()
         for backbone in self._backbones:
-            backbone.install(group, added)
+            backbone.install(group, fallback, added)
         for model in self._with_heads:
             install_head_hooks(model, added)
         if self._unpacked is not None:
@@ -103,7 +103,7 @@ class BackboneHooks:
         # Later calls in those modes run unpacked, so that they are not computed twice.
         self._modes_that_use_cache: set[bool] = set()
 
-    def install(self, group: "dist.ProcessGroup | None", added: ExitStack) -> None:
+    def install(self, group: "dist.ProcessGroup | None", fallback: bool, added: ExitStack) -> None:
         """Put these hooks on the backbone unless it has such hooks, and note them in ``added``."""
         module = self._backbone.module
         if _ATTRIBUTE not in vars(module):
@@ -113,6 +113,7 @@ class BackboneHooks:
             added.push(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
         if group and group.size() > 1:
             vars(module)[_ATTRIBUTE].group = group
+        vars(module)[_ATTRIBUTE]._planner.fallback &= fallback
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the group out of a copy, because the other ranks may not call their own copies."""

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lockstep import _distributed
 from lockstep._model.cost import Cost
 from lockstep._model.skipping.check import checked_last_layer, returns_only_last_states
-from lockstep._pack_model.arguments import BackboneCall, UnpackableError
+from lockstep._pack_model.arguments import BackboneCall, UnpackableError, cannot_be_packed
 from lockstep._pack_model.backbone import Backbone
 from lockstep._pack_model.balancing import Offer, Share, balance_ranks
 from lockstep._pack_model.batch import CallersBatch, Flags
@@ -42,9 +42,14 @@ class _LocalPlan:
 
 
 class CallPlanner:
-    """Plans the calls of one backbone, and logs once each reason why a call is not packed."""
+    """Plans the calls of one backbone, and logs once each reason why a call is not packed.
+
+    Attributes:
+        fallback: Whether a call that cannot be packed runs unpacked. Otherwise it is an error.
+    """
 
     def __init__(self, backbone: Backbone) -> None:
+        self.fallback = True
         self._backbone, self._checks = backbone, CheckCache(backbone)
         self._cost = Cost._default_for(backbone.config)
         overhead = _OVERHEAD_FEATURES / getattr(backbone.config, "hidden_size", 1)
@@ -82,7 +87,7 @@ class CallPlanner:
 
     def explain(self, reason: str) -> None:
         """Log why a call runs unpacked, unless this reason has been logged before."""
-        self._log_once(f"a call of {self._backbone.name} runs unpacked, since {reason}")
+        self._fall_back(f"a call of {self._backbone.name}", reason)
 
     def _only_read(self, call: BackboneCall) -> Flags | None:
         """Return the only tokens whose outputs the caller can see, or None if it can see all."""
@@ -138,8 +143,8 @@ class CallPlanner:
         if passes_arguments_by_row(backbone.module):
             raise UnpackableError("its adapter has arguments for each row")
         findings = self._checks.findings(call, exchanges, sharded)
-        if findings.fault and _distributed.is_first():
-            self._log_once(f"{backbone.name} runs unpacked, since it {findings.fault}")
+        if findings.fault and (_distributed.is_first() or not self.fallback):
+            self._fall_back(backbone.name, f"it {findings.fault}")
         if findings.runs and (sharded or not findings.fault):
             self._checks.capacity(call, tokens, sharded)
         if findings.runs and sharded and self._may_skip(call):
@@ -200,8 +205,10 @@ class CallPlanner:
         needed = self._needed_saving * batch.is_real.size + len(tree.samples)
         return batch.is_packed or batch.is_real.size - tree.size >= needed
 
-    def _log_once(self, message: str) -> None:
-        if message not in self._logged:
+    def _fall_back(self, what: str, reason: str) -> None:
+        if not self.fallback:
+            raise cannot_be_packed(what, reason)
+        if (message := f"{what} runs unpacked, since {reason}") not in self._logged:
             self._logged.add(message)
             log.warning("lockstep: %s", message)
 
