@@ -34,7 +34,10 @@ if TYPE_CHECKING:
     from lockstep._model.cost import Cost as Cost
     from lockstep._model.log_probs import log_probs as log_probs
     from lockstep._model.targets import Targets as Targets
+    from lockstep._offload import OffloadedOptimizer as OffloadedOptimizer
+    from lockstep._offload import accumulate as accumulate
     from lockstep._offload import offload as offload
+    from lockstep._offload import offload_optimizer as offload_optimizer
     from lockstep._offload import offload_pretrained as offload_pretrained
     from lockstep._offload import save_offload_plan as save_offload_plan
     from lockstep._offload import score as score
@@ -48,6 +51,7 @@ else:
     _MODULES = {
         "Cost": "_model.cost",
         "MultipackDistributedBatchSampler": "_integrations.multipack",
+        "OffloadedOptimizer": "_offload",
         "PackedBatch": "_data.plans.batch",
         "PackedCollator": "_data.batches.collator",
         "PackedDPOTrainer": "_integrations.trl.preferences",
@@ -63,10 +67,12 @@ else:
         "Piece": "_data.plans.batch",
         "Targets": "_model.targets",
         "WeightSync": "_weightsync",
+        "accumulate": "_offload",
         "balance": "_data.balance",
         "check_isolation": "_data.model_check.isolation",
         "log_probs": "_model.log_probs",
         "offload": "_offload",
+        "offload_optimizer": "_offload",
         "offload_pretrained": "_offload",
         "role_mesh": "_distributed.roles",
         "pack_model": "_pack_model",

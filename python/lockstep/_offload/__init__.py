@@ -9,6 +9,8 @@ step
 trace
     The steps from the start of one call of the model to the start of the next call. A backward
     pass therefore belongs to the trace of the call before it.
+chunk
+    What occupies one slot: a weight, or a part of a training state.
 arena
     One block of memory, as large as the budget, into which weights are loaded.
 slot
@@ -47,12 +49,22 @@ A plan only says where weights should be, and the arena alone knows where they a
 departs from its plan therefore runs more slowly, and never computes with the wrong bytes.
 
 ``scoring/`` builds ``score`` on top of this: it pauses several calls before each step, so that they
-share the step's load.
+share the step's load. ``training/`` serves the same tensors from a state that changes.
 """
 
 from lockstep._offload.install.offload import offload
 from lockstep._offload.install.pretrained import offload_pretrained
 from lockstep._offload.report import save_offload_plan
 from lockstep._offload.scoring.score import score
+from lockstep._offload.training.accumulation import accumulate
+from lockstep._offload.training.optimizer import OffloadedOptimizer, offload_optimizer
 
-__all__ = ["offload", "offload_pretrained", "save_offload_plan", "score"]
+__all__ = [
+    "OffloadedOptimizer",
+    "accumulate",
+    "offload",
+    "offload_optimizer",
+    "offload_pretrained",
+    "save_offload_plan",
+    "score",
+]

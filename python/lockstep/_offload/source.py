@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from lockstep._offload.placement.calls import CallCounter
 from lockstep._offload.placement.plan import Plan
 from lockstep._offload.weight import OffloadStats, Step, Weight
 
@@ -20,6 +21,7 @@ class WeightSource(ABC):
 
     device: torch.device
     stats: OffloadStats
+    calls: CallCounter
 
     @property
     @abstractmethod

@@ -5,6 +5,8 @@ public way to get the checkpoint's is ``save_pretrained``, which writes whole we
 """
 
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule
@@ -30,3 +32,25 @@ def as_saved(model: Module, state: dict[str, torch.Tensor]) -> dict[str, torch.T
     finally:
         for module, kind in sharded.items():
             module.__class__ = kind
+
+
+def saves_only_adapters(model: Module) -> bool:
+    """Report whether ``save_pretrained`` would write the model's PEFT adapters and nothing else."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def tensors_to_save(model: Any, state: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the entries of a model's state dict that ``save_pretrained`` would keep.
+
+    transformers finds tied weights by their addresses, which offloaded weights do not have.
+
+    Args:
+        state: The state dict to choose from. The default is the model's own.
+    """
+    own = model.state_dict(keep_vars=True)
+    state = own if state is None else state
+    left_out = set(model._keys_to_ignore_on_save or ())
+    for alias, original in model.all_tied_weights_keys.items():
+        if original in state and own.get(alias) is own.get(original):
+            left_out.add(alias)
+    return {name: tensor for name, tensor in state.items() if name not in left_out}

@@ -19,8 +19,8 @@ _USUAL_NAMES = (
     "diffusion_pytorch_model.safetensors",
 )
 _TORCH_SAVE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
-_HEADER_SIZE_BYTES = 8  # A safetensors file starts with the size of its JSON header.
-_DTYPES = {
+HEADER_SIZE_BYTES = 8  # A safetensors file starts with the size of its JSON header.
+DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
     "U16": torch.uint16,
@@ -39,7 +39,7 @@ _DTYPES = {
     "C64": torch.complex64,
 }
 if hasattr(torch, "float8_e8m0fnu"):  # Before torch 2.7, such a file is refused by name.
-    _DTYPES["F8_E8M0"] = torch.float8_e8m0fnu
+    DTYPES["F8_E8M0"] = torch.float8_e8m0fnu
 
 
 def open_checkpoint(path: Path) -> dict[str, StoredTensor]:
@@ -120,7 +120,7 @@ def _open_file(path: Path) -> dict[str, StoredTensor]:
             f"{path} is cut short, or is not a safetensors file: {error}\n"
             "hint: download or save it again; in a git clone, run git lfs pull"
         ) from None
-    size = bytearray(_HEADER_SIZE_BYTES)
+    size = bytearray(HEADER_SIZE_BYTES)
     file.read(0, memoryview(size))
     header = bytearray(int.from_bytes(size, "little"))
     file.read(len(size), memoryview(header))
@@ -129,12 +129,12 @@ def _open_file(path: Path) -> dict[str, StoredTensor]:
     for name, entry in json.loads(header).items():
         if name == "__metadata__":
             continue
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in DTYPES:
             raise ValueError(
                 f"{path}: {name} has the dtype {entry['dtype']}, which cannot be offloaded\n"
                 "hint: use a checkpoint that is not quantized"
             )
         start = len(size) + len(header) + entry["data_offsets"][0]
-        extent = Extent(file, start, prod(entry["shape"]), _DTYPES[entry["dtype"]])
+        extent = Extent(file, start, prod(entry["shape"]), DTYPES[entry["dtype"]])
         tensors[name] = StoredTensor(entry["shape"], [extent])
     return tensors

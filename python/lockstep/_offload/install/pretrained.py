@@ -7,10 +7,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from lockstep._offload.checkpoint import fp8
 from lockstep._offload.checkpoint.listing import open_checkpoint
-from lockstep._offload.install.offload import offload
+from lockstep._offload.install.offload import offload, training_options
 from lockstep._offload.memory.devices import choose_memory
 from lockstep._planner import bytes_in
 from lockstep._upstream import transformers_loading
@@ -47,6 +48,10 @@ def offload_pretrained(
     dtype: torch.dtype | str = "auto",
     model_class: Any = None,
     subfolder: str = "",
+    train: bool = False,
+    directory: str | os.PathLike[str] | None = None,
+    offload_activations: bool = False,
+    process_group: "dist.ProcessGroup | None" = None,
     **options: Any,
 ) -> Any:
     """Load a transformers model like ``from_pretrained``, but leave its weights in the checkpoint.
@@ -66,6 +71,14 @@ def offload_pretrained(
         model_class: The class to build, such as ``transformers.AutoModel``. The default is the
             class that the checkpoint's ``config.json`` names.
         subfolder: The folder within ``name`` that holds the model.
+        train: Whether the weights will be trained, with ``offload_optimizer``. The budget then
+            also covers the gradients and the optimizer's state, and the weights are kept in
+            float32 whatever dtype the model computes in.
+        directory: Where to keep the training state that does not fit in the budget. The default is
+            the host's memory. Nothing is left in the directory when the process ends.
+        offload_activations: Whether the activations that are saved for the backward pass are kept
+            like the training state, and within the same budget.
+        process_group: The ranks that share the training state. The default is all ranks.
         **options: The Hub's ``revision``, ``token``, ``cache_dir``, ``local_files_only`` and
             ``force_download``, and settings of the model such as ``attn_implementation``.
 
@@ -74,6 +87,7 @@ def offload_pretrained(
 
     Raises:
         FileNotFoundError: If ``name`` is neither a model's name nor a directory with a model.
+        OSError: If ``directory`` has no room for the weights and the gradients.
         TypeError: If an option is unknown, or does not apply to offloading, like ``device_map``.
         ValueError: If the checkpoint is damaged or quantized in another way, the budget cannot hold
             the largest weight, or the device is unavailable.
@@ -88,30 +102,32 @@ def offload_pretrained(
     # Check the arguments first, so that a mistake does not show only after a long download.
     size = bytes_in("budget", budget)
     choose_memory(device)
+    training = training_options(train, directory, offload_activations, process_group)
     for key, hint in _UNSUPPORTED_OPTIONS.items():
         if options.pop(key, None):
             raise TypeError(f"offload_pretrained does not take {key}\nhint: {hint}")
     dtype = options.pop("torch_dtype", dtype) or "auto"  # from_pretrained accepts both spellings.
 
     hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-    directory = _find_directory(name, subfolder, hub)
+    folder = _find_directory(name, subfolder, hub)
     # Like from_pretrained, take an adapter's base from its config, unless the base lies beside it.
-    adapter = directory if (directory / _ADAPTER_CONFIG).is_file() else None
+    adapter = folder if (folder / _ADAPTER_CONFIG).is_file() else None
     if adapter and not (Path(name).expanduser() / subfolder / "config.json").is_file():
         name = _base_model_name(adapter)
-        directory = _find_directory(name, "", {key: hub[key] for key in hub if key != "revision"})
-    config = _read_config(directory, name, options)
+        folder = _find_directory(name, "", {key: hub[key] for key in hub if key != "revision"})
+    config = _read_config(folder, name, options)
     quantizer = _choose_quantizer(config, name)
-    model_class = model_class or _named_class(config, directory)
+    model_class = model_class or _named_class(config, folder)
     if dtype == "auto":
-        dtype = config.dtype or _stored_dtype(directory)
+        dtype = config.dtype or _stored_dtype(folder)
 
     model = transformers_loading.build_on_meta(model_class, config, dtype, quantizer)
-    if model.can_generate() and (directory / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(directory)
+    if model.can_generate() and (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     # PEFT saves this name with an adapter, as the name of its base model.
     model.name_or_path = model.config.name_or_path = os.fspath(name)
-    offload(model.eval(), directory, budget=size, device=device)
+    for_training = training._asdict() if training else {}
+    offload(model.eval(), folder, budget=size, device=device, train=train, **for_training)
     if quantizer:
         transformers_loading.attach_quantizer(model, quantizer)
     elif hasattr(model.config, "quantization_config"):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -22,10 +23,14 @@ class CallCounter:
 
     The counter wraps each ``forward`` method. Hooks would not do: they miss Ctrl-C and PEFT's
     direct calls of ``forward``, and they turn off PyTorch's fused transformer layer.
+
+    Args:
+        around: Returns a context in which each call from outside the model runs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, around: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
         self.count = 0
+        self._around = around
         self._called: list[str] = []  # The name prefixes of the modules in the current call.
         self._inside = False
 
@@ -53,6 +58,7 @@ class CallCounter:
         self._called.append(prefix)
         try:
             self._inside = True
-            return forward(*args, **kwargs)
+            with self._around():
+                return forward(*args, **kwargs)
         finally:
             self._inside = False

@@ -13,6 +13,31 @@ from lockstep._planner import solve
 _LOOKAHEAD_STEPS = 4
 
 
+class Access(tuple[AnyChunk, ...]):
+    """The chunks of a step of training, with what the planner should know of that step.
+
+    Attributes:
+        writes: The chunks that the step changes.
+        overwrites: The changed chunks whose earlier contents the step does not need.
+        work: How long the step takes, compared with the other steps.
+    """
+
+    writes: tuple[AnyChunk, ...]
+    overwrites: tuple[AnyChunk, ...]
+    work: int
+
+    def __new__(
+        cls,
+        chunks: tuple[AnyChunk, ...],
+        writes: tuple[AnyChunk, ...] = (),
+        overwrites: tuple[AnyChunk, ...] = (),
+        work: int = 0,
+    ) -> "Access[AnyChunk]":
+        step = super().__new__(cls, chunks)
+        step.writes, step.overwrites, step.work = writes, overwrites, work
+        return step
+
+
 class Plan(Generic[AnyChunk]):
     """Says where chunks should be at each step of a trace.
 

@@ -88,7 +88,7 @@ class OffloadedTensor(ConstantWeight):
             return first
         for position, name in written_arguments(func):
             written = args[position] if position < len(args) else kwargs.get(name)
-            _map_offloaded(written, OffloadedTensor._refuse_change)
+            _map_offloaded(written, lambda tensor: tensor._refuse_change())
         result = None if first is None else first._run_without_arena(func, args[1:], kwargs)
         if result is None:
             result = _run_on_chosen_experts(func, args, kwargs)
@@ -150,7 +150,7 @@ class OffloadedTensor(ConstantWeight):
 
         def derive(meta: torch.Tensor, result_index: int | None) -> OffloadedTensor:
             chain = (*self._chain, deferred.DeferredOp(operator, args, kwargs, result_index))
-            return OffloadedTensor._create(self._streamer, self._weight, chain, meta)
+            return self._create(self._streamer, self._weight, chain, meta)
 
         results = operator(self._meta, *args, **kwargs)
         if isinstance(results, torch.Tensor):

@@ -1,6 +1,7 @@
 """Private names and undocumented behaviour of autograd. Tested with torch 2.6 to 2.16."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -30,14 +31,24 @@ def retains_graph() -> bool:
 
 def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Return the weights that a backward pass from a tensor would give a gradient."""
-    pending, seen, leaves = [tensor.grad_fn], set(), []
+    return list(edges_into_leaves(tensor))
+
+
+def edges_into_leaves(tensor: torch.Tensor) -> dict[torch.Tensor, list[tuple[Any, int]]]:
+    """For each of those weights, list the nodes that compute a part of the weight's gradient.
+
+    Each node comes with the position of that part among the node's results.
+    """
+    pending, seen = [tensor.grad_fn], set()
+    edges: dict[torch.Tensor, list[tuple[Any, int]]] = {}
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-            if isinstance(node, torch._C._functions.AccumulateGrad):
-                leaves.append(node.variable)
-    return leaves
+            for position, (earlier, _) in enumerate(node.next_functions):
+                pending.append(earlier)
+                if isinstance(earlier, torch._C._functions.AccumulateGrad):
+                    edges.setdefault(earlier.variable, []).append((node, position))
+    return edges
 
 
 def is_in_function_forward() -> bool:
@@ -50,4 +61,10 @@ def is_in_function_forward() -> bool:
 
 def is_in_backward() -> bool:
     """Report whether the caller runs as part of a backward pass."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_number() is not None
+
+
+def backward_number() -> int | None:
+    """Return a number that identifies the running backward pass, or None outside such a pass."""
+    number: int = torch._C._current_graph_task_id()
+    return None if number == -1 else number
