@@ -1,18 +1,22 @@
-"""Bytes that `lockstep offload` loads beside the other policies, and its time on long traces."""
+"""Bytes that `lockstep offload` moves beside other policies and its bound, and its time to plan."""
 
 import argparse
 import csv
+import itertools
 import json
+import math
 import random
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from common import BINARY, print_table
+
+Names = Sequence[str]
 
 
 @dataclass
@@ -67,12 +71,82 @@ def irregular(steps: int = 2000) -> Trace:
     return trace
 
 
-def plan(trace: Path, budget: int, prefetch: str) -> tuple[dict[str, Any], float]:
+@dataclass
+class FineTuning:
+    """One step of AdamW on all weights, in float32. The next forward pass applies each update."""
+
+    name: str
+    layers: int
+    layer_bytes: int
+    embedding_bytes: int
+    tied: bool
+    seconds: int
+    passes: int = 1
+    activation_bytes: int = 0
+
+    @property
+    def weights(self) -> list[int]:
+        head = [] if self.tied else [self.embedding_bytes]
+        return [self.embedding_bytes, *[self.layer_bytes] * self.layers, *head]
+
+    def trace(self, budget: int) -> dict[str, Any]:
+        """Cuts each gradient and each moment into equal pieces that are small beside the budget."""
+        weights = self.weights
+        tensors = {f"w{layer}": size for layer, size in enumerate(weights)}
+        lists: dict[str, list[Any]] = {"steps": [], "work": [], "writes": [], "overwrites": []}
+
+        def step(
+            names: list[str], work: int = 0, writes: Names = (), overwrites: Names = ()
+        ) -> None:
+            for key, entry in zip(lists, (names, work, writes, overwrites), strict=True):
+                lists[key].append(entry)
+
+        def pieces(kind: str, layer: int) -> list[str]:
+            count = math.ceil(weights[layer] / min(budget // 32, 64 << 20))
+            named = {f"{kind}{layer}.{i}": weights[layer] // count for i in range(count)}
+            tensors.update(named)
+            return list(named)
+
+        def pages(position: int) -> list[str]:
+            named = {f"page{position}": self.activation_bytes} if self.activation_bytes else {}
+            tensors.update(named)
+            return list(named)
+
+        order = [(i, i % len(weights)) for i in range(self.layers + 2)]
+        updated, filled = set(), set()
+        for _ in range(self.passes):
+            for position, layer in order:
+                w, saved = f"w{layer}", pages(position)
+                if layer not in updated:
+                    for g, m, v in zip(*(pieces(kind, layer) for kind in "gmv"), strict=True):
+                        step([w, g, m, v], writes=[w, m, v])
+                updated.add(layer)
+                # The lookup in the embedding takes no time.
+                step([w, *saved], weights[layer] if position else 0, overwrites=saved)
+            for position, layer in reversed(order):
+                step([f"w{layer}", *pages(position)], 3 * weights[layer] if position else 0)
+                for g in pieces("g", layer):
+                    step([g], writes=[g], overwrites=[] if layer in filled else [g])
+                filled.add(layer)
+        return {"tensors": tensors, **lists}
+
+
+SMOLLM2 = FineTuning("SmolLM2-135M", 30, 14_160_384, 113_246_208, tied=True, seconds=12)
+QWEN3 = FineTuning("Qwen3-8B", 36, 771_785_728, 2_489_319_424, tied=False, seconds=720)
+FINE_TUNINGS = [
+    SMOLLM2,
+    replace(SMOLLM2, name="with offloaded activations", activation_bytes=2048 * 576 * 4),
+    replace(SMOLLM2, name="in 4 plain passes", passes=4),
+    QWEN3,
+]
+
+
+def plan(trace: Path, budget: int, prefetch: str, *flags: str) -> tuple[dict[str, Any], float]:
     """The summary, and the seconds from start to a checked plan on disk."""
     command = [BINARY, "offload", str(trace), "--budget", str(budget), "--prefetch", prefetch]
     with tempfile.TemporaryDirectory() as scratch:
         start = time.perf_counter()
-        output = subprocess.check_output([*command, "--json", "-o", f"{scratch}/plan.json"])
+        output = subprocess.check_output([*command, *flags, "--json", "-o", f"{scratch}/plan"])
         return json.loads(output), time.perf_counter() - start
 
 
@@ -115,10 +189,30 @@ def scaling(name: str, make: Callable[[int], Trace], scratch: Path) -> list[str]
     return row
 
 
+def writes(model: FineTuning, percent: int, scratch: Path) -> list[str]:
+    parameters, path = sum(model.weights) // 4, scratch / "fine-tuning.json"
+    budget = 16 * parameters * percent // 100
+    trace = model.trace(budget)
+    path.write_text(json.dumps(trace))
+    flags = "--align", "4096", "--compute", f"{model.seconds}s"
+    (on_demand, _), (ahead, seconds) = (plan(path, budget, p, *flags) for p in ("0", "auto"))
+    waiting = ahead["seconds"] - ahead["compute_seconds"]
+    return [
+        model.name,
+        f"{percent}%",
+        f"{len(trace['steps']):,}",
+        f"{ahead['moved_bytes'] / parameters:.1f}",
+        *(f"{p['moved_bytes'] / p['min_moved_bytes']:.3f}" for p in (on_demand, ahead)),
+        f"{1 - waiting / (ahead['load_seconds'] + ahead['store_seconds']):.0%}",
+        f"{ahead['compute_seconds'] / ahead['seconds']:.1%}",
+        f"{seconds:.2f}",
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=Path, help="a CSV file of trace and budget")
-    parser.add_argument("--only", choices=["quality", "scaling"])
+    parser.add_argument("--only", choices=["quality", "writes", "scaling"])
     args = parser.parse_args()
     families: dict[str, Callable[[int], Trace]] = {
         "decoding": lambda steps: decoding(steps // 9),
@@ -127,14 +221,23 @@ def main() -> None:
         "irregular": irregular,
     }
     with tempfile.TemporaryDirectory() as scratch:
-        if args.only != "scaling":
+        if args.only in (None, "quality"):
             print("Bytes over the lower bound, on demand and then with --prefetch auto\n")
             policies = ["Best", "Belady", "Static", "FIFO"]
             print_table(
                 ["Trace", "Budget", *policies, "Prefetched", "Modelled speed-up", "Seconds"],
                 (quality(*case) for case in cases(args.cases, Path(scratch))),
             )
-        if args.only != "quality":
+        if args.only in (None, "writes"):
+            print("Fine-tuning within a share of the state, at 2 GB/s\n")
+            long = replace(QWEN3, name="in 32 plain passes", passes=32)
+            runs = [*itertools.product(FINE_TUNINGS, (6, 10, 25, 50, 75)), (long, 10)]
+            moved = ["Bytes a parameter", "Over the bound, on demand", "Prefetched"]
+            print_table(
+                ["Model", "Budget", "Steps", *moved, "Hidden", "Modelled speed", "Seconds"],
+                (writes(model, percent, Path(scratch)) for model, percent in runs),
+            )
+        if args.only in (None, "scaling"):
             print("Seconds at half the weights, with --prefetch 0 / auto\n")
             print_table(
                 ["Trace", "1,000 steps", "10,000", "100,000"],

@@ -9,8 +9,8 @@ import (
 // boundWork is the number of reads and steps that the lower bound replays on a short trace.
 const boundWork = 1 << 19
 
-// bounds are bytes that every plan loads, and bytes that every plan stores, in an iteration.
-type bounds struct{ loaded, stored int64 }
+// bounds are bytes that every plan loads, and bytes that every plan moves, in an iteration.
+type bounds struct{ loaded, moved int64 }
 
 func (m *model) lowerBounds() (least bounds) {
 	tensors := make([]group, len(m.tensors))
@@ -18,11 +18,14 @@ func (m *model) lowerBounds() (least bounds) {
 		tensors[i] = group{bytes: t.bytes, size: t.bytes, reads: t.reads, accesses: t.accesses}
 	}
 	least.loaded = max(m.pinningBound(tensors), m.pagingBound(tensors))
+	least.moved = least.loaded
 	if m.writes {
+		together := newProblem(m, tensors, 0).rentBound()
 		for i, t := range tensors {
 			tensors[i] = storesAsLoads(t)
 		}
-		least.stored = max(m.pinningBound(tensors), m.pagingBound(tensors))
+		stored := max(m.pinningBound(tensors), m.pagingBound(tensors))
+		least.moved = max(least.loaded+stored, together)
 	}
 	return least
 }

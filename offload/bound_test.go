@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"math/bits"
+	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -74,14 +75,33 @@ func fewestBytes(trace offload.Trace, budget int64) int64 {
 	return fewest
 }
 
+func compareWithOptimum(t rapid.TB, trace offload.Trace, budget int64) {
+	t.Helper()
+	s, best := mustPlan(t, trace, offload.Options{Budget: budget}).Summary, fewestBytes(trace, budget)
+	if s.MinMovedBytes > best || best > s.MovedBytes() {
+		t.Fatalf("the optimum of %v in %d bytes is %d: %+v", trace, budget, best, s)
+	}
+}
+
 func TestOptimumLiesBetweenBoundAndPlan(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		trace := drawTrace(t, rapid.Int64Range(3, 12), 5, 12)
 		steps, all := needs(trace, 1)
-		budget := rapid.Int64Range(max(slices.Max(steps), 1), all+1).Draw(t, "budget")
-		s, best := mustPlan(t, trace, offload.Options{Budget: budget}).Summary, fewestBytes(trace, budget)
-		if s.MinMovedBytes > best || best > s.MovedBytes() {
-			t.Fatalf("the optimum is %d: %+v", best, s)
-		}
+		compareWithOptimum(t, trace, rapid.Int64Range(max(slices.Max(steps), 1), all+1).Draw(t, "budget"))
 	})
+}
+
+// With equal sizes the bound is often the optimum, so even a bound that is slightly too high shows.
+func TestBoundHoldsForWritesOfEqualTensors(t *testing.T) {
+	rng := rand.New(rand.NewPCG(1, 2))
+	for range 100 {
+		trace := offload.Trace{Tensors: map[string]int64{"t0": 1000, "t1": 1000, "t2": 1000, "t3": 1000}}
+		for range 6 + rng.IntN(8) {
+			names := []string{fmt.Sprint("t", rng.IntN(4))}
+			trace.Steps = append(trace.Steps, names)
+			trace.Writes = append(trace.Writes, names[:rng.IntN(2)])
+			trace.Overwrites = append(trace.Overwrites, names[:rng.IntN(5)/4])
+		}
+		compareWithOptimum(t, trace, 1000*(1+rng.Int64N(3)))
+	}
 }

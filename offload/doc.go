@@ -23,11 +23,13 @@
 //	trace ─ group ─▶ chunks ─ lead ─▶ gaps ─ keep ─▶ kept gaps ─ place, anneal ─▶ layout ─ issue ─▶ Plan
 //
 // Keeping a live gap saves the chunk's size once, and takes that much room at every step of the
-// gap. Keeping all live gaps of a version saves the size once more.
-// To choose the gaps is a knapsack problem at every step at once, and to place the stays
-// is dynamic storage allocation. Both are NP-hard, so each is done greedily in a few orders.
-// Where holes in the arena have cost loads, annealing then works on both at once.
-// If part of a chunk could be kept, Belady's rule would be optimal: that gives the lower bound.
+// gap. Keeping all live gaps of a version saves the size once more. To choose the gaps is a
+// knapsack problem at every step at once, and to place the stays is dynamic storage allocation.
+// Both are NP-hard, so each is done greedily in a few orders. Where holes in the arena have cost
+// loads, annealing then works on both at once.
+//
+// If part of a chunk could be kept, Belady's rule would be optimal: that gives the lower bound
+// on loads, and another on stores. A Lagrangian relaxation bounds their sum.
 //
 // Every decision uses integers and a fixed amount of work, so the same input gives the same
 // plan on any machine. [Check] verifies a plan without sharing any code with the search.

@@ -39,6 +39,9 @@ func NewPlan(trace Trace, opts Options) (*Plan, error) {
 // on a rough plan for each of a few values. It takes the shortest within 1% of the least time.
 func (m *model) quickestPrefetch(chunks []group) int {
 	prefetches := []int{0, 1, 2, 4, 8, 16, 32}
+	if m.writes { // the update of one large tensor may take dozens of steps, and no time
+		prefetches = append(prefetches, 64, 128)
+	}
 	ticks := parallel.Map(prefetches, func(prefetch int) int64 {
 		p := newProblem(m, chunks, prefetch)
 		return p.keepNone().keep(p.byLength()).place(largestFirst).issue().ticks

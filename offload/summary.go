@@ -3,7 +3,7 @@ package offload
 func summarize(t *timetable, found results, least bounds) Summary {
 	s := Summary{
 		Tensors: len(t.tensors), MinBudget: t.minimum, Prefetch: t.prefetch,
-		Writes: t.writes, MinLoadedBytes: least.loaded, MinMovedBytes: least.loaded + least.stored,
+		Writes: t.writes, MinLoadedBytes: least.loaded, MinMovedBytes: least.moved,
 		BestBytes: found.best.moved, BeladyBytes: found.belady.moved,
 		FIFOBytes: found.fifo.moved, StaticBytes: found.static.moved,
 		Seconds: t.seconds(t.ticks),

@@ -21,7 +21,7 @@ type fineTuning struct {
 
 var (
 	smallModel = fineTuning{layers: 30, layer: 14_160_384, embedding: 113_246_208, tied: true, passes: 1, compute: 12 * time.Second}
-	largeModel = fineTuning{layers: 36, layer: 771_785_728, embedding: 2_489_319_424, passes: 1, compute: 200 * time.Second}
+	largeModel = fineTuning{layers: 36, layer: 771_785_728, embedding: 2_489_319_424, passes: 1, compute: 720 * time.Second}
 )
 
 func (f fineTuning) weights() []int64 {
@@ -120,12 +120,13 @@ func TestTrainingIsCloseToTheBound(t *testing.T) {
 	accumulating.passes, saving.activations = 4, 4_718_592
 	for name, c := range map[string]struct {
 		fineTuning
-		within float64
+		within   float64 // of the bound
+		slowdown float64 // with at least a quarter of the state
 	}{
-		"tied":        {smallModel, 1.12},
-		"accumulated": {accumulating, 1.28},
-		"activations": {saving, 1.12},
-		"large":       {largeModel, 1.07},
+		"tied":        {smallModel, 1.11, 1.015},
+		"accumulated": {accumulating, 1.15, 1.08},
+		"activations": {saving, 1.11, 1.015},
+		"large":       {largeModel, 1.1, 1.015},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -134,7 +135,31 @@ func TestTrainingIsCloseToTheBound(t *testing.T) {
 				if ratio := float64(s.MovedBytes()) / float64(s.MinMovedBytes); ratio > c.within {
 					t.Errorf("at %d%% it moves %.3f times the bound, want at most %v", percent, ratio, c.within)
 				}
+				if percent >= 25 && s.Seconds > c.slowdown*s.ComputeSeconds {
+					t.Errorf("at %d%% little overlaps: %+v", percent, s)
+				}
 			}
 		})
+	}
+}
+
+func TestTrainingRunsInOneLayerAndThreePieces(t *testing.T) {
+	f := fineTuning{layers: 4, layer: 29 << 20, embedding: 29 << 20, passes: 1}
+	const budget = 32 << 20
+	s := mustPlan(t, f.trace(budget), offload.Options{Budget: budget, Align: 4096, Prefetch: offload.AutoPrefetch}).Summary
+	if s.MinBudget != budget || s.MovedBytes() > 36*f.parameters() {
+		t.Errorf("moves %d bytes for %d parameters: %+v", s.MovedBytes(), f.parameters(), s)
+	}
+}
+
+func TestWorkSaysWhichStepsHideALoad(t *testing.T) {
+	// Only while a runs is there room for the next load.
+	trace := offload.Trace{Tensors: map[string]int64{"a": 10, "b": 90, "c": 100}, Steps: [][]string{{"a"}, {"b"}, {"c"}}}
+	opts := offload.Options{Budget: 100, Prefetch: 1, Bandwidth: 10, Compute: 9 * time.Second}
+	for seconds, work := range map[float64][]int64{20: {1, 0, 0}, 29: {0, 0, 1}} {
+		trace.Work = work
+		if s := mustPlan(t, trace, opts).Summary; s.Seconds != seconds {
+			t.Errorf("with work %v an iteration takes %v seconds, want %v", work, s.Seconds, seconds)
+		}
 	}
 }
