@@ -82,6 +82,7 @@ test-gpu: export PYTHONPATH := $(CURDIR)/python:$(CURDIR)/python/tests
 test-gpu:
 	$(PYTHON) -m unittest discover --start-directory python/gpu_tests
 	$(PYTHON) python/gpu_tests/speed.py
+	$(PYTHON) python/gpu_tests/offload_speed.py
 
 # Needs root. ALL=1 adds the slow tests, each of which starts a server of its own.
 test-vllm bench-vllm: export PYTHONPATH := $(CURDIR)/python/tests:$(CURDIR)/testbed/vllm

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -33,7 +34,8 @@ class TensorFile:
         self, path: Path, layouts: Mapping[str, torch.Tensor], metadata: Mapping[str, str]
     ) -> None:
         self._path, self._draft = path, path.with_name(f".{path.name}.partial")
-        entries, size = {}, 0
+        entries: dict[str, Any] = {}
+        size = 0
         # With the widest elements first, every tensor is aligned for its dtype.
         for name, like in sorted(layouts.items(), key=lambda item: -item[1].dtype.itemsize):
             span, size = [size, size + like.nbytes], size + like.nbytes

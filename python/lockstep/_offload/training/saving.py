@@ -75,7 +75,7 @@ def save_pretrained(
                     weights = tuple(tensor.weight for tensor in tensors.values())
                     source.run(weights, partial(write, file, tensors))
             source.wait_for_ranks("save_pretrained")
-        source.ranks.channel.together(lambda: file and _save_configuration(model, directory))
+        source.ranks.channel.together(lambda: _save_config(model, directory) if file else None)
     if file:
         for stale in (found for pattern in _SHARD_FILES for found in directory.glob(pattern)):
             stale.unlink()
@@ -105,10 +105,12 @@ def meta(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _save_configuration(model: Any, directory: Path) -> None:
-    """Have transformers write everything but the weights, and replace each file in one step."""
+def _save_config(model: Any, directory: Path) -> None:
+    """Write the files that go with the weights, and replace each earlier file in one step."""
+    model.config.dtype, model.config.architectures = model.dtype, [type(model).__name__]
     with tempfile.TemporaryDirectory(dir=directory, prefix=".") as draft:
-        type(model).save_pretrained(model, draft, state_dict={})
+        model.config.save_pretrained(draft)
+        if model.can_generate():
+            model.generation_config.save_pretrained(draft)
         for path in Path(draft).iterdir():
-            if path.name != _WEIGHTS_FILE:
-                path.replace(directory / path.name)
+            path.replace(directory / path.name)

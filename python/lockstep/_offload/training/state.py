@@ -76,7 +76,7 @@ class ShardedState:
 
     def reserve_moments(self, names: Mapping[Weight, Iterable[str]]) -> None:
         """Note that some weights are trained, and make any chunks that their moments lack."""
-        lacking = {}
+        lacking: dict[str, tuple[Piece, str]] = {}
         for piece in (piece for layer in self.layers for piece in layer.pieces):
             for weight in (each.shard.weight for each in piece.segments):
                 if weight in names:

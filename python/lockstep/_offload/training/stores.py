@@ -29,7 +29,7 @@ def host_bytes(size: int, pinned: bool) -> torch.Tensor:
         pages.madvise(mmap.MADV_HUGEPAGE)
     tensor = torch.frombuffer(pages, dtype=torch.uint8)
     if pinned:
-        cuda = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        cuda = torch.cuda.cudart()
         torch.cuda.check_error(cuda.cudaHostRegister(tensor.data_ptr(), size, 0))
         weakref.finalize(tensor, cuda.cudaHostUnregister, tensor.data_ptr()).atexit = False
     return tensor
