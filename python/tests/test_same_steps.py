@@ -34,8 +34,22 @@ def squaring_its_scores(kind):
     return Squaring
 
 
+def labelling_first_tokens(kind):
+    """Make rows of several samples, each of which predicts the next one's first token."""
+
+    def collate(rows):
+        samples = [torch.tensor(row["input_ids"]) for row in rows]
+        samples.insert(1, samples[0][:1])
+        tokens, positions = torch.cat(samples), torch.cat([torch.arange(len(s)) for s in samples])
+        tokens = torch.stack([tokens, tokens.flip(0)])
+        return {"input_ids": tokens, "labels": tokens, "position_ids": positions.expand(2, -1)}
+
+    return lambda **given: kind(**given | {"data_collator": collate})
+
+
 PACKED = {
     "Trainer": EVALUATED | {"gradient_checkpointing": True},
+    "Trainer, labels across samples": {"extend": labelling_first_tokens, "system": 14},
     "Trainer, recurrent": {"family": "lfm2", "model": {"layer_types": ["conv", "full_attention"]}},
     "SFT": EVALUATED | {"max_steps": 4, "max_length": 24},  # The third step ends an epoch.
     "SFT, LoRA": {"lora": True, "gradient_checkpointing": True, "system": 14, "bf16": False},

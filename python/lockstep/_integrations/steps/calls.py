@@ -46,6 +46,7 @@ class ModelCall:
         by_label: Further inputs that have a list of token ids for each label, on the CPU.
         images: The call's images, by the numbers that mark them.
         token_types: The value that each of the call's token types has at the tokens of images.
+        copies: How many of the tokens are copies that ``_end_with_next_labels`` has added.
     """
 
     role: Role
@@ -59,6 +60,7 @@ class ModelCall:
     by_label: dict[str, Tensor] = field(default_factory=dict)
     images: ImagesByNumber = field(default_factory=dict)
     token_types: Mapping[str, int] = field(default_factory=dict)
+    copies: int = 0
 
     @classmethod
     def of(
@@ -87,17 +89,22 @@ class ModelCall:
         tokens, images = numbering.of_call(batch.tokens[is_real])
         types = batch.images.token_types if batch.images else dict.fromkeys(call.token_types, 0)
         labels = np.full(is_real.shape, IGNORE_INDEX) if labels is None else _labels(labels, batch)
+        has_router_loss = bool(given.get("output_router_logits"))
+        lengths, tokens, own_labels = _end_with_next_labels(batch.lengths, tokens, labels[is_real])
+        if (copies := len(tokens) - int(is_real.sum())) and (images or has_router_loss):
+            raise InexactError("a label is predicted by another sample")
         return cls(
             role,
             (len(is_real), is_real.shape[1]),
-            batch.lengths,
+            lengths,
             tokens.astype(np.int32),
-            labels[is_real].astype(np.int32),
+            own_labels.astype(np.int32),
             np.flatnonzero(labels != IGNORE_INDEX),
             is_left_padded=bool(batch.last_left_padding.size),
-            has_router_loss=bool(given.get("output_router_logits")),
+            has_router_loss=has_router_loss,
             images=images,
             token_types=types,
+            copies=copies,
         )
 
     def for_other_ranks(self) -> "ModelCall":
@@ -136,6 +143,23 @@ def _labels(given: Any, batch: CallersBatch) -> Indices:
         raise unpackable("the labels do not line up with the input_ids")
     labels: Indices = given.cpu().numpy().copy()
     labels[:, 0] = IGNORE_INDEX
-    if (labels[~batch.is_real | batch.is_first] != IGNORE_INDEX).any():
-        raise InexactError("a label is on padding, or is predicted by padding or another sample")
+    if (labels[~(batch.is_real & np.roll(batch.is_real, 1, axis=1))] != IGNORE_INDEX).any():
+        raise InexactError("a label is on padding, or is predicted by padding")
     return labels
+
+
+def _end_with_next_labels(
+    lengths: Indices, tokens: Indices, labels: Indices
+) -> tuple[Indices, Indices, Indices]:
+    """Move each label on a sample's first token to a copy of that token in the sample before.
+
+    In a row that the trainer has packed, the last token of the sample before predicts that label.
+    """
+    starts = lengths.cumsum() - lengths
+    is_moved = labels[starts] != IGNORE_INDEX
+    moved = starts[is_moved]
+    return (
+        lengths + np.roll(is_moved, -1),
+        np.insert(tokens, moved, tokens[moved]),
+        np.insert(labels, moved + 1, IGNORE_INDEX),
+    )

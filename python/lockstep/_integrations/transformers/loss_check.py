@@ -116,7 +116,7 @@ class _LossCheck:
         self._trainer, self._pipeline, self._conditions = trainer, pipeline, conditions
         self._get_batch_samples = get_batch_samples
         self._switches: set[str] = set()  # as dry_run_copy defines them
-        self._ranks = trainer._data_parallel_size
+        self._ranks = trainer._num_replicas
         longest_first = itertools.cycle(reversed(pipeline.preview.sample_rows()))
         self._rows = [self._shortened(next(longest_first), part) for part in _FRACTIONS]
 

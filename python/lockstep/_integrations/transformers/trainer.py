@@ -136,7 +136,7 @@ class PackedTrainer(PackedStepTrainer):
         return choose_batches(self, None, super().get_batch_samples)
 
     @property
-    def _data_parallel_size(self) -> int:
+    def _num_replicas(self) -> int:
         return int(self.args.world_size // self.get_tp_size())
 
     @cached_property
@@ -328,7 +328,7 @@ class PackedTrainer(PackedStepTrainer):
     def _compare_with_recipe(self, usual: upstream.TrainingValues) -> None:
         """Say how the loader's steps differ from those that the arguments would give in Trainer."""
         args = self.args
-        recipe = args.train_batch_size * args.gradient_accumulation_steps * self._data_parallel_size
+        recipe = args.train_batch_size * args.gradient_accumulation_steps * self._num_replicas
         if self.is_world_process_zero():
             log.warning(
                 f"lockstep: with max_tokens={self.max_tokens:,}, a step has about "
@@ -391,7 +391,7 @@ class PackedTrainer(PackedStepTrainer):
 
         def weighted_loss(*args: Any, **kwargs: Any) -> Any:
             # DDP divides the gradient by the number of ranks. A batch without labels may give NaN.
-            loss = compute_loss(*args, **kwargs) * share * self._data_parallel_size
+            loss = compute_loss(*args, **kwargs) * share * self._num_replicas
             return torch.where(share > 0, loss, 0)
 
         with (
