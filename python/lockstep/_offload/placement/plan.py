@@ -2,9 +2,10 @@
 
 import json
 from bisect import bisect_left
-from typing import Generic
+from collections.abc import Iterable
+from typing import Any, Generic
 
-from lockstep._offload.weight import AnyChunk, SlotRequest, Trace
+from lockstep._offload.weight import AnyChunk, Chunk, SlotRequest, Trace
 from lockstep._planner import solve
 
 # The planner assumes that its earlier loads have happened, which is not so just after a plan is
@@ -50,14 +51,14 @@ class Plan(Generic[AnyChunk]):
         align: Every offset is a multiple of this number.
         reads: For each step, the placements of the chunks that the step reads.
         prefetches: For each step, the placements of the chunks to load then for later steps.
-        evictions: For each step, the chunks whose slots the plan frees before the step runs.
+        stores: For each step, the chunks to write back before the step's loads.
     """
 
     def __init__(self, trace: Trace[AnyChunk], budget: int, align: int) -> None:
         self.trace, self.budget, self.align = trace, budget, align
         self.reads: list[list[SlotRequest[AnyChunk]]] = []
         self.prefetches: list[list[SlotRequest[AnyChunk]]] = []
-        self.evictions: list[list[AnyChunk]] = []
+        self.stores: list[list[AnyChunk]] = []
         self._positions: dict[tuple[AnyChunk, ...], list[int]] = {}
 
         # docs/formats.md describes the planner's answer.
@@ -73,7 +74,9 @@ class Plan(Generic[AnyChunk]):
 
         held = placements(plan["resident"], plan["offsets"])
         for position, (step, moves) in enumerate(zip(trace, plan["steps"], strict=True)):
-            self.evictions.append([held.pop(name).chunk for name in moves["evict"]])
+            self.stores.append([chunks[name] for name in moves.get("store", ())])
+            for name in moves["evict"]:
+                del held[name]
             loads = placements(moves["load"], moves["offsets"])
             held.update(loads)
             upcoming = [trace[(position + i) % len(trace)] for i in range(1, _LOOKAHEAD_STEPS + 1)]
@@ -94,5 +97,13 @@ class Plan(Generic[AnyChunk]):
 def trace_as_json(trace: Trace[AnyChunk]) -> str:
     """Return a trace in the format that the planner reads."""
     tensors = {chunk.name: chunk.slot_size for step in trace for chunk in step}
-    steps = [[chunk.name for chunk in step] for step in trace]
-    return json.dumps({"tensors": tensors, "steps": steps})
+    content: dict[str, Any] = {"tensors": tensors, "steps": _names(trace)}
+    if accesses := [step for step in trace if isinstance(step, Access)]:
+        content["writes"] = _names(step.writes for step in accesses)
+        content["overwrites"] = _names(step.overwrites for step in accesses)
+        content["work"] = [step.work for step in accesses]
+    return json.dumps(content)
+
+
+def _names(steps: Iterable[Iterable[Chunk]]) -> list[list[str]]:
+    return [[chunk.name for chunk in step] for step in steps]

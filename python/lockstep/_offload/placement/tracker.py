@@ -75,9 +75,9 @@ class PlanTracker(Generic[AnyChunk]):
             return plan.reads[position]
         return plan.reads[position] + plan.prefetches[position]
 
-    def evictions(self) -> list[AnyChunk]:
-        """Return the chunks whose slots the plan frees at the step that it has just placed."""
-        return self.plan.evictions[self._next_position - 1] if self.plan else []
+    def stores(self) -> list[AnyChunk]:
+        """Return the chunks that the plan writes back at the step that it has just placed."""
+        return self.plan.stores[self._next_position - 1] if self.plan else []
 
     def _is_mostly_unknown(self) -> bool:
         return 2 * self._unknown_steps > len(self._steps)

@@ -54,7 +54,7 @@ class ChunkCache:
         is_planned = self._is_recording and self._total > self._arena.size
         placements = self._tracker.advance(step) if is_planned else None
         if placements is not None:
-            for chunk in self._tracker.evictions():
+            for chunk in self._tracker.stores():
                 self._arena.write_back(chunk)
             for placement in placements:
                 self._arena.place(placement)

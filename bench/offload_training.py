@@ -1,0 +1,214 @@
+"""Times full fine-tuning with the state on a disk, beside training in memory and ZeRO-Infinity.
+
+Every way computes in float32, recomputes every layer, clips the gradients and uses AdamW. Each runs
+in a process of its own, on the same random tokens. The first two steps are not timed. Bytes are the
+process's traffic with the disk as Linux counts it, and memory is the rise of its resident set.
+"""
+
+import argparse
+import mmap
+import multiprocessing
+import os
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from common import BINARY, print_table
+
+import lockstep
+
+UNTIMED_STEPS = 2
+ADAMW: dict[str, Any] = {"lr": 1e-5, "eps": 1e-6, "weight_decay": 0.01}
+MAX_GRAD_NORM = 1.0
+STATE_BYTES = 16  # for each parameter
+
+Batches = list[dict[str, Any]]
+Trainer = tuple[Any, Callable[[Batches], float]]
+"""A model, and a function that takes one optimizer step and returns the step's loss."""
+
+
+class Result(NamedTuple):
+    seconds: list[float]
+    first_seconds: float
+    bytes_a_parameter: float
+    memory: int
+    loss: float
+
+
+def stepping(model: Any, optimizer: Any, passes: Callable[[Batches], list[Any]]) -> Trainer:
+    def step(batches: Batches) -> float:
+        loss = sum(passes(batches))
+        if not isinstance(optimizer, lockstep.OffloadedOptimizer):
+            torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(loss)
+
+    return model, step
+
+
+def in_memory(options: argparse.Namespace, directory: str) -> Trainer:
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+    return stepping(model, optimizer, lambda batches: lockstep.accumulate(model, batches))
+
+
+def offloaded(options: argparse.Namespace, directory: str, shares_loads: bool = True) -> Trainer:
+    model = lockstep.offload_pretrained(
+        options.model, budget=options.budget, dtype=torch.float32, train=True, directory=directory
+    )
+    optimizer = lockstep.offload_optimizer(
+        torch.optim.AdamW, model, max_grad_norm=MAX_GRAD_NORM, **ADAMW
+    )
+
+    def passes(batches: Batches) -> list[Any]:
+        groups = [batches] if shares_loads else [[batch] for batch in batches]
+        scaled = lambda model, batch: model(**batch).loss / len(batches)  # noqa: E731
+        return [loss for group in groups for loss in lockstep.accumulate(model, group, scaled)]
+
+    return stepping(model, optimizer, passes)
+
+
+def offloaded_loop(options: argparse.Namespace, directory: str) -> Trainer:
+    return offloaded(options, directory, shares_loads=False)
+
+
+def zero_infinity(options: argparse.Namespace, directory: str) -> Trainer:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_SIZE="1")
+    import deepspeed
+
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    on_disk = {"device": "nvme", "nvme_path": directory}
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": options.batches,
+        "gradient_clipping": MAX_GRAD_NORM,
+        "optimizer": {"type": "AdamW", "params": ADAMW},
+        "aio": {"block_size": 2**20, "queue_depth": 16},
+        "zero_optimization": {
+            "stage": 3,
+            "offload_optimizer": on_disk,
+            "offload_param": on_disk | {"buffer_size": options.largest, "max_in_cpu": 0},
+            "sub_group_size": options.largest,
+            "reduce_bucket_size": options.largest,
+            "stage3_prefetch_bucket_size": 0,
+            "stage3_max_live_parameters": options.largest,
+        },
+    }
+    hook = transformers.integrations.HfDeepSpeedConfig(config)
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    engine, *_ = deepspeed.initialize(model=model, config=hook.config)
+
+    def step(batches: Batches) -> float:
+        total = 0.0
+        for batch in batches:
+            engine.backward(loss := engine(**batch).loss)
+            engine.step()
+            total += loss.item() / len(batches)
+        return total
+
+    return model, step
+
+
+WAYS = {
+    "memory": in_memory,
+    "lockstep": offloaded,
+    "loop": offloaded_loop,
+    "zero-infinity": zero_infinity,
+}
+
+
+def counter(file: str, name: str) -> int:
+    found = re.search(rf"^{name}:\s+(\d+)", Path("/proc/self", file).read_text(), re.M)
+    assert found
+    return int(found[1])
+
+
+def disk_traffic() -> int:
+    return counter("io", "read_bytes") + counter("io", "write_bytes")
+
+
+def measure(way: str, options: argparse.Namespace) -> Result:
+    os.environ["LOCKSTEP_BINARY"] = BINARY
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(options.threads)
+    baseline = counter("status", "VmRSS")
+    with tempfile.TemporaryDirectory(dir=options.directory) as directory:
+        model, step = WAYS[way](options, directory)
+        model.train().activation_checkpointing_enable()
+        shape = UNTIMED_STEPS + options.steps, options.batches, 1, options.tokens // options.batches
+        steps = torch.randint(1000, shape, generator=torch.Generator().manual_seed(0))
+        seconds = []
+        for number, step_ids in enumerate(steps):
+            if number == UNTIMED_STEPS:
+                traffic = disk_traffic()
+            began = time.perf_counter()
+            loss = step([{"input_ids": ids, "labels": ids, "use_cache": False} for ids in step_ids])
+            seconds.append(time.perf_counter() - began)
+        moved = (disk_traffic() - traffic) / options.steps / options.parameters
+    memory = 1024 * (counter("status", "VmHWM") - baseline)
+    return Result(seconds[UNTIMED_STEPS:], seconds[0], moved, memory, loss)
+
+
+def disk_speed(directory: Path | None) -> str:
+    """Write and read 2 GiB without the page cache."""
+    buffer, count, speeds = mmap.mmap(-1, 2**24), 128, []
+    buffer.write(os.urandom(len(buffer)))
+    file = os.open(directory or tempfile.gettempdir(), os.O_TMPFILE | os.O_RDWR | os.O_DIRECT)
+    for move in (os.pwritev, os.preadv):
+        began = time.perf_counter()
+        moved = sum(move(file, [buffer], number * len(buffer)) for number in range(count))
+        speeds.append(moved / (time.perf_counter() - began) / 1e9)
+    os.close(file)
+    return "The disk writes {:.1f} GB/s and reads {:.1f} GB/s.".format(*speeds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ways", nargs="*", default=["memory", "lockstep"], help=", ".join(WAYS))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--share", type=float, default=0.1, help="the budget, of the state")
+    parser.add_argument("--tokens", type=int, default=2048, help="in a step")
+    parser.add_argument("--batches", type=int, default=1, help="in a step")
+    parser.add_argument("--steps", type=int, default=3, help="that are timed")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--directory", type=Path, help="on the disk to use")
+    options = parser.parse_args()
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(options.model)
+        sizes = [
+            p.numel() for p in transformers.AutoModelForCausalLM.from_config(config).parameters()
+        ]
+    options.parameters, options.largest = sum(sizes), max(sizes)
+    options.budget = int(options.share * STATE_BYTES * options.parameters)
+    print(f"{options.parameters:,} parameters, with a budget of {options.budget:,} bytes.")
+    print(disk_speed(options.directory), end="\n\n")
+
+    def row(way: str) -> list[object]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            seconds, first, moved, memory, loss = process.submit(measure, way, options).result()
+        step = f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
+        return [
+            way,
+            step,
+            f"{first:.1f} s",
+            f"{moved:.1f}",
+            f"{memory / 2**20:,.0f} MiB",
+            f"{loss:.5f}",
+        ]
+
+    header = ["Way", "Step", "First step", "Bytes a parameter", "Peak memory", "Last loss"]
+    print_table(header, map(row, options.ways))
+
+
+if __name__ == "__main__":
+    main()
