@@ -6,6 +6,7 @@ process's traffic with the disk as Linux counts it, and memory is the rise of it
 """
 
 import argparse
+import importlib
 import mmap
 import multiprocessing
 import os
@@ -137,10 +138,23 @@ def disk_traffic() -> int:
     return counter("io", "read_bytes") + counter("io", "write_bytes")
 
 
+def parameter_sizes(name: str) -> list[int]:
+    config = transformers.AutoConfig.from_pretrained(name)
+    with torch.device("meta"):
+        return [
+            p.numel() for p in transformers.AutoModelForCausalLM.from_config(config).parameters()
+        ]
+
+
 def measure(way: str, options: argparse.Namespace) -> Result:
     os.environ["LOCKSTEP_BINARY"] = BINARY
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(options.threads)
+    # What the libraries import on first use is not counted.
+    torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))])
+    parameter_sizes(options.model)
+    if way == "zero-infinity":
+        importlib.import_module("deepspeed")
     baseline = counter("status", "VmRSS")
     with tempfile.TemporaryDirectory(dir=options.directory) as directory:
         model, step = WAYS[way](options, directory)
@@ -183,11 +197,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--directory", type=Path, help="on the disk to use")
     options = parser.parse_args()
-    with torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(options.model)
-        sizes = [
-            p.numel() for p in transformers.AutoModelForCausalLM.from_config(config).parameters()
-        ]
+    sizes = parameter_sizes(options.model)
     options.parameters, options.largest = sum(sizes), max(sizes)
     options.budget = int(options.share * STATE_BYTES * options.parameters)
     print(f"{options.parameters:,} parameters, with a budget of {options.budget:,} bytes.")

@@ -150,6 +150,12 @@ def test_saving_over_the_original_shards(tmp_path):
     assert weights(in_memory(tmp_path / "shards")).equal(weights(model))
 
 
+def test_saving_a_state_dict_that_was_converted(saved, tmp_path):
+    model = offloaded(saved)
+    model.save_pretrained(tmp_path, state_dict={n: t.half() for n, t in model.state_dict().items()})
+    assert weights(in_memory(tmp_path)).equal(weights(model).half().float())
+
+
 def run_until_killed(_, saved, directory, writes):
     """Resume from any checkpoint, and die at a given write of a checkpoint or of the state."""
     kind, left = {"checkpoint": TensorFile, "state": DiskStore}[writes[0]], iter(range(writes[1]))

@@ -238,7 +238,8 @@ class OffloadedTensor(ConstantWeight):
     def _refuse_gradient(self, gradient: torch.Tensor) -> NoReturn:
         raise RuntimeError(
             f"{self._weight.name} is offloaded, so it cannot be trained\n"
-            "hint: freeze the model with requires_grad_(False), then add adapters such as LoRA"
+            "hint: offload with train=True, or freeze the model with requires_grad_(False) and "
+            "add adapters such as LoRA"
         )
 
     def _refuse_change(self) -> NoReturn:

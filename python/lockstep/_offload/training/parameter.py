@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from lockstep._offload.tensor import deferred
 from lockstep._offload.tensor.offloaded import OffloadedTensor
 from lockstep._offload.training.source import TrainingSource
 from lockstep._offload.weight import Weight
@@ -55,6 +56,10 @@ class TrainedTensor(OffloadedTensor):
             self.source.clear_gradient(self.weight, to_none=True)
         elif not (isinstance(value, OffloadedGradient) and value.parameter is self):
             raise RuntimeError(_gradient_message(self.weight))
+
+    def value_from(self, weight: torch.Tensor) -> torch.Tensor:
+        """Return this tensor's values, given those of the weight that it is a view or a copy of."""
+        return deferred.apply(self._chain, weight)
 
     def _hand_on_gradient(self) -> None:
         if (gradient := _REAL_GRAD.__get__(self)) is not None:

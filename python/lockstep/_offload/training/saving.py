@@ -59,9 +59,11 @@ def save_pretrained(
     for tensors in by_layer.values():
         layouts |= convert({name: meta(t.shape, t.dtype) for name, t in tensors.items()})
 
-    def write(file: TensorFile | None, names: Mapping[str, Any], values: list[Tensor]) -> None:
+    def write(file: TensorFile | None, tensors: Mapping[str, Any], loaded: list[Tensor]) -> None:
         if file:
-            for name, tensor in convert(dict(zip(names, values, strict=True))).items():
+            pairs = zip(tensors.items(), loaded, strict=False)
+            values = {name: tensor.value_from(weight) for (name, tensor), weight in pairs}
+            for name, tensor in convert({**tensors, **values}).items():
                 file.write(name, tensor)
 
     source.wait_for_ranks("save_pretrained")
@@ -70,7 +72,7 @@ def save_pretrained(
         with source.state.cache.unplanned(), torch.no_grad():
             for layer, tensors in by_layer.items():
                 if layer is None:
-                    write(file, tensors, list(tensors.values()))
+                    write(file, tensors, [])
                 else:
                     weights = tuple(tensor.weight for tensor in tensors.values())
                     source.run(weights, partial(write, file, tensors))
