@@ -1,7 +1,11 @@
-"""Times a 503 MB Llama under lockstep.offload and under accelerate's disk offload. Linux only."""
+"""Times a 503 MB Llama under lockstep.offload and under accelerate's disk offload. Linux only.
+
+It also times score beside a plain loop, and 4-bit decoding beside the same model in memory.
+"""
 
 import argparse
 import contextlib
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -11,32 +15,38 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from common import BINARY, print_table
+from huggingface_hub import snapshot_download
 
 import lockstep
 
 CONTENDERS = ("accelerate", "lockstep")
 PROMPT = torch.arange(1, 9)[None]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def build(layers: int) -> Any:
+def build(layers: int, width: int = 1024) -> Any:
     torch.manual_seed(0)
     config = transformers.LlamaConfig.from_dict(
         {
             "vocab_size": 8192,
-            "hidden_size": 1024,
-            "intermediate_size": 3072,
-            "num_attention_heads": 16,
+            "hidden_size": width,
+            "intermediate_size": 3 * width,
+            "num_attention_heads": width // 64,
             "num_hidden_layers": layers,
         }
     )
     return transformers.LlamaForCausalLM(config).eval()
+
+
+def download(name: str) -> Path:
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
 
 
 def load(contender: str, directory: Path, budget: int) -> Any:
@@ -159,6 +169,59 @@ def scoring(scratch: Path, share: int, budget: int, rounds: int) -> list[object]
     return [f"{share}%", *milliseconds, f"{slow / fast:.2f}", f"{passes:.2f}"]
 
 
+def median_seconds(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Time some functions in turns, after two calls of each that record and plan."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _, (name, work) in itertools.product(range(2 + rounds), works.items()):
+        began = time.perf_counter()
+        work()
+        times[name].append(time.perf_counter() - began)
+    return {name: statistics.median(each[2:]) for name, each in times.items()}
+
+
+def size_on_disk(directory: Path) -> int:
+    return sum(file.stat().st_size for file in directory.glob("*.safetensors"))
+
+
+@torch.no_grad()
+def warm_scoring(label: str, directory: Path, share: int, rounds: int) -> list[object]:
+    """Eight short batches, warm, with score and in a plain loop over the same offloaded model."""
+    batches = [{"input_ids": torch.randint(8192, (1, 8)), "use_cache": False} for _ in range(8)]
+    model = load("lockstep", directory, size_on_disk(directory) * share // 100)
+    PageCache(model, directory).warm()
+    works = {
+        "loop": lambda: [model(**batch).logits for batch in batches],
+        "score": lambda: [output.logits for output in lockstep.score(model, batches)],
+    }
+    assert all(map(torch.equal, works["loop"](), works["score"]()))
+    slow, fast = median_seconds(works, rounds).values()
+    milliseconds = [f"{seconds * 1000:.0f} ms" for seconds in (slow, fast)]
+    return [label, f"{share}%", *milliseconds, f"{slow / fast:.2f}"]
+
+
+def four_bits(source: Path, directory: Path, rounds: int) -> Iterator[list[object]]:
+    """Decode in NF4, warm. The output head, which is not quantized, is half of the checkpoint."""
+    scheme = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype="bfloat16",
+        bnb_4bit_use_double_quant=True,
+    )
+    from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
+    from_pretrained(source, quantization_config=scheme).save_pretrained(directory)
+    models = {"in memory": from_pretrained(directory)}
+    for share in (300, 75, 55):
+        models[f"{share}%"] = load("lockstep", directory, size_on_disk(directory) * share // 100)
+    with torch.no_grad():
+        expected, *found = (model(PROMPT).logits for model in models.values())
+    assert all(torch.equal(logits, expected) for logits in found)
+    tokens = 16
+    works = {name: functools.partial(decode, model, tokens) for name, model in models.items()}
+    times = median_seconds(works, rounds)
+    for name, seconds in times.items():
+        yield [name, f"{seconds / tokens * 1000:.0f} ms", f"{seconds / times['in memory']:.2f}"]
+
+
 def process_bytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
@@ -185,7 +248,7 @@ def main() -> None:
     parser.add_argument("--shares", type=int, nargs="+", default=[50, 25], help="budgets, in %%")
     parser.add_argument("--tokens", type=int, default=128, help="length of the forward pass")
     parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--only", choices=["speed", "scoring", "memory"])
+    parser.add_argument("--only", choices=["speed", "scoring", "warm-scoring", "4-bit", "memory"])
     args = parser.parse_args()
     os.environ["LOCKSTEP_BINARY"] = BINARY
     transformers.logging.disable_progress_bar()
@@ -210,6 +273,18 @@ def main() -> None:
         if args.only in (None, "scoring"):
             rows = (scoring(scratch, *case, args.rounds) for case in budgets.items())
             print_table(["Budget", *CONTENDERS, "Times as fast", "Passes' bytes"], rows)
+        if args.only in (None, "warm-scoring"):
+            build(layers=8, width=256).save_pretrained(scratch / "narrow")
+            models = {"Llama, 44 MB": scratch / "narrow", "SmolLM2-135M": download(SMALL_MODEL)}
+            rows = (
+                warm_scoring(label, path, share, args.rounds)
+                for label, path in models.items()
+                for share in args.shares
+            )
+            print_table(["Model", "Budget", "Plain loop", "score", "Times as fast"], rows)
+        if args.only in (None, "4-bit"):
+            table = four_bits(download(SMALL_MODEL), scratch / "4-bit", args.rounds)
+            print_table(["Budget", "A token", "Times as long as in memory"], table)
         if args.only in (None, "memory"):
             with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
 

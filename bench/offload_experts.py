@@ -1,9 +1,10 @@
-"""Decodes with a mixture of experts that does not fit, beside accelerate. Linux only.
+"""Runs a mixture of experts that does not fit, beside accelerate. Linux only.
 
 With --model, it also replays that model's routing under several rules of eviction.
 """
 
 import argparse
+import functools
 import itertools
 import multiprocessing
 import os
@@ -18,8 +19,17 @@ from typing import Any
 import torch
 import transformers
 from common import BINARY, print_table
-from huggingface_hub import snapshot_download
-from offload import CONTENDERS, PageCache, decode, load, peak_memory, timing_calls
+from offload import (
+    CONTENDERS,
+    PageCache,
+    decode,
+    download,
+    load,
+    median_seconds,
+    peak_memory,
+    size_on_disk,
+    timing_calls,
+)
 
 from lockstep._offload.placement.experts import ExpertSlots
 from lockstep._offload.placement.reuse import ReusePredictor
@@ -104,6 +114,20 @@ def speed(scratch: Path, budget: int, tokens: int) -> Iterator[list[object]]:
         ]
 
 
+@torch.no_grad()
+def warm_forward(scratch: Path, budget: int) -> Iterator[list[object]]:
+    models = {name: load(name, scratch / name, budget) for name in CONTENDERS}
+    for name, model in models.items():
+        PageCache(model, scratch / name).warm()
+    torch.manual_seed(0)
+    for tokens, rounds in (16, 15), (256, 7):
+        ids = torch.randint(8192, (1, tokens))
+        assert torch.equal(*(model(ids).logits for model in models.values()))
+        works = {name: functools.partial(model, ids) for name, model in models.items()}
+        slow, fast = median_seconds(works, rounds).values()
+        yield [tokens, f"{slow * 1000:.0f} ms", f"{fast * 1000:.0f} ms", f"{slow / fast:.2f}"]
+
+
 def record_routing(directory: Path) -> Routing:
     model = transformers.AutoModelForCausalLM.from_pretrained(directory)
     routing: Routing = []
@@ -175,7 +199,7 @@ def main() -> None:
     parser.add_argument("--directory", default=".", help="on the disk to measure, not tmpfs")
     parser.add_argument("--model", help="on the Hub; by default a random one with 4 of 64 experts")
     parser.add_argument("--tokens", type=int, default=16, help="to decode for each prompt")
-    parser.add_argument("--only", choices=["speed", "memory", "rules"])
+    parser.add_argument("--only", choices=["speed", "forward", "memory", "rules"])
     args = parser.parse_args()
     os.environ["LOCKSTEP_BINARY"] = BINARY
     transformers.logging.disable_progress_bar()
@@ -184,15 +208,17 @@ def main() -> None:
         scratch = Path(directory)
         build(layers=1).save_pretrained(scratch / "small")
         if args.model:
-            shutil.copytree(snapshot_download(args.model), scratch / "lockstep")
+            shutil.copytree(download(args.model), scratch / "lockstep")
         else:
             build(layers=8).save_pretrained(scratch / "lockstep")
         shutil.copytree(scratch / "lockstep", scratch / "accelerate")  # a page cache each
-        budget = sum(f.stat().st_size for f in scratch.glob("lockstep/*.safetensors")) // 4
+        budget = size_on_disk(scratch / "lockstep") // 4
 
         if args.only in (None, "speed"):
             header = ["Cache", *CONTENDERS, "Times as fast", "Bytes over the chosen experts'"]
             print_table(header, speed(scratch, budget, args.tokens))
+        if args.only in (None, "forward"):
+            print_table(["Tokens", *CONTENDERS, "Times as fast"], warm_forward(scratch, budget))
         if args.only in (None, "memory"):
             with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
                 peaks = [pool.apply(peak_memory, (name, scratch, budget)) for name in CONTENDERS]

@@ -92,6 +92,17 @@ def mappings(path):
     return [range(int(start, 16), int(stop, 16)) for start, stop in bounds]
 
 
+def mapped_bytes_in_memory(path):
+    """Return how many bytes of a file's mappings count towards this process's resident set."""
+    pattern = rf"{re.escape(str(path))}\n(?:.*\n)*?Rss: +(\d+) kB"
+    return 1024 * sum(map(int, re.findall(pattern, Path("/proc/self/smaps").read_text())))
+
+
+def use_every_core(monkeypatch):
+    """Make offloading find that operators leave no core for its reader thread."""
+    monkeypatch.setattr(torch, "get_num_threads", os.cpu_count)
+
+
 def interrupted(action, files):
     """Run an action repeatedly, with Ctrl-C at a new place each time, and yield after each run.
 

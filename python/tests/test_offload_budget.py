@@ -9,7 +9,18 @@ import torch
 from torch import nn
 
 import lockstep
-from offloading import ALL, BUDGET, HIDDEN, WIDTH, in_memory, linux, mappings, on_meta, save
+from offloading import (
+    ALL,
+    BUDGET,
+    HIDDEN,
+    WIDTH,
+    in_memory,
+    linux,
+    mappings,
+    on_meta,
+    save,
+    use_every_core,
+)
 
 
 @pytest.fixture
@@ -56,7 +67,12 @@ def test_a_table_larger_than_the_budget_is_read_by_rows(tmp_path):
 
 
 @linux
-def test_mappings_end_with_their_slots_and_not_with_a_garbage_collection(file):
+@pytest.mark.parametrize("cores_are_busy", [False, True])
+def test_mappings_end_with_their_slots_and_not_with_a_garbage_collection(
+    file, monkeypatch, cores_are_busy
+):
+    if cores_are_busy:
+        use_every_core(monkeypatch)
     mapped = []
 
     def measure(x):

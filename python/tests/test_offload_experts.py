@@ -1,5 +1,6 @@
 """Mixtures of experts, which are loaded one expert at a time."""
 
+import gc
 from itertools import product
 
 import peft
@@ -14,7 +15,20 @@ from torch import nn
 import lockstep
 from lockstep._offload.placement.experts import ExpertSlots
 from lockstep._offload.placement.reuse import ReusePredictor
-from offloading import IDS, drop_from_cache, generate, interrupted, size, train, with_lora
+from offloading import (
+    IDS,
+    drop_from_cache,
+    generate,
+    in_memory,
+    interrupted,
+    linux,
+    mapped_bytes_in_memory,
+    on_meta,
+    save,
+    size,
+    train,
+    with_lora,
+)
 from support import VOCABULARY, make_model
 
 EXPERTS, CHOSEN, LAYERS = 16, 2, 3
@@ -182,6 +196,72 @@ def test_a_stack_is_a_tensor_like_any_other(tmp_path, use):
     made = use(offloaded.w)
     offloaded.other.sum()
     assert torch.equal(made, use(model.w))
+
+
+class LargeExperts(nn.Module):
+    """Sums one row of each chosen expert over two layers. An expert takes 1 MiB."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Module() for _ in range(2))
+        for layer in self.layers:
+            layer.num_experts = EXPERTS
+            layer.w = nn.Parameter(torch.randn(EXPERTS, 512, 512), requires_grad=False)
+            layer.bias = nn.Parameter(torch.randn(512), requires_grad=False)
+
+    def forward(self, chosen=range(EXPERTS)):
+        return sum(layer.w[torch.tensor(chosen)][:, 7] + layer.bias for layer in self.layers)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    file = save(tmp_path_factory.mktemp("large") / "model.safetensors", LargeExperts)
+    return file, in_memory(file, LargeExperts)
+
+
+@linux
+def test_a_long_batch_reads_warm_experts_within_the_budget_and_keeps_the_others(large):
+    file, expected, resident = large[0], large[1](), []
+    offloaded = lockstep.offload(on_meta(LargeExperts), file, budget="5MiB")
+    for _ in range(3):
+        before = offloaded.offload_stats.bytes_read
+        assert torch.equal(offloaded(), expected)
+    assert 28 * 2**20 <= offloaded.offload_stats.bytes_read - before <= 30 * 2**20
+
+    def measure(expert, matrix):
+        matrix.sum()
+        resident.append(mapped_bytes_in_memory(file) - of_the_model_in_memory)
+
+    del offloaded
+    gc.collect()
+    of_the_model_in_memory = mapped_bytes_in_memory(file)
+    offloaded = lockstep.offload(on_meta(LargeExperts), file, budget="5MiB")
+    offloaded.layers[0].w._for_each_expert(range(EXPERTS), measure)
+    if not any(resident):
+        pytest.skip("this file system grants no leases, so nothing is mapped")
+    assert 2**20 <= max(resident) <= 5 * 2**20
+
+
+def test_a_long_batch_survives_a_writer_ctrl_c_and_a_cold_cache(large):
+    file, chosen = large[0], range(3, 11)
+    expected = large[1](chosen)
+    offloaded = lockstep.offload(on_meta(LargeExperts), file, budget="5MiB")
+    with open(file, "r+b"):
+        assert torch.equal(offloaded(chosen), expected)
+    for _ in interrupted(lambda: offloaded(chosen), "sweep|experts"):
+        assert torch.equal(offloaded((10, 3)), expected[[-1, 0]])
+    drop_from_cache(file)
+    assert torch.equal(offloaded(chosen), expected)
+
+
+def test_scored_batches_share_each_expert(large):
+    file, model = large
+    offloaded = lockstep.offload(on_meta(LargeExperts), file, budget="20MiB")
+    batches = [range(EXPERTS), range(9), range(4, EXPERTS)]
+    for _ in range(3):
+        before = offloaded.offload_stats.bytes_read
+        assert all(map(torch.equal, lockstep.score(offloaded, batches), map(model, batches)))
+    assert offloaded.offload_stats.bytes_read - before <= size(model)
 
 
 visits = st.tuples(st.integers(0, 2), st.lists(st.integers(0, 5), unique=True), st.integers(1, 9))

@@ -23,6 +23,7 @@ from offloading import (
     on_meta,
     planned,
     save,
+    use_every_core,
 )
 
 
@@ -42,7 +43,10 @@ def offloaded(file):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_at_any_point_leaves_the_model_correct(file, model):
+@pytest.mark.parametrize("cores_are_busy", [False, True])
+def test_ctrl_c_at_any_point_leaves_the_model_correct(file, model, monkeypatch, cores_are_busy):
+    if cores_are_busy:
+        use_every_core(monkeypatch)
     offloaded = lockstep.offload(on_meta(), file, budget=600_000)
     order, expected = (0, 2), model((0, 2))
     offloaded(order), offloaded(order)
@@ -102,8 +106,10 @@ def overwrite(path):
 
 @pytest.mark.parametrize("damage", [cut, overwrite])
 @pytest.mark.parametrize("cold", [False, True])
-@pytest.mark.parametrize("calls", [0, 3])
-def test_a_changed_checkpoint_is_an_error(file, damage, cold, calls):
+@pytest.mark.parametrize(("calls", "cores_are_busy"), [(0, False), (3, False), (3, True)])
+def test_a_changed_checkpoint_is_an_error(file, monkeypatch, damage, cold, calls, cores_are_busy):
+    if cores_are_busy:
+        use_every_core(monkeypatch)
     os.utime(file, (0, 0))  # as the clock may not have ticked since it was written
     offloaded = lockstep.offload(on_meta(), file, budget=BUDGET)
     for _ in range(calls):

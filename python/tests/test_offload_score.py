@@ -7,8 +7,11 @@ from contextlib import nullcontext
 import pytest
 import torch
 import transformers
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import lockstep
+from lockstep._offload.scoring.model_state import ModelState
 from offloading import (
     ALL,
     BUDGET,
@@ -53,6 +56,23 @@ def test_batches_may_take_different_ways(blocks):
     assert lockstep.score(offloaded, []) == []
     with pytest.raises(TypeError, match="batches is a single batch"):
         lockstep.score(offloaded, {"x": X})
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.lists(st.sampled_from(ALL), max_size=12).map(tuple), min_size=2, max_size=4))
+def test_any_ways_through_the_model_give_the_results_of_a_loop(blocks, orders):
+    model, offloaded = blocks
+    assert all(map(torch.equal, lockstep.score(offloaded, orders), map(model, orders)))
+
+
+@pytest.mark.parametrize(("budget", "most_pauses"), [(BUDGET, 12), ("1GB", 0)])
+def test_a_batch_pauses_only_for_loads(tmp_path, monkeypatch, budget, most_pauses):
+    offloaded = lockstep.offload(on_meta(), save(tmp_path / "model.safetensors"), budget=budget)
+    offloaded(), offloaded(), offloaded()
+    pauses, is_unchanged = [], ModelState.is_unchanged
+    monkeypatch.setattr(ModelState, "is_unchanged", lambda s: pauses.append(s) or is_unchanged(s))
+    lockstep.score(offloaded, [ALL] * 4)
+    assert len(pauses) / 4 <= most_pauses  # A batch has 16 steps.
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

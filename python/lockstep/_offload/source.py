@@ -39,6 +39,10 @@ class WeightSource(ABC):
         """Read a weight into new memory, outside the arena and the budget."""
         return self.run((weight,), lambda loaded: loaded[0].clone())
 
+    def keeps_everything(self) -> bool:
+        """Report whether all weights fit in the budget, so that none is ever loaded again."""
+        return False
+
     def loads_whole(self, weight: Weight) -> bool:
         """Report whether a weight fits in the arena, and is not loaded one expert at a time."""
         return True

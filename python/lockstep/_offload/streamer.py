@@ -14,7 +14,9 @@ from lockstep._offload.placement.calls import CallCounter
 from lockstep._offload.placement.experts import ExpertCache
 from lockstep._offload.placement.plan import Plan
 from lockstep._offload.placement.tracker import PlanTracker
-from lockstep._offload.scoring.interleave import wait_for_turn
+from lockstep._offload.scoring.backlog import Backlog
+from lockstep._offload.scoring.interleave import current_progress, wait_for_turn
+from lockstep._offload.scoring.progress import Progress
 from lockstep._offload.source import Result, WeightSource
 from lockstep._offload.weight import ModelWeights, OffloadStats, Step, Trace, Weight, size_of
 
@@ -70,12 +72,14 @@ class Streamer(WeightSource):
         everything += derived
         size = max(1, min(size_of(everything), budget - reserved) // memory.ALIGN) * memory.ALIGN
         self._everything_fits = size == size_of(everything)
-        self._arena = Arena(memory(size, device), size, self.stats)
+        arena_memory = memory(size, device)
+        self._arena = Arena(arena_memory, size, self.stats)
+        self._backlog = Backlog(self._arena)
 
         self._experts: ExpertCache | None = None
         self._room_without_plan = size
         if layers and not self._everything_fits:
-            self._experts = ExpertCache(layers, self._arena)
+            self._experts = ExpertCache(layers, self._arena, arena_memory, self.stats)
             whole = [*dense, *(table for table in tables if not self.reads_by_rows(table))]
             self._room_without_plan = self._room_beside(self._experts, [(w,) for w in whole])
 
@@ -95,15 +99,29 @@ class Streamer(WeightSource):
 
         The tensors point into the arena, so ``compute`` must not keep them or any view of them.
         """
-        # Under score, another batch may have just run this step. The trace has the step only once.
-        is_repeat = wait_for_turn(step)
+        progress = current_progress()
+        must_wait = progress is not None and self._must_wait(step, progress)
+        if progress is not None and must_wait:
+            progress.owes_turn = False
+            wait_for_turn(step)
 
         def run_step(leases: Leases) -> Result:
-            if not is_repeat or not all(map(self._arena.holds, step)):
+            is_held = self._holds(step)
+            if progress is None:
                 self._place(step)
-            return compute([self._values_of(weight, leases) for weight in step])
+            elif is_held and progress.is_behind_at(step):  # The trace has the step only once.
+                progress.follow(step)
+            else:
+                loads = must_wait or not is_held
+                progress.lead(step, begins_round=loads, at_end=self._finish_interleaving)
+                self._place(step, postpone=not loads)
+            return compute([weight.dequantize(self._arena.get(weight, leases)) for weight in step])
 
         return self._exclusively(run_step)
+
+    def keeps_everything(self) -> bool:
+        """Report whether all weights fit in the budget, so that none is ever loaded again."""
+        return self._everything_fits
 
     def reads_by_experts(self, weight: Weight) -> bool:
         """Report whether a weight is a stack that is loaded one expert at a time."""
@@ -121,8 +139,10 @@ class Streamer(WeightSource):
             assert self._experts
             self._notice_new_call()
             self._experts.use_arena_from(self._room_for_steps())
-            for expert, weight in self._experts.load(stack, chosen):
-                compute(expert, self._values_of(weight, leases))
+            if progress := current_progress():
+                progress.owes_turn = True  # The other batches need these experts before the next.
+            for expert, values in self._experts.read(stack, chosen, leases, keep=bool(progress)):
+                compute(expert, values)
 
         self._exclusively(run_each)
 
@@ -164,9 +184,6 @@ class Streamer(WeightSource):
         self.stats.seconds_stalled += time.perf_counter() - began
         return values
 
-    def _values_of(self, weight: Weight, leases: Leases) -> torch.Tensor:
-        return weight.dequantize(self._arena.get(weight, leases))
-
     def _exclusively(self, operator: Callable[[Leases], Result]) -> Result:
         """Run an operator while no other operator can load or evict anything.
 
@@ -185,15 +202,36 @@ class Streamer(WeightSource):
             finally:
                 self._in_operator = False
 
-    def _place(self, step: Step) -> None:
-        """Record a step, and start to load its weights and any that the plan prefetches."""
+    def _holds(self, step: Step) -> bool:
+        return all(map(self._arena.holds, step))
+
+    def _must_wait(self, step: Step, progress: Progress) -> bool:
+        """Report whether a batch of ``score`` must let the others catch up before it runs a step.
+
+        Switching to another batch is slow, so a batch goes on until something has to be loaded.
+        """
+        with self._lock:
+            if progress.owes_turn or not self._holds(step):
+                return True
+            return not progress.is_behind_at(step) and self._backlog.is_due()
+
+    def _finish_interleaving(self) -> None:
+        self._exclusively(lambda _: self._backlog.flush())
+
+    def _place(self, step: Step, postpone: bool = False) -> None:
+        """Record a step, and start to load its weights and any that the plan prefetches.
+
+        Args:
+            postpone: Whether to leave the arena as it is for now. It must hold the step's weights.
+        """
         self._require_room(step)
         self._notice_new_call()
         placements = None if self._everything_fits else self._tracker.advance(step)
-        if placements is not None:
-            for placement in placements:
-                self._arena.place(placement)
-        elif not all(map(self._arena.holds, step)):
+        self._backlog.add(step, placements or [])
+        if postpone:
+            return
+        self._backlog.flush()
+        if not self._holds(step):
             self.stats.unplanned_steps += 1
             self._report_progress()
             self._arena.place_on_demand(step, self._room_for_steps())

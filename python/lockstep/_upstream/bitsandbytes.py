@@ -4,7 +4,6 @@ An offloaded weight cannot be a real ``Params4bit``, which owns its memory. It g
 that bitsandbytes and PEFT read from one instead.
 """
 
-import copy
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +11,6 @@ from typing import Any
 import torch
 
 from lockstep._upstream import require
-from lockstep._upstream.torch.modules import with_parameter
 
 ABSMAX = "absmax"
 """The field of a quantization state that holds one scale for every few dozen values."""
@@ -88,8 +86,9 @@ def repack(packed: torch.Tensor, absmax: torch.Tensor, state: Any) -> torch.Tens
     packed, absmax = packed.view(torch.uint8).view(rows, -1), absmax.view(rows, -1)
     height = max(1, _STRIP_VALUES // columns // _REPACKED_ROWS) * _REPACKED_ROWS
     for top in range(0, rows, height):
-        span, strip = slice(top, top + height), copy.copy(state)
-        strip.shape, strip.absmax, strip.nested = (len(packed[span]), columns), absmax[span], False
+        span = slice(top, top + height)
+        shape = len(packed[span]), columns
+        strip = _replace(state, shape=shape, absmax=absmax[span], nested=False)
         values[span], strip = _convert_weight_packed_for_cpu(packed[span], strip)
         require(strip, _REPACKED_FLAG)
         scales[:, span] = strip.absmax
@@ -98,17 +97,27 @@ def repack(packed: torch.Tensor, absmax: torch.Tensor, state: Any) -> torch.Tens
 
 def forward_repacked(layer: Any, x: torch.Tensor, repacked: torch.Tensor) -> Any:
     """Call a layer as if bitsandbytes had repacked its weight into the bytes from ``repack``."""
-    state = copy.copy(layer.weight.quant_state)
-    weight, state.absmax = _split_repacked(repacked, state)
-    vars(state).update({"nested": False, "dtype": _REPACKED_SCALES, _REPACKED_FLAG: True})
-    vars(weight)["quant_state"] = state
-    return type(layer).forward(with_parameter(layer, "weight", weight), x)
+    state = layer.weight.quant_state
+    weight, scales = _split_repacked(repacked, state)
+    changes = {ABSMAX: scales, "nested": False, "dtype": _REPACKED_SCALES, _REPACKED_FLAG: True}
+    vars(weight)["quant_state"] = _replace(state, **changes)
+    # The layer itself is left as it is, because other threads may be using it.
+    twin = _replace(layer, _parameters={**layer._parameters, "weight": weight})
+    return type(layer).forward(twin, x)
+
+
+def _replace(original: Any, **attributes: Any) -> Any:
+    """Return a shallow copy with some attributes replaced. ``copy.copy`` is much slower."""
+    twin = object.__new__(type(original))
+    vars(twin).update(vars(original), **attributes)
+    return twin
 
 
 def _split_repacked(repacked: torch.Tensor, state: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the values, with a row for each output, and the scales, with a column for each."""
-    rows, size = state.shape[0], state.shape.numel() // 2
-    return repacked[:size].view(rows, -1), repacked[size:].view(_REPACKED_SCALES).view(-1, rows)
+    rows, columns = state.shape
+    values, scales = repacked.tensor_split([rows * columns // 2])
+    return values.view(rows, -1), scales.view(_REPACKED_SCALES).view(-1, rows)
 
 
 def _weight_attributes(state: Any, storage: torch.dtype) -> dict[str, Any]:

@@ -11,13 +11,13 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 PAGE = mmap.PAGESIZE
 
 _MADV_POPULATE_READ = 22  # Linux has had this since 5.14, and Python has no name for it.
 _MAX_READ_BYTES = 2**30  # Some systems refuse a read of 2 GiB or more.
-_MIN_CACHED_SHARE = 3 / 4  # A mapping counts as cached if the page cache has more of its pages.
 
 # The C library is called directly because Python's mmap has no mincore, keeps a file descriptor
 # open for each mapping, and holds the GIL during madvise.
@@ -25,9 +25,9 @@ _libc = ctypes.CDLL(None)
 _RANGE = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.mmap.argtypes = [*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.mmap.restype = ctypes.c_ssize_t
-_libc.munmap.argtypes = [*_RANGE]
-_libc.madvise.argtypes = [*_RANGE, ctypes.c_int]
 _libc.mincore.argtypes = [*_RANGE, ctypes.c_char_p]
+_libc.munmap.argtypes = [*_RANGE, ctypes.py_object]  # It ignores a weak reference after the range.
+_libc.madvise.argtypes = [*_RANGE, ctypes.c_int]
 
 
 class MappedPages:
@@ -36,14 +36,30 @@ class MappedPages:
     def __init__(self, address: int, size: int) -> None:
         self.buffer = (ctypes.c_char * size).from_address(address)
         self._range = address, size
-        weakref.finalize(self.buffer, _libc.munmap, address, size).atexit = False
+        # weakref.finalize would run Python code, in which a Ctrl-C is ignored.
+        unmap = partial(_libc.munmap, address, size)
+        vars(self.buffer)["unmapper"] = weakref.ref(self.buffer, unmap)
 
-    def is_cached(self) -> bool:
-        """Report whether most of the pages are in the page cache."""
+    def cached_share(self) -> float:
+        """Return which share of the pages is in the page cache."""
         flags = ctypes.create_string_buffer(-(-len(self.buffer) // PAGE))  # One for each page.
         if _libc.mincore(*self._range, flags) != 0:
-            return False
-        return len(flags) - flags.raw.count(0) > _MIN_CACHED_SHARE * len(flags)
+            return 0
+        return 1 - flags.raw.count(0) / len(flags)
+
+    def seems_cached(self, start: int, stop: int) -> bool:
+        """Report whether the page in the middle of a range is in the page cache.
+
+        A weight's pages mostly enter and leave the cache together, and asking about every page
+        of every expert would slow a short batch down by several percent.
+        """
+        flag, page = ctypes.create_string_buffer(1), (start + stop) // 2 // PAGE * PAGE
+        return _libc.mincore(self._range[0] + page, PAGE, flag) == 0 and flag.raw != b"\0"
+
+    def release(self, start: int, stop: int) -> None:
+        """Take the pages of a range out of this process's memory until they are read again."""
+        (address, size), start = self._range, max(0, start) // PAGE * PAGE
+        _libc.madvise(address + start, min(stop, size) - start, mmap.MADV_DONTNEED)
 
     def populate(self) -> bool:
         """Fault in every page now, so that no operator has to. Return whether that worked."""

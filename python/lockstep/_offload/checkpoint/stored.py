@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
@@ -77,7 +78,7 @@ class StoredTensor:
         """The dtypes of all extents. A fused tensor may have more than one."""
         return {extent.dtype for extent in self.extents}
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """The size of the tensor in the checkpoint."""
         return sum(extent.nbytes for extent in self.extents)

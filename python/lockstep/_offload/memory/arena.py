@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, Protocol
 import torch
 
 from lockstep._offload.checkpoint.file import Leases
-from lockstep._offload.memory.devices import Fetch
+from lockstep._offload.memory.devices import Fetch, Loaded
 from lockstep._offload.memory.reader import Load, LoadThread
 from lockstep._offload.weight import AnyChunk, OffloadStats, SlotRequest, size_of
 
@@ -15,8 +15,8 @@ from lockstep._offload.weight import AnyChunk, OffloadStats, SlotRequest, size_o
 class Loader(Protocol[AnyChunk]):
     """The bytes of an arena, and the way in which chunks are read into them."""
 
-    def prepare(self, placement: SlotRequest[AnyChunk]) -> Fetch:
-        """Return the function that loads a chunk into its slot."""
+    def prepare(self, placement: SlotRequest[AnyChunk]) -> Fetch | Loaded:
+        """Return the function that loads a chunk into its slot, or the chunk if none is needed."""
 
 
 class _Slot(NamedTuple):
@@ -82,6 +82,10 @@ class Arena(Generic[AnyChunk]):
             for chunk in step:
                 start -= chunk.slot_size
                 self.place(SlotRequest(chunk, start, transient=True))
+
+    def clear(self, start: int, stop: int) -> None:
+        """Evict every chunk that overlaps a range."""
+        self._evict(start, stop)
 
     def get(self, chunk: AnyChunk, leases: Leases) -> torch.Tensor:
         """Wait until a held chunk is loaded, and return it.

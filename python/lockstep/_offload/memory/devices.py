@@ -1,6 +1,7 @@
 """The bytes of the arena, in main memory or on a GPU, and how a weight is read into them."""
 
 import mmap
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from lockstep._offload.checkpoint.file import PAGE, File
+from lockstep._offload.checkpoint.file import PAGE, File, Leases, MappedPages
 from lockstep._offload.checkpoint.stored import Extent, StoredTensor
+from lockstep._offload.memory.sweep import Sweep
 from lockstep._offload.weight import SlotRequest, Weight
 
 # An extent of at least this size is mapped or read directly, in whole pages. A smaller one is
@@ -20,6 +22,7 @@ from lockstep._offload.weight import SlotRequest, Weight
 _LARGE_EXTENT_BYTES = 2**18
 # A weight's second load goes through the page cache, and then one load in this many does.
 _CACHE_RETRY_INTERVAL = 64
+_MIN_CACHED_SHARE = 3 / 4  # A weight counts as cached if the page cache has more of its pages.
 
 # Several threads fill pinned buffers, because one thread copies more slowly than PCIe transfers.
 # Neither of these two numbers has been tuned on a GPU.
@@ -54,6 +57,7 @@ class MainMemory:
             with suppress(OSError):  # With huge pages, a direct read makes fewer, larger requests.
                 self._bytes.madvise(mmap.MADV_HUGEPAGE)
         self._load_counts: Counter[Weight] = Counter()
+        self._cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
 
     @classmethod
     def slot_size(cls, stored: StoredTensor, dtype: torch.dtype) -> int:
@@ -68,8 +72,8 @@ class MainMemory:
         # The extra page lets the read start at a page boundary, wherever the slot starts.
         return _round_up(extent.start % PAGE + extent.nbytes, PAGE) + PAGE
 
-    def prepare(self, placement: SlotRequest[Weight]) -> Fetch:
-        """Return the function that loads a weight into its slot."""
+    def prepare(self, placement: SlotRequest[Weight]) -> Fetch | Loaded:
+        """Return the function that loads a weight into its slot, or the weight if it is mapped."""
         weight, offset, transient = placement.chunk, placement.offset, placement.transient
         extent = _usable_extent(weight.stored, weight.dtype)
         if extent is None:
@@ -77,12 +81,40 @@ class MainMemory:
             return partial(self._load_fused if is_large else self._copy, weight, offset)
         if extent.nbytes < _LARGE_EXTENT_BYTES:
             return partial(self._copy, weight, offset + extent.start % self.ALIGN)
-        return partial(self._load_pages, weight, extent, _round_up(offset, PAGE), transient)
+        offset = _round_up(offset, PAGE)
+        # If the operators use every core, the reader thread could only take a core from them. Their
+        # own page faults then do its work, on all their threads and without a switch of threads.
+        if transient and torch.get_num_threads() >= (self._cores or 1):
+            mapping = extent.file.map(*_pages_of(extent))
+            if mapping is not None and mapping.cached_share() == 1:
+                return self._use_mapping(weight, mapping, offset)
+        return partial(self._load_pages, weight, extent, offset, transient)
+
+    def sweep(self, stack: Weight, leases: Leases) -> Sweep | None:
+        """Map a whole stack, if it is one extent and its experts are large enough to be mapped."""
+        extent = _usable_extent(stack.stored, stack.dtype)
+        if extent is None or extent.nbytes < _LARGE_EXTENT_BYTES * stack.stored.shape[0]:
+            return None
+        mapping = extent.file.map(*_pages_of(extent))
+        if mapping is None or not leases.acquire(extent.file):
+            return None
+        return Sweep(stack, mapping, extent.start % PAGE)
+
+    def release(self, start: int, stop: int) -> None:
+        """Give back the whole pages of a range of the arena, to make room for mapped pages."""
+        start, stop = _round_up(start, PAGE), stop // PAGE * PAGE
+        self._bytes.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
     def _copy(self, weight: Weight, offset: int) -> Loaded:
         """Copy a weight into the arena through the page cache."""
         tensor = _tensor_in(self._bytes, offset, weight)
-        weight.stored.read_into(tensor)
+        if weight.stored.dtypes != {weight.dtype}:
+            weight.stored.read_into(tensor)
+            return Loaded(tensor)
+        # This needs no operator of PyTorch, each of which would hand the GIL back and forth.
+        for extent in weight.stored.extents:
+            extent.file.read(extent.start, memoryview(self._bytes)[offset : offset + extent.nbytes])
+            offset += extent.nbytes
         return Loaded(tensor)
 
     def _load_pages(self, weight: Weight, extent: Extent, offset: int, transient: bool) -> Loaded:
@@ -91,20 +123,24 @@ class MainMemory:
         A weight in the page cache is mapped if it is transient, and is copied if it will stay. Any
         other weight is read directly from the disk.
         """
-        lead = extent.start % PAGE
-        start, size = extent.start - lead, _round_up(lead + extent.nbytes, PAGE)
+        lead, (start, size) = extent.start % PAGE, _pages_of(extent)
         tries_cache = self._count_load(weight)
         mapping = extent.file.map(start, size)
-        if tries_cache or (mapping is not None and mapping.is_cached()):
+        if tries_cache or _is_cached(mapping):
             if not transient or mapping is None:
                 return self._copy(weight, offset + lead)
-            # The mapped pages count against the budget, so the slot's own pages are given back.
-            self._bytes.madvise(mmap.MADV_DONTNEED, offset, size)
+            loaded = self._use_mapping(weight, mapping, offset)
             if mapping.populate():
-                return Loaded(_tensor_in(mapping.buffer, lead, weight), extent.file)
+                return loaded
         pages = memoryview(self._bytes)[offset : offset + size]
         extent.file.read_direct(start, pages, lead + extent.nbytes)
         return Loaded(_tensor_in(self._bytes, offset + lead, weight))
+
+    def _use_mapping(self, weight: Weight, mapping: MappedPages, offset: int) -> Loaded:
+        """Return a weight in its mapped pages, and give back its slot's pages to make room."""
+        extent = weight.stored.extents[0]
+        self.release(offset, offset + len(mapping.buffer))
+        return Loaded(_tensor_in(mapping.buffer, extent.start % PAGE, weight), extent.file)
 
     def _load_fused(self, weight: Weight, offset: int) -> Loaded:
         """Load a weight that is joined from large extents.
@@ -114,7 +150,7 @@ class MainMemory:
         """
         first = weight.stored.extents[0]
         mapping = first.file.map(first.start - first.start % PAGE, first.nbytes)
-        if self._count_load(weight) or (mapping is not None and mapping.is_cached()):
+        if self._count_load(weight) or _is_cached(mapping):
             return self._copy(weight, offset)
         end = offset
         for extent in weight.stored.extents:
@@ -223,10 +259,20 @@ def _has_large_extents(stored: StoredTensor, dtype: torch.dtype) -> bool:
     return all(e.dtype == dtype and e.nbytes >= _LARGE_EXTENT_BYTES for e in stored.extents)
 
 
+def _pages_of(extent: Extent) -> tuple[int, int]:
+    """Return the start and the size of the whole pages of a file that hold an extent."""
+    lead = extent.start % PAGE
+    return extent.start - lead, _round_up(lead + extent.nbytes, PAGE)
+
+
+def _is_cached(mapping: MappedPages | None) -> bool:
+    return mapping is not None and mapping.cached_share() > _MIN_CACHED_SHARE
+
+
 def _tensor_in(buffer: object, offset: int, weight: Weight) -> torch.Tensor:
     shape = weight.stored.shape
     flat = torch.frombuffer(buffer, dtype=weight.dtype, count=shape.numel(), offset=offset)
-    return flat.view(shape)
+    return flat if len(shape) == 1 else flat.view(shape)
 
 
 def _round_up(size: int, unit: int) -> int:

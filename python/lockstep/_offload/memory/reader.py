@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 
 from lockstep._offload.memory.devices import Fetch, Loaded
@@ -20,19 +21,21 @@ class Load:
 
     Attributes:
         outcome: The loaded weight, or the error that the load raised. None until the load ends.
+        is_queued: Whether the reader thread runs the load. If not, the load has ended already.
         unfinished: A lock that is held until the load ends.
     """
 
-    def __init__(self, fetch: Fetch) -> None:
-        self.outcome: Loaded | Exception | None = None
+    def __init__(self, fetch: Fetch | Loaded) -> None:
+        self.outcome: Loaded | Exception | None = fetch if isinstance(fetch, Loaded) else None
+        self.is_queued = self.outcome is None
         self.unfinished = threading.Lock()
-        self.unfinished.acquire()
-        self._fetch = fetch
+        if self.is_queued:
+            self.unfinished.acquire()
 
-    def run(self) -> None:
+    def run(self, fetch: Fetch) -> None:
         """Load the weight. The reader thread calls this."""
         try:
-            self.outcome = self._fetch()
+            self.outcome = fetch()
         except Exception as error:
             self.outcome = error
         self.unfinished.release()
@@ -60,30 +63,34 @@ class LoadThread:
         self._process = os.getpid()
         weakref.finalize(self, _stop, self._queue, self._thread)
 
-    def submit(self, fetch: Fetch) -> Load:
-        """Queue a load."""
+    def submit(self, fetch: Fetch | Loaded) -> Load:
+        """Queue a load, unless the weight is loaded already."""
+        self._require_own_process()
         load = Load(fetch)
-        self._queue.put(load.run)
+        if not isinstance(fetch, Loaded):
+            self._queue.put(partial(load.run, fetch))
         return load
 
     def discard(self, load: Load) -> None:
-        """Free what a load has mapped.
-
-        That happens on the reader thread, because unmapping runs a finalizer, and Python ignores a
-        Ctrl-C that arrives during a finalizer on the main thread.
-        """
-        self._queue.put(load.drop_outcome)
+        """Free what a load has mapped, on the thread that mapped it."""
+        if load.is_queued:
+            self._queue.put(load.drop_outcome)
+        else:
+            load.drop_outcome()
 
     def wait(self, load: Load) -> Loaded | Exception:
         """Wait until a load has ended, and return its outcome."""
         while load.outcome is None:
-            if os.getpid() != self._process:
-                raise RuntimeError(
-                    "an offloaded model cannot run in a forked process\n"
-                    "hint: offload it in the process that uses it"
-                )
+            self._require_own_process()
             load.unfinished.acquire(timeout=1)
         return load.outcome
+
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "an offloaded model cannot run in a forked process\n"
+                "hint: offload it in the process that uses it"
+            )
 
 
 def _serve(queue: _Queue) -> None:

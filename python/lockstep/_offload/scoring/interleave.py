@@ -1,8 +1,9 @@
 """Runs several calls of a model in an interleaved order, so that they share each step's load.
 
 Each call has its own thread, which is used as a coroutine: only one thread runs at a time. A call
-pauses before every step. The call that has taken the fewest steps is resumed first, and after it
-every other call that waits for the same step, while that step's weights are still in memory.
+pauses before a step that needs a load. The call that has taken the fewest steps is resumed first,
+and after it every other call that waits for the same step, while that step's weights are still in
+memory.
 """
 
 import contextvars
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 from lockstep._offload.scoring.model_state import ModelState
+from lockstep._offload.scoring.progress import Progress, Rounds
 
 _this_thread = threading.local()  # On the thread of an interleaved call, "call" is that call.
 
@@ -28,12 +30,16 @@ def run_interleaved(functions: Sequence[Callable[[], Any]], state: ModelState) -
         functions: Each calls the model.
         state: Tells whether a call has changed the model, in which case the call must not pause.
     """
-    calls = [_InterleavedCall(_with_thread_settings(function), state) for function in functions]
+    rounds = Rounds()
+    calls = [
+        _InterleavedCall(_with_thread_settings(function), state, Progress(rounds))
+        for function in functions
+    ]
     try:
         for call in calls:
             call.start()
         while paused := [call for call in calls if call.next_step is not None]:
-            paused.sort(key=lambda call: call.steps_reached)
+            paused.sort(key=lambda call: (call.progress.steps_run, call.steps_reached))
             first, *others = [call for call in paused if call.next_step == paused[0].next_step]
             first.resume(_Command.RUN_STEP)
             for call in others:
@@ -41,7 +47,15 @@ def run_interleaved(functions: Sequence[Callable[[], Any]], state: ModelState) -
     finally:
         for call in calls:
             call.close()
+    for finish in rounds.at_end:
+        finish()
     return [call.result for call in calls]
+
+
+def current_progress() -> Progress | None:
+    """Return the progress of the current call if it is interleaved with others."""
+    call: _InterleavedCall | None = getattr(_this_thread, "call", None)
+    return None if call is None else call.progress
 
 
 def wait_for_turn(step: Hashable) -> bool:
@@ -71,11 +85,13 @@ class _InterleavedCall:
 
     Attributes:
         next_step: The step before which the call is paused. None once the call has ended.
-        steps_reached: How many steps the call has come to.
+        steps_reached: How many times the call has waited for its turn.
+        progress: The steps that the call has run, if the model records them.
         result: What the function returned.
     """
 
-    def __init__(self, function: Callable[[], Any], state: ModelState) -> None:
+    def __init__(self, function: Callable[[], Any], state: ModelState, progress: Progress) -> None:
+        self.progress = progress
         self.next_step: Hashable | None = None
         self.steps_reached = 0
         self.result: Any = None

@@ -37,7 +37,7 @@ class ModelState:
         self._saved_entries = self._entries()
 
     def is_unchanged(self) -> bool:
-        """Report whether the model equals the snapshot. This runs at every step of every call."""
+        """Report whether the model equals the snapshot. This runs before every pause."""
         if any(self._empty_tables):
             return False
         entries, saved = self._entries(), self._saved_entries

@@ -10,7 +10,7 @@ from torch import nn
 from lockstep._model.segments import segments_in
 from lockstep._offload.scoring.interleave import run_interleaved
 from lockstep._offload.scoring.model_state import ModelState
-from lockstep._offload.tensor.offloaded import find_streamer
+from lockstep._offload.tensor.offloaded import reloads_weights
 
 
 def score(
@@ -19,8 +19,8 @@ def score(
     """Run a model on several batches without gradients, loading each offloaded weight only once.
 
     The result is ``[function(model, batch) for batch in batches]``. The batches go through an
-    offloaded model together, one operator at a time, so the activations of all batches are in
-    memory at once. A model that is not offloaded runs the batches one after another.
+    offloaded model together, a few operators at a time, so the activations of all batches are in
+    memory at once. A model whose weights all stay in memory runs the batches one after another.
 
     Each batch runs on its own thread, with the caller's autocast, inference mode, CUDA stream and a
     copy of the caller's context variables. Only one of the threads runs at a time.
@@ -42,7 +42,7 @@ def score(
         raise TypeError("batches is a single batch\nhint: pass a list of them")
     batches = list(batches)
     calls = [functools.partial(function or _call_model, model, batch) for batch in batches]
-    can_share_loads = len(calls) > 1 and find_streamer(model) is not None
+    can_share_loads = len(calls) > 1 and reloads_weights(model)
     with torch.no_grad():
         # Interleaved batches could reach their collectives in another order on each rank.
         if can_share_loads and not any(map(_exchanges_keys_with_other_ranks, batches)):

@@ -255,6 +255,12 @@ def find_streamer(model: torch.nn.Module) -> WeightSource | None:
     return next((p._streamer for p in model.parameters() if isinstance(p, OffloadedTensor)), None)
 
 
+def reloads_weights(model: torch.nn.Module) -> bool:
+    """Report whether a model has offloaded weights that do not all stay in memory."""
+    offloaded = (p for p in model.parameters() if isinstance(p, OffloadedTensor))
+    return not all(parameter._streamer.keeps_everything() for parameter in offloaded)
+
+
 def _no_memory_message(weight: Weight) -> str:
     return (
         f"{weight.name} is offloaded, so it has no memory to save or to point at\n"

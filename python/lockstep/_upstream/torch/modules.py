@@ -1,16 +1,13 @@
 """Private names of ``nn.Module`` and of DDP. Tested with torch 2.6 and 2.16."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from lockstep._upstream import require
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def member_tables(module: nn.Module) -> list[Mapping[str, Any]]:
@@ -67,17 +64,6 @@ def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
 def children_table(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """Return the module's own table of children."""
     return module._modules
-
-
-def with_parameter(module: Module, name: str, value: Tensor) -> Module:
-    """Return a shallow copy of a module in which one parameter is replaced.
-
-    ``torch.func.functional_call`` would change the module itself, which other threads may be using.
-    """
-    twin = copy.copy(module)
-    tables: Any = twin
-    tables._parameters = {**module._parameters, name: value}
-    return twin
 
 
 def exclude_from_ddp(names_in: Callable[[nn.Module], Iterable[str]]) -> None:
