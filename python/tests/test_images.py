@@ -41,6 +41,23 @@ def test_pack_model_computes_each_image_once(family):
         assert work["tokens"] < batch["attention_mask"].sum()
 
 
+def test_a_first_call_without_token_types_does_not_keep_images_unpacked():
+    family = vision.qwen()
+    model, batch = lockstep.pack_model(family.model, fallback=False), padded(family.rows())
+    text = padded([family.row(30), family.row(4)])
+    model(text["input_ids"], text["attention_mask"], use_cache=False)
+    work = count_work(model)
+    model(**batch, use_cache=False)
+    assert work["tokens"] < batch["attention_mask"].sum()
+
+
+def test_the_loader_refuses_images_that_no_processor_has_seen():
+    family = vision.qwen()
+    rows = [{"input_ids": family.row(5, (0, 2), 9)["input_ids"], "images": ["cat.png"]}] * 4
+    with pytest.raises(ValueError, match=r"'images' holds the images .*\n.* pixel_values"):
+        lockstep.PackedLoader(rows, 256, model=family.model)
+
+
 def test_images_with_one_checksum_are_not_shared():
     family = vision.qwen()
     rows = [family.row(20, (0, 2), 5) for _ in range(3)]

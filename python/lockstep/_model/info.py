@@ -37,7 +37,7 @@ class ModelInfo:
         if not isinstance(model, nn.Module):
             raise TypeError(
                 f"model is a {type(model).__name__}, not a torch.nn.Module\n"
-                "hint: pass the model that will be given the batches"
+                "hint: pass the model that will be given the batches, as from_pretrained returns it"
             )
         self.module = model = _unwrap(model)
         self.core: Any = next(filter(is_transformers_model, model.modules()), None)

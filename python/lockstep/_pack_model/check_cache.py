@@ -42,7 +42,9 @@ class CheckCache:
     def findings(self, call: BackboneCall, exchanges: bool, is_sharded: bool) -> Findings:
         """Return what the model allows in a call like this one, and run a check if necessary."""
         differentiates = torch.is_grad_enabled() and not is_sharded
-        key = self._backbone.circumstances(call), differentiates, exchanges
+        # The ranks of a sharded model check together, and only some may have token types.
+        token_types = () if is_sharded else call.token_types
+        key = self._backbone.circumstances(call), differentiates, exchanges, token_types
         with one_check_at_a_time:
             if key not in self._findings:
                 self._findings[key] = BackboneCheck(self._backbone, call).findings(exchanges)

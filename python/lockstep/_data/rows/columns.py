@@ -8,12 +8,14 @@ import numpy as np
 from lockstep._data.arrays import to_numpy
 from lockstep._data.rows.format import Format
 from lockstep._data.rows.read import UNDERSTOOD
-from lockstep._data.rows.row import Place, Row, has, is_per_token
+from lockstep._data.rows.row import Place, Row, attachments, has, is_per_token
 from lockstep._errors import InputError
 
 # What tokenizers add for each token, which says nothing of how to train on it.
 _BY_PRODUCTS = {"special_tokens_mask", "offset_mapping", "word_ids"}
+_RAW_IMAGE_NAMES = {"image", "images", "image_path", "image_paths"}
 _BOUNDARIES = "could say where a row's samples begin"
+_RAW_IMAGES = "holds the images that the row's image tokens stand for"
 
 
 def left_out(rows: Sequence[Row], format: Format) -> dict[str, str | None]:
@@ -52,6 +54,8 @@ def refuse_to_lose(columns: Mapping[str, str | None], format: Format) -> None:
             first = "" if format.inputs is not None else "if the model takes it, pass model; "
             if meaning == _BOUNDARIES:
                 first = "if it does, put the samples' lengths in a column seq_lengths; "
+            if meaning == _RAW_IMAGES:
+                first = "to train on them, add the processor's pixel_values to each row; "
             raise InputError(
                 f"the column {name!r} {meaning}, but batches would leave it out",
                 f"{first}to get it in each batch, list it in columns; to train without it, list it "
@@ -61,6 +65,8 @@ def refuse_to_lose(columns: Mapping[str, str | None], format: Format) -> None:
 
 
 def _meaning(name: str, rows: list[Row], format: Format) -> str | None:
+    if name in _RAW_IMAGE_NAMES and any(_lacks_pixels(row, format) for row in rows):
+        return _RAW_IMAGES
     axes = _axes(rows[0][name])
     if not axes or name in _BY_PRODUCTS:
         return None
@@ -73,6 +79,12 @@ def _meaning(name: str, rows: list[Row], format: Format) -> str | None:
     if all(_could_be_boundaries(row[name], len(row["input_ids"])) for row in rows):
         return _BOUNDARIES
     return "looks like an input of a model" if axes > 1 and format.inputs is None else None
+
+
+def _lacks_pixels(row: Row, format: Format) -> bool:
+    """Report whether a row has image tokens, which the model would embed as if they were text."""
+    has_tokens = format.images is not None and format.images.placeholder in row["input_ids"]
+    return has_tokens and not attachments(row, format)
 
 
 def _could_be_boundaries(value: Any, tokens: int) -> bool:

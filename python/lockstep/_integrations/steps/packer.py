@@ -230,7 +230,7 @@ class Packer:
         else:
             option, limit = "memory", f"memory={size_text(memory)}"
         problem = f"{what} of {tokens:,} tokens exceeds the {error.limit:,} that fit in {limit}"
-        hint = f"raise {option}, lower the config's max_length, or use more ranks"
+        hint = f"raise {option} or, for text, lower the config's max_length or use more ranks"
         if is_strict and must_fit:
             raise InputError(problem, hint, [option]) from error
         if is_strict and self._trainer.is_world_process_zero():

@@ -15,12 +15,20 @@ compiler sees each call of such a function as one operator, and never looks insi
     lets a tensor stand for a Python object, so that a graph can take the object as an input.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Under fullgraph=True, the compiler puts this reason in its error. torch 2.6 takes no reason.
+_REASON: dict[str, Any] = {}
+if "reason" in inspect.signature(torch.compiler.disable).parameters:
+    _REASON["reason"] = (
+        "Lockstep packs outside the graph; give fullgraph=True to each layer instead"
+    )
 
 
 def not_compiled(function: Function) -> Function:
@@ -29,4 +37,4 @@ def not_compiled(function: Function) -> Function:
     Each call of the result breaks the compiled graph. A hook therefore first tests, in code that
     can be traced, whether it has anything to do, so that ordinary calls still compile whole.
     """
-    return cast(Function, torch.compiler.disable(function))
+    return cast(Function, torch.compiler.disable(function, **_REASON))
