@@ -81,7 +81,8 @@ def new_trainer(
     save_model(model, f"{directory}/model.safetensors")
 
     given, settings = inputs_of(method, system)
-    given.update(model=kind.from_pretrained(directory), processing_class=tokenizer())
+    load = config.pop("load", kind.from_pretrained)
+    given.update(model=load(directory), processing_class=tokenizer())
     if lora:
         task = "SEQ_CLS" if method == "Reward" else "CAUSAL_LM"
         given.update(peft_config=LoraConfig(task_type=task, target_modules="all-linear"))

@@ -12,6 +12,11 @@ from lockstep._memory.meters import Meter
 from lockstep._upstream import transformers as upstream
 from lockstep._upstream.deepspeed import is_partitioned
 from lockstep._upstream.sharding import has_checkpoint_wrappers, is_sharded
+from lockstep._upstream.torch.autograd import is_in_backward
+
+# Beside what it has saved, a batch that waits at a layer holds a few tensors of the size of that
+# layer's input: the input itself, its normalized copies and, in the backward pass, its gradient.
+_STATES_IN_USE = 4
 
 
 class Layers:
@@ -65,6 +70,21 @@ class Layers:
             for layer in self._layers:
                 stack.enter_context(layer.register_forward_pre_hook(count))
             yield calls
+
+    @contextlib.contextmanager
+    def observing_waits(self, meter: Meter) -> Iterator[list[int]]:
+        """Fill the yielded list with the bytes that a batch would hold if it waited at a layer."""
+        held: list[int] = []
+        start = meter.level
+
+        def note(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+            if args and isinstance(args[0], torch.Tensor) and not is_in_backward():
+                held.append(meter.level - start + _STATES_IN_USE * args[0].nbytes)
+
+        with contextlib.ExitStack() as stack:
+            for layer in self._layers:
+                stack.enter_context(layer.register_forward_hook(note))
+            yield held
 
     @contextlib.contextmanager
     def observing(self, meter: Meter, recomputed: int) -> Iterator[list[int]]:

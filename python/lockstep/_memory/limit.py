@@ -15,7 +15,8 @@ from lockstep._memory.host import (
     keep_large_tensors_off_the_heap,
     unmaps_freed_tensors,
 )
-from lockstep._memory.meters import allocator_of, bytes_of, local
+from lockstep._memory.meters import allocator_of, bytes_of, is_in_memory, local
+from lockstep._memory.offloaded import offloaded_bytes
 from lockstep._memory.optimizers import OptimizerMemory
 from lockstep._planner import bytes_in
 
@@ -111,6 +112,8 @@ class Limit:
         """Divide the limit, given what the process holds now. Call this between batches."""
         pending, scratch = self._optimizer.needs()
         held = self._held()
+        if not self._allocator:  # An allocator has counted the arenas already.
+            pending += offloaded_bytes([self._model, *self._others], self._device)
         fixed = held + self.missing_gradients() + pending
         limit = self.memory or held + self._free()
         if self.memory and self._allocator:
@@ -131,11 +134,14 @@ class Limit:
         if self.memory is None or needed <= self.memory:
             return
         rest = "the optimizer's step" if room.scratch >= batch else "the smallest batch"
+        hint = "raise memory, or train with LoRA, a fused or 8-bit optimizer, or FSDP on more ranks"
+        if offloaded_bytes([self._model], self._device):
+            hint = "raise memory, or offload the model with a lower budget and a directory"
         raise InputError(
             f"memory is {size_text(self.memory)}, but training needs at least {size_text(needed)}: "
             f"{size_text(room.fixed)} for the model, its gradients and its optimizer, "
             f"and {size_text(needed - room.fixed)} for {rest}",
-            "raise memory, or train with LoRA, a fused or 8-bit optimizer, or FSDP on more ranks",
+            hint,
             ["memory"],
         )
 
@@ -159,16 +165,19 @@ class Limit:
             return int(self._allocator.memory_allocated(self._device))
         models = self._model, *self._others
         tensors = [t for model in models for t in (*model.parameters(), *model.buffers())]
-        gradients = [p.grad for p in self._model.parameters() if p.grad is not None]
+        gradients = [p.grad for p in self._parameters() if p.grad is not None]
         held = bytes_of([*tensors, *gradients, *self._optimizer.tensors()], self._device)
         # DDP's buckets and ZeRO's gradients are out of reach. They are as large as the gradients.
-        return held + self._has_ranks * self._gradient_bytes(list(self._model.parameters()))
+        return held + self._has_ranks * self._gradient_bytes(self._parameters())
 
     def missing_gradients(self) -> int:
         """Return the bytes of the gradients that are yet to be allocated."""
         if self._optimizer.holds_gradients:
             return 0
-        return self._gradient_bytes([p for p in self._model.parameters() if p.grad is None])
+        return self._gradient_bytes([p for p in self._parameters() if p.grad is None])
+
+    def _parameters(self) -> list[nn.Parameter]:
+        return list(filter(is_in_memory, self._model.parameters()))
 
     def _gradient_bytes(self, parameters: list[nn.Parameter]) -> int:
         here = (p for p in parameters if p.requires_grad and p.device.type == self._device.type)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lockstep._offload.tensor.offloaded import OffloadedTensor
 from lockstep._upstream.torch.write_tracing import TorchDispatchMode, tensor_arguments
 
 # The functions of a device's module, such as torch.cuda, that report on its caching allocator.
@@ -66,9 +67,14 @@ def local(tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def is_in_memory(tensor: Tensor) -> bool:
+    """Report whether a tensor is not offloaded. The budget of offloading covers those that are."""
+    return not isinstance(tensor, OffloadedTensor)
+
+
 def _storage(tensor: Tensor, device: torch.device) -> torch.UntypedStorage | None:
     is_here = tensor.device.type == device.type and tensor.layout == torch.strided
-    return tensor.untyped_storage() if is_here else None
+    return tensor.untyped_storage() if is_here and is_in_memory(tensor) else None
 
 
 class _AllocatorMeter:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep._errors import in_one_line
-from lockstep._memory.meters import local, measuring
+from lockstep._memory.meters import is_in_memory, local, measuring
 from lockstep._model.sandbox import fixed_random_state
 from lockstep._upstream import bitsandbytes, deepspeed
 
@@ -90,7 +90,7 @@ class OptimizerMemory:
     def _by_kind(self, group: dict[str, Any]) -> dict[object, list[Tensor]]:
         """Sort a group's trained parameters by what may decide how an optimizer treats them."""
         kinds = defaultdict[object, list[Tensor]](list)
-        for p in group["params"]:
+        for p in filter(is_in_memory, group["params"]):
             if p.device.type == self._device.type and (self._masters or p.requires_grad):
                 kinds[p.dtype, p.ndim > 1].append(p)
         return kinds

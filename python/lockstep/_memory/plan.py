@@ -12,6 +12,7 @@ from torch import nn
 
 from lockstep._distributed import gather
 from lockstep._memory.limit import Limit, Room
+from lockstep._memory.offloaded import Group, plan_groups, without_training
 from lockstep._memory.probing import Prober, Range, Run
 from lockstep._memory.profile import Choice, Profile
 from lockstep._memory.shapes import Shape, has_attachments
@@ -19,9 +20,12 @@ from lockstep._memory.tower import TowerMemory
 from lockstep._model.sandbox import preserving_state
 from lockstep._model.segments import Segments, segments_in
 from lockstep._model.sizes import BatchSize, BatchSizes
+from lockstep._offload.training.parameter import find_training_source
 
 # A batch that must shrink does so by this further factor, so that few attempts are needed.
 _SHRINKING = 0.9
+# Under offloading, the batches that wait may have this part of the budget. It was not tuned.
+_MOST_FOR_WAITING = 0.75
 
 
 @dataclass(frozen=True)
@@ -86,15 +90,19 @@ class MemoryPlan:
         limit = Limit(model, memory, optimizer, device, group, others, is_compiled)
         profile = Profile(model, device, is_compiled)
         is_strict = memory is not None or max_tokens is not None
+        is_offloaded = find_training_source(model) is not None
         has_choice = memory is not None or max_tokens is None or profile.layers.recomputable
+        has_choice = has_choice or is_offloaded
         as_unplanned = max(own_tokens, longest)  # The trainer would run such a batch by itself.
         if not (limit.is_measurable and has_choice):
             sizes = BatchSizes((BatchSize(max_tokens or as_unplanned),))
             summary = f"batches of up to {sizes.max_tokens:,} tokens"
             return cls(sizes, is_strict, profile, summary, None, group)
 
-        with preserving_state(model):
-            prober = Prober(profile, limit, run, longest, step_tokens, max_tokens is None, group)
+        # The time of an offloaded model's probe is mostly that of loading its layers.
+        is_timed = max_tokens is None and not is_offloaded
+        with preserving_state(model), without_training(model):
+            prober = Prober(profile, limit, run, longest, step_tokens, is_timed, group)
             prober.fill()
         ranges, overhead = prober.plan()
         # If nothing seems to fit in the free memory, the estimate of the fixed part may be wrong.
@@ -104,6 +112,9 @@ class MemoryPlan:
             sizes = BatchSizes(
                 (BatchSize(max_tokens if memory is None else min(max_tokens, most)),)
             )
+        elif is_offloaded:
+            beside_others = _most_beside_waiting(profile, prober, step_tokens, group)
+            sizes = BatchSizes((BatchSize(min(most, max(beside_others, longest))),), overhead)
         else:
             choices = [BatchSize(r.tokens, r.slowdown) for r in ranges] or [BatchSize(most)]
             sizes = BatchSizes(tuple(choices), overhead)
@@ -120,7 +131,7 @@ class MemoryPlan:
         """
         if self._room is None:
             return self
-        with preserving_state(model):
+        with preserving_state(model), without_training(model):
             tower = TowerMemory.measure(model, self._profile, run, tokens, self._group)
         return replace(self, _tower=tower)
 
@@ -153,6 +164,23 @@ class MemoryPlan:
         if in_step_with_other_ranks or layers.are_sharded:
             count = max(gather(count, self._group))
         return layers.recomputing(count)
+
+    def groups(
+        self,
+        batches: Sequence[Mapping[str, Any]],
+        computed: Sequence[int],
+        image_tokens: Sequence[int],
+    ) -> list[Group]:
+        """Return the groups in which an offloaded model runs this rank's batches of a step.
+
+        ``computed`` and ``image_tokens`` have an entry for each batch, as in ``recomputing``.
+        """
+        if self._room is None:
+            return [Group(slice(0, len(batches)), contextlib.nullcontext())]
+        copies_keys, tower = self._profile.attention.copies_keys, self._tower
+        shapes = [Shape.of_batch(b, copies_keys, n) for b, n in zip(batches, computed, strict=True)]
+        images = [tower.recomputed * n // tower.tokens for n in image_tokens] if tower else []
+        return plan_groups(self._profile, shapes, self._room.budget, images)
 
     def tokens_beside_keys(
         self, batches: Sequence[Mapping[str, Any]], least: int, image_tokens: Sequence[int] = ()
@@ -202,6 +230,15 @@ class MemoryPlan:
 
     def __str__(self) -> str:
         return self._summary
+
+
+def _most_beside_waiting(
+    profile: Profile, prober: Prober, step_tokens: int, group: "dist.ProcessGroup | None"
+) -> int:
+    """Return the most tokens of a batch that leaves room for the step's other batches to wait."""
+    waiting = max(gather(profile.waiting_bytes(step_tokens) or 0, group))
+    reserved = min(waiting, int(_MOST_FOR_WAITING * max(prober.room.budget, 0)))
+    return max((r.tokens for r in prober.plan(reserved)[0]), default=0)
 
 
 def _summary(most: int, wanted: int, ranges: list[Range], layers: int, room: Room) -> str:

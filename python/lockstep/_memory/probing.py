@@ -88,11 +88,11 @@ class Prober:
         self._grow(layers, sum(first), lambda tokens: tokens < self._largest or self._is_short())
         self.room = self._limit.least_room()
 
-    def plan(self) -> tuple[list[Range], int]:
-        """Return the ranges of batch sizes that are known to fit, and a batch's overhead."""
+    def plan(self, reserved: int = 0) -> tuple[list[Range], int]:
+        """Return the ranges of batch sizes that fit beside some bytes, and a batch's overhead."""
         plan: dict[str, Any] = self._profile.ask(
             "batch_sizes",
-            Budget=self.room.budget,
+            Budget=self.room.budget - reserved,
             Longest=self._longest,
             StepTokens=self._step_tokens,
             OnCPU=self._on_cpu,

@@ -44,15 +44,33 @@ class Profile:
     def __init__(self, model: nn.Module, device: torch.device, is_compiled: bool) -> None:
         self.device, self.layers = device, Layers(model, is_compiled)
         self.probes: list[Probe] = []
+        self._waiting: list[tuple[int, int]] = []  # A probe's tokens, and what it holds to wait.
         self.attention = AttentionMemory.of(model, device)
 
     @contextlib.contextmanager
     def probing(self, shape: Shape, recomputed: int) -> Iterator[Probe]:
         """Measure a block that runs one batch. The yielded probe is complete after the block."""
         probe = Probe(shape, recomputed)
-        with measuring(self.device) as meter, self.layers.observing(meter, recomputed) as kept:
+        with (
+            measuring(self.device) as meter,
+            self.layers.observing(meter, recomputed) as kept,
+            self.layers.observing_waits(meter) as held,
+        ):
             yield probe
             probe.peak, probe.layers = meter.peak, kept
+        if held and recomputed == self.layers.recomputable:
+            self._waiting.append((probe.shape.tokens, max(held)))
+
+    def waiting_bytes(self, tokens: int) -> int | None:
+        """Return what a batch holds between two layers, or None if that is not known.
+
+        The figure is for a batch that recomputes all layers. Layers that are kept may hold
+        attention scores, which do not follow the tokens.
+        """
+        if not (self._waiting and self.layers.recomputable == len(self.layers)):
+            return None
+        probed, held = max(self._waiting)
+        return held * tokens // probed
 
     def choose(self, shape: Shape, budget: int) -> Choice:
         """Return how a batch must run to stay within a budget, or as near to that as it can."""

@@ -11,6 +11,7 @@ from torch import nn
 
 from lockstep._distributed import gather
 from lockstep._memory.limit import Limit, size_text
+from lockstep._memory.offloaded import Group, plan_groups
 from lockstep._memory.profile import Profile
 from lockstep._memory.shapes import Shape, has_attachments
 
@@ -87,6 +88,34 @@ class MemoryWatcher:
         else:
             with layers.recomputing(count):
                 yield
+
+    def groups(self, micro_batches: Sequence[Mapping[str, Any]]) -> Iterator[Group]:
+        """Yield the groups in which an offloaded model runs a step. Run each before the next.
+
+        The run's first micro-batch goes alone, and is the probe from which all groups are planned.
+        """
+        if self._room is None:
+            yield Group(slice(0, len(micro_batches)), contextlib.nullcontext())
+            return
+        shapes = [shape for shape in map(self._shape_of, micro_batches) if shape]
+        first, layers = 0, self._profile.layers
+        is_known = len(shapes) == len(micro_batches)
+        if is_known and not self._profile.probes:
+            yield Group(slice(0, first := 1), self._observing(shapes[0], layers.recomputable))
+        if not (is_known and self._profile.probes):
+            for number in range(first, len(micro_batches)):
+                yield Group(slice(number, number + 1), contextlib.nullcontext())
+        elif shapes[first:]:
+            for batches, context in plan_groups(self._profile, shapes[first:], self._room.budget):
+                yield Group(slice(first + batches.start, first + batches.stop), context)
+
+    def _shape_of(self, batch: Mapping[str, Any]) -> Shape | None:
+        """Return the shape of a collator's or the loader's batch, or None if it is not known."""
+        if has_attachments(batch):
+            return None
+        if "loss_share" in batch:
+            return Shape.of_batch(batch, self._profile.attention.copies_keys, None)
+        return Shape.of_padded(batch)
 
     def __str__(self) -> str:
         layers = self._profile.layers.recomputable

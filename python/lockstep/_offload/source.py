@@ -28,6 +28,11 @@ class WeightSource(ABC):
     def plan(self) -> Plan[Any] | None:
         """The plan that the model follows now, if it has one."""
 
+    @property
+    @abstractmethod
+    def memory_bytes(self) -> int:
+        """The most memory that this object takes on its device."""
+
     @abstractmethod
     def run(self, step: Step, compute: Callable[[list[torch.Tensor]], Result]) -> Result:
         """Load a step's weights, and return the result of calling ``compute`` with them.

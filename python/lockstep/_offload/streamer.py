@@ -94,6 +94,11 @@ class Streamer(WeightSource):
         """The plan that the model follows now, if it has one."""
         return self._tracker.plan
 
+    @property
+    def memory_bytes(self) -> int:
+        """The most memory that this object takes on its device."""
+        return self._arena.size + self._reserved
+
     def run(self, step: Step, compute: Callable[[list[torch.Tensor]], Result]) -> Result:
         """Load a step's weights, and return the result of calling ``compute`` with them.
 

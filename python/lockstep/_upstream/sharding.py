@@ -20,7 +20,7 @@ from lockstep._upstream.torch.modules import all_modules, parameters_of
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Report whether FSDP, DeepSpeed or tensor parallelism needs other ranks for each pass.
+    """Report whether FSDP, DeepSpeed, tensor parallelism or offloading needs other ranks to run.
 
     The model may be only a part of what the user wrapped. The wrapper is then out of reach, so this
     function looks for the marks that the libraries leave on modules and parameters.
@@ -30,7 +30,15 @@ def is_sharded(model: nn.Module) -> bool:
     modules, mark = all_modules(model), _fsdp_mark()
     if any(mark in vars(module) for module in modules):
         return True
-    return any(isinstance(p, DTensor) or _is_zero_parameter(p) for p in parameters_of(modules))
+    return any(
+        isinstance(p, DTensor) or _is_zero_parameter(p) or offloading_ranks(p) > 1
+        for p in parameters_of(modules)
+    )
+
+
+def offloading_ranks(parameter: nn.Parameter) -> int:
+    """Return how many ranks share a weight that is offloaded for training, or 0 for any other."""
+    return getattr(parameter, "offloading_ranks", 0)
 
 
 def sharding_groups(model: nn.Module) -> list[dist.ProcessGroup | None]:

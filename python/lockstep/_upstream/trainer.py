@@ -1,9 +1,13 @@
 """Private and undocumented names of ``transformers.Trainer``, tested with 4.57, 5.16 and 5.27."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
 
+import transformers
 from accelerate.utils import compare_versions
 from transformers import Trainer, TrainingArguments
 
@@ -43,6 +47,113 @@ class TrainingValues(NamedTuple):
     def with_batch_size(self, batch_size: int) -> "TrainingValues":
         """Return the same values with another batch size, if this release has one here."""
         return self if isinstance(self.batch_size, bool) else self._replace(batch_size=batch_size)
+
+
+class Checkpoints(Protocol):
+    """Writes and reads the parts of a checkpoint that Trainer would hold in memory at once."""
+
+    def writing(self, run_directory: Path) -> AbstractContextManager[None]:
+        """Return the context in which Trainer writes one checkpoint."""
+
+    def save_optimizer(self, checkpoint: Path) -> None:
+        """Write the optimizer and the scheduler."""
+
+    def prepare_resuming(self, checkpoint: Path) -> None:
+        """Begin to resume. The optimizer does not exist yet."""
+
+    def load_optimizer(self, checkpoint: Path) -> None:
+        """Restore the optimizer and the scheduler."""
+
+    def load_weights(self, checkpoint: Path) -> None:
+        """Restore the weights alone."""
+
+
+class CheckpointHooks(Trainer):
+    """Hands Trainer's checkpoints to another object. Trainer has only private methods for them.
+
+    Attributes:
+        _checkpoints: That object, or None to leave the checkpoints to Trainer.
+    """
+
+    _checkpoints: Checkpoints | None = None
+
+    def _use_checkpoints(self, checkpoints: Checkpoints) -> None:
+        overridden = [name for name in vars(CheckpointHooks) if name.startswith(("_save", "_load"))]
+        require(Trainer, "_get_output_dir", *overridden)
+        self._checkpoints = checkpoints
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        with writing_checkpoint(self, trial):
+            super()._save_checkpoint(model, trial)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self._checkpoints:
+            self._checkpoints.save_optimizer(Path(output_dir))
+        else:
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        if self._checkpoints:
+            self._checkpoints.prepare_resuming(Path(resume_from_checkpoint))
+        else:
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self._checkpoints and checkpoint:
+            self._checkpoints.load_optimizer(Path(checkpoint))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_best_model(self) -> None:
+        if self._checkpoints:
+            self._checkpoints.load_weights(Path(str(self.state.best_model_checkpoint)))
+        else:
+            super()._load_best_model()
+
+
+def writing_checkpoint(trainer: Any, trial: Any) -> AbstractContextManager[None]:
+    """Return the context for ``_save_checkpoint`` of a trainer that has ``CheckpointHooks``."""
+    checkpoints: Checkpoints | None = trainer._checkpoints
+    if checkpoints is None:
+        return contextlib.nullcontext()
+    return checkpoints.writing(Path(trainer._get_output_dir(trial)))
+
+
+@contextlib.contextmanager
+def saving_into(trainer: Trainer, directory: Path) -> Iterator[None]:
+    """Have Trainer write its checkpoint under another directory, and not upload it yet.
+
+    Trainer then looks for old checkpoints in that directory too, and so removes none.
+    """
+    with temporarily(
+        trainer, _get_output_dir=lambda trial: str(directory), _push_from_checkpoint=lambda _: None
+    ):
+        yield
+
+
+def after_checkpoint(trainer: Trainer, checkpoint: Path) -> None:
+    """Do what ``saving_into`` has kept Trainer from: upload, and apply ``save_total_limit``."""
+    require(transformers.trainer, "rotate_checkpoints")
+    if trainer.args.push_to_hub:
+        trainer._push_from_checkpoint(str(checkpoint))
+    if trainer.args.should_save:
+        transformers.trainer_utils.rotate_checkpoints(
+            output_dir=str(checkpoint.parent),
+            save_total_limit=trainer.args.save_total_limit,
+            best_model_checkpoint=trainer.state.best_model_checkpoint,
+            use_mtime=True,
+        )
+
+
+@contextlib.contextmanager
+def removing_checkpoints_with(remove: Callable[[Path], None]) -> Iterator[None]:
+    """Have Trainer call a function in place of ``shutil.rmtree``, which it uses for checkpoints."""
+    with contextlib.ExitStack() as patches:
+        for module in transformers.trainer, transformers.trainer_utils:
+            require(module, "shutil")
+            members = vars(module.shutil) | {"rmtree": lambda path, **_: remove(Path(path))}
+            patches.enter_context(temporarily(module, shutil=SimpleNamespace(**members)))
+        yield
 
 
 def require_overridable_methods() -> None:

@@ -96,6 +96,10 @@ class Head(ABC):
                 is one, is the gradient that the log-probabilities are expected to get.
         """
 
+    def scoring_together(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for calls of ``score`` that take turns, and so must add no hooks."""
+        return contextlib.nullcontext()
+
     def computed_tokens(self, batch: Batch) -> int:
         """Return how many tokens the model's layers run on in a batch."""
         return int(batch["input_ids"].numel())

@@ -9,7 +9,10 @@ from lockstep._integrations.steps.losses import KnownLoss
 from lockstep._integrations.steps.own_batches import divides_sequences
 from lockstep._upstream.sharding import is_sharded
 from lockstep._upstream.torch.compiler import uncompiled
+from lockstep._upstream.torch.modules import forward_hooks, forward_pre_hooks
 from lockstep._upstream.trainer import newer_argument
+
+_LIBRARIES = "lockstep", "transformers", "trl"
 
 
 def obstacle_for(loss: KnownLoss) -> tuple[str, str] | None:
@@ -48,6 +51,24 @@ def obstacle_for(loss: KnownLoss) -> tuple[str, str] | None:
         ),
     ]
     return next(((name, why) for applies, name, why in obstacles if applies), loss.obstacle())
+
+
+def obstacle_to_taking_turns(loss: KnownLoss) -> str | None:
+    """Return why a loss must end one micro-batch before it begins the next, or None.
+
+    Batches that share the loads of an offloaded model pause inside their calls of the model. Code
+    that keeps a value from before such a call, or from a hook, would then read another batch's.
+    """
+    trainer = loss.trainer
+    if method := loss.replacement(None):
+        return f"{method} may keep state while it calls the model"
+    if not loss.is_supervised:
+        return f"{type(trainer).__name__} changes its models or its state in each micro-batch"
+    for module in trainer.model.modules() if trainer.compute_loss_func else ():
+        for hook in (*forward_pre_hooks(module), *forward_hooks(module)):
+            if getattr(hook, "__module__", "").partition(".")[0] not in _LIBRARIES:
+                return f"compute_loss_func may read what a hook on {type(module).__name__} keeps"
+    return None
 
 
 def _ranks_drift_apart(trainer: Any) -> bool:

@@ -6,7 +6,7 @@ are on its models for the length of those calls, and skip the padding and the re
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,7 +14,7 @@ from accelerate.utils import gather_object
 from torch import nn
 
 from lockstep._distributed import world
-from lockstep._memory import MemoryWatcher
+from lockstep._memory import Group, MemoryWatcher
 from lockstep._model.info import ModelInfo
 from lockstep._pack_model import hooks_for
 from lockstep._pack_model.hooks import PackingHooks
@@ -57,6 +57,17 @@ class OwnBatches:
         if self._reads_padding and trainer.is_world_process_zero():
             log.warning("lockstep: the model runs unpacked, since the loss reads its padding")
 
+    def is_watching(self, micro_batches: Sequence[Any]) -> bool:
+        """Report whether a step has a micro-batch to watch. All ranks must call this together."""
+        if self._has_seen_padding or self._reads_padding or not self._has_custom_loss():
+            return False
+        has_padding = any(gather_object([any(map(_may_have_padding, micro_batches))]))
+        return has_padding or not self._has_watched
+
+    def groups(self, batches: Sequence[Mapping[str, Any]]) -> Iterator[Group]:
+        """Return the groups in which an offloaded model runs a step, on all ranks together."""
+        return self._memory().groups(batches)
+
     def stay_unpacked(self) -> None:
         """Record that the loss reads padding, so that no rank packs its models."""
         self._reads_padding = True
@@ -83,9 +94,12 @@ class OwnBatches:
         # The inputs of a trainer that samples its completions say nothing of their size.
         if _divides_calls(trainer) or not isinstance(inputs, Mapping):
             return contextlib.nullcontext()
+        return self._memory().around(inputs, in_step_with_other_ranks=trainer.get_tp_size() > 1)
+
+    def _memory(self) -> MemoryWatcher:
         if self._watcher is None:
-            self._watcher = MemoryWatcher(**memory_arguments(trainer))
-        return self._watcher.around(inputs, in_step_with_other_ranks=trainer.get_tp_size() > 1)
+            self._watcher = MemoryWatcher(**memory_arguments(self._trainer))
+        return self._watcher
 
     def _must_watch(self, inputs: Any) -> bool:
         """Report whether to watch a micro-batch. All ranks must call this together."""

@@ -14,7 +14,7 @@ from lockstep._integrations.steps.heads import Batch, Head, Row
 from lockstep._integrations.steps.images import fetch, image_tokens, replace_stand_ins
 from lockstep._integrations.steps.own_batches import memory_arguments
 from lockstep._integrations.steps.samples import SAMPLE_COLUMN, Samples
-from lockstep._memory import MemoryPlan, size_text
+from lockstep._memory import Group, MemoryPlan, size_text
 from lockstep._model.images.examples import smallest_images
 from lockstep._model.info import ModelInfo
 from lockstep._model.segments import Indices
@@ -198,6 +198,12 @@ class Packer:
         assert self.plan
         computed = self._head.computed_tokens(batch)
         return self.plan.recomputing(batch, are_spread, computed, image_tokens(batch))
+
+    def groups(self, batches: list[Batch]) -> list[Group]:
+        """Return the groups in which an offloaded model runs some batches."""
+        assert self.plan
+        computed = [*map(self._head.computed_tokens, batches)]
+        return self.plan.groups(batches, computed, [*map(image_tokens, batches)])
 
     def _check_images(self, samples: Samples) -> None:
         """Have the models checked on real images, so that no check runs on stand-ins.

@@ -1,12 +1,15 @@
 """Runs forward and backward passes with all that the trainer does around them."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from lockstep import accumulate
+from lockstep._memory import Group
 from lockstep._upstream import trainer as upstream
 from lockstep._upstream.accelerate import syncs_each_batch
 from lockstep._upstream.attributes import temporarily
@@ -38,6 +41,32 @@ class Passes:
 
         with temporarily(self.trainer, compute_loss=with_value_of_one):
             return self.run_micro_batch({}, is_last)
+
+    def run_together(
+        self, losses: Sequence[Callable[[], Tensor]], groups: Iterable[Group]
+    ) -> tuple[Tensor, Tensor]:
+        """Run the passes of a step's losses, so that each group shares an offloaded model's loads.
+
+        The losses of a group take turns, so none may set an attribute of the trainer for itself.
+
+        Returns:
+            The sum of the losses, and the factor that the trainer multiplies a loss by.
+        """
+        leaf = torch.ones((), device=self.trainer.args.device, requires_grad=True)
+        scale, total = self.run(lambda: leaf, is_last=True), torch.zeros_like(leaf)
+        factor = leaf.grad  # Unlike the scale, it includes what the accelerator does to a loss.
+        assert factor is not None
+
+        def scaled_loss(_: Any, compute_loss: Callable[[], Tensor]) -> Tensor:
+            with self.trainer.compute_loss_context_manager():
+                loss = compute_loss()
+            total.add_(loss.detach())
+            return loss * factor
+
+        for batches, context in groups:
+            with context:
+                accumulate(self.trainer.model, losses[batches], scaled_loss)
+        return total, scale
 
     def run_micro_batch(self, inputs: Mapping[str, Any], is_last: bool) -> Tensor:
         """Run the passes of the trainer's loss on inputs that it has prepared already.

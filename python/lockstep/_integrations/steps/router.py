@@ -19,19 +19,31 @@ from lockstep._integrations.steps.samples import (
     SAMPLE_COLUMN,
     Scores,
 )
+from lockstep._model.call_state import CallState, install_once
+from lockstep._model.compiling import not_compiled
 from lockstep._model.segments import segments_in
+
+_captured = CallState[list[Tensor]]()
 
 
 @contextlib.contextmanager
 def capturing_router_logits(backbone: nn.Module) -> Iterator[list[Tensor]]:
     """Yield a list that gets each layer's router logits, which TRL's fused head does not return."""
     captured: list[Tensor] = []
-
-    def capture(module: nn.Module, args: Any, output: Any) -> None:
-        captured.extend(output.get("router_logits") or ())
-
-    with backbone.register_forward_hook(capture):
+    install_once(backbone, _after_backbone, before=False)
+    with _captured.holding(captured):
         yield captured
+
+
+def _after_backbone(backbone: nn.Module, args: Any, output: Any) -> None:
+    if _captured.in_use:
+        _capture(output)
+
+
+@not_compiled
+def _capture(output: Any) -> None:
+    if (captured := _captured.get()) is not None:
+        captured.extend(output.get("router_logits") or ())
 
 
 def router_sums(layers: Sequence[Tensor], chosen: int, batch: Mapping[str, Any]) -> Scores:

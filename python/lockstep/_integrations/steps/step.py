@@ -144,6 +144,11 @@ class Step:
             # A filler batch gives empty sums, but other ranks still wait for its backward pass.
             return torch.stack([(scores[n] * gradients[n]).sum() for n in gradients]).sum()
 
+        # Spread samples need their collectives in one order on all ranks, and cannot take turns.
+        if passes.trainer._is_offloaded and not packed.are_spread:
+            losses = [partial(surrogate_loss, batch) for batch in packed.batches]
+            with self._head.scoring_together():
+                return passes.run_together(losses, packer.groups(packed.batches))[1]
         for batch in packed.batches:
             with packer.recomputing(batch, packed.are_spread):
                 scale = passes.run(partial(surrogate_loss, batch), batch is packed.batches[-1])

@@ -8,14 +8,14 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
-from transformers import Trainer
 
 from lockstep import pack_step
 from lockstep._errors import InputError
+from lockstep._integrations.offloaded import OffloadingTrainer
 from lockstep._integrations.steps import overrides
 from lockstep._integrations.steps.calls import unpackable
 from lockstep._integrations.steps.losses import KnownLoss
-from lockstep._integrations.steps.obstacles import obstacle_for
+from lockstep._integrations.steps.obstacles import obstacle_for, obstacle_to_taking_turns
 from lockstep._integrations.steps.own_batches import OwnBatches
 from lockstep._integrations.steps.packer import Limits
 from lockstep._integrations.steps.passes import Passes
@@ -33,7 +33,7 @@ _TRAINERS_ARGUMENTS |= {"columns", "ignore_columns", "device", "process_group", 
 log = logging.getLogger("lockstep")
 
 
-class PackedStepTrainer(Trainer):
+class PackedStepTrainer(OffloadingTrainer):
     """Replaces Trainer's ``training_step``, and leaves the steps themselves as they are.
 
     A subclass lists TRL's trainer first and this class second, so that TRL's own ``training_step``
@@ -115,6 +115,16 @@ class PackedStepTrainer(Trainer):
             self._logged_reasons.add(reason)
             log.warning("lockstep: the trainer's own batches run over pack_model, since %s", reason)
 
+    def _shares_loads(self) -> bool:
+        """Report whether the trainer's loss may run on a step's micro-batches together."""
+        if not self._is_offloaded or self.args.gradient_accumulation_steps == 1:
+            return False
+        reason = obstacle_to_taking_turns(self._known_loss)
+        if reason and reason not in self._logged_reasons and self.is_world_process_zero():
+            self._logged_reasons.add(reason)
+            log.warning("lockstep: each micro-batch loads the offloaded model, since %s", reason)
+        return not reason
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Train as ``Trainer.train`` does, and log how many tokens were saved.
 
@@ -150,7 +160,7 @@ class PackedStepTrainer(Trainer):
             This rank's loss of the whole step for the last micro-batch, and 0 for the others.
         """
         self._known_loss.prepare_model()
-        if (run := self._choose_run()) is None:
+        if (run := self._choose_run()) is None and not self._shares_loads():
             with self._own_batches.around_micro_batch(inputs):
                 return super().training_step(model, inputs, num_items_in_batch)
 
@@ -164,8 +174,15 @@ class PackedStepTrainer(Trainer):
         passes = Passes(
             self, model, num_items_in_batch, super().training_step, self._known_loss.around_passes
         )
-        with self._falling_back(may_refuse=True):
-            return run.take_step(passes, own_inputs)
+        if run:
+            with self._falling_back(may_refuse=True):
+                return run.take_step(passes, own_inputs)
+        if self._shares_loads() and not self._own_batches.is_watching(own_inputs):
+            compute = partial(self.compute_loss, model, num_items_in_batch=num_items_in_batch)
+            losses: list[Any] = [partial(compute, inputs) for inputs in own_inputs]
+            with self._own_batches.packed(may_have_padding=False):
+                total, scale = passes.run_together(losses, self._own_batches.groups(own_inputs))
+            return total * scale
         for inputs in own_inputs:
             is_last = inputs is own_inputs[-1]
             with passes.marking_last(is_last), self._own_batches.around_micro_batch(inputs):

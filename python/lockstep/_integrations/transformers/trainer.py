@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from lockstep import PackedCollator, Targets
 from lockstep._errors import HintedError, InputError
 from lockstep._integrations.steps import overrides
 from lockstep._integrations.steps.own_batches import divides_sequences
+from lockstep._integrations.steps.passes import Passes
 from lockstep._integrations.steps.run import PackedRun
 from lockstep._integrations.steps.trainer import PackedStepTrainer
 from lockstep._integrations.transformers import checkpoints, collators
@@ -29,6 +30,7 @@ from lockstep._integrations.transformers.neftune import noisy_embeddings
 from lockstep._integrations.transformers.run import LoaderRun, RunCallback
 from lockstep._integrations.transformers.stream_schedule import StreamSchedule
 from lockstep._integrations.transformers.subclasses import support_for
+from lockstep._model.check.conditions import is_checking
 from lockstep._upstream import trainer as upstream
 from lockstep._upstream.attributes import temporarily
 
@@ -277,6 +279,7 @@ class PackedTrainer(PackedStepTrainer):
             FileNotFoundError: If the checkpoint lacks the loader's state, as that of a plain
                 ``Trainer`` does, and ``ignore_data_skip`` is not set.
         """
+        self._recover_checkpoints()
         found = resume_from_checkpoint
         if found is True:
             found = get_last_checkpoint(self.args.output_dir)
@@ -343,6 +346,7 @@ class PackedTrainer(PackedStepTrainer):
         """Return this rank's batches for the next step, and the step's labels on all ranks."""
         if self._choice.own_batches:
             return super().get_batch_samples(epoch_iterator, num_batches, device)
+        self._pending_inputs = []  # A callback may have stopped a step before its last batch.
         if self._run:
             self._run.note_position()
         batches = list(itertools.islice(epoch_iterator, num_batches))
@@ -376,9 +380,44 @@ class PackedTrainer(PackedStepTrainer):
         self._known_loss.prepare_model()
         training_step = super(PackedStepTrainer, self).training_step
         if own_batches := self._choice.own_batches:
+            if not is_checking() and self._shares_loads():
+                return super().training_step(model, inputs, num_items_in_batch)
             with own_batches(inputs):
                 return training_step(model, inputs, num_items_in_batch)
 
+        with (
+            temporarily(self.args, average_tokens_across_devices=False),
+            upstream.one_micro_batch_in_step(self),
+        ):
+            spreads = self.packing_kwargs.get("context_parallel")
+            if not (spreads or is_checking()) and self._shares_loads():
+                return self._take_step_together(model, inputs, training_step)
+            with (
+                self._weighting(inputs) as (inputs, labels_in_batch, weighted_loss),
+                temporarily(self, compute_loss=weighted_loss),
+            ):
+                return training_step(model, inputs, labels_in_batch)
+
+    def _take_step_together(
+        self, model: Any, inputs: dict[str, Any], training_step: Callable[..., Any]
+    ) -> Any:
+        """Keep a batch for later, and run all of a step's batches when the last one arrives."""
+        self._pending_inputs.append(upstream.prepare_inputs(self, inputs))
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        batches, self._pending_inputs = self._pending_inputs, []
+
+        def loss_of(batch: dict[str, Any]) -> Any:
+            with self._weighting(batch) as (inputs, labels_in_batch, weighted_loss):
+                return weighted_loss(model, inputs, num_items_in_batch=labels_in_batch)
+
+        passes = Passes(self, model, None, training_step, self._known_loss.around_passes)
+        losses = [partial(loss_of, batch) for batch in batches]
+        return passes.run_together(losses, self._own_batches.groups(batches))[0]
+
+    @contextlib.contextmanager
+    def _weighting(self, inputs: dict[str, Any]) -> Iterator[tuple[Any, Any, Callable[..., Any]]]:
+        """Yield the inputs of a batch's loss, its number of labels, and the weighted loss."""
         share, labels_in_step = inputs["loss_share"], inputs["num_items_in_batch"]
         loss_inputs: contextlib.AbstractContextManager[Any] = contextlib.nullcontext(inputs)
         if "past_key_values" in inputs:  # The batch's samples are shared, or cut across ranks.
@@ -394,18 +433,12 @@ class PackedTrainer(PackedStepTrainer):
             loss = compute_loss(*args, **kwargs) * share * self._num_replicas
             return torch.where(share > 0, loss, 0)
 
-        with (
-            temporarily(self, compute_loss=weighted_loss),
-            temporarily(self.args, average_tokens_across_devices=False),
-            upstream.one_micro_batch_in_step(self),
-            noisy_embeddings(self.model, self._neftune_alpha, inputs),
-            loss_inputs as inputs,
-        ):
+        with noisy_embeddings(self.model, self._neftune_alpha, inputs), loss_inputs as inputs:
             inputs = {**inputs, "num_items_in_batch": labels_in_batch}
             if self._choice.loss_is_checked:
                 # The loss was written for Trainer's batches, so it may add this key itself.
                 del inputs["num_items_in_batch"]
-            return training_step(model, inputs, labels_in_batch)
+            yield inputs, labels_in_batch, weighted_loss
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Log as Trainer does, but without ``train_samples_per_second`` for a stream.

@@ -14,6 +14,7 @@ from lockstep import WeightSync
 from lockstep._errors import InputError
 from lockstep._integrations.steps.trainer import PackedStepTrainer
 from lockstep._integrations.trl.losses import TRLLoss
+from lockstep._integrations.trl.reference import offloading_reference
 from lockstep._upstream.attributes import temporarily
 from lockstep._upstream.trl import online as upstream
 
@@ -56,17 +57,21 @@ class PackedRLOOTrainer(_WithPackedPasses, RLOOTrainer, PackedStepTrainer):  # t
 
     def __init__(
         self,
+        model: Any,
         *args: Any,
         max_tokens: int | None = None,
         memory: int | str | None = None,
         packing_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        with offloading_reference(self, model):
+            super().__init__(model, *args, **kwargs)
         self._set_up_steps(max_tokens, memory, packing_kwargs)
 
 
-class PackedGRPOTrainer(_WithPackedPasses, GRPOTrainer, PackedStepTrainer):  # type: ignore[misc]
+class PackedGRPOTrainer(  # type: ignore[misc]
+    _WithPackedPasses, upstream.WholeCheckpointHook, GRPOTrainer, PackedStepTrainer
+):
     """A ``trl.GRPOTrainer`` that takes the same steps with less computation.
 
     Sampling and rewards are TRL's own, and each step gives the same update and metrics as in TRL.
@@ -122,6 +127,7 @@ class PackedGRPOTrainer(_WithPackedPasses, GRPOTrainer, PackedStepTrainer):  # t
             )
         uses_server = args and args.use_vllm and args.vllm_mode == "server"
         with contextlib.ExitStack() as patches:
+            patches.enter_context(offloading_reference(self, model))
             if uses_server:
                 patches.enter_context(upstream.connecting_without_weight_sync())
             if ref_model is not None:  # With a beta of 0, TRL loads no reference of its own.

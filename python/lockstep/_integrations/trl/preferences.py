@@ -11,6 +11,7 @@ from trl.trainer.kto_trainer import KTOTrainer
 from lockstep._integrations.steps.calls import Role
 from lockstep._integrations.steps.trainer import PackedStepTrainer
 from lockstep._integrations.trl.losses import TRLLoss
+from lockstep._integrations.trl.reference import offloading_reference
 from lockstep._upstream.trl import preferences as upstream
 
 
@@ -61,7 +62,10 @@ class _WithReference:
     ) -> None:
         is_offloaded = hasattr(ref_model, "offload_stats")  # Such a model must stay where it is.
         keep = upstream.leaving_reference_in_place
-        with keep(ref_model) if is_offloaded else contextlib.nullcontext():
+        with (
+            keep(ref_model) if is_offloaded else contextlib.nullcontext(),
+            offloading_reference(self, model),
+        ):
             super().__init__(model, ref_model, *args, **kwargs)  # type: ignore[call-arg]
         self._set_up_steps(max_tokens, memory, packing_kwargs)
 

@@ -85,9 +85,12 @@ class _RewardHead(Head):
 
     def score(self, model: Any, call: ModelCall, batch: Batch, by_label: Scores) -> Scores:
         inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-        with self._hooks.install() if self._hooks else contextlib.nullcontext():
+        with self.scoring_together():
             rewards = model(**inputs, use_cache=False).logits.float().to(self._device)
         return {REWARD: rewards[:0] if batch["is_filler"] else rewards}
+
+    def scoring_together(self) -> contextlib.AbstractContextManager[Any]:
+        return self._hooks.install() if self._hooks else contextlib.nullcontext()
 
     def computed_tokens(self, batch: Batch) -> int:
         return int(batch["tokens"])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lockstep._model.info import ModelInfo
 from lockstep._model.sandbox import gpus_of, separate_autograd
-from lockstep._upstream.sharding import is_sharded
+from lockstep._upstream.sharding import is_sharded, offloading_ranks
 from lockstep._upstream.torch.autograd import is_from_reentrant_checkpoint
 from lockstep._upstream.transformers import without_checkpointing
 
@@ -123,8 +123,10 @@ class Conditions:
     def measure(self, loss: Callable[[], Tensor | None]) -> MeasuredLoss | None:
         """Compute a loss, and differentiate it if that is possible. No ``grad`` is changed."""
         trained = [p for p in self.model.module.parameters() if p.requires_grad]
+        # An offloaded weight gets no gradient here, since many small weights may not fit together.
+        in_memory = [weight for weight in trained if not offloading_ranks(weight)]
         # A parameter of another type may say that it requires a gradient, and yet refuse one.
-        if self.is_sharded or {type(weight) for weight in trained} != {nn.Parameter}:
+        if self.is_sharded or not trained or any(type(p) is not nn.Parameter for p in in_memory):
             value = loss()
             return None if value is None else MeasuredLoss(float(value), None)
         # Autocast may have cached casts of the weights that were made without gradients.
@@ -134,7 +136,8 @@ class Conditions:
             try:
                 if (value := loss()) is None:
                     return None
-                small = (p for p in trained if p.numel() <= _SMALL_WEIGHT and not p.is_inference())
+                small = [p for p in in_memory if p.numel() <= _SMALL_WEIGHT]
+                small = [p for p in small if not p.is_inference()]
                 return MeasuredLoss(float(value.detach()), _gradient(value, [self._table, *small]))
             finally:
                 self._table = None

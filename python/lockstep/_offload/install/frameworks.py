@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lockstep._offload.tensor.offloaded import OffloadedTensor
+from lockstep._offload.training.parameter import TrainedTensor
 from lockstep._upstream.torch.modules import exclude_from_ddp
 from lockstep._upstream.transformers_loading import is_transformers_model
 
@@ -28,6 +29,12 @@ def prepare_for_peft(model: Any) -> None:
 
 
 def _offloaded_names(model: torch.nn.Module) -> list[str]:
+    if any(isinstance(p, TrainedTensor) and p.requires_grad for p in model.parameters()):
+        raise RuntimeError(
+            "DDP cannot wrap a model that is trained offloaded\n"
+            "hint: leave DDP out, since offload_optimizer averages the gradients; in place of "
+            "Trainer, use lockstep.PackedTrainer"
+        )
     return [name for name, value in model.named_parameters() if isinstance(value, OffloadedTensor)]
 
 

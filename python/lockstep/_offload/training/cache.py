@@ -35,6 +35,11 @@ class ChunkCache:
         """The plan that is followed now, if there is one."""
         return self._tracker.plan
 
+    @property
+    def total_bytes(self) -> int:
+        """The size of all chunks together."""
+        return self._total
+
     def new_chunks(self, sizes: Mapping[str, int], purpose: str) -> list[StateChunk]:
         """Return an empty chunk for each name, and reserve room for all of them in the store."""
         rounded = {name: -(-size // PAGE) * PAGE for name, size in sizes.items()}

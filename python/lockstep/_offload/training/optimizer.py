@@ -174,7 +174,8 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         """Raise, because the state does not fit in memory. Use ``save_checkpoint``."""
         raise RuntimeError(
             "the optimizer's state is offloaded, so it has no state_dict\n"
-            "hint: use optimizer.save_checkpoint(path) and optimizer.load_checkpoint(path)"
+            "hint: use optimizer.save_checkpoint(path) and optimizer.load_checkpoint(path); in "
+            "place of Trainer, use lockstep.PackedTrainer"
         )
 
     def load_state_dict(self, state_dict: State) -> NoReturn:

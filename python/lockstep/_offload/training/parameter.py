@@ -42,6 +42,11 @@ class TrainedTensor(OffloadedTensor):
         return self._weight
 
     @property
+    def offloading_ranks(self) -> int:
+        """How many ranks share this weight. The checks of a model look for this name."""
+        return self.source.ranks.size
+
+    @property
     def grad(self) -> Any:
         """None, or a stand-in for the gradient. Assigning None clears the gradient."""
         if not self._is_parameter:
@@ -127,5 +132,6 @@ def _gradient_message(weight: Weight) -> str:
     return (
         f"the gradient of {weight.name} is offloaded, so it cannot be read or changed by hand\n"
         "hint: train with lockstep.offload_optimizer; to clip, give it max_grad_norm or call its "
-        "clip_grad_norm_, and to scale the gradients, scale the loss"
+        "clip_grad_norm_, and to scale the gradients, scale the loss; in place of Trainer, use "
+        "lockstep.PackedTrainer"
     )

@@ -59,9 +59,9 @@ class TrainingSource(WeightSource):
         options: TrainingOptions,
     ) -> None:
         self.device, self.stats, self.calls = device, OffloadStats(), CallCounter(self._around_call)
-        self._is_interleaving = False
+        self._is_interleaving = self._is_dry_run = False
         self._model, self._groups = weakref.ref(model), group_by_layer(model, weights)
-        self._budget, self._reserved = budget, reserved
+        self.budget, self._reserved = budget, reserved
         self._options = options
         self._lock = threading.RLock()
         self._is_changing = False
@@ -84,7 +84,7 @@ class TrainingSource(WeightSource):
     def state(self) -> ShardedState:
         """This rank's part of the state."""
         place = self.ranks.rank, self.ranks.size, self.device
-        sizes = self._budget, self._reserved
+        sizes = self.budget, self._reserved
         return self.ranks.channel.together(
             lambda: ShardedState(self._groups, *place, *sizes, self._options.directory, self.stats)
         )
@@ -100,6 +100,14 @@ class TrainingSource(WeightSource):
     def plan(self) -> Plan[StateChunk] | None:
         """The plan that the model follows now, if it has one."""
         return self.state.cache.plan
+
+    @property
+    def memory_bytes(self) -> int:
+        """The most memory that the state takes on its device, where the store may be too."""
+        total, on_cpu = self.state.cache.total_bytes, self.device.type == "cpu"
+        has_store = on_cpu and self._options.directory is None and total > self.budget
+        # A layer's gradient and its gathered weights lie outside the chunks.
+        return min(self.budget, total * (1 + self.ranks.size)) + total * has_store
 
     def run(self, step: Step, compute: Callable[[list[Tensor]], Result]) -> Result:
         """Open the layers of a step's weights, and call ``compute`` with those weights."""
@@ -120,6 +128,8 @@ class TrainingSource(WeightSource):
         """Add to a weight's gradient. Unless the tensor ``is_shared``, it may be changed later."""
         with self._lock:
             self._notice_backward()
+            if self._is_dry_run:
+                return
             gradient = gradient.detach().to_dense()
             if weight in self._arrived:
                 self._arrived[weight] += gradient
@@ -159,6 +169,16 @@ class TrainingSource(WeightSource):
                 yield
             finally:
                 self._is_interleaving = False
+
+    @contextmanager
+    def dry_run(self) -> Iterator[None]:
+        """Drop the gradients of the passes within a block, and leave those out of the plan."""
+        self._is_dry_run = True
+        try:
+            with self.state.cache.unplanned():
+                yield
+        finally:
+            self._is_dry_run = False
 
     @contextmanager
     def changing(self) -> Iterator[None]:

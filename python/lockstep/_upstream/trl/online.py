@@ -13,6 +13,7 @@ from trl.trainer.rloo_trainer import RLOOTrainer
 
 from lockstep._upstream import require
 from lockstep._upstream.attributes import temporarily
+from lockstep._upstream.trainer import writing_checkpoint
 from lockstep._upstream.trl.losses import loss_methods
 
 GRPO_LOSS_METHODS = loss_methods(
@@ -51,6 +52,17 @@ class LogProbsHook:
             return usual(**call.arguments | changes)
 
         return self._compute_log_probs(model, compute)
+
+
+class WholeCheckpointHook:
+    """Makes the files that GRPOTrainer adds after Trainer's a part of the same checkpoint.
+
+    List this class before TRL's trainer.
+    """
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        with writing_checkpoint(self, trial):
+            super()._save_checkpoint(model, trial)  # type: ignore[misc]
 
 
 def set_reference(trainer: GRPOTrainer, reference: Any) -> None:
