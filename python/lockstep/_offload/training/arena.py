@@ -59,7 +59,7 @@ class StateMemory:
             self._bytes = torch.empty(size, dtype=torch.uint8, device=device)
             self._bytes.record_stream(self._stream)
         else:
-            self._bytes = host_bytes(size, pinned=False)
+            self._bytes = host_bytes(size, device)
 
     def prepare(self, placement: SlotRequest[StateChunk]) -> Fetch:
         """Return the function that loads a chunk into its slot."""

@@ -17,20 +17,21 @@ from lockstep._offload.checkpoint.writer import naming_full_disk
 _STAGING_BYTES = 2**25
 
 
-def host_bytes(size: int, pinned: bool) -> torch.Tensor:
+def host_bytes(size: int, device: torch.device) -> torch.Tensor:
     """Return bytes of the host's memory that start at a page boundary, as direct I/O requires.
 
     Args:
-        pinned: Whether a GPU will copy them. ``pin_memory`` would round the size up to a power of
-            two, so the pages are registered with CUDA instead.
+        device: The device that will copy the bytes. For a GPU they are pinned by registering them
+            with CUDA, because ``pin_memory`` would round the size up to a power of two.
     """
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # With huge pages, direct I/O makes fewer and larger requests.
         pages.madvise(mmap.MADV_HUGEPAGE)
     tensor = torch.frombuffer(pages, dtype=torch.uint8)
-    if pinned:
+    if device.type == "cuda":
         cuda = torch.cuda.cudart()
-        torch.cuda.check_error(cuda.cudaHostRegister(tensor.data_ptr(), size, 0))
+        with torch.cuda.device(device):
+            torch.cuda.check_error(cuda.cudaHostRegister(tensor.data_ptr(), size, 0))
         weakref.finalize(tensor, cuda.cudaHostUnregister, tensor.data_ptr()).atexit = False
     return tensor
 
@@ -50,7 +51,7 @@ class DiskStore:
         self._file = file.fileno()
         with suppress(OSError):  # Some file systems have no direct I/O.
             fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT)
-        self._staging = host_bytes(_STAGING_BYTES, True) if device.type == "cuda" else None
+        self._staging = host_bytes(_STAGING_BYTES, device) if device.type == "cuda" else None
 
     def reserve(self, size: int, purpose: str) -> int:
         """Claim space on the disk, and return its address."""
@@ -99,7 +100,7 @@ class HostStore:
     """The host's memory, which is pinned if the arena is on a GPU."""
 
     def __init__(self, device: torch.device) -> None:
-        self._is_pinned, self._size = device.type == "cuda", 0
+        self._device, self._size = device, 0
         self._regions: dict[int, torch.Tensor] = {}  # The keys are the regions' addresses.
 
     def reserve(self, size: int, purpose: str) -> int:
@@ -111,7 +112,7 @@ class HostStore:
                 f"but the host has {installed:,}\n"
                 "hint: pass directory to keep the state on a disk"
             )
-        self._regions[self._size] = host_bytes(size, self._is_pinned)
+        self._regions[self._size] = host_bytes(size, self._device)
         self._size += size
         return self._size - size
 
