@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,11 +78,9 @@ def offloaded(options: argparse.Namespace, directory: str, shares_loads: bool = 
     return stepping(model, optimizer, passes)
 
 
-def offloaded_loop(options: argparse.Namespace, directory: str) -> Trainer:
-    return offloaded(options, directory, shares_loads=False)
-
-
-def zero_infinity(options: argparse.Namespace, directory: str) -> Trainer:
+def zero_infinity(
+    options: argparse.Namespace, directory: str, weights_on_disk: bool = True
+) -> Trainer:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_SIZE="1")
     import deepspeed
 
@@ -89,6 +88,7 @@ def zero_infinity(options: argparse.Namespace, directory: str) -> Trainer:
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
     )
     on_disk = {"device": "nvme", "nvme_path": directory}
+    buffers = {"buffer_size": options.largest, "buffer_count": 12, "max_in_cpu": 0}
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": options.batches,
@@ -98,11 +98,12 @@ def zero_infinity(options: argparse.Namespace, directory: str) -> Trainer:
         "zero_optimization": {
             "stage": 3,
             "offload_optimizer": on_disk,
-            "offload_param": on_disk | {"buffer_size": options.largest, "max_in_cpu": 0},
+            "offload_param": on_disk | buffers if weights_on_disk else {"device": "cpu"},
             "sub_group_size": options.largest,
             "reduce_bucket_size": options.largest,
             "stage3_prefetch_bucket_size": 0,
             "stage3_max_live_parameters": options.largest,
+            "stage3_max_reuse_distance": 0,
         },
     }
     hook = transformers.integrations.HfDeepSpeedConfig(config)
@@ -120,11 +121,12 @@ def zero_infinity(options: argparse.Namespace, directory: str) -> Trainer:
     return model, step
 
 
-WAYS = {
+WAYS: dict[str, Callable[[argparse.Namespace, str], Trainer]] = {
     "memory": in_memory,
     "lockstep": offloaded,
-    "loop": offloaded_loop,
+    "loop": partial(offloaded, shares_loads=False),
     "zero-infinity": zero_infinity,
+    "zero-optimizer": partial(zero_infinity, weights_on_disk=False),
 }
 
 
@@ -153,7 +155,7 @@ def measure(way: str, options: argparse.Namespace) -> Result:
     # What the libraries import on first use is not counted.
     torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))])
     parameter_sizes(options.model)
-    if way == "zero-infinity":
+    if way.startswith("zero"):
         importlib.import_module("deepspeed")
     baseline = counter("status", "VmRSS")
     with tempfile.TemporaryDirectory(dir=options.directory) as directory:

@@ -1,8 +1,10 @@
 """Training with an offloaded state gives the weights that training in memory gives."""
 
 import copy
+import io
 import signal
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -251,6 +253,20 @@ def test_adapters_and_packing_work_on_top(saved):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 
 
+def test_a_loop_under_accelerate(saved):
+    def run(model):
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model, optimizer = accelerator.prepare(model, optimizer_for(model))
+        for batch in steps(1, 4)[0]:
+            with accelerator.accumulate(model):
+                accelerator.backward(loss := model(**batch).loss)
+                optimizer.step()
+                optimizer.zero_grad()
+        return loss
+
+    compare(in_memory(saved), offloaded(saved), run)
+
+
 def test_a_copy_is_an_ordinary_model_with_the_latest_weights(saved):
     model = offloaded(saved)
     train(model, optimizer_for(model), steps(1))
@@ -291,7 +307,8 @@ def test_what_cannot_work_names_the_alternative(saved):
         (optim.AdamW(model.parameters()).step, "offload_optimizer"),
         (optim.SGD(model.parameters(), foreach=True).step, "offload_optimizer"),
         (lambda: parameter.data.mul_(2), "only offload_optimizer can change it"),
-        (optimizer.state_dict, "save_checkpoint"),
+        (lambda: torch.save(optimizer.state_dict(), io.BytesIO()), "save_checkpoint"),
+        (lambda: optimizer.load_state_dict({"state": {}, "param_groups": []}), "load_checkpoint"),
     ]:
         with pytest.raises(RuntimeError, match=hint):
             action()

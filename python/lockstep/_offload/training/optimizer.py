@@ -78,6 +78,7 @@ class OffloadedOptimizer(torch.optim.Optimizer):
     ) -> None:
         self.max_grad_norm = max_grad_norm
         self.grad_norm: Tensor | None = None
+        self._reference = _StateReference()
         groups = torch.optim.Optimizer(params, {}).param_groups  # This validates and groups them.
         self._source = _only_source(groups)
         like = torch.empty(0, dtype=self._source.state.dtype, device=self._source.device)
@@ -170,20 +171,20 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         """
         return checkpoints.load(self, self._source, self._rule, Path(path).expanduser())
 
-    def state_dict(self) -> NoReturn:
-        """Raise, because the state does not fit in memory. Use ``save_checkpoint``."""
-        raise RuntimeError(
-            "the optimizer's state is offloaded, so it has no state_dict\n"
-            "hint: use optimizer.save_checkpoint(path) and optimizer.load_checkpoint(path); in "
-            "place of Trainer, use lockstep.PackedTrainer"
-        )
+    def state_dict(self) -> State:
+        """Return a reference to the state, which cannot be saved. Use ``save_checkpoint``.
 
-    def load_state_dict(self, state_dict: State) -> NoReturn:
-        """Raise, because the state does not fit in memory. Use ``load_checkpoint``."""
-        self.state_dict()
+        Accelerate takes an optimizer's ``state_dict`` and loads it again, to move the state.
+        """
+        return {"state": self._reference}
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """Accept only this optimizer's own ``state_dict``. Use ``load_checkpoint``."""
+        if state_dict.get("state") is not self._reference:
+            _refuse_state_dict()
 
     def __getstate__(self) -> NoReturn:
-        self.state_dict()
+        _refuse_state_dict()
 
     def _shards(self) -> list[Shard]:
         shards, parameters = self._source.state.shards, _parameters_of(self.param_groups)
@@ -229,6 +230,21 @@ class OffloadedOptimizer(torch.optim.Optimizer):
         for gradient in gradients:
             gradient.mul_(scale)
         return norm
+
+
+class _StateReference:
+    """Stands for an optimizer's state, and can be neither pickled nor copied."""
+
+    def __reduce__(self) -> NoReturn:
+        _refuse_state_dict()
+
+
+def _refuse_state_dict() -> NoReturn:
+    raise RuntimeError(
+        "the optimizer's state is offloaded, so it cannot be saved or loaded as a state_dict\n"
+        "hint: use optimizer.save_checkpoint(path) and optimizer.load_checkpoint(path); in place "
+        "of Trainer, use lockstep.PackedTrainer"
+    )
 
 
 def _parameters_of(groups: list[State]) -> list[Tensor]:
