@@ -1,10 +1,13 @@
 PYTHON ?= python3
+# The training frameworks need this release. If the machine lacks it, micromamba installs it.
+PYTHON_3_12 ?= $(if $(shell python3.12 --version 2>/dev/null),$(shell command -v python3.12),bin/python-3.12/bin/python)
 GOLANGCI_LINT_VERSION := 2.12.2
 
 # Optional inputs of `make bench`; docs/benchmarks.md says where to get them.
 REFERENCE ?=
 CASES ?=
 LENGTHS ?=
+SHAPES ?=
 
 VENV := .venv/bin
 # Installs into the environment $(1). PIP can name a faster stand-in, such as "uv pip".
@@ -13,7 +16,7 @@ export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 # A shared cache hands back other clones' paths, and loses the nolint comments of deleted ones.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 
-.PHONY: build demo demo-loader demo-rl dist docs test test-manual test-models models-table test-oldest test-sharded test-gpu test-vllm test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm clean
+.PHONY: build demo demo-loader demo-rl dist docs test test-manual test-models models-table test-oldest test-sharded test-gpu test-vllm test-frameworks test-axolotl test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm bench-axolotl clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
@@ -92,6 +95,16 @@ test-vllm: build .venv/.dev .venv-vllm/.installed
 bench-vllm: build .venv/.dev .venv-vllm/.installed
 	testbed/vllm/isolated $(VENV)/python bench/vllm_sync.py $(MODEL)
 
+# Needs root. Compares each framework's real release with and without Lockstep's plug-in.
+test-frameworks: test-axolotl
+
+test-axolotl: export PYTHONPATH := $(CURDIR)/python/tests:$(CURDIR)/python/framework_tests
+test-axolotl: build .venv-axolotl/.installed
+	testbed/isolated .venv-axolotl/bin/pytest python/framework_tests/test_axolotl.py
+
+bench-axolotl: build .venv-axolotl/.installed
+	testbed/isolated .venv-axolotl/bin/python bench/axolotl_sft.py $(SHAPES) $(ARGS)
+
 # Needs root. docs/testbed.md describes the clusters.
 test-cluster: test-ray test-slurm
 
@@ -125,7 +138,7 @@ bench: build .venv/.bench
 	for name in balance pack_model lengths launch watch spread segments regrouping streams schedule reshard weight_sync offload offload_experts offload_plan; do $(VENV)/python bench/$$name.py || exit; done
 
 clean:
-	rm -rf .venv .venv-oldest .venv-ray .venv-vllm bin build dist python/lockstep/bin
+	rm -rf .venv .venv-axolotl .venv-oldest .venv-ray .venv-vllm bin build dist python/lockstep/bin
 
 $(VENV)/pip:
 	$(PYTHON) -m venv .venv
@@ -144,6 +157,14 @@ $(VENV)/pip:
 .venv-vllm/.installed: testbed/vllm/packages.txt
 	PYTHON=$(PYTHON) testbed/vllm/install
 	touch $@
+
+.venv-axolotl/.installed: pyproject.toml | $(PYTHON_3_12)
+	$(PYTHON_3_12) -m venv .venv-axolotl
+	$(call install,.venv-axolotl) axolotl==0.21.0 pytest --editable .
+	touch $@
+
+bin/python-3.12/bin/python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/bin/python-3.12 --channel conda-forge python=3.12
 
 # conda-forge's build saves minutes of compiling.
 bin/golangci-lint: Makefile

@@ -56,10 +56,15 @@ def test_each_part_imports_only_the_parts_below_it():
     }
     assert not strays
     assert {part_of(module) for module in FILES} - allowed.keys() == {
-        *("__init__", "__main__", "_integrations")
+        *("__init__", "__main__", "_integrations", "axolotl")
     }
 
 
 def test_no_modules_import_each_other_in_a_cycle():
     imports = {module: set(imported_by(module)) - {module} for module in FILES}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(FILES)
+
+
+def test_the_plug_in_for_axolotl_imports_only_public_names():
+    modules = [module for module in FILES if part_of(module) == "axolotl"]
+    assert {part_of(other) for module in modules for other in imported_by(module)} == {"axolotl"}
