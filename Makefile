@@ -16,7 +16,7 @@ export LOCKSTEP_BINARY := $(CURDIR)/bin/lockstep
 # A shared cache hands back other clones' paths, and loses the nolint comments of deleted ones.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 
-.PHONY: build demo demo-loader demo-rl dist docs test test-manual test-models models-table test-oldest test-sharded test-gpu test-vllm test-frameworks test-axolotl test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm bench-axolotl clean
+.PHONY: build demo demo-loader demo-rl dist docs test test-manual test-models models-table test-oldest test-sharded test-gpu test-vllm test-frameworks test-axolotl test-verl test-cluster test-slurm test-ray cluster-tests lint bench bench-vllm bench-axolotl bench-verl clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/lockstep ./cmd/lockstep
@@ -96,7 +96,7 @@ bench-vllm: build .venv/.dev .venv-vllm/.installed
 	testbed/vllm/isolated $(VENV)/python bench/vllm_sync.py $(MODEL)
 
 # Needs root. Compares each framework's real release with and without Lockstep's plug-in.
-test-frameworks: test-axolotl
+test-frameworks: test-axolotl test-verl
 
 test-axolotl: export PYTHONPATH := $(CURDIR)/python/tests:$(CURDIR)/python/framework_tests
 test-axolotl: build .venv-axolotl/.installed
@@ -104,6 +104,13 @@ test-axolotl: build .venv-axolotl/.installed
 
 bench-axolotl: build .venv-axolotl/.installed
 	testbed/isolated .venv-axolotl/bin/python bench/axolotl_sft.py $(SHAPES) $(ARGS)
+
+test-verl bench-verl: export PYTHONPATH := $(CURDIR)/python/tests:$(CURDIR)/testbed/verl
+test-verl: build .venv-verl/.installed
+	testbed/isolated .venv-verl/bin/pytest python/framework_tests/test_verl.py
+
+bench-verl: build .venv-verl/.installed
+	testbed/isolated .venv-verl/bin/python bench/verl_passes.py $(ARGS)
 
 # Needs root. docs/testbed.md describes the clusters.
 test-cluster: test-ray test-slurm
@@ -138,7 +145,7 @@ bench: build .venv/.bench
 	for name in balance pack_model lengths launch watch spread segments regrouping streams schedule reshard weight_sync offload offload_experts offload_plan; do $(VENV)/python bench/$$name.py || exit; done
 
 clean:
-	rm -rf .venv .venv-axolotl .venv-oldest .venv-ray .venv-vllm bin build dist python/lockstep/bin
+	rm -rf .venv .venv-axolotl .venv-oldest .venv-ray .venv-verl .venv-vllm bin build dist python/lockstep/bin
 
 $(VENV)/pip:
 	$(PYTHON) -m venv .venv
@@ -152,6 +159,11 @@ $(VENV)/pip:
 	$(PYTHON) -m venv .venv-oldest
 	$(call install,.venv-oldest) --requirement python/oldest.txt --editable '.[trainer]'
 	$(call install,.venv-oldest) --upgrade --target .venv-oldest/transformers-5 'transformers==5.16.*'
+	touch $@
+
+.venv-verl/.installed: pyproject.toml testbed/verl/packages.txt
+	$(PYTHON) -m venv .venv-verl
+	$(call install,.venv-verl) --requirement testbed/verl/packages.txt --editable .
 	touch $@
 
 .venv-vllm/.installed: testbed/vllm/packages.txt

@@ -50,8 +50,9 @@ def test_the_table_of_tested_releases_has_every_pinned_release():
     rows = re.findall(r"^\| `([\w-]+)` (.*)", page, re.M)
     listed = {(name, release) for name, row in rows for release in re.findall(r"[\d.]+", row)}
     files = "python/oldest.txt", "Makefile", "testbed/install", "testbed/vllm/packages.txt"
-    names = "torch|transformers|accelerate|trl|numpy|safetensors|ray|vllm"
-    pin = re.compile(rf"(?:^|')({names})(?:\[\w+\])?==(\d+\.\d+)", re.M)
+    files += ("testbed/verl/packages.txt",)
+    names = "torch|transformers|accelerate|trl|numpy|safetensors|ray|vllm|verl"
+    pin = re.compile(rf"(?:^|')({names})(?:\[[\w-]+\])?==(\d+\.\d+)", re.M)
     for file in files:
         pinned = set(pin.findall((ROOT / file).read_text()))
         assert pinned, file

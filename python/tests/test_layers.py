@@ -4,6 +4,8 @@ import ast
 import graphlib
 from pathlib import Path
 
+import pytest
+
 import lockstep
 
 PACKAGE = Path(lockstep.__file__).parent
@@ -56,7 +58,7 @@ def test_each_part_imports_only_the_parts_below_it():
     }
     assert not strays
     assert {part_of(module) for module in FILES} - allowed.keys() == {
-        *("__init__", "__main__", "_integrations", "axolotl")
+        *("__init__", "__main__", "_integrations", "axolotl", "verl")
     }
 
 
@@ -65,6 +67,9 @@ def test_no_modules_import_each_other_in_a_cycle():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(FILES)
 
 
-def test_the_plug_in_for_axolotl_imports_only_public_names():
-    modules = [module for module in FILES if part_of(module) == "axolotl"]
-    assert {part_of(other) for module in modules for other in imported_by(module)} == {"axolotl"}
+@pytest.mark.parametrize(("part", "patches"), [("axolotl", set()), ("verl", {"_upstream.verl"})])
+def test_a_plug_in_imports_only_public_names_and_the_patches_of_its_framework(part, patches):
+    modules = [module for module in FILES if part_of(module) == part]
+    others = {other for module in modules for other in imported_by(module)}
+    assert others
+    assert {other for other in others if part_of(other) != part} == patches
