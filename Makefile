@@ -161,8 +161,8 @@ $(VENV)/pip:
 	$(call install,.venv-oldest) --upgrade --target .venv-oldest/transformers-5 'transformers==5.16.*'
 	touch $@
 
-.venv-verl/.installed: pyproject.toml testbed/verl/packages.txt
-	$(PYTHON) -m venv .venv-verl
+.venv-verl/.installed: pyproject.toml testbed/verl/packages.txt | $(PYTHON_3_12)
+	$(PYTHON_3_12) -m venv .venv-verl
 	$(call install,.venv-verl) --requirement testbed/verl/packages.txt --editable .
 	touch $@
 

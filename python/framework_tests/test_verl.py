@@ -3,6 +3,7 @@
 make test-verl runs these tests in verl's own environment, with no route to any other host.
 """
 
+import importlib.metadata
 import json
 import os
 import re
@@ -15,11 +16,13 @@ from pathlib import Path
 import numpy as np
 import pandas
 import pytest
+import ray
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import forked
 import verl_runs
+from lockstep._upstream import verl as upstream
 from manual import ROOT, read_blocks
 from verl_runs import CASES, COUPLED
 
@@ -141,6 +144,32 @@ def test_what_cannot_take_effect_is_an_error_on_all_ranks(observed, attempt, cau
         error = own["refusals"][attempt]
         assert error.startswith(f"ValueError: lockstep.verl cannot be used, since {cause}")
         assert re.search("\nhint: .*remove lockstep.verl from VERL_USE_EXTERNAL_MODULES", error)
+
+
+def test_another_series_of_verl_is_refused(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.10.0")
+    with pytest.raises(RuntimeError, match=r"verl 0\.10\.0 may not have the FSDP engine of 0\.9"):
+        upstream.require_tested_release()
+
+
+def test_ray_gets_the_plugin_beside_the_users_own_settings(monkeypatch):
+    variable = "VERL_USE_EXTERNAL_MODULES"
+    monkeypatch.setenv(variable, "first")
+    monkeypatch.setattr(ray, "init", lambda runtime_env, **_: runtime_env)
+    upstream.load_in_ray_workers("plugin")
+    own = {"py_executable": "python", "env_vars": {"A": "1"}}
+    expected = {"py_executable": "python", "env_vars": {"A": "1", variable: "first,plugin"}}
+    assert ray.init(runtime_env=own) == expected
+    assert ray.init(job_config=ray.job_config.JobConfig(runtime_env=own)) == expected
+
+    def submit(modules):
+        job = {"runtime_env": {"env_vars": {variable: modules}}}
+        monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", json.dumps(job))
+        return ray.init(runtime_env=own)
+
+    assert submit("plugin") == own
+    with pytest.raises(RuntimeError, match="missing from the runtime_env of the submitted Ray job"):
+        submit("first")
 
 
 def documented_command(module):

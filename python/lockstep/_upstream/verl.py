@@ -69,6 +69,8 @@ def load_in_ray_workers(plugin: str) -> None:
         if _VARIABLE in _variables(job.get("runtime_env")):
             _require_listed(plugin, job["runtime_env"], "the runtime_env of the submitted Ray job")
         else:
+            # Ray lets this argument replace the runtime_env of a job_config.
+            runtime_env = runtime_env or getattr(kwargs.get("job_config"), "runtime_env", None)
             variables = _variables(runtime_env)
             listed = variables.get(_VARIABLE, os.environ.get(_VARIABLE, "")).split(",")
             variables[_VARIABLE] = ",".join(dict.fromkeys(filter(None, [*listed, plugin])))

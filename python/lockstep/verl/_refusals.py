@@ -58,4 +58,5 @@ def _rope_limit(hf_config: Any) -> int | None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") not in ("longrope", "dynamic"):
         return None
-    return int(rope.get("original_max_position_embeddings") or config.max_position_embeddings)
+    name = "original_max_position_embeddings"
+    return int(rope.get(name) or getattr(config, name, None) or config.max_position_embeddings)
