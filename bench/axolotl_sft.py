@@ -8,6 +8,7 @@ and no checkpointing. The first epoch includes the step in which Lockstep checks
 import argparse
 import contextlib
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -33,7 +34,7 @@ COMMON = {"bf16": False, "fp16": False, "tf32": False, "attn_implementation": "s
 COMMON |= {"micro_batch_size": 1, "gradient_checkpointing": False, "pad_to_sequence_len": False}
 COMMON |= {"optimizer": "sgd", "learning_rate": 1e-3, "warmup_steps": 0, "seed": 0}
 # Clock ends the run. With sample_packing, axolotl's own estimate would end it within an epoch.
-COMMON |= {"max_steps": 10_000, "logging_steps": 1, "skip_prepare_dataset": True}
+COMMON |= {"max_steps": 10_000, "logging_steps": 1}
 COMMON |= {"save_strategy": "no", "dataset_num_proc": 1, "dataloader_num_workers": 0}
 
 
@@ -127,6 +128,7 @@ def main() -> None:
     if not os.environ.get("AXOLOTL_DO_NOT_TRACK"):
         parser.error("axolotl would report this run; start it with make bench-axolotl")
     torch.set_num_threads(1)
+    logging.disable()
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         configs = write_project(Path(scratch), options)
         # axolotl keeps a plug-in for the life of the process, so its own runs come first.

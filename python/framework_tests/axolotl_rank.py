@@ -21,7 +21,8 @@ from axolotl.cli.args import TrainerCliArgs
 from axolotl.cli.config import load_cfg
 from axolotl.cli.train import do_train
 from axolotl.core.trainers import AxolotlTrainer
-from axolotl.integrations.base import BasePlugin
+from axolotl.integrations.base import BasePlugin, load_plugin
+from axolotl.utils.dict import DictDefault
 from transformers import Trainer, TrainerCallback
 
 import lockstep
@@ -88,6 +89,14 @@ class WithAFurtherTerm(AxolotlTrainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
         return loss + (output.logits.logsumexp(-1) * inputs["attention_mask"]).square().mean() / 50
+
+
+class PackedAlready(lockstep.PackedTrainer, AxolotlTrainer):
+    pass
+
+
+def announce_a_trainer(rank, config):
+    load_plugin("lockstep.axolotl.Plugin").post_trainer_create(DictDefault(config), None)
 
 
 def names_in_both_trainers(rank):

@@ -105,6 +105,7 @@ def test_supervised_training_on_two_ranks(project, name, wrapper):
 
 OTHER_LOSSES = {
     "compute_loss_func": {"use_dft": True},
+    "compute_loss_func is a loss": {"use_eaft": True},
     "WithAFurtherTerm.compute_loss": {"trainer_cls": "axolotl_rank.WithAFurtherTerm"},
     "the model adds an auxiliary loss": {
         "base_model": "experts",
@@ -178,7 +179,7 @@ def test_samples_that_axolotl_would_let_see_each_other_are_kept_apart(project):
     config = COMMON | PACKING
     ours = train(project, with_plugin(config | {"attn_implementation": None}))
     assert_same_from_fewer_tokens(train(project, config), ours)
-    assert "packed samples are kept apart" in ours[0].lines[0]
+    assert "kept apart" in ours[0].lines[0]
 
 
 def test_the_config_in_the_manual(project):
@@ -221,6 +222,21 @@ def test_a_conflict_is_refused_by_name(project, names):
         train(project, COMMON | {"plugins": [PLUGIN]} | REFUSED[names])
     assert f"ValueError: Lockstep cannot work with {names.split()[0]}: " in str(failure.value)
     assert f"hint: remove either {names} or {PLUGIN} from the config" in str(failure.value)
+
+
+def test_a_script_that_loads_its_own_datasets_is_refused_too():
+    """axolotl accepts most of these settings only on a machine with several GPUs."""
+    config = {"fp8": True, "diffusion_lm": {"from_causal_lm": True}, "rl": "ebft"}
+    config |= {"context_parallel_size": 2, "expert_parallel_size": 2, "tensor_parallel_size": 1}
+    names = "fp8 and diffusion_lm and context_parallel_size and expert_parallel_size and rl: ebft"
+    with pytest.raises(AssertionError, match=f"hint: remove either {names} or {PLUGIN}"):
+        fork(1, on_a_rank, "announce_a_trainer", config)
+
+
+def test_a_trainer_cls_that_is_packed_already_is_kept(project):
+    config = COMMON | {"trainer_cls": "axolotl_rank.PackedAlready"}
+    (run,) = train(project, with_plugin(config))
+    assert f"{OWN_BATCHES}, since AxolotlTrainer.compute_loss is" in run.lines[0]
 
 
 def test_neither_trainer_hides_an_attribute_of_the_other():

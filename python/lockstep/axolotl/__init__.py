@@ -65,7 +65,10 @@ class Plugin(BasePlugin):  # type: ignore[misc]
         if cfg.rl in ("orpo", "simpo"):
             _drop_mean_logits(trainer)
         if cfg.sample_packing and not cfg.attn_decontaminates_packing:
-            _say("packed samples are kept apart, unlike in axolotl with this attn_implementation")
+            _say(
+                "with this attn_implementation, axolotl lets the samples of a row see each other; "
+                "they are kept apart in every call that Lockstep packs"
+            )
 
 
 def _is_supervised(cfg: Any) -> bool:

@@ -1,7 +1,7 @@
 """axolotl's supervised trainer, with the same steps on packed batches."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 from axolotl.core.trainers import AxolotlTrainer
 from axolotl.utils.import_helper import get_cls_from_module_str
@@ -12,6 +12,8 @@ from lockstep import PackedTrainer
 def packed_trainer_class(cfg: Any) -> type:
     """Return ``PackedTrainer``, combined with the class that axolotl would train a config with."""
     base: Any = get_cls_from_module_str(cfg.trainer_cls) if cfg.trainer_cls else AxolotlTrainer
+    if issubclass(base, PackedTrainer):  # The user has combined the two already.
+        return cast(type, base)
 
     # PackedTrainer comes first, so that axolotl's contexts surround the passes of each batch.
     class PackedAxolotlTrainer(PackedTrainer, base):  # type: ignore[misc]
