@@ -1,5 +1,5 @@
 PYTHON ?= python3
-# The training frameworks need this release. If the machine lacks it, micromamba installs it.
+# axolotl needs this release. If the machine lacks it, micromamba installs it.
 PYTHON_3_12 ?= $(if $(shell python3.12 --version 2>/dev/null),$(shell command -v python3.12),bin/python-3.12/bin/python)
 GOLANGCI_LINT_VERSION := 2.12.2
 
