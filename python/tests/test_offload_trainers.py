@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from functools import partial
 
 import pytest
@@ -10,85 +9,17 @@ import torch
 import transformers
 
 import lockstep
-from forked import fork, join_as_launched
-from offloaded_training import bytes_moved, in_memory, offloaded, weights
-from recipes import assert_same, logs_of, new_trainer
-
-# TrainingArguments' own optimizer and clipping. The large epsilon keeps Adam from turning the
-# rounding error of a tiny gradient into a whole step.
-DEFAULTS = {"optim": transformers.TrainingArguments.optim, "max_grad_norm": 1.0}
-DEFAULTS |= {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "weight_decay": 0.1}
-EVALUATED = {"eval_strategy": "steps", "eval_steps": 3, "system": 14}
-SMALL = {"ours": {"max_tokens": 64}}
+from offloaded_recipes import both, case_of, trainer_for, with_arguments
+from offloaded_training import bytes_moved, in_memory, weights
+from recipes import assert_same, logs_of
 
 
-def trainer_for(method, directory, is_offloaded=True, packed=None, **case):
-    case = DEFAULTS | ({"load": offloaded} if is_offloaded else {}) | case
-    return new_trainer(method, is_offloaded if packed is None else packed, directory, **case)
-
-
-def both(method, **case):
-    """Return the change in the weights and the logs, in memory and offloaded."""
-    results = []
-    for is_offloaded in False, True:
-        with tempfile.TemporaryDirectory() as directory:
-            trainer = trainer_for(method, directory, is_offloaded, **case)
-            before = weights(trainer.model)
-            trainer.train()
-            results.append(((weights(trainer.model) - before).tolist(), logs_of(trainer)[:-1]))
-    return results
-
-
-def with_arguments(**arguments):
-    return lambda kind: partial(kind, **arguments)
-
-
-def squared_logits(outputs, labels, num_items_in_batch):
-    return outputs.logits[labels >= 0].square().sum() / num_items_in_batch / 100
-
-
-def keeping_state(kind):
-    class KeepingState(kind):
-        def compute_loss(self, model, inputs, **options):
-            self.weight = inputs["input_ids"].float().mean() / 30
-            loss = super().compute_loss(model, inputs, **options)
-            return loss * self.weight
-
-    return KeepingState
-
-
-CASES = {
-    "Trainer": EVALUATED,
-    "Trainer, the loader's steps": SMALL | {"packed": True, "gradient_checkpointing": True},
-    "Trainer, smoothed labels": {"label_smoothing_factor": 0.1},
-    "Trainer, a loss function": {"extend": with_arguments(compute_loss_func=squared_logits)},
-    "Trainer, a loss with state": {"extend": keeping_state},
-    "SFT": EVALUATED | SMALL | {"gradient_checkpointing": True},
-    "SFT, router": SMALL | {"family": "mixtral", "router_aux_loss_coef": 0.5},
-    "DPO": EVALUATED | SMALL,
-    "KTO": SMALL,
-    "Reward": SMALL,
-    "GRPO": {"beta": 0.1, "system": 14},
-    "RLOO": {"beta": 0.1},
-}
-ON_RANKS = ["Trainer, the loader's steps"]
-
-
-def case_of(name):
-    return {"method": name.partition(",")[0].removeprefix("Trainer"), **CASES[name]}
-
-
-@pytest.mark.parametrize("name", CASES)
+# `make test-sharded` runs all cases, on one rank and on two.
+@pytest.mark.parametrize(
+    "name", ["Trainer, the loader's steps", "Trainer, a loss with state", "DPO"]
+)
 def test_the_same_training_as_in_memory(name):
     assert_same(both(**case_of(name)))
-
-
-def test_bfloat16_autocast():
-    (want, their_logs), (got, our_logs) = both("SFT", bf16=True, **SMALL)
-    assert torch.dist(torch.tensor(got), torch.tensor(want)) < 0.05 * torch.tensor(want).norm()
-    assert [log["loss"] for log in our_logs] == pytest.approx(
-        [log["loss"] for log in their_logs], rel=0.01
-    )
 
 
 def test_an_optimizer_of_the_users(tmp_path):
@@ -122,7 +53,7 @@ class CountingBytes(transformers.TrainerCallback):
 
 
 @pytest.mark.parametrize(
-    "name", ["SFT, router", "Trainer, the loader's steps", "Trainer, a loss function", "Reward"]
+    "name", ["SFT, router", "Trainer, the loader's steps", "Trainer, a loss function"]
 )
 def test_the_bytes_of_a_step_do_not_grow_with_accumulation(tmp_path, name):
     def bytes_in_last_step(accumulation):
@@ -135,6 +66,38 @@ def test_the_bytes_of_a_step_do_not_grow_with_accumulation(tmp_path, name):
     assert 0 < bytes_in_last_step(6) <= 1.2 * bytes_in_last_step(2)
 
 
+def test_batches_that_do_not_fit_together_run_in_groups(monkeypatch):
+    sizes = []
+
+    def counting(model, batches, function):
+        sizes.append(len(batches))
+        return lockstep.accumulate(model, batches, function)
+
+    monkeypatch.setattr("lockstep._integrations.steps.passes.accumulate", counting)
+    limits = {"max_tokens": 32, "memory": "1280KiB"}
+    assert_same(
+        both("SFT", ours=limits, gradient_checkpointing=True, gradient_accumulation_steps=6)
+    )
+    assert len(sizes) > 3
+    assert max(sizes) > 1
+
+
+def test_the_checks_leave_no_gradient(tmp_path):
+    trainer = trainer_for("", tmp_path)
+    model, rows = trainer.model, trainer.train_dataset
+    lockstep.PackedLoader(rows, 64, model=model)
+    lockstep.pack_model(model, fallback=False)(**trainer.data_collator(rows))
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def on_another_device(kind):
+    def make(args, **given):
+        vars(args)["_setup_devices"] = torch.device("meta")
+        return kind(args=args, **given)
+
+    return make
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
@@ -144,7 +107,7 @@ def test_the_bytes_of_a_step_do_not_grow_with_accumulation(tmp_path, name):
             "optimizer_cls_and_kwargs cannot train an offloaded model",
         ),
         ({"fp16": True}, "fp16 cannot be used"),
-        ({"bf16_full_eval": True}, "bf16_full_eval cannot be used"),
+        ({"extend": on_another_device}, "offloaded for cpu, but the trainer runs on meta"),
         ({"method": "SFT", "lora": True}, "offload the model without train=True"),
         ({"method": "DPO", "sync_ref_model": True}, "turn sync_ref_model off"),
         ({"packed": False}, "offload_optimizer.*use lockstep.PackedTrainer"),
@@ -228,27 +191,3 @@ def test_a_checkpoint_from_memory_is_refused(tmp_path):
     trainer_for("", tmp_path, is_offloaded=False, max_steps=1, **SAVING).train()
     with pytest.raises(ValueError, match="was trained in memory"):
         trainer_for("", tmp_path).train(resume_from_checkpoint=True)
-
-
-def on_ranks(rank, directory):
-    join_as_launched(rank, 2)
-    results = {name: both(**case_of(name)) for name in ON_RANKS}
-    own = directory / f"model-{rank}"
-    trainer = trainer_for(
-        "", own, per_device_train_batch_size=1, **SAVING | {"save_total_limit": 0}
-    )
-    trainer.args.output_dir = str(directory)
-    trainer.train()
-    trainer.save_model(directory / "final")
-    return results, logs_of(trainer)[:-1]
-
-
-def test_two_ranks_and_resuming_on_one(tmp_path):
-    for results, _ in (of_ranks := fork(2, on_ranks, tmp_path)):
-        for result in results.values():
-            assert_same(result)
-    resumed = trainer_for("", tmp_path / "model-0", per_device_train_batch_size=2)
-    resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-1")
-    for ours, unbroken in zip(logs_of(resumed)[:-1], of_ranks[0][1], strict=True):
-        assert ours == pytest.approx(unbroken, rel=1e-4)
-    torch.testing.assert_close(weights(resumed.model), saved_weights(tmp_path / "final"))

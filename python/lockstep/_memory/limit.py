@@ -18,6 +18,7 @@ from lockstep._memory.host import (
 from lockstep._memory.meters import allocator_of, bytes_of, is_in_memory, local
 from lockstep._memory.offloaded import offloaded_bytes
 from lockstep._memory.optimizers import OptimizerMemory
+from lockstep._offload.training.parameter import find_training_source
 from lockstep._planner import bytes_in
 
 _MIB, _GIB = 2**20, 2**30
@@ -72,6 +73,7 @@ class Limit:
     Attributes:
         memory: The user's limit in bytes, or None.
         is_measurable: Whether the memory of a batch can be measured and compared with a limit.
+        is_offloaded: Whether the model is offloaded for training.
     """
 
     def __init__(
@@ -88,6 +90,7 @@ class Limit:
         if memory is not None and device.type == "cpu":
             keep_large_tensors_off_the_heap()
         self._model, self._others = model, others
+        self.is_offloaded = find_training_source(model) is not None
         self._optimizer = OptimizerMemory(optimizer, device)
         self._device, self._allocator = device, allocator_of(device)
         self._group, self._has_ranks = group, group is not None and group.size() > 1
@@ -107,6 +110,14 @@ class Limit:
                 "pass max_tokens instead of memory",
                 ["memory", "max_tokens"],
             )
+
+    @property
+    def may_keep_layers(self) -> bool:
+        """Whether spare memory may go to layers that the user has turned checkpointing on for.
+
+        A user who offloads has said how much memory to use, so free memory does not count as spare.
+        """
+        return self.memory is not None or not self.is_offloaded
 
     def room(self) -> Room:
         """Divide the limit, given what the process holds now. Call this between batches."""
@@ -135,7 +146,7 @@ class Limit:
             return
         rest = "the optimizer's step" if room.scratch >= batch else "the smallest batch"
         hint = "raise memory, or train with LoRA, a fused or 8-bit optimizer, or FSDP on more ranks"
-        if offloaded_bytes([self._model], self._device):
+        if self.is_offloaded:
             hint = "raise memory, or offload the model with a lower budget and a directory"
         raise InputError(
             f"memory is {size_text(self.memory)}, but training needs at least {size_text(needed)}: "

@@ -38,14 +38,19 @@ def without_training(model: nn.Module) -> contextlib.AbstractContextManager[None
 
 
 def plan_groups(
-    profile: Profile, shapes: Sequence[Shape], budget: int, images: Sequence[int] = ()
+    profile: Profile,
+    shapes: Sequence[Shape],
+    budget: int,
+    may_keep_layers: bool,
+    images: Sequence[int] = (),
 ) -> list[Group]:
     """Divide a step's batches into as few groups as fit, since each group loads every layer.
 
     Args:
+        may_keep_layers: Whether to recompute fewer layers if the whole step then still fits.
         images: The bytes that each batch needs for its images, if any batch has images.
     """
-    if not any(images):
+    if may_keep_layers and not any(images):
         whole = profile.choose(Shape(*map(sum, zip(*shapes, strict=True))), budget)
         if whole.peak <= budget:
             return [Group(slice(0, len(shapes)), profile.layers.recomputing(whole.recomputed))]

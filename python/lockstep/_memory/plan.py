@@ -20,7 +20,6 @@ from lockstep._memory.tower import TowerMemory
 from lockstep._model.sandbox import preserving_state
 from lockstep._model.segments import Segments, segments_in
 from lockstep._model.sizes import BatchSize, BatchSizes
-from lockstep._offload.training.parameter import find_training_source
 
 # A batch that must shrink does so by this further factor, so that few attempts are needed.
 _SHRINKING = 0.9
@@ -44,6 +43,7 @@ class MemoryPlan:
     _summary: str
     _room: Room | None  # This is None if the device cannot be measured.
     _group: "dist.ProcessGroup | None"
+    _may_keep_layers: bool = True
     _tower: TowerMemory | None = None
 
     @classmethod
@@ -90,9 +90,8 @@ class MemoryPlan:
         limit = Limit(model, memory, optimizer, device, group, others, is_compiled)
         profile = Profile(model, device, is_compiled)
         is_strict = memory is not None or max_tokens is not None
-        is_offloaded = find_training_source(model) is not None
         has_choice = memory is not None or max_tokens is None or profile.layers.recomputable
-        has_choice = has_choice or is_offloaded
+        has_choice = has_choice or limit.is_offloaded
         as_unplanned = max(own_tokens, longest)  # The trainer would run such a batch by itself.
         if not (limit.is_measurable and has_choice):
             sizes = BatchSizes((BatchSize(max_tokens or as_unplanned),))
@@ -100,7 +99,7 @@ class MemoryPlan:
             return cls(sizes, is_strict, profile, summary, None, group)
 
         # The time of an offloaded model's probe is mostly that of loading its layers.
-        is_timed = max_tokens is None and not is_offloaded
+        is_timed = max_tokens is None and not limit.is_offloaded
         with preserving_state(model), without_training(model):
             prober = Prober(profile, limit, run, longest, step_tokens, is_timed, group)
             prober.fill()
@@ -112,15 +111,17 @@ class MemoryPlan:
             sizes = BatchSizes(
                 (BatchSize(max_tokens if memory is None else min(max_tokens, most)),)
             )
-        elif is_offloaded:
+        elif limit.is_offloaded:
             beside_others = _most_beside_waiting(profile, prober, step_tokens, group)
             sizes = BatchSizes((BatchSize(min(most, max(beside_others, longest))),), overhead)
         else:
             choices = [BatchSize(r.tokens, r.slowdown) for r in ranges] or [BatchSize(most)]
             sizes = BatchSizes(tuple(choices), overhead)
         wanted, layers = max(longest, step_tokens), profile.layers.recomputable
+        # With an offloaded model, what is recomputed depends on all batches of a step.
+        layers = 0 if limit.is_offloaded else layers
         summary = _summary(sizes.max_tokens, wanted, ranges, layers, prober.room)
-        return cls(sizes, is_strict, profile, summary, prober.room, group)
+        return cls(sizes, is_strict, profile, summary, prober.room, group, limit.may_keep_layers)
 
     def with_images(self, model: nn.Module, run: Callable[[], object], tokens: int) -> "MemoryPlan":
         """Return a plan that also knows the vision tower. All ranks call this together.
@@ -153,7 +154,7 @@ class MemoryPlan:
             image_tokens: The tokens of the batch's images, if the plan is ``with_images``.
         """
         layers = self._profile.layers
-        if self._room is None or not layers.recomputable:
+        if self._room is None or not (layers.recomputable and self._may_keep_layers):
             return contextlib.nullcontext()
         count = layers.recomputable
         if not has_attachments(batch):
@@ -180,7 +181,7 @@ class MemoryPlan:
         copies_keys, tower = self._profile.attention.copies_keys, self._tower
         shapes = [Shape.of_batch(b, copies_keys, n) for b, n in zip(batches, computed, strict=True)]
         images = [tower.recomputed * n // tower.tokens for n in image_tokens] if tower else []
-        return plan_groups(self._profile, shapes, self._room.budget, images)
+        return plan_groups(self._profile, shapes, self._room.budget, self._may_keep_layers, images)
 
     def tokens_beside_keys(
         self, batches: Sequence[Mapping[str, Any]], least: int, image_tokens: Sequence[int] = ()

@@ -81,10 +81,10 @@ class Prober:
             with self._profile.layers.recomputing(0):
                 self._idle_nanos = min(gather(self._time(first), self._group))
 
-        if layers:
+        if layers and self._limit.may_keep_layers:
             self._grow(0, 0, lambda tokens: tokens < self._largest)
-        if layers and self.capacity(0) >= max(self._longest, self._step_tokens):
-            return
+            if self.capacity(0) >= max(self._longest, self._step_tokens):
+                return
         self._grow(layers, sum(first), lambda tokens: tokens < self._largest or self._is_short())
         self.room = self._limit.least_room()
 

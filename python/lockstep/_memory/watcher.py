@@ -66,7 +66,7 @@ class MemoryWatcher:
                 must for a sharded model.
         """
         layers, probes = self._profile.layers, self._profile.probes
-        if self._room is None or not layers.recomputable:
+        if self._room is None or not (layers.recomputable and self._limit.may_keep_layers):
             yield
             return
         group = self._group if in_step_with_other_ranks or layers.are_sharded else None
@@ -106,7 +106,8 @@ class MemoryWatcher:
             for number in range(first, len(micro_batches)):
                 yield Group(slice(number, number + 1), contextlib.nullcontext())
         elif shapes[first:]:
-            for batches, context in plan_groups(self._profile, shapes[first:], self._room.budget):
+            room = self._room.budget, self._limit.may_keep_layers
+            for batches, context in plan_groups(self._profile, shapes[first:], *room):
                 yield Group(slice(first + batches.start, first + batches.stop), context)
 
     def _shape_of(self, batch: Mapping[str, Any]) -> Shape | None:
@@ -134,10 +135,11 @@ class MemoryWatcher:
             self._profile.probing(shape, recomputed) as probe,
         ):
             yield
-        if not any(probe.layers):  # There was no backward pass, so nothing has been learnt.
+        if probe.layers and not any(probe.layers):  # Without a backward pass, nothing was learnt.
             return
         # If this micro-batch shared prefixes, a later one of the same shape may compute more.
-        probe.shape = shape._replace(tokens=min(shape.tokens, max(calls, default=1)))
+        if probe.layers:
+            probe.shape = shape._replace(tokens=min(shape.tokens, max(calls, default=1)))
         self._profile.probes.append(probe)
         self._room = room = self._limit.room()
         memory, needed = self._limit.memory, room.fixed + probe.peak - counted_twice

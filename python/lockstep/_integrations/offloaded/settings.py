@@ -46,6 +46,16 @@ def refuse_settings(trainer: Any, model: Any, source: TrainingSource) -> None:
             "turn it off, since the trainer chooses the size of its packed batches",
         ),
         (
+            "use_vllm",
+            getattr(args, "use_vllm", False),  # Only the trainers that sample have this argument.
+            "leave it out, so that the model generates by itself",
+        ),
+        (
+            "enable_jit_checkpoint",
+            args.enable_jit_checkpoint,
+            "leave it out, and lower save_steps; a kill leaves the last checkpoint whole",
+        ),
+        (
             "save_on_each_node",
             args.save_on_each_node,
             "leave it out, and give an output_dir that all ranks can read",

@@ -66,7 +66,7 @@ def obstacle_to_taking_turns(loss: KnownLoss) -> str | None:
         return f"{type(trainer).__name__} changes its models or its state in each micro-batch"
     for module in trainer.model.modules() if trainer.compute_loss_func else ():
         for hook in (*forward_pre_hooks(module), *forward_hooks(module)):
-            if getattr(hook, "__module__", "").partition(".")[0] not in _LIBRARIES:
+            if str(getattr(hook, "__module__", "")).partition(".")[0] not in _LIBRARIES:
                 return f"compute_loss_func may read what a hook on {type(module).__name__} keeps"
     return None
 

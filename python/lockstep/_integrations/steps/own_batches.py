@@ -126,7 +126,7 @@ def memory_arguments(trainer: Any) -> dict[str, Any]:
         "device": args.device,
         "group": world() if args.world_size > 1 else None,
         "others": [module for module in modules_of(trainer) if module not in own],
-        "is_compiled": args.torch_compile,
+        "is_compiled": args.torch_compile and not trainer._is_offloaded,  # That runs eagerly.
     }
 
 

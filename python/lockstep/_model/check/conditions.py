@@ -89,7 +89,9 @@ class Conditions:
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             # Reentrant checkpointing cannot return gradients. It can only add them to the weights'.
-            stack.enter_context(without_checkpointing(self.model.module))
+            # But the activations of a model that is trained offloaded may not fit without it.
+            if not any(map(offloading_ranks, self.model.module.parameters())):
+                stack.enter_context(without_checkpointing(self.model.module))
             for module in self.model.module.modules():
                 stack.enter_context(module.register_forward_hook(self._after_module))
             yield
