@@ -142,7 +142,7 @@ bench: build .venv/.bench
 	$(VENV)/python bench/stream_quality.py $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/pack_speed.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(CASES),--cases $(CASES))
 	$(VENV)/python bench/train_time.py $(if $(REFERENCE),--reference $(REFERENCE)) $(if $(LENGTHS),--lengths $(LENGTHS))
-	for name in balance pack_model lengths launch watch spread segments regrouping streams schedule reshard weight_sync offload offload_experts offload_plan; do $(VENV)/python bench/$$name.py || exit; done
+	for name in balance pack_model lengths launch watch spread segments regrouping streams schedule reshard weight_sync offload offload_experts offload_plan offload_training offload_kills; do $(VENV)/python bench/$$name.py || exit; done
 
 clean:
 	rm -rf .venv .venv-axolotl .venv-oldest .venv-ray .venv-verl .venv-vllm bin build dist python/lockstep/bin

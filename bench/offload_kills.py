@@ -10,6 +10,7 @@ import os
 import random
 import tempfile
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,10 @@ SIZES = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 768, "num_
 
 
 def train(
-    rank: int, ranks: int, port: int, model_path: Path, run: Path, steps: int, ready: Any
+    rank: int, ranks: int, store: str, model_path: Path, run: Path, steps: int, ready: Any
 ) -> None:
     torch.set_num_threads(1)
-    store = dist.TCPStore("127.0.0.1", port)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+    dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
     model = lockstep.offload_pretrained(
         model_path, budget="12MB", train=True, directory=run / "work"
     )
@@ -49,9 +49,9 @@ def attempt(ranks: int, model: Path, run: Path, steps: int, kill_after: float | 
     """Run the job, and return the seconds from its being ready to its end."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "transformers.models.llama.modeling_llama"])
-    store, ready = dist.TCPStore("127.0.0.1", 0, is_master=True), context.Event()
+    store, ready = (model.parent / uuid.uuid4().hex).as_uri(), context.Event()
     processes = [
-        context.Process(target=train, args=(rank, ranks, store.port, model, run, steps, ready))
+        context.Process(target=train, args=(rank, ranks, store, model, run, steps, ready))
         for rank in range(ranks)
     ]
     for process in processes:

@@ -83,10 +83,9 @@ def zero_infinity(
 ) -> Trainer:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_SIZE="1")
     import deepspeed
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
+    torch.distributed.init_process_group("gloo", f"file://{directory}/store", rank=0, world_size=1)
     on_disk = {"device": "nvme", "nvme_path": directory}
     buffers = {"buffer_size": options.largest, "buffer_count": 12, "max_in_cpu": 0}
     config = {
@@ -106,7 +105,7 @@ def zero_infinity(
             "stage3_max_reuse_distance": 0,
         },
     }
-    hook = transformers.integrations.HfDeepSpeedConfig(config)
+    hook = HfDeepSpeedConfig(config)  # While this object exists, from_pretrained partitions.
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     engine, *_ = deepspeed.initialize(model=model, config=hook.config)
 

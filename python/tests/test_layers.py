@@ -16,7 +16,7 @@ MAY_ALSO_IMPORT = {
     "_model": set(),
     "_data": {"_model"},
     "_pack_model": {"_model", "_data"},
-    "_memory": {"_model"},
+    "_memory": {"_model", "_offload"},
     "_offload": {"_model"},
     "_weightsync": {"collective"},
     "_tasks": set(),
