@@ -103,7 +103,8 @@ os.environ["VERL_ENGINE_DEVICE"] = "cuda"  # verl registers its engines for that
 set_platform(PlatformCPU())
 _init_process_group, dist.init_process_group = dist.init_process_group, _init_over_gloo  # type: ignore[assignment]
 Tensor.pin_memory = lambda self, *_, **__: self  # type: ignore[method-assign]
-_init_utils._check_module_states_for_sync_module_states = lambda _: None  # FSDP1 insists on a GPU.
+_fsdp: Any = _init_utils
+_fsdp._check_module_states_for_sync_module_states = _nothing  # FSDP1 insists on a GPU.
 
 _flash: Any = modeling_flash_attention_utils
 _functions = flash_attention, variable_length_flash_attention, None
