@@ -21,7 +21,8 @@ def on_a_rank(rank, name):
     return both(**case_of(name))
 
 
-@pytest.mark.parametrize("name", CASES)
+# TRL shares precomputed scores through the dataset's files, which these datasets do not have.
+@pytest.mark.parametrize("name", [name for name in CASES if name != "DPO, precomputed"])
 def test_two_ranks(name):
     for results in fork(2, on_a_rank, name):
         assert_same(results)
