@@ -92,6 +92,8 @@ def test_a_checkpoint_that_does_not_fit_the_run_changes_nothing(saved, tmp_path)
         with pytest.raises((ValueError, FileNotFoundError), match=message):
             loading.load_checkpoint(file)
     assert weights(other).equal(weights(in_memory(saved)))
+    with pytest.raises(IsADirectoryError, match="give the name of a file"):
+        optimizer.save_checkpoint(tmp_path)
     with pytest.raises(TypeError, match="could not be loaded safely"):
         optimizer.save_checkpoint(path, extra=tmp_path)
 

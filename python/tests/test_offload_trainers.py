@@ -187,6 +187,13 @@ def test_the_best_model_is_loaded_at_the_end(tmp_path):
     assert weights(trainer.model).equal(saved_weights(tmp_path / "checkpoint-1"))
 
 
+@pytest.mark.parametrize(("packed", "error"), [(True, "trained offloaded"), (False, "param")])
+def test_an_offloaded_checkpoint_is_refused_in_memory(tmp_path, packed, error):
+    trainer_for("", tmp_path, max_steps=1, **SAVING).train()
+    with pytest.raises(ValueError, match=error):
+        trainer_for("", tmp_path, is_offloaded=False, packed=packed).train(True)
+
+
 def test_a_checkpoint_from_memory_is_refused(tmp_path):
     trainer_for("", tmp_path, is_offloaded=False, max_steps=1, **SAVING).train()
     with pytest.raises(ValueError, match="was trained in memory"):

@@ -3,11 +3,13 @@
 import copy
 import io
 import signal
+from functools import partial
 
 import accelerate
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import lockstep
@@ -148,6 +150,15 @@ def test_other_families_train_and_save_as_transformers_does(tmp_path, family):
     assert next(files) == next(files)
     assert weights(in_memory(tmp_path / "got")).equal(weights(models[1]))
     assert {path: path.read_bytes() for path in directory.iterdir()} == original
+
+
+def test_a_new_head_starts_as_under_from_pretrained(saved):
+    kind, models = transformers.AutoModelForSequenceClassification, []
+    for load in (kind.from_pretrained, partial(offloaded, model_class=kind)):
+        torch.manual_seed(0)
+        models.append(load(saved, num_labels=3, pad_token_id=0))
+    labelled = [[step[0] | {"labels": torch.tensor([0, 2])}] for step in steps(2, 1)]
+    compare(*models, lambda model: train(model, optimizer_for(model), labelled))
 
 
 def test_any_module_can_be_trained(tmp_path):
@@ -307,11 +318,14 @@ def test_what_cannot_work_names_the_alternative(saved):
         (optim.AdamW(model.parameters()).step, "offload_optimizer"),
         (optim.SGD(model.parameters(), foreach=True).step, "offload_optimizer"),
         (lambda: parameter.data.mul_(2), "only offload_optimizer can change it"),
+        (parameter.data_ptr, "save with model.save_pretrained"),
         (lambda: torch.save(optimizer.state_dict(), io.BytesIO()), "save_checkpoint"),
         (lambda: optimizer.load_state_dict({"state": {}, "param_groups": []}), "load_checkpoint"),
     ]:
         with pytest.raises(RuntimeError, match=hint):
             action()
+    with pytest.raises(ValueError, match="read the weights one at a time"):
+        torch.cat([p.flatten() for p in model.parameters()])
     loss = model(**steps(1)[0][0]).loss
     optimizer.step()
     with pytest.raises(RuntimeError, match="inplace operation"):

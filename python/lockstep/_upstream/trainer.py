@@ -82,6 +82,9 @@ class CheckpointHooks(Trainer):
         require(Trainer, "_get_output_dir", *overridden)
         self._checkpoints = checkpoints
 
+    def _before_resuming_in_memory(self, checkpoint: Path) -> None:
+        """Let a subclass inspect a checkpoint that Trainer is about to load by itself."""
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         with writing_checkpoint(self, trial):
             super()._save_checkpoint(model, trial)
@@ -96,6 +99,7 @@ class CheckpointHooks(Trainer):
         if self._checkpoints:
             self._checkpoints.prepare_resuming(Path(resume_from_checkpoint))
         else:
+            self._before_resuming_in_memory(Path(resume_from_checkpoint))
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:

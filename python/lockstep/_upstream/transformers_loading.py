@@ -68,6 +68,12 @@ def build_on_meta(model_class: Any, config: Any, dtype: torch.dtype | str, quant
     return model
 
 
+def initialize(model: Any, part: torch.nn.Module) -> None:
+    """Give a part of a model the random weights that it gets if a checkpoint lacks it."""
+    with torch.no_grad():
+        part.apply(model._init_weights)
+
+
 def attach_quantizer(model: Any, quantizer: Any) -> None:
     """Mark a model as quantized once it has its weights, so that PEFT and Trainer treat it so."""
     model.hf_quantizer = quantizer  # Only from_pretrained creates this attribute.

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
+import torch
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from lockstep._errors import InputError
@@ -68,6 +69,11 @@ class OffloadedCheckpoints:
         trainer = self._trainer
         optimizer = offloaded_optimizer(trainer.optimizer, trainer.model)
         optimizer.save_checkpoint(checkpoint / STATE_NAME, trainer.lr_scheduler.state_dict())
+        if trainer.args.should_save:
+            # Without these files, a plain Trainer would resume with a new optimizer and schedule,
+            # and say nothing. With no groups in the first file, that Trainer raises an error.
+            torch.save({"state": {}, "param_groups": []}, checkpoint / OPTIMIZER_NAME)
+            torch.save(trainer.lr_scheduler.state_dict(), checkpoint / SCHEDULER_NAME)
 
     def prepare_resuming(self, checkpoint: Path) -> None:
         """Load the weights of a checkpoint that has no optimizer, as with ``save_only_model``.
@@ -99,6 +105,16 @@ class OffloadedCheckpoints:
         ranks = self._source.ranks
         self._source.wait_for_ranks("the trainer's checkpoint")
         ranks.channel.together(lambda: None if ranks.rank else work())
+
+
+def refuse_in_memory(checkpoint: Path) -> None:
+    """Raise if a model that is not offloaded is about to resume from an offloaded state."""
+    if (checkpoint / STATE_NAME).is_file():
+        raise InputError(
+            f"{checkpoint} was trained offloaded, and its optimizer cannot be loaded into memory",
+            "resume with offload_pretrained(..., train=True), with any budget, or start a new run "
+            "from the directory's weights",
+        )
 
 
 def remove(checkpoint: Path) -> None:

@@ -54,6 +54,9 @@ class OffloadingTrainer(upstream.CheckpointHooks):
         with upstream.removing_checkpoints_with(checkpoints.remove):
             return super().train(*args, **kwargs)
 
+    def _before_resuming_in_memory(self, checkpoint: Path) -> None:
+        checkpoints.refuse_in_memory(checkpoint)
+
     def _recover_checkpoints(self) -> None:
         """Call this before looking for the last checkpoint, on all ranks together."""
         if self._checkpoints:

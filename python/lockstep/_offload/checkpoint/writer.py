@@ -33,6 +33,8 @@ class TensorFile:
     def __init__(
         self, path: Path, layouts: Mapping[str, torch.Tensor], metadata: Mapping[str, str]
     ) -> None:
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a directory\nhint: give the name of a file in it")
         self._path, self._draft = path, path.with_name(f".{path.name}.partial")
         entries: dict[str, Any] = {}
         size = 0

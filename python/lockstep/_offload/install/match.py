@@ -39,7 +39,7 @@ def missing_parameters_error(names: list[str], unused: list[str], path: Path) ->
     return ValueError(
         f"{path} lacks the parameter {_first_of(names)}{instead}\n"
         "hint: build the model that the checkpoint was saved from, and add adapters afterwards; "
-        "for a new head, build it on the meta device, assign a real head, and call offload"
+        "for a new head, build the model on the meta device, give it a real head, and call offload"
     )
 
 

@@ -1,6 +1,7 @@
 """Builds and offloads a transformers model from its name."""
 
 import json
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -37,6 +38,8 @@ _UNSUPPORTED_OPTIONS = {
     "quantization_config": "quantize it once with from_pretrained, save it, and offload that",
     "trust_remote_code": f"leave it out, or for a model with its own code, {_USE_OFFLOAD}",
 }
+
+log = logging.getLogger("lockstep")
 
 
 @torch.inference_mode(False)
@@ -126,6 +129,8 @@ def offload_pretrained(
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     # PEFT saves this name with an adapter, as the name of its base model.
     model.name_or_path = model.config.name_or_path = os.fspath(name)
+    if train:
+        _prepare_for_training(model, folder)
     for_training = training._asdict() if training else {}
     offload(model.eval(), folder, budget=size, device=device, train=train, **for_training)
     if quantizer:
@@ -136,6 +141,20 @@ def offload_pretrained(
     if adapter:
         model.load_adapter(str(adapter))
     return model
+
+
+def _prepare_for_training(model: Any, folder: Path) -> None:
+    """Do as ``from_pretrained`` does: train every weight, and initialize a head that is new."""
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
+    stored = transformers_loading.convert_checkpoint(model, open_checkpoint(folder))
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    known = {id(parameter) for name, parameter in parameters.items() if name in stored}
+    for name, head in model.named_children() if model.base_model is not model else ():
+        own = set(map(id, head.parameters()))
+        if head is not model.base_model and own and not (own & known or [*head.buffers()]):
+            transformers_loading.initialize(model, head.to_empty(device="cpu"))
+            log.warning("lockstep: %s lacks %s, so its weights start at random", folder, name)
 
 
 def _find_directory(name: str | os.PathLike[str], subfolder: str, hub: dict[str, Any]) -> Path:

@@ -58,7 +58,7 @@ class OffloadedTensor(ConstantWeight):
     ) -> "OffloadedTensor":
         # A view of a normal tensor must be a normal tensor, even if it is made in inference mode.
         with torch.inference_mode(False):
-            error = _no_memory_message(weight)
+            error = cls._no_memory_message(weight)
             tensor = tensor_without_memory(cls, meta, streamer.device, error)
         tensor._streamer, tensor._weight = streamer, weight
         tensor._chain, tensor._meta = chain, meta
@@ -222,11 +222,11 @@ class OffloadedTensor(ConstantWeight):
 
     def data_ptr(self) -> NoReturn:
         """Raise, because the tensor has no memory."""
-        raise RuntimeError(_no_memory_message(self._weight))
+        raise RuntimeError(self._no_memory_message(self._weight))
 
     def untyped_storage(self) -> NoReturn:
         """Raise, because the tensor has no memory."""
-        raise RuntimeError(_no_memory_message(self._weight))
+        raise RuntimeError(self._no_memory_message(self._weight))
 
     def _ordinary_copy(self) -> torch.Tensor:
         """Return a tensor or parameter with the same values in memory of its own."""
@@ -234,6 +234,14 @@ class OffloadedTensor(ConstantWeight):
         if isinstance(self, torch.nn.Parameter):
             return torch.nn.Parameter(copy, self.requires_grad)
         return copy.requires_grad_(self.requires_grad)
+
+    @staticmethod
+    def _no_memory_message(weight: Weight) -> str:
+        return (
+            f"{weight.name} is offloaded, so it has no memory to save or to point at\n"
+            "hint: its checkpoint is unchanged, so save only what you trained; "
+            "weight.clone() gives an ordinary tensor"
+        )
 
     def _refuse_gradient(self, gradient: torch.Tensor) -> NoReturn:
         raise RuntimeError(
@@ -259,14 +267,6 @@ def reloads_weights(model: torch.nn.Module) -> bool:
     """Report whether a model has offloaded weights that do not all stay in memory."""
     offloaded = (p for p in model.parameters() if isinstance(p, OffloadedTensor))
     return not all(parameter._streamer.keeps_everything() for parameter in offloaded)
-
-
-def _no_memory_message(weight: Weight) -> str:
-    return (
-        f"{weight.name} is offloaded, so it has no memory to save or to point at\n"
-        "hint: its checkpoint is unchanged, so save only what you trained; "
-        "weight.clone() gives an ordinary tensor"
-    )
 
 
 def _run(operator: Operator, args: _Args, kwargs: _Kwargs) -> Any:

@@ -1,7 +1,7 @@
 """Has the chunks of each step in the arena, and follows the plan that the Go planner makes."""
 
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -68,14 +68,19 @@ class ChunkCache:
     def get(self, chunks: tuple[StateChunk, ...]) -> list[torch.Tensor]:
         """Return the bytes of some chunks without recording a step, loading them if necessary."""
         if not all(map(self._arena.holds, chunks)):
-            if (lacking := size_of(chunks) - self._arena.size) > 0:
-                raise ValueError(
-                    f"the budget cannot hold {' and '.join(chunk.name for chunk in chunks)}\n"
-                    f"hint: raise budget by at least {lacking:,} bytes"
-                )
+            self.require_room(chunks)
             self._stats.unplanned_steps += 1
             self._arena.place_on_demand(chunks, self._arena.size)
         return [self._arena.get(chunk, _NO_LEASES) for chunk in chunks]
+
+    def require_room(self, chunks: Sequence[StateChunk]) -> None:
+        """Raise if some chunks do not fit in the arena together."""
+        if (lacking := size_of(chunks) - self._arena.size) > 0:
+            raise ValueError(
+                f"one operator needs {chunks[0].name} and {len(chunks) - 1} more parts of the "
+                f"training state at once\nhint: raise budget by {lacking:,} bytes or, in place of "
+                "a foreach operator, read the weights one at a time"
+            )
 
     def end_trace(self) -> None:
         """Let the steps from now on follow the plan for the steps since the last such call."""

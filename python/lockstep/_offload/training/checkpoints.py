@@ -16,7 +16,7 @@ from lockstep._offload.checkpoint.listing import open_checkpoint
 from lockstep._offload.checkpoint.stored import StoredTensor
 from lockstep._offload.training.layout import Shard
 from lockstep._offload.training.parameter import TrainedTensor
-from lockstep._offload.training.saving import first_rank_writing, meta
+from lockstep._offload.training.saving import first_rank_writing, meta, wait_to_save
 from lockstep._offload.training.source import TrainingSource
 from lockstep._offload.training.state import WEIGHTS
 from lockstep._offload.training.updates import State, UpdateRule, options_of
@@ -33,7 +33,7 @@ def save(
 ) -> None:
     """Write a checkpoint, in which the last step's update has been applied."""
     ranks, state = source.ranks, source.state
-    source.wait_for_ranks("save_checkpoint")
+    wait_to_save(source, "save_checkpoint")
     with source.changing(), state.cache.unplanned():
         for layer in state.layers:
             state.bring_up_to_date(layer)
@@ -45,7 +45,7 @@ def save(
             file.write(FORMAT, record)
         for layer in state.layers:
             for _, (shard, in_shard, *_), name, values in state.parts(layer, keys):
-                by_rank = ranks.gather(values).view(ranks.size, -1)
+                by_rank = ranks.gather([values])[0].view(ranks.size, -1)
                 for rank, part in enumerate(by_rank):
                     start = rank * shard.size + in_shard.start
                     real = part[: max(shard.weight.stored.shape.numel() - start, 0)]

@@ -71,11 +71,20 @@ class TrainedTensor(OffloadedTensor):
             _REAL_GRAD.__set__(self, None)
             self.source.take_gradient(self.weight, gradient)
 
+    @staticmethod
+    def _no_memory_message(weight: Weight) -> str:
+        return (
+            f"{weight.name} is offloaded, so it has no memory to save or to point at\n"
+            "hint: save with model.save_pretrained and optimizer.save_checkpoint; "
+            "weight.clone() gives an ordinary tensor"
+        )
+
     def _refuse_change(self) -> NoReturn:
         raise RuntimeError(
             f"{self.weight.name} is offloaded, so only offload_optimizer can change it\n"
-            "hint: use lockstep.offload_optimizer to train and its load_checkpoint to resume, "
-            "and choose the dtype and the device when you offload"
+            "hint: train with lockstep.offload_optimizer, and resume with its load_checkpoint; "
+            "choose the dtype and the device when you offload; for any other change, such as "
+            "resize_token_embeddings, change the model in memory, save it, and offload that"
         )
 
 

@@ -8,9 +8,9 @@ to all ranks, and all ranks then serve every request of that round in the same o
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lockstep._distributed import Channel, exchange_group, find_ranks
 
@@ -67,23 +67,22 @@ class Ranks:
                 return points
             own = Requests(waits_at=own.waits_at)
 
-    def gather(self, shard: Tensor) -> Tensor:
-        """Return the shards of all ranks, one after the other."""
+    def gather(self, shards: list[Tensor]) -> list[Tensor]:
+        """For each shard, return the shards of all ranks, one after the other."""
         if self._group is None:
-            return shard
-        whole = shard.new_empty(self.size * len(shard))
-        dist.all_gather_into_tensor(whole, shard, self._group)
-        return whole
+            return shards
+        wholes = [shard.new_empty(self.size * len(shard)) for shard in shards]
+        self._run_together(dist.all_gather_into_tensor, wholes, shards)
+        return wholes
 
-    def average_shard(self, whole: Tensor, size: int) -> Tensor:
-        """Return this rank's shard, of the given size, of the mean of all ranks' flat tensors."""
+    def average_shards(self, wholes: list[Tensor]) -> list[Tensor]:
+        """For each flat tensor, return this rank's shard of the mean of all ranks' tensors."""
         if self._group is None:
-            return whole
-        if padding := self.size * size - len(whole):
-            whole = torch.nn.functional.pad(whole, (0, padding))
-        shard = whole.new_empty(size)
-        dist.reduce_scatter_tensor(shard, whole, group=self._group)
-        return shard.div_(self.size)
+            return wholes
+        wholes = [pad(w, (0, -len(w) % self.size)) if len(w) % self.size else w for w in wholes]
+        shards = [whole.new_empty(len(whole) // self.size) for whole in wholes]
+        self._run_together(dist.reduce_scatter_tensor, shards, wholes)
+        return [shard.div_(self.size) for shard in shards]
 
     def sum_(self, tensor: Tensor) -> Tensor:
         """Replace a tensor with the sum of all ranks' tensors."""
@@ -95,6 +94,12 @@ class Ranks:
         """Replace a tensor with the first rank's."""
         if self._group is not None:
             dist.broadcast(tensor, dist.get_global_rank(self._group, 0), self._group)
+
+    def _run_together(self, collective: Any, outputs: list[Tensor], inputs: list[Tensor]) -> None:
+        """Start all collectives before waiting for any, so that their latencies overlap."""
+        pairs = zip(outputs, inputs, strict=True)
+        for work in [collective(*pair, group=self._group, async_op=True) for pair in pairs]:
+            work.wait()
 
 
 def require_one_point(points: list[Any]) -> None:

@@ -1,7 +1,9 @@
 """``save_pretrained`` for a model that is trained offloaded, which writes one layer at a time."""
 
+import logging
 import os
 import tempfile
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +25,9 @@ _WEIGHTS_FILE = "model.safetensors"
 _SHARD_FILES = ("model.safetensors.index.json", "model-?????-of-?????.safetensors")
 # The arguments of transformers' method that make no difference to one safetensors file.
 _WITHOUT_EFFECT = {"is_main_process", "max_shard_size", "safe_serialization", "save_function"}
+_REMINDER_SECONDS = 20
+
+log = logging.getLogger("lockstep")
 
 
 def save_pretrained(
@@ -66,7 +71,7 @@ def save_pretrained(
             for name, tensor in convert({**tensors, **values}).items():
                 file.write(name, tensor)
 
-    source.wait_for_ranks("save_pretrained")
+    wait_to_save(source, "save_pretrained")
     path = directory / _WEIGHTS_FILE
     with first_rank_writing(source.ranks, path, layouts, {"format": "pt"}) as file:
         with source.state.cache.unplanned(), torch.no_grad():
@@ -81,6 +86,18 @@ def save_pretrained(
     if file:
         for stale in (found for pattern in _SHARD_FILES for found in directory.glob(pattern)):
             stale.unlink()
+
+
+def wait_to_save(source: TrainingSource, method: str) -> None:
+    """Wait for all ranks. Many scripts save on the first rank alone, so explain a long wait."""
+    message = "lockstep: %s is waiting for the other ranks, which must all call it"
+    reminder = threading.Timer(_REMINDER_SECONDS, log.warning, (message, method))
+    if source.ranks.size > 1:
+        reminder.start()
+    try:
+        source.wait_for_ranks(method)
+    finally:
+        reminder.cancel()
 
 
 @contextmanager

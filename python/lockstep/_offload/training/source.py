@@ -113,6 +113,7 @@ class TrainingSource(WeightSource):
         """Open the layers of a step's weights, and call ``compute`` with those weights."""
         layers = tuple(dict.fromkeys(self.state.layer_of[weight] for weight in step))
         if not self._are_open(layers):
+            self.state.cache.require_room([layer.weights for layer in layers])
             wait_for_layers(layers)
         with self._lock:
             if not self._are_open(layers):
@@ -244,18 +245,22 @@ class TrainingSource(WeightSource):
         if names := {name for each in requests for name in each.gradients}:
             for layer in state.layers:
                 if shards := [shard for shard in layer.shards if shard.weight.name in names]:
-                    state.add_gradients(layer, {s: self._average(s.weight, s.size) for s in shards})
+                    means = self.ranks.average_shards(
+                        [self._pop_gradient(s.weight) for s in shards]
+                    )
+                    state.add_gradients(layer, dict(zip(shards, means, strict=True)))
+                    del means  # The next layer's weights may need the memory.
         if names := {name for each in requests for name in each.layers}:
             wanted = requests[self.ranks.rank].layers
             for layer in state.layers:
                 if layer.name in names:
                     self._load(layer, keeps=layer.name in wanted)
 
-    def _average(self, weight: Weight, size: int) -> Tensor:
+    def _pop_gradient(self, weight: Weight) -> Tensor:
         own = self._arrived.pop(weight, None)
         if own is None:
             own = torch.zeros(weight.stored.shape, dtype=self.state.dtype, device=self.device)
-        return self.ranks.average_shard(own.flatten(), size)
+        return own.flatten()
 
     def _load(self, layer: Layer, keeps: bool) -> None:
         """Load this rank's shards of a layer, and exchange them with any other ranks."""
@@ -263,10 +268,11 @@ class TrainingSource(WeightSource):
         work = layer.size * (1 if backward_number() is None else _BACKWARD_WORK)
         self.state.cache.use(Access((layer.weights,), work=work))
         if self.ranks.size > 1:
-            for weight in (shard.weight for shard in layer.shards):
-                whole, shape = self.ranks.gather(self._own_shard(weight)), weight.stored.shape
-                if keeps:
-                    self._gathered[weight] = whole[: shape.numel()].view(shape)
+            weights = [shard.weight for shard in layer.shards]
+            wholes = self.ranks.gather([self._own_shard(weight) for weight in weights])
+            for weight, whole in zip(weights, wholes, strict=True) if keeps else ():
+                shape = weight.stored.shape
+                self._gathered[weight] = whole[: shape.numel()].view(shape)
 
     def _own_shard(self, weight: Weight) -> Tensor:
         """Return this rank's shard of a weight, in the dtype that the model computes with."""
