@@ -92,6 +92,11 @@ Trace = tuple[tuple[AnyChunk, ...], ...]
 """The steps of one call of the model, or of one optimizer step, in order."""
 
 
+def round_up(size: int, unit: int) -> int:
+    """Return the least multiple of a unit that holds a size."""
+    return -(-size // unit) * unit
+
+
 def size_of(chunks: Iterable[Chunk]) -> int:
     """Return how many bytes of the arena the chunks occupy together."""
     return sum(chunk.slot_size for chunk in chunks)

@@ -6,7 +6,6 @@ meantime it lies in a hidden directory beside the checkpoints.
 """
 
 import contextlib
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from lockstep._errors import InputError
 from lockstep._integrations.offloaded.optimizer import offloaded_optimizer
+from lockstep._offload.checkpoint.writer import flush
 from lockstep._offload.training.loading import load_weights
 from lockstep._offload.training.source import TrainingSource
 from lockstep._upstream import trainer as upstream
@@ -132,7 +132,7 @@ def _put_in_place(draft: Path, checkpoint: Path) -> None:
             if not (draft / path.name).exists():
                 path.rename(draft / path.name)
     for path in (*draft.rglob("*"), draft):
-        _flush(path)
+        flush(path)
     if checkpoint.exists():
         _move(checkpoint, hidden / _REPLACED / checkpoint.name)
     _move(draft, checkpoint)
@@ -150,13 +150,4 @@ def _recover(run_directory: Path) -> None:
 def _move(source: Path, destination: Path) -> None:
     destination.parent.mkdir(parents=True, exist_ok=True)
     source.rename(destination)
-    _flush(destination.parent)
-
-
-def _flush(path: Path) -> None:
-    """Make a file, or the names in a directory, survive a loss of power."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    flush(destination.parent)

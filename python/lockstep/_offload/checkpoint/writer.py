@@ -68,15 +68,10 @@ class TensorFile:
     def finish(self) -> None:
         """Put the file in place, so that it survives even a loss of power."""
         with self._removing_on_error():
-            self._file.flush()
-            os.fsync(self._file.fileno())
             self._file.close()
+            flush(self._draft)
             self._draft.replace(self._path)
-        directory = os.open(self._path.parent, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
+        flush(self._path.parent)
 
     def abandon(self) -> None:
         """Remove the file unless it is finished."""
@@ -109,3 +104,12 @@ def naming_full_disk(directory: Path, size: int, purpose: str, hint: str) -> Ite
             f"{directory} has no room for {size:,} bytes of {purpose} "
             f"({error.strerror}; {free:,} bytes are free)\nhint: {hint}",
         ) from None
+
+
+def flush(path: Path) -> None:
+    """Make a file, or the names in a directory, survive a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -15,7 +15,7 @@ import torch
 from lockstep._offload.checkpoint.file import PAGE, File, Leases, MappedPages
 from lockstep._offload.checkpoint.stored import Extent, StoredTensor
 from lockstep._offload.memory.sweep import Sweep
-from lockstep._offload.weight import SlotRequest, Weight
+from lockstep._offload.weight import SlotRequest, Weight, round_up
 
 # An extent of at least this size is mapped or read directly, in whole pages. A smaller one is
 # copied through the page cache. With 4 KiB pages, rounding then wastes at most 5% of a slot.
@@ -52,10 +52,7 @@ class MainMemory:
     ALIGN = 64  # The size of a cache line. Every slot starts at a multiple of it.
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self._bytes = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        if sys.platform == "linux":
-            with suppress(OSError):  # With huge pages, a direct read makes fewer, larger requests.
-                self._bytes.madvise(mmap.MADV_HUGEPAGE)
+        self._bytes = anonymous_pages(size)
         self._load_counts: Counter[Weight] = Counter()
         self._cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
 
@@ -66,11 +63,11 @@ class MainMemory:
         if extent is None:
             # A direct read may need a page to reach a boundary, and a page at each end.
             slack = 3 * PAGE if _has_large_extents(stored, dtype) else 0
-            return _round_up(stored.shape.numel() * dtype.itemsize, cls.ALIGN) + slack
+            return round_up(stored.shape.numel() * dtype.itemsize, cls.ALIGN) + slack
         if extent.nbytes < _LARGE_EXTENT_BYTES:
-            return _round_up(extent.start % cls.ALIGN + extent.nbytes, cls.ALIGN)
+            return round_up(extent.start % cls.ALIGN + extent.nbytes, cls.ALIGN)
         # The extra page lets the read start at a page boundary, wherever the slot starts.
-        return _round_up(extent.start % PAGE + extent.nbytes, PAGE) + PAGE
+        return round_up(extent.start % PAGE + extent.nbytes, PAGE) + PAGE
 
     def prepare(self, placement: SlotRequest[Weight]) -> Fetch | Loaded:
         """Return the function that loads a weight into its slot, or the weight if it is mapped."""
@@ -81,7 +78,7 @@ class MainMemory:
             return partial(self._load_fused if is_large else self._copy, weight, offset)
         if extent.nbytes < _LARGE_EXTENT_BYTES:
             return partial(self._copy, weight, offset + extent.start % self.ALIGN)
-        offset = _round_up(offset, PAGE)
+        offset = round_up(offset, PAGE)
         # If the operators use every core, the reader thread could only take a core from them. Their
         # own page faults then do its work, on all their threads and without a switch of threads.
         if transient and torch.get_num_threads() >= (self._cores or 1):
@@ -102,7 +99,7 @@ class MainMemory:
 
     def release(self, start: int, stop: int) -> None:
         """Give back the whole pages of a range of the arena, to make room for mapped pages."""
-        start, stop = _round_up(start, PAGE), stop // PAGE * PAGE
+        start, stop = round_up(start, PAGE), stop // PAGE * PAGE
         self._bytes.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
     def _copy(self, weight: Weight, offset: int) -> Loaded:
@@ -154,8 +151,8 @@ class MainMemory:
             return self._copy(weight, offset)
         end = offset
         for extent in weight.stored.extents:
-            lead, at = extent.start % PAGE, _round_up(end, PAGE)
-            pages = memoryview(self._bytes)[at : at + _round_up(lead + extent.nbytes, PAGE)]
+            lead, at = extent.start % PAGE, round_up(end, PAGE)
+            pages = memoryview(self._bytes)[at : at + round_up(lead + extent.nbytes, PAGE)]
             extent.file.read_direct(extent.start - lead, pages, lead + extent.nbytes)
             self._bytes.move(end, at + lead, extent.nbytes)
             end += extent.nbytes
@@ -194,7 +191,7 @@ class GpuMemory:
     @classmethod
     def slot_size(cls, stored: StoredTensor, dtype: torch.dtype) -> int:
         """Return how many bytes of the arena a tensor needs if it is held in ``dtype``."""
-        return _round_up(stored.shape.numel() * dtype.itemsize, cls.ALIGN)
+        return round_up(stored.shape.numel() * dtype.itemsize, cls.ALIGN)
 
     def prepare(self, placement: SlotRequest[Weight]) -> Fetch:
         """Return the function that loads a weight into its slot."""
@@ -227,6 +224,15 @@ class GpuMemory:
 
 
 Memory = MainMemory | GpuMemory
+
+
+def anonymous_pages(size: int) -> mmap.mmap:
+    """Return memory that starts at a page boundary, as direct I/O requires."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # With huge pages, direct I/O makes fewer, larger requests.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
 
 
 def choose_memory(name: torch.device | str | int) -> tuple[type[Memory], torch.device]:
@@ -262,7 +268,7 @@ def _has_large_extents(stored: StoredTensor, dtype: torch.dtype) -> bool:
 def _pages_of(extent: Extent) -> tuple[int, int]:
     """Return the start and the size of the whole pages of a file that hold an extent."""
     lead = extent.start % PAGE
-    return extent.start - lead, _round_up(lead + extent.nbytes, PAGE)
+    return extent.start - lead, round_up(lead + extent.nbytes, PAGE)
 
 
 def _is_cached(mapping: MappedPages | None) -> bool:
@@ -273,7 +279,3 @@ def _tensor_in(buffer: object, offset: int, weight: Weight) -> torch.Tensor:
     shape = weight.stored.shape
     flat = torch.frombuffer(buffer, dtype=weight.dtype, count=shape.numel(), offset=offset)
     return flat if len(shape) == 1 else flat.view(shape)
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

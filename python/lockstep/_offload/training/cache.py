@@ -1,19 +1,18 @@
 """Has the chunks of each step in the arena, and follows the plan that the Go planner makes."""
 
-import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 
-from lockstep._offload.checkpoint.file import Leases
+from lockstep._offload.checkpoint.file import PAGE, Leases
 from lockstep._offload.placement.plan import Access, Plan
 from lockstep._offload.placement.tracker import PlanTracker
 from lockstep._offload.training.arena import StateChunk, StateMemory, WriteBackArena
 from lockstep._offload.training.stores import Store
-from lockstep._offload.weight import OffloadStats, Trace, size_of
+from lockstep._offload.weight import OffloadStats, Trace, round_up, size_of
 
-PAGE = mmap.PAGESIZE
+_NO_LEASES = Leases()  # No chunk of a training state is mapped from a file.
 
 
 class ChunkCache:
@@ -42,7 +41,7 @@ class ChunkCache:
 
     def new_chunks(self, sizes: Mapping[str, int], purpose: str) -> list[StateChunk]:
         """Return an empty chunk for each name, and reserve room for all of them in the store."""
-        rounded = {name: -(-size // PAGE) * PAGE for name, size in sizes.items()}
+        rounded = {name: round_up(size, PAGE) for name, size in sizes.items()}
         total = sum(rounded.values())
         address, chunks = self._store.reserve(total, purpose) if total else 0, []
         for name, size in rounded.items():
@@ -98,6 +97,3 @@ class ChunkCache:
     def _make_plan(self, trace: Trace[StateChunk]) -> Plan[StateChunk]:
         self._stats.plans += 1
         return Plan(trace, self._arena.size, PAGE)
-
-
-_NO_LEASES = Leases()  # No chunk of a training state is mapped from a file.

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lockstep._offload.checkpoint.file import PAGE
 from lockstep._offload.training.arena import StateChunk
-from lockstep._offload.training.cache import PAGE
 from lockstep._offload.training.updates import Update
-from lockstep._offload.weight import Weight
+from lockstep._offload.weight import Weight, round_up
 
 # A shard starts at a multiple of this many elements, as a tensor of PyTorch's allocator does.
 _SHARD_ALIGNMENT = 128
@@ -105,13 +105,13 @@ class Layer:
         self.size = 0
         for weight in group.weights:
             self.shards.append(Shard(weight, self.size, -(-weight.stored.shape.numel() // ranks)))
-            self.size += _round_up(self.shards[-1].size, _SHARD_ALIGNMENT)
+            self.size += round_up(self.shards[-1].size, _SHARD_ALIGNMENT)
         self.is_imported, self.is_due = False, True
 
     def cut(self, most: int) -> None:
         """Divide the layer into equal pieces of at most so many elements."""
         count = -(-self.size // most)
-        size = min(_round_up(-(-self.size // count), _SHARD_ALIGNMENT), most)
+        size = min(round_up(-(-self.size // count), _SHARD_ALIGNMENT), most)
         for start in range(0, self.size, size):
             stop, segments = min(start + size, self.size), []
             for shard in self.shards:
@@ -145,10 +145,10 @@ def divide_budget(
         ValueError: If the budget is too small.
     """
     largest = max(layers, key=lambda layer: layer.size)
-    weights = _round_up(largest.size * itemsize, PAGE)
+    weights = round_up(largest.size * itemsize, PAGE)
     repeated = max((layer.size for layer in layers if layer.is_repeated), default=0)
     outside = reserved + repeated * itemsize * ranks * (1 if ranks == 1 else 2)
-    smallest_piece = _round_up(weights // _MAX_PIECES_IN_A_LAYER + 1, PAGE)
+    smallest_piece = round_up(weights // _MAX_PIECES_IN_A_LAYER + 1, PAGE)
     if budget < (needed := outside + weights + _PIECES_IN_A_STEP * smallest_piece):
         raise ValueError(
             f"a budget of {budget:,} bytes cannot hold {largest.name} while it is trained\n"
@@ -157,7 +157,3 @@ def divide_budget(
     arena = (budget - outside) // PAGE * PAGE
     piece = min(int(arena * _PIECE_SHARE), _MAX_PIECE_BYTES, (arena - weights) // _PIECES_IN_A_STEP)
     return arena, max(piece // PAGE * PAGE, smallest_piece)
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

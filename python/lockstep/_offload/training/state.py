@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lockstep._offload.checkpoint.file import PAGE
 from lockstep._offload.checkpoint.stored import StoredTensor
 from lockstep._offload.placement.plan import Access
 from lockstep._offload.training.arena import StateChunk
-from lockstep._offload.training.cache import PAGE, ChunkCache
+from lockstep._offload.training.cache import ChunkCache
 from lockstep._offload.training.layout import (
     Layer,
     Piece,

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from lockstep._offload.checkpoint.writer import naming_full_disk
+from lockstep._offload.memory.devices import anonymous_pages
 
 # Transfers between a disk and a GPU go through a pinned buffer of this size.
 _STAGING_BYTES = 2**25
@@ -24,10 +25,7 @@ def host_bytes(size: int, device: torch.device) -> torch.Tensor:
         device: The device that will copy the bytes. For a GPU they are pinned by registering them
             with CUDA, because ``pin_memory`` would round the size up to a power of two.
     """
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # With huge pages, direct I/O makes fewer and larger requests.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    tensor = torch.frombuffer(pages, dtype=torch.uint8)
+    tensor = torch.frombuffer(anonymous_pages(size), dtype=torch.uint8)
     if device.type == "cuda":
         cuda = torch.cuda.cudart()
         with torch.cuda.device(device):
