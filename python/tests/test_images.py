@@ -80,10 +80,10 @@ def test_equal_samples_each_get_the_dropout_of_the_tower():
 def test_the_check_leaves_no_positions_behind():
     """Qwen-VL shifts the positions of a call with embeddings by what an earlier call has left."""
     family = vision.qwen()
-    model, embeddings = family.model, torch.randn(8, 9, 32)
-    want = model(inputs_embeds=embeddings).logits
+    inputs = {"inputs_embeds": torch.randn(8, 9, 32), "attention_mask": torch.ones(8, 9).long()}
+    want = (model := family.model)(**inputs).logits
     plain_gradient(lockstep.pack_model(model), padded(family.rows()))
-    torch.testing.assert_close(model(inputs_embeds=embeddings).logits, want)
+    torch.testing.assert_close(model(**inputs).logits, want)
 
 
 def test_images_stay_padded_without_a_check():
