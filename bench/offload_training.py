@@ -15,8 +15,8 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,9 +37,10 @@ Trainer = tuple[Any, Callable[[Batches], float]]
 
 
 class Result(NamedTuple):
-    seconds: list[float]
-    first_seconds: float
-    bytes_a_parameter: float
+    """What one step took."""
+
+    seconds: float
+    traffic: int
     memory: int
     loss: float
 
@@ -120,9 +121,15 @@ def zero_infinity(
     return model, step
 
 
+def with_half_of_the_state(options: argparse.Namespace, directory: str) -> Trainer:
+    options.budget = STATE_BYTES * options.parameters // 2
+    return offloaded(options, directory)
+
+
 WAYS: dict[str, Callable[[argparse.Namespace, str], Trainer]] = {
     "memory": in_memory,
     "lockstep": offloaded,
+    "lockstep-half": with_half_of_the_state,
     "loop": partial(offloaded, shares_loads=False),
     "zero-infinity": zero_infinity,
     "zero-optimizer": partial(zero_infinity, weights_on_disk=False),
@@ -147,7 +154,8 @@ def parameter_sizes(name: str) -> list[int]:
         ]
 
 
-def measure(way: str, options: argparse.Namespace) -> Result:
+def serve(way: str, options: argparse.Namespace, pipe: Connection) -> None:
+    """Take one step whenever the pipe asks for one, and answer with what that step took."""
     os.environ["LOCKSTEP_BINARY"] = BINARY
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(options.threads)
@@ -156,22 +164,49 @@ def measure(way: str, options: argparse.Namespace) -> Result:
     parameter_sizes(options.model)
     if way.startswith("zero"):
         importlib.import_module("deepspeed")
-    baseline = counter("status", "VmRSS")
+    baseline, draw = counter("status", "VmRSS"), torch.Generator().manual_seed(0)
     with tempfile.TemporaryDirectory(dir=options.directory) as directory:
         model, step = WAYS[way](options, directory)
         model.train().activation_checkpointing_enable()
-        shape = UNTIMED_STEPS + options.steps, options.batches, 1, options.tokens // options.batches
-        steps = torch.randint(1000, shape, generator=torch.Generator().manual_seed(0))
-        seconds = []
-        for number, step_ids in enumerate(steps):
-            if number == UNTIMED_STEPS:
-                traffic = disk_traffic()
-            began = time.perf_counter()
-            loss = step([{"input_ids": ids, "labels": ids, "use_cache": False} for ids in step_ids])
-            seconds.append(time.perf_counter() - began)
-        moved = (disk_traffic() - traffic) / options.steps / options.parameters
-    memory = 1024 * (counter("status", "VmHWM") - baseline)
-    return Result(seconds[UNTIMED_STEPS:], seconds[0], moved, memory, loss)
+        pipe.send(None)
+        while pipe.recv():
+            shape = options.batches, 1, options.tokens // options.batches
+            tokens = torch.randint(1000, shape, generator=draw)
+            traffic, began = disk_traffic(), time.perf_counter()
+            loss = step([{"input_ids": ids, "labels": ids, "use_cache": False} for ids in tokens])
+            seconds, memory = time.perf_counter() - began, counter("status", "VmHWM") - baseline
+            pipe.send(Result(seconds, disk_traffic() - traffic, 1024 * memory, loss))
+
+
+def take_turns(options: argparse.Namespace) -> dict[str, list[Result]]:
+    """Let the ways step in turn, so that a slow minute of the machine affects all of them."""
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for way in options.ways:
+        pipes[way], theirs = context.Pipe()
+        context.Process(target=serve, args=(way, options, theirs)).start()
+        theirs.close()
+        pipes[way].recv()
+    results: dict[str, list[Result]] = {way: [] for way in pipes}
+    for _ in range(UNTIMED_STEPS + options.steps):
+        for way, pipe in pipes.items():
+            pipe.send(True)
+            results[way].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(False)
+    return results
+
+
+def table_row(way: str, results: list[Result], parameters: int) -> list[str]:
+    timed = results[UNTIMED_STEPS:]
+    seconds = [result.seconds for result in timed]
+    return [
+        way,
+        f"{statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})",
+        f"{results[0].seconds:.1f} s",
+        f"{statistics.mean(result.traffic for result in timed) / parameters:.1f}",
+        f"{timed[-1].memory / 2**20:,.0f} MiB",
+        f"{timed[-1].loss:.5f}",
+    ]
 
 
 def disk_speed(directory: Path | None) -> str:
@@ -204,21 +239,9 @@ def main() -> None:
     print(f"{options.parameters:,} parameters, with a budget of {options.budget:,} bytes.")
     print(disk_speed(options.directory), end="\n\n")
 
-    def row(way: str) -> list[object]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            seconds, first, moved, memory, loss = process.submit(measure, way, options).result()
-        step = f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
-        return [
-            way,
-            step,
-            f"{first:.1f} s",
-            f"{moved:.1f}",
-            f"{memory / 2**20:,.0f} MiB",
-            f"{loss:.5f}",
-        ]
-
     header = ["Way", "Step", "First step", "Bytes a parameter", "Peak memory", "Last loss"]
-    print_table(header, map(row, options.ways))
+    results = take_turns(options)
+    print_table(header, (table_row(way, results[way], options.parameters) for way in results))
 
 
 if __name__ == "__main__":

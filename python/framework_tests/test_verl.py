@@ -135,6 +135,7 @@ def test_a_mini_batch_without_labels_changes_no_weight(observed):
         ("images", "the samples have pixel_values, from data.image_key"),
         ("positions", "the position_ids of a sample"),
         ("prompts", "the loss function reads the model's outputs outside the responses"),
+        ("weights", "the loss function reads the model's outputs outside the responses"),
         ("rope", "a sample of more than 32 tokens"),
         ("leak", "model.path names a model that fails its check: Qwen3ForCausalLM cannot be"),
     ],

@@ -347,6 +347,10 @@ def refusals(rank, directory):
     def reads_prompts(model_output, data, dp_group):
         return model_output["log_probs"].values().sum(), {}
 
+    def weighs_by_prompts(model_output, data, dp_group):
+        weight = 1 + model_output["log_probs"].values()[0].detach()
+        return no_padding_2_padding(model_output["log_probs"], data).sum() * weight, {}
+
     def with_leak():
         leaking = Trial(path)
         leaking.worker.engine.module.model.norm.register_forward_hook(lambda _, __, x: x + x.mean())
@@ -364,6 +368,7 @@ def refusals(rank, directory):
         "images": lambda: infer_with(multi_modal_inputs=NonTensorStack(*[image] * len(data))),
         "positions": lambda: infer_with(position_ids=data["position_ids"] + 1),
         "prompts": lambda: trial.update(reads_prompts, data),
+        "weights": lambda: trial.update(weighs_by_prompts, data),
         "rope": lambda: Trial(directory / "dynamic").infer(data),
         "leak": with_leak,
     }

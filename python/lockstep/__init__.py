@@ -89,7 +89,9 @@ else:
         if name in _SUBMODULES:
             return importlib.import_module(f"{__name__}.{name}")
         if name not in _MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            # axolotl looks this name up if a config gives the module in place of its class.
+            hint = "\nhint: the plug-in is lockstep.axolotl.Plugin" if name == "axolotl" else ""
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
     def __dir__():

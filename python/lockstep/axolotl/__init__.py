@@ -60,8 +60,10 @@ class Plugin(BasePlugin):  # type: ignore[misc]
         """Pack a reference that the trainer has loaded by itself, and say what will differ."""
         # A script that passes its own datasets to axolotl has not been refused yet.
         refuse_conflicts(cfg, self, _is_supervised(cfg))
-        if not _is_supervised(cfg) and getattr(trainer, "ref_model", None) is not None:
-            pack_model(trainer.ref_model)
+        if not _is_supervised(cfg):
+            _say("each call of the model skips padding and computes shared prefixes once")
+            if getattr(trainer, "ref_model", None) is not None:
+                pack_model(trainer.ref_model)
         if cfg.rl in ("orpo", "simpo"):
             _drop_mean_logits(trainer)
         if cfg.sample_packing and not cfg.attn_decontaminates_packing:

@@ -10,4 +10,4 @@ class LockstepKeys(BaseModel):
         lockstep_memory: The ``memory`` of ``PackedTrainer``, such as "40GiB".
     """
 
-    lockstep_memory: int | str | None = None
+    lockstep_memory: str | None = None

@@ -141,11 +141,19 @@ class Loss:
     samples: Sequence[Sample]
     device: torch.device
 
-    def evaluate(self, micro_batch: MicroBatch, scores: Sequence[Tensor]) -> Evaluation:
-        """Compute the loss, given the scores of each sample in the shape [labels, fields]."""
+    def evaluate(
+        self, micro_batch: MicroBatch, scores: Sequence[Tensor], disturbs: bool = False
+    ) -> Evaluation:
+        """Compute the loss, given the scores of each sample in the shape [labels, fields].
+
+        Args:
+            disturbs: Whether the tokens that were not scored get made-up scores in place of zeros.
+        """
         is_scored = torch.cat([self.samples[row].is_scored for row in micro_batch.rows])
         known = torch.cat([scores[row] for row in micro_batch.rows])
         by_token = known.new_zeros(len(is_scored), len(self.fields))
+        if disturbs:
+            by_token += torch.arange(len(by_token)).cos()[:, None] - 2
         by_token[is_scored] = known
         by_token.requires_grad_(torch.is_grad_enabled())
 

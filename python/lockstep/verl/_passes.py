@@ -84,13 +84,16 @@ class Passes:
         else:
             self._forward_and_backward(provisional_gradients)
 
+        # A loss can also read other tokens without a gradient, for example to weigh its samples.
+        with _drawing_from(_random_state()):
+            disturbed = self._evaluate(disturbs=True)
         evaluations, exact = self._evaluate(), dict[int, Tensor]()
         for micro_batch, evaluation in zip(self.mini_batch.micro_batches, evaluations, strict=True):
             exact.update(zip(micro_batch.rows, evaluation.gradients, strict=True))
         missing = {row: gradient - used.get(row, 0) for row, gradient in exact.items()}
         error, size = (torch.cat([*each.values()]).double().norm() for each in (missing, exact))
         reads_other_tokens, differs, overflows = self._on_any_rank(
-            any(evaluation.reads_other_tokens for evaluation in evaluations),
+            any(map(_reads_other_tokens, evaluations, disturbed)),
             bool(error > _GRADIENT_TOLERANCE * size),
             not error.isfinite(),
         )
@@ -126,13 +129,21 @@ class Passes:
         for row, own in zip(round.rows, round.to_owners(scores, samples), strict=True):
             self._scores[row] = own
 
-    def _evaluate(self) -> list[Evaluation]:
-        return [self.loss.evaluate(each, self._scores) for each in self.mini_batch.micro_batches]
+    def _evaluate(self, disturbs: bool = False) -> list[Evaluation]:
+        micro_batches = self.mini_batch.micro_batches
+        return [self.loss.evaluate(each, self._scores, disturbs) for each in micro_batches]
 
     def _on_any_rank(self, *facts: bool) -> list[bool]:
         counts = torch.tensor(facts, dtype=torch.int32)
         dist.all_reduce(counts, group=self.group)
         return counts.bool().tolist()
+
+
+def _reads_other_tokens(evaluation: Evaluation, disturbed: Evaluation) -> bool:
+    """Report whether the gradient of a loss depends on the tokens that were not scored."""
+    exact, other = (torch.cat(each.gradients).double() for each in (evaluation, disturbed))
+    differs = (exact - other).norm() > _GRADIENT_TOLERANCE * exact.norm()
+    return evaluation.reads_other_tokens or bool(differs)
 
 
 def _random_state() -> _RandomState:
