@@ -146,7 +146,8 @@ OTHER_TRAINERS = {
 def test_the_other_trainers_run_over_pack_model(project, name):
     theirs, ours = both(project, *OTHER_TRAINERS[name])
     assert_same_from_fewer_tokens(theirs, ours)
-    assert ours[0].lines == []
+    (line,) = ours[0].lines  # A call that ran unpacked would add a line.
+    assert "each call of the model skips padding" in line
 
 
 @pytest.mark.parametrize(
@@ -157,7 +158,7 @@ def test_the_other_trainers_run_over_pack_model(project, name):
 def test_means_that_include_the_padding_are_not_logged(project, config, ranks):
     theirs, ours = both(project, config, ranks)
     assert_same_from_fewer_tokens(theirs, ours, ("logits/chosen", "logits/rejected"))
-    assert "are not logged" in ours[0].lines[0]
+    assert "are not logged" in ours[0].lines[-1]
 
 
 @pytest.mark.parametrize(("config", "ranks"), [(PACKING, 1), (LORA | UNFUSED, 2)])
