@@ -1,5 +1,6 @@
 """Recurrent layers on the device, with whichever of their fast kernels are installed."""
 
+import copy
 import logging
 import unittest
 
@@ -13,6 +14,7 @@ from scanning import (
     assert_same,
     call_following,
     can_follow,
+    errors,
     make_layer,
     packed,
 )
@@ -25,6 +27,15 @@ TREES = (
 )
 # The fast kernels multiply float32 as TensorFloat-32, which keeps as few digits as float16.
 TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.15}
+
+
+def assert_within_rounding(got, want, layer, tree):
+    """Require that packing ends no further from float32 than the plain layer does.
+
+    In bfloat16, the gradients of a plain Jamba layer are themselves off by up to a third.
+    """
+    exact = alone(copy.deepcopy(layer).float(), tree)
+    assert_same(got, exact, max(errors(want, exact).values()))
 
 
 class Scans(unittest.TestCase):
@@ -41,7 +52,9 @@ class Scans(unittest.TestCase):
                 # Without its kernel, Mamba takes several calls for each token.
                 for number, tree in enumerate(TREES[:: 2 if family in ("mamba", "jamba") else 1]):
                     with self.subTest(family, dtype=dtype, tree=number):
-                        assert_same(packed(layer, tree, padding=3), alone(layer, tree), tolerance)
+                        got, want = packed(layer, tree, padding=3), alone(layer, tree)
+                        if max(errors(got, want).values()) >= tolerance:
+                            assert_within_rounding(got, want, layer, tree)
 
     def test_a_nan_stays_in_its_branch(self):
         tree = TREES[2]
