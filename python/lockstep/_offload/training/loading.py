@@ -38,6 +38,5 @@ def load_weights(model: Any, source: TrainingSource, directory: Path) -> None:
             else:
                 tensor.copy_(stored.read(tensor.dtype))
         for layer in state.layers:
-            if any(shard.update for shard in layer.shards):  # It also changes the moments.
-                state.bring_up_to_date(layer)
+            state.apply_pending_update(layer)  # The update also changes the moments.
             state.fill(layer, {(shard, WEIGHTS): by_weight[shard.weight] for shard in layer.shards})

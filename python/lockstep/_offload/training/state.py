@@ -91,9 +91,8 @@ class ShardedState:
 
     def schedule(self, updates: Mapping[Shard, Update]) -> None:
         """End an optimizer step. Each update is applied when its layer is next needed."""
-        for layer in self.layers:  # No pass has opened a layer that still has an update.
-            if any(shard.update for shard in layer.shards):
-                self.bring_up_to_date(layer)
+        for layer in self.layers:
+            self.apply_pending_update(layer)  # A layer has one if no pass has opened the layer.
             layer.is_due = True
         for shard, update in updates.items():
             shard.update = update
@@ -105,6 +104,11 @@ class ShardedState:
             if shard.update:
                 self.bring_up_to_date(self.layer_of[shard.weight])
             shard.moments, shard.scalars = [], {}
+
+    def apply_pending_update(self, layer: Layer) -> None:
+        """Bring a layer up to date if it has an update, and otherwise load nothing."""
+        if any(shard.update for shard in layer.shards):
+            self.bring_up_to_date(layer)
 
     def bring_up_to_date(self, layer: Layer) -> None:
         """Read a layer's weights from the checkpoint the first time, and apply its update."""
