@@ -115,7 +115,7 @@ def commands(page):
     """Yield each command line of Lockstep's, and the output that the page shows for it, if any."""
     for block in blocks(page, "sh"):
         for line in block.replace("\\\n", "").splitlines():
-            if re.search(r"(^|[ (])lockstep ", line) and not line.startswith("srun "):
+            if re.search(r"(^|[ (])lockstep ", line) and not line.startswith(("srun ", "python ")):
                 yield line, None
     for block in blocks(page, "console"):
         yield from re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.M)
