@@ -61,8 +61,9 @@ def test_batches_that_share_blocks_hold_each_sample_once_and_fit(completions, si
         assert len({(*samples[row][: i + 1],) for row in batch for i in range(lengths[row])}) <= 120
 
 
-def test_samples_with_the_same_first_blocks_meet_in_a_batch():
-    hashes = [[row % 2] * 6 + [2 + row] for row in range(8)]
+@pytest.mark.parametrize("offset", [0, -5, 2**63, 2**127])
+def test_samples_with_the_same_first_blocks_meet_in_a_batch(offset):
+    hashes = [[offset + row % 2] * 6 + [2 + row] for row in range(8)]
     plan = lockstep.balance([115] * 8, 200, 2, block_hashes=hashes, block_size=16)
     assert sorted(plan) == [[[0, 2, 4, 6]], [[1, 3, 5, 7]]]
 

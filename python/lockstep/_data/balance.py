@@ -82,10 +82,18 @@ def _prefixes(block_hashes: Sequence[ArrayLike], block_size: int, lengths: Ints)
             f"block_hashes has {len(block_hashes):,} samples, but lengths has {len(lengths):,}"
         )
         raise InputError(problem, hint, ["block_hashes"])
-    hashes = [to_numpy(own).astype(np.int64) for own in block_hashes]
+    hashes = [_as_hashes(own) for own in block_hashes]
     for number, (own, length) in enumerate(zip(hashes, lengths, strict=True)):
         if own.shape != (length // block_size,):
             problem = f" has {length:,} tokens, but its block_hashes have the shape {own.shape}"
             raise InputError([RowNumber(number), problem], hint, ["block_hashes"])
     of_blocks = Prefixes.of(hashes)
     return replace(of_blocks, shared=of_blocks.shared * block_size)
+
+
+def _as_hashes(values: ArrayLike) -> Ints:
+    """Return the lowest 64 bits of each integer."""
+    hashes = to_numpy(values)
+    if hashes.dtype.kind not in "iu":  # NumPy rounds a list of unsigned 64-bit hashes to floats.
+        hashes = np.asarray(np.array(values, object) % 2**64)
+    return hashes.astype(np.uint64)
