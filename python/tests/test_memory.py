@@ -266,6 +266,18 @@ def test_a_watcher_keeps_what_fits_beside_a_loss_of_the_users_own(packs):
     assert flags(model) == [True] * 4
 
 
+def test_a_probe_that_shares_prefixes_does_not_understate_what_a_waiting_batch_holds():
+    model, found = lockstep.pack_model(checkpointed()), []
+    for seeds in (1, 2, 3, 4), (1, 1, 1, 1):
+        batch = padded([tokens(60 - seed, seed) for seed in seeds])
+        model(**batch, use_cache=False)  # The model's check must not be a part of the probe.
+        watcher = MemoryWatcher(model, memory=11 * MIB, device=CPU)
+        with next(watcher.groups([batch])).context:
+            model.model(**batch, use_cache=False).last_hidden_state[:, :50].sum().backward()
+        found.append(watcher._profile.waiting_bytes(1000))
+    assert found[1] >= 0.9 * found[0]
+
+
 def test_a_watcher_says_when_a_micro_batch_cannot_fit(caplog):
     model, batch = checkpointed(), labelled(padded([tokens(200)] * 4))
     watcher = MemoryWatcher(model, memory=MIB, device=CPU)

@@ -58,7 +58,8 @@ def plan_groups(
     # From here on, all layers that can be recomputed are.
     starts, waiting, computing = [0], 0, 0
     for number, shape in enumerate(shapes):
-        peak, of_images = profile.choose(shape, 1).peak, images[number] if images else 0
+        peak = profile.choose(shape, budget=1).peak  # Nothing fits, so this is the lowest peak.
+        of_images = images[number] if images else 0
         own = min(profile.waiting_bytes(shape.tokens) or peak, peak)
         waiting, computing = waiting + own + of_images, max(computing, peak - own)
         if waiting + computing > budget and number > starts[-1]:

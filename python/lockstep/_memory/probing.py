@@ -89,7 +89,11 @@ class Prober:
         self.room = self._limit.least_room()
 
     def plan(self, reserved: int = 0) -> tuple[list[Range], int]:
-        """Return the ranges of batch sizes that fit beside some bytes, and a batch's overhead."""
+        """Return the ranges of batch sizes that are known to fit, and a batch's overhead.
+
+        Args:
+            reserved: The bytes of the budget that a batch must leave free.
+        """
         plan: dict[str, Any] = self._profile.ask(
             "batch_sizes",
             Budget=self.room.budget - reserved,

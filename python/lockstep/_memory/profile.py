@@ -44,7 +44,8 @@ class Profile:
     def __init__(self, model: nn.Module, device: torch.device, is_compiled: bool) -> None:
         self.device, self.layers = device, Layers(model, is_compiled)
         self.probes: list[Probe] = []
-        self._waiting: list[tuple[int, int]] = []  # A probe's tokens, and what it holds to wait.
+        # Probes that recomputed all layers, with the most bytes that each held between two layers.
+        self._waiting: list[tuple[Probe, int]] = []
         self.attention = AttentionMemory.of(model, device)
 
     @contextlib.contextmanager
@@ -59,7 +60,7 @@ class Profile:
             yield probe
             probe.peak, probe.layers = meter.peak, kept
         if held and recomputed == self.layers.recomputable:
-            self._waiting.append((probe.shape.tokens, max(held)))
+            self._waiting.append((probe, max(held)))
 
     def waiting_bytes(self, tokens: int) -> int | None:
         """Return what a batch holds between two layers, or None if that is not known.
@@ -69,7 +70,7 @@ class Profile:
         """
         if not (self._waiting and self.layers.recomputable == len(self.layers)):
             return None
-        probed, held = max(self._waiting)
+        probed, held = max((probe.shape.tokens, held) for probe, held in self._waiting)
         return held * tokens // probed
 
     def choose(self, shape: Shape, budget: int) -> Choice:

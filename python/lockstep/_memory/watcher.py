@@ -98,17 +98,19 @@ class MemoryWatcher:
             yield Group(slice(0, len(micro_batches)), contextlib.nullcontext())
             return
         shapes = [shape for shape in map(self._shape_of, micro_batches) if shape]
-        first, layers = 0, self._profile.layers
-        is_known = len(shapes) == len(micro_batches)
-        if is_known and not self._profile.probes:
-            yield Group(slice(0, first := 1), self._observing(shapes[0], layers.recomputable))
-        if not (is_known and self._profile.probes):
-            for number in range(first, len(micro_batches)):
+        has_all_shapes, done = len(shapes) == len(micro_batches), 0
+        if has_all_shapes and not self._profile.probes:
+            yield Group(slice(0, 1), self._observing(shapes[0], self._profile.layers.recomputable))
+            done = 1
+        if not (has_all_shapes and self._profile.probes):  # Nothing says what would fit together.
+            for number in range(done, len(micro_batches)):
                 yield Group(slice(number, number + 1), contextlib.nullcontext())
-        elif shapes[first:]:
-            room = self._room.budget, self._limit.may_keep_layers
-            for batches, context in plan_groups(self._profile, shapes[first:], *room):
-                yield Group(slice(first + batches.start, first + batches.stop), context)
+        elif rest := shapes[done:]:
+            groups = plan_groups(
+                self._profile, rest, self._room.budget, self._limit.may_keep_layers
+            )
+            for batches, context in groups:
+                yield Group(slice(done + batches.start, done + batches.stop), context)
 
     def _shape_of(self, batch: Mapping[str, Any]) -> Shape | None:
         """Return the shape of a collator's or the loader's batch, or None if it is not known."""
