@@ -57,9 +57,9 @@ class OwnBatches:
         if self._reads_padding and trainer.is_world_process_zero():
             log.warning("lockstep: the model runs unpacked, since the loss reads its padding")
 
-    def is_watching(self, micro_batches: Sequence[Any]) -> bool:
+    def must_watch_any(self, micro_batches: Sequence[Any]) -> bool:
         """Report whether a step has a micro-batch to watch. All ranks must call this together."""
-        if self._has_seen_padding or self._reads_padding or not self._has_custom_loss():
+        if not self._is_undecided():
             return False
         has_padding = any(gather_object([any(map(_may_have_padding, micro_batches))]))
         return has_padding or not self._has_watched
@@ -75,7 +75,7 @@ class OwnBatches:
     def packed(self, may_have_padding: bool = True) -> contextlib.ExitStack:
         """Return a context in which the models' calls are packed, if that is known to be exact."""
         installed = contextlib.ExitStack()
-        is_unknown = may_have_padding and self._has_custom_loss() and not self._has_seen_padding
+        is_unknown = may_have_padding and self._is_undecided()
         if self._reads_padding or is_unknown or _divides_calls(self._trainer):
             return installed
         # Other modules than those with a config, such as a loss, are not models.
@@ -101,9 +101,13 @@ class OwnBatches:
             self._watcher = MemoryWatcher(**memory_arguments(self._trainer))
         return self._watcher
 
+    def _is_undecided(self) -> bool:
+        """Report whether a custom loss has yet to show if it reads the outputs at padding."""
+        return not (self._has_seen_padding or self._reads_padding) and self._has_custom_loss()
+
     def _must_watch(self, inputs: Any) -> bool:
         """Report whether to watch a micro-batch. All ranks must call this together."""
-        if self._has_seen_padding or self._reads_padding or not self._has_custom_loss():
+        if not self._is_undecided():
             return False
         self._has_seen_padding = any(gather_object([_may_have_padding(inputs)]))
         return self._has_seen_padding or not self._has_watched
@@ -126,7 +130,8 @@ def memory_arguments(trainer: Any) -> dict[str, Any]:
         "device": args.device,
         "group": world() if args.world_size > 1 else None,
         "others": [module for module in modules_of(trainer) if module not in own],
-        "is_compiled": args.torch_compile and not trainer._is_offloaded,  # That runs eagerly.
+        # An offloaded model runs eagerly, even with torch_compile.
+        "is_compiled": args.torch_compile and not trainer._is_offloaded,
     }
 
 

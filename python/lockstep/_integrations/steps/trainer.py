@@ -62,7 +62,7 @@ class PackedStepTrainer(OffloadingTrainer):
         memory = None if memory is None else bytes_in("memory", memory)
         self._limits = Limits(max_tokens, memory, {**(packing_kwargs or {})})
         self._pending_inputs: list[dict[str, Any]] = []
-        self._logged_reasons: set[str] = set()
+        self._logged_warnings: set[str] = set()
         self._packed_run: PackedRun | None = None
         self._chosen_for: tuple[Any, Any] | None = None
         if max_tokens is not None and (obstacle := obstacle_for(self._known_loss)):
@@ -111,18 +111,19 @@ class PackedStepTrainer(OffloadingTrainer):
             self._explain(error.cause.problem)
 
     def _explain(self, reason: str) -> None:
-        if reason not in self._logged_reasons and self.is_world_process_zero():
-            self._logged_reasons.add(reason)
-            log.warning("lockstep: the trainer's own batches run over pack_model, since %s", reason)
+        self._warn_once(f"the trainer's own batches run over pack_model, since {reason}")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._logged_warnings and self.is_world_process_zero():
+            self._logged_warnings.add(message)
+            log.warning("lockstep: %s", message)
 
     def _shares_loads(self) -> bool:
-        """Report whether the trainer's loss may run on a step's micro-batches together."""
+        """Report whether a step's micro-batches can share each load of an offloaded layer."""
         if not self._is_offloaded or self.args.gradient_accumulation_steps == 1:
             return False
-        reason = obstacle_to_taking_turns(self._known_loss)
-        if reason and reason not in self._logged_reasons and self.is_world_process_zero():
-            self._logged_reasons.add(reason)
-            log.warning("lockstep: each micro-batch loads the offloaded model, since %s", reason)
+        if reason := obstacle_to_taking_turns(self._known_loss):
+            self._warn_once(f"each micro-batch loads the offloaded model, since {reason}")
         return not reason
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -165,19 +166,16 @@ class PackedStepTrainer(OffloadingTrainer):
                 return super().training_step(model, inputs, num_items_in_batch)
 
         upstream.begin_training_step(self, model)
-        # GRPOTrainer may return one object twice, and a BatchEncoding changes device in place.
-        self._pending_inputs.append({**upstream.prepare_inputs(self, inputs)})
         total = torch.zeros((), device=self.args.device)
-        if not self.accelerator.sync_gradients:
+        if not (own_inputs := self._collect_step(inputs)):
             return total
-        own_inputs, self._pending_inputs = self._pending_inputs, []
         passes = Passes(
             self, model, num_items_in_batch, super().training_step, self._known_loss.around_passes
         )
         if run:
             with self._falling_back(may_refuse=True):
                 return run.take_step(passes, own_inputs)
-        if self._shares_loads() and not self._own_batches.is_watching(own_inputs):
+        if self._shares_loads() and not self._own_batches.must_watch_any(own_inputs):
             compute = partial(self.compute_loss, model, num_items_in_batch=num_items_in_batch)
             losses: list[Any] = [partial(compute, inputs) for inputs in own_inputs]
             with self._own_batches.packed(may_have_padding=False):
@@ -188,6 +186,15 @@ class PackedStepTrainer(OffloadingTrainer):
             with passes.marking_last(is_last), self._own_batches.around_micro_batch(inputs):
                 total += passes.run_micro_batch(inputs, is_last)
         return total
+
+    def _collect_step(self, inputs: Any) -> list[dict[str, Any]]:
+        """Keep a micro-batch. Return all of the step's if this is the last, and otherwise none."""
+        # GRPOTrainer may return one object twice, and a BatchEncoding changes device in place.
+        self._pending_inputs.append({**upstream.prepare_inputs(self, inputs)})
+        if not self.accelerator.sync_gradients:
+            return []
+        micro_batches, self._pending_inputs = self._pending_inputs, []
+        return micro_batches
 
     def evaluation_loop(
         self,

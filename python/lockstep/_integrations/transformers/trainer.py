@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,21 +15,20 @@ from torch.utils.data import IterableDataset
 from transformers import TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, seed_worker
 
-from lockstep import PackedCollator, Targets
+from lockstep import PackedCollator
 from lockstep._errors import HintedError, InputError
 from lockstep._integrations.steps import overrides
 from lockstep._integrations.steps.own_batches import divides_sequences
-from lockstep._integrations.steps.passes import Passes
 from lockstep._integrations.steps.run import PackedRun
 from lockstep._integrations.steps.trainer import PackedStepTrainer
 from lockstep._integrations.transformers import checkpoints, collators
 from lockstep._integrations.transformers.choice import BatchChoice
 from lockstep._integrations.transformers.choosing import choose_batches
 from lockstep._integrations.transformers.loaders import TrainerLoader, TrainerStream
-from lockstep._integrations.transformers.neftune import noisy_embeddings
 from lockstep._integrations.transformers.run import LoaderRun, RunCallback
 from lockstep._integrations.transformers.stream_schedule import StreamSchedule
 from lockstep._integrations.transformers.subclasses import support_for
+from lockstep._integrations.transformers.weighting import run_weighted
 from lockstep._model.check.conditions import is_checking
 from lockstep._upstream import trainer as upstream
 from lockstep._upstream.attributes import temporarily
@@ -363,9 +362,7 @@ class PackedTrainer(PackedStepTrainer):
     ) -> Any:
         """Run the forward and backward passes of one batch.
 
-        The loss is computed as if the batch were a whole step on one device, where every trainer,
-        model and loss function gives the mean over the labels. It is then multiplied by the
-        batch's share of the step's labels.
+        The loss of one of the loader's batches is weighted by its share of the step's labels.
 
         Args:
             model: The model, with any wrapper such as DDP.
@@ -384,61 +381,7 @@ class PackedTrainer(PackedStepTrainer):
                 return super().training_step(model, inputs, num_items_in_batch)
             with own_batches(inputs):
                 return training_step(model, inputs, num_items_in_batch)
-
-        with (
-            temporarily(self.args, average_tokens_across_devices=False),
-            upstream.one_micro_batch_in_step(self),
-        ):
-            spreads = self.packing_kwargs.get("context_parallel")
-            if not (spreads or is_checking()) and self._shares_loads():
-                return self._take_step_together(model, inputs, training_step)
-            with (
-                self._weighting(inputs) as (inputs, labels_in_batch, weighted_loss),
-                temporarily(self, compute_loss=weighted_loss),
-            ):
-                return training_step(model, inputs, labels_in_batch)
-
-    def _take_step_together(
-        self, model: Any, inputs: dict[str, Any], training_step: Callable[..., Any]
-    ) -> Any:
-        """Keep a batch for later, and run all of a step's batches when the last one arrives."""
-        self._pending_inputs.append(upstream.prepare_inputs(self, inputs))
-        if not self.accelerator.sync_gradients:
-            return torch.zeros((), device=self.args.device)
-        batches, self._pending_inputs = self._pending_inputs, []
-
-        def loss_of(batch: dict[str, Any]) -> Any:
-            with self._weighting(batch) as (inputs, labels_in_batch, weighted_loss):
-                return weighted_loss(model, inputs, num_items_in_batch=labels_in_batch)
-
-        passes = Passes(self, model, None, training_step, self._known_loss.around_passes)
-        losses = [partial(loss_of, batch) for batch in batches]
-        return passes.run_together(losses, self._own_batches.groups(batches))[0]
-
-    @contextlib.contextmanager
-    def _weighting(self, inputs: dict[str, Any]) -> Iterator[tuple[Any, Any, Callable[..., Any]]]:
-        """Yield the inputs of a batch's loss, its number of labels, and the weighted loss."""
-        share, labels_in_step = inputs["loss_share"], inputs["num_items_in_batch"]
-        loss_inputs: contextlib.AbstractContextManager[Any] = contextlib.nullcontext(inputs)
-        if "past_key_values" in inputs:  # The batch's samples are shared, or cut across ranks.
-            # This rank computes the labels that its tokens predict, which may be another rank's.
-            targets = Targets(inputs)
-            share = len(targets.labels) / labels_in_step
-            loss_inputs = self._support.inputs_for_targets(inputs, targets)
-        labels_in_batch = (share * labels_in_step).round().long().clamp(min=1)
-        compute_loss = self.compute_loss
-
-        def weighted_loss(*args: Any, **kwargs: Any) -> Any:
-            # DDP divides the gradient by the number of ranks. A batch without labels may give NaN.
-            loss = compute_loss(*args, **kwargs) * share * self._num_replicas
-            return torch.where(share > 0, loss, 0)
-
-        with noisy_embeddings(self.model, self._neftune_alpha, inputs), loss_inputs as inputs:
-            inputs = {**inputs, "num_items_in_batch": labels_in_batch}
-            if self._choice.loss_is_checked:
-                # The loss was written for Trainer's batches, so it may add this key itself.
-                del inputs["num_items_in_batch"]
-            yield inputs, labels_in_batch, weighted_loss
+        return run_weighted(self, model, inputs, training_step)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Log as Trainer does, but without ``train_samples_per_second`` for a stream.
