@@ -111,9 +111,11 @@ class BackboneHooks:
             added.callback(vars(module).pop, _ATTRIBUTE)
             added.push(module.register_forward_pre_hook(self._before, with_kwargs=True))
             added.push(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
+        installed: BackboneHooks = vars(module)[_ATTRIBUTE]
         if group and group.size() > 1:
-            vars(module)[_ATTRIBUTE].group = group
-        vars(module)[_ATTRIBUTE]._planner.fallback &= fallback
+            installed.group = group
+        # A trainer that packs the model again must not undo the user's fallback=False.
+        installed._planner.fallback &= fallback
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the group out of a copy, because the other ranks may not call their own copies."""

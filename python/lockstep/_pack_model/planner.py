@@ -86,7 +86,7 @@ class CallPlanner:
         return PackedCall(call, local.positioned, share or Share.own(local.tree), is_read)
 
     def explain(self, reason: str) -> None:
-        """Log why a call runs unpacked, unless this reason has been logged before."""
+        """Log once why a call runs unpacked, or raise an error if ``fallback`` is false."""
         self._fall_back(f"a call of {self._backbone.name}", reason)
 
     def _only_read(self, call: BackboneCall) -> Flags | None:

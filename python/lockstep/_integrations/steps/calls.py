@@ -46,7 +46,7 @@ class ModelCall:
         by_label: Further inputs that have a list of token ids for each label, on the CPU.
         images: The call's images, by the numbers that mark them.
         token_types: The value that each of the call's token types has at the tokens of images.
-        copies: How many of the tokens are copies that ``_end_with_next_labels`` has added.
+        copied_tokens: How many tokens ``_end_with_next_labels`` has added to the call's own.
     """
 
     role: Role
@@ -60,7 +60,7 @@ class ModelCall:
     by_label: dict[str, Tensor] = field(default_factory=dict)
     images: ImagesByNumber = field(default_factory=dict)
     token_types: Mapping[str, int] = field(default_factory=dict)
-    copies: int = 0
+    copied_tokens: int = 0
 
     @classmethod
     def of(
@@ -91,7 +91,8 @@ class ModelCall:
         labels = np.full(is_real.shape, IGNORE_INDEX) if labels is None else _labels(labels, batch)
         has_router_loss = bool(given.get("output_router_logits"))
         lengths, tokens, own_labels = _end_with_next_labels(batch.lengths, tokens, labels[is_real])
-        if (copies := len(tokens) - int(is_real.sum())) and (images or has_router_loss):
+        copied_tokens = len(tokens) - int(is_real.sum())
+        if copied_tokens and (images or has_router_loss):
             raise InexactError("a label is predicted by another sample")
         return cls(
             role,
@@ -104,7 +105,7 @@ class ModelCall:
             has_router_loss=has_router_loss,
             images=images,
             token_types=types,
-            copies=copies,
+            copied_tokens=copied_tokens,
         )
 
     def for_other_ranks(self) -> "ModelCall":

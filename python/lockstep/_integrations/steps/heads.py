@@ -97,7 +97,10 @@ class Head(ABC):
         """
 
     def scoring_together(self) -> contextlib.AbstractContextManager[Any]:
-        """Return the context for calls of ``score`` that take turns, and so must add no hooks."""
+        """Return a context in which the model already has the hooks that ``score`` would add.
+
+        A batch that adds hooks of its own cannot take turns with others on an offloaded model.
+        """
         return contextlib.nullcontext()
 
     def computed_tokens(self, batch: Batch) -> int:

@@ -52,16 +52,17 @@ class Passes:
         Returns:
             The sum of the losses, and the factor that the trainer multiplies a loss by.
         """
-        leaf = torch.ones((), device=self.trainer.args.device, requires_grad=True)
-        scale, total = self.run(lambda: leaf, is_last=True), torch.zeros_like(leaf)
-        factor = leaf.grad  # Unlike the scale, it includes what the accelerator does to a loss.
-        assert factor is not None
+        # The trainer runs its passes on a constant, to show how it would scale the real losses.
+        one = torch.ones((), device=self.trainer.args.device, requires_grad=True)
+        scale, total = self.run(lambda: one, is_last=True), torch.zeros_like(one)
+        gradient_scale = one.grad  # This also includes what the accelerator does to a loss.
+        assert gradient_scale is not None
 
         def scaled_loss(_: Any, compute_loss: Callable[[], Tensor]) -> Tensor:
             with self.trainer.compute_loss_context_manager():
                 loss = compute_loss()
             total.add_(loss.detach())
-            return loss * factor
+            return loss * gradient_scale
 
         for batches, context in groups:
             with context:

@@ -184,7 +184,7 @@ class Step:
         computed = torch.tensor(sum(map(self._head.computed_tokens, batches)))
         return Savings(
             padded=sum(call.shape[0] * call.shape[1] for call in self.samples.calls),
-            real=sum(len(call.tokens) - call.copies for call in self.samples.calls),
+            real=sum(len(call.tokens) - call.copied_tokens for call in self.samples.calls),
             computed=int(self._accelerator.reduce(computed.to(self._accelerator.device), "sum")),
         )
 

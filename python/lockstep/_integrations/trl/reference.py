@@ -34,9 +34,8 @@ def offloading_reference(trainer: Any, model: Any) -> Iterator[None]:
                 "turn sync_ref_model off",
             )
         # With room for two weights, the next one is loaded while one is in use.
-        least = 2 * max(p.nbytes for p in model.parameters()) + sum(
-            b.nbytes for b in model.buffers()
-        )
+        largest_weight = max(weight.nbytes for weight in model.parameters())
+        least = 2 * largest_weight + sum(buffer.nbytes for buffer in model.buffers())
         budget = max(int(_SHARE_OF_BUDGET * source.budget), least)
         options.pop("device_map", None)
         return offload_pretrained(name, budget=budget, device=source.device, **options)

@@ -35,7 +35,7 @@ def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def edges_into_leaves(tensor: torch.Tensor) -> dict[torch.Tensor, list[tuple[Any, int]]]:
-    """For each of those weights, list the nodes that compute a part of the weight's gradient.
+    """Map each weight that a tensor depends on to the nodes that compute a part of its gradient.
 
     Each node comes with the position of that part among the node's results.
     """
