@@ -11,6 +11,7 @@ from lockstep._offload.training.parameter import TrainedTensor, find_training_so
 from lockstep._offload.training.source import TrainingSource
 from lockstep._offload.training.turns import take_turns
 from lockstep._upstream.torch.autograd import edges_into_leaves
+from lockstep._upstream.torch.tensors import has_gradient_hooks
 
 
 def accumulate(
@@ -64,9 +65,10 @@ def _hand_on_each_use(loss: Tensor) -> None:
     """Send each part of a tied weight's gradient to the training state as soon as it is computed.
 
     Autograd would keep the head's part until the embedding's part arrives, once for every batch.
+    A weight with a hook is left to autograd, because the hook must see the whole gradient.
     """
     for leaf, edges in edges_into_leaves(loss).items():
-        if isinstance(leaf, TrainedTensor) and len(edges) > 1:
+        if isinstance(leaf, TrainedTensor) and len(edges) > 1 and not has_gradient_hooks(leaf):
             for node, position in edges:
                 node.register_hook(partial(_hand_on, leaf, position))
 

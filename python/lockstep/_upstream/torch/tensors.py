@@ -35,6 +35,11 @@ def tensor_without_memory(
     return tensor
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    """Report whether a tensor has a hook from ``register_hook``."""
+    return bool(tensor._backward_hooks)
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """Return autograd's counter of the changes that were made to a tensor in place."""
     return tensor._version
