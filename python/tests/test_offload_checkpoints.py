@@ -8,6 +8,7 @@ import signal
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import lockstep
 import offloading
@@ -79,6 +80,9 @@ def test_a_checkpoint_that_does_not_fit_the_run_changes_nothing(saved, tmp_path)
     train(model, optimizer := optimizer_for(model), STEPS[:1])
     optimizer.save_checkpoint(path)
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-1])
+    tensors, moment = load_file(path), "model.norm.weight:exp_avg"
+    save_file({key: tensors[key] for key in tensors.keys() - {moment}}, tmp_path / "lacking")
+    save_file(tensors | {"lockstep.training": tensors["lockstep.training"] * 0}, tmp_path / "zeros")
     other, wider = offloaded(saved), offloaded(save_model(tmp_path / "wider", intermediate_size=80))
     reverse = lambda model: list(model.parameters())[::-1]  # noqa: E731
     for loading, file, message in [
@@ -86,6 +90,8 @@ def test_a_checkpoint_that_does_not_fit_the_run_changes_nothing(saved, tmp_path)
         (optimizer_for(other, groups=reverse), path, "parameter 0 of group 0 is model.embed"),
         (optimizer_for(wider), path, "the shape of model.layers.0.mlp.gate_proj.weight is"),
         (optimizer_for(other), tmp_path / "cut", "is cut short"),
+        (optimizer_for(other), tmp_path / "lacking", f"is damaged: {moment} is missing"),
+        (optimizer_for(other), tmp_path / "zeros", "is damaged: its entry lockstep.training"),
         (optimizer_for(other), saved / "model.safetensors", "not written by save_checkpoint"),
         (optimizer_for(other), tmp_path, "is not a file"),
     ]:

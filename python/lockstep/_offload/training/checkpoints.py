@@ -6,6 +6,7 @@ budget or the device of the run that wrote it.
 
 import io
 import pickle
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def save(
         for layer in state.layers:
             state.bring_up_to_date(layer)
     record = ranks.channel.together(lambda: _encode(_record(optimizer, source, rule, extra)))
-    keys = {(s, n): _key(s, n) for s in state.shards.values() for n in (WEIGHTS, *s.moments)}
+    keys = _keys(state.shards.values())
     layouts = {key: meta(s.weight.stored.shape, state.dtype) for (s, _), key in keys.items()}
     with first_rank_writing(ranks, path, layouts | {FORMAT: record}, {"format": FORMAT}) as file:
         if file:
@@ -81,13 +82,17 @@ def load(
                 else:
                     optimizer.state[parameter], parameter.grad = entries, None
         for layer in state.layers:
-            keys = ((shard, name) for shard in layer.shards for name in (WEIGHTS, *shard.moments))
-            state.fill(layer, {key: tensors[_key(*key)] for key in keys})
+            state.fill(layer, {part: tensors[key] for part, key in _keys(layer.shards).items()})
     return record["extra"]
 
 
-def _key(shard: Shard, name: str) -> str:
-    return shard.weight.name if name == WEIGHTS else f"{shard.weight.name}:{name}"
+def _keys(shards: Iterable[Shard]) -> dict[tuple[Shard, str], str]:
+    """Return the names in the file of the master weights and the moments of some shards."""
+    return {(s, name): _key(s.weight.name, name) for s in shards for name in (WEIGHTS, *s.moments)}
+
+
+def _key(weight: str, name: str) -> str:
+    return weight if name == WEIGHTS else f"{weight}:{name}"
 
 
 def _record(
@@ -176,12 +181,19 @@ def _read(
             f"{path} was not written by save_checkpoint\n"
             "hint: to start from saved weights, give their directory to offload_pretrained"
         )
-    record = _decode(tensors[FORMAT].read(torch.uint8).numpy().tobytes())
+    try:
+        record = _decode(tensors[FORMAT].read(torch.uint8).numpy().tobytes())
+    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise _damaged(path, f"its entry {FORMAT} cannot be read") from error
     if record["version"] != VERSION:
         raise ValueError(
             f"{path} has version {record['version']} of {FORMAT}, and not version {VERSION}\n"
             "hint: upgrade Lockstep"
         )
+    for weight, moments in record["moments"].items():
+        for key in (_key(weight, name) for name in (WEIGHTS, *moments)):
+            if key not in tensors or tensors[key].shape != tensors[weight].shape:
+                raise _damaged(path, f"{key} is missing or has the wrong shape")
     saved = _facts(record, {name: tensors[name].shape for name in record["moments"]})
     shapes = {weight.name: weight.stored.shape for weight in source.state.shards}
     own = _facts(_record(optimizer, source, rule, None), shapes)
@@ -193,6 +205,10 @@ def _read(
                 "hint: build the model, the optimizer and its groups as the saved run did"
             )
     return record, tensors
+
+
+def _damaged(path: Path, problem: str) -> ValueError:
+    return ValueError(f"{path} is damaged: {problem}\nhint: resume from an earlier checkpoint")
 
 
 def _facts(record: State, shapes: dict[str, torch.Size]) -> State:
