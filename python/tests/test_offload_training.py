@@ -124,6 +124,25 @@ def test_every_way_of_clearing_gradients(saved, clearing):
     compare(in_memory(saved), offloaded(saved), run)
 
 
+@pytest.mark.parametrize("passes", [loop, lockstep.accumulate])
+def test_a_hook_changes_the_whole_gradient_of_a_tied_weight(saved, passes):
+    def run(model):
+        is_trained = torch.arange(model.config.vocab_size)[:, None] % 2
+        model.lm_head.weight.register_hook(lambda gradient: gradient.sign() * is_trained)
+        return train(model, optimizer_for(model), steps(2), passes)
+
+    compare(in_memory(saved), offloaded(saved), run)
+
+
+def test_weight_sync_refuses_to_send_from_the_state(saved, tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with pytest.raises(ValueError, match="an offloaded model cannot be synced"):
+            lockstep.WeightSync(send=offloaded(saved), receive=in_memory(saved)).run()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_evaluation_and_generation_between_steps_see_the_new_weights(saved):
     def run(model):
         optimizer, seen = optimizer_for(model), []

@@ -199,7 +199,8 @@ def _require_plain_memory(tensor: torch.Tensor) -> None:
     if not is_plain(tensor):
         raise ValueError(
             f"this {type(tensor).__name__} is not a plain array of elements\n"
-            "hint: pass its inner tensors, described by lockstep.layouts if they are slices"
+            "hint: pass its inner tensors, described by lockstep.layouts if they are slices; "
+            "an offloaded model cannot be synced, so load it into memory"
         )
     if tensor.is_meta or tensor.untyped_storage().nbytes() == 0:
         raise ValueError(
