@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 import lockstep
 from calls import labelled, padded
 from forked import fork, join_as_launched
+from heads import TILE, VOCABULARY, Watch
 from lockstep._model.head import hooks, tiles
 from support import make_model, make_rows
-from test_head import TILE, VOCABULARY, Watch
 from test_sharded_trainers import COMMON, SETUPS, whole_weights
 from test_sharded_trainers import Watch as Start
 
