@@ -121,15 +121,15 @@ def zero_infinity(
     return model, step
 
 
-def with_half_of_the_state(options: argparse.Namespace, directory: str) -> Trainer:
-    options.budget = STATE_BYTES * options.parameters // 2
+def with_three_quarters_of_the_state(options: argparse.Namespace, directory: str) -> Trainer:
+    options.budget = STATE_BYTES * options.parameters * 3 // 4
     return offloaded(options, directory)
 
 
 WAYS: dict[str, Callable[[argparse.Namespace, str], Trainer]] = {
     "memory": in_memory,
     "lockstep": offloaded,
-    "lockstep-half": with_half_of_the_state,
+    "lockstep-large": with_three_quarters_of_the_state,
     "loop": partial(offloaded, shares_loads=False),
     "zero-infinity": zero_infinity,
     "zero-optimizer": partial(zero_infinity, weights_on_disk=False),
