@@ -73,7 +73,7 @@ def make_data(prompts: int) -> Any:
 
 
 def measure(
-    path: Path, data: Any, setting: Setting, repeats: int, clock: Callable[[], float]
+    path: Path, data: Any, setting: Setting, repeats: int
 ) -> tuple[dict[str, float], torch.Tensor]:
     """Return the fastest time of each pass, and the change of the weights in all the updates."""
     _, budget, model = setting
@@ -93,9 +93,9 @@ def measure(
         return torch.cat([weight.full_tensor().flatten() for weight in state.values()])
 
     def seconds(run: Callable[[], Any]) -> float:
-        start = clock()
+        start = time.perf_counter()
         run()
-        return clock() - start
+        return time.perf_counter() - start
 
     before = weights()
     times = {name: [seconds(run) for _ in range(1 + repeats)] for name, run in passes.items()}
@@ -107,17 +107,15 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    clock = time.process_time if args.cpu_time else time.perf_counter
 
     with tempfile.TemporaryDirectory() as scratch:
         torch.manual_seed(0)
         transformers.Qwen3ForCausalLM(CONFIG).save_pretrained(scratch)
         data, forward = make_data(args.prompts), transformers.Qwen3ForCausalLM.forward
-        run = partial(measure, Path(scratch), data, repeats=args.repeats, clock=clock)
+        run = partial(measure, Path(scratch), data, repeats=args.repeats)
         stock = {setting[0]: run(setting) for setting in STOCK}
         transformers.Qwen3ForCausalLM.forward = forward  # type: ignore[method-assign]
         importlib.import_module("lockstep.verl")

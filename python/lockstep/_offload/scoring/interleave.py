@@ -4,6 +4,9 @@ Each call has its own thread, which is used as a coroutine: only one thread runs
 pauses before a step that needs a load. The call that has taken the fewest steps is resumed first,
 and after it every other call that waits for the same step, while that step's weights are still in
 memory.
+
+On a CPU, each thread has its own team of OpenMP threads, which makes small operators slower.
+Releasing a paused call's team with ``omp_pause_resource_all`` costs more time than it saves.
 """
 
 import contextvars
