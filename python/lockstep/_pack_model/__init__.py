@@ -51,8 +51,8 @@ def pack_model(
             have about equal work. These ranks must have the same weights, and must all make the
             same forward and backward passes. By default each rank computes its own samples.
         fallback: Whether a model or a call that cannot be packed exactly runs unpacked. If this is
-            false, either raises a RuntimeError. Generation, and a batch that has nothing to gain
-            from packing, run unpacked in both cases.
+            false, either raises a RuntimeError. Generation, a call under ``torch.func``, and a
+            batch that has nothing to gain from packing run unpacked in both cases.
 
     Returns:
         The same model.
