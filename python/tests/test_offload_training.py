@@ -128,7 +128,7 @@ def test_every_way_of_clearing_gradients(saved, clearing):
 def test_a_hook_changes_the_whole_gradient_of_a_tied_weight(saved, passes):
     def run(model):
         is_trained = torch.arange(model.config.vocab_size)[:, None] % 2
-        model.lm_head.weight.register_hook(lambda gradient: gradient.sign() * is_trained)
+        model.lm_head.weight.register_hook(lambda gradient: (10 * gradient).tanh() * is_trained)
         return train(model, optimizer_for(model), steps(2), passes)
 
     compare(in_memory(saved), offloaded(saved), run)
