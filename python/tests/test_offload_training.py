@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 import lockstep
 import offloading
+from forked import fork
 from offloaded_training import (
     assert_same_update,
     bytes_moved,
@@ -134,13 +135,13 @@ def test_a_hook_changes_the_whole_gradient_of_a_tied_weight(saved, passes):
     compare(in_memory(saved), offloaded(saved), run)
 
 
-def test_weight_sync_refuses_to_send_from_the_state(saved, tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        with pytest.raises(ValueError, match="an offloaded model cannot be synced"):
-            lockstep.WeightSync(send=offloaded(saved), receive=in_memory(saved)).run()
-    finally:
-        torch.distributed.destroy_process_group()
+def sync_from_the_state(rank, saved):
+    with pytest.raises(ValueError, match="an offloaded model cannot be synced"):
+        lockstep.WeightSync(send=offloaded(saved), receive=in_memory(saved)).run()
+
+
+def test_weight_sync_refuses_to_send_from_the_state(saved):
+    assert fork(1, sync_from_the_state, saved) == [None]
 
 
 def test_evaluation_and_generation_between_steps_see_the_new_weights(saved):
