@@ -70,10 +70,8 @@ def test_another_dtype_is_converted_as_from_pretrained_does(pair, family, dtype)
 def test_packed_batches_of_changing_shape_share_a_plan(pair):
     model, offloaded = pair("llama")
     rows = [{"input_ids": list(range(1, length))} for length in range(3, 20)]
-    loader, stats = (
-        lockstep.PackedLoader(rows, 40, model=[model, offloaded]),
-        offloaded.offload_stats,
-    )
+    loader = lockstep.PackedLoader(rows, 40, model=[model, offloaded])
+    stats = offloaded.offload_stats
     after_check = stats.plans, stats.unplanned_steps  # The check also calls layers by themselves.
     with torch.no_grad():
         for batch in loader:

@@ -45,6 +45,7 @@ class Profile:
         self.device, self.layers = device, Layers(model, is_compiled)
         self.probes: list[Probe] = []
         # Probes that recomputed all layers, with the most bytes that each held between two layers.
+        # A probe's tokens are read late, because the watcher corrects them after the probe has run.
         self._waiting: list[tuple[Probe, int]] = []
         self.attention = AttentionMemory.of(model, device)
 
